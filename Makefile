@@ -1,0 +1,41 @@
+PYTHON ?= python3
+PORT ?= 9092
+BIN := .venv/bin
+
+.PHONY: demo demo-kafka test lint broker soak bench check-deploy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+demo: .venv/installed
+	@$(BIN)/itemfold demo
+
+demo-kafka: .venv/installed-dev
+	@$(BIN)/python -m tests.loop.demo
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: lint
+	$(BIN)/pytest
+
+broker: .venv/installed
+	@$(BIN)/python -m tests.support.broker --port $(PORT)
+
+soak: .venv/installed-dev
+	$(BIN)/pytest -m soak -s
+
+bench: .venv/installed-dev
+	$(BIN)/python -m tests.bench
+
+check-deploy: .venv/installed-dev
+	$(BIN)/pytest -m deploy

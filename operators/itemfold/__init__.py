@@ -1,0 +1,1 @@
+"""Fold Codex App Server events into one history per conversation."""

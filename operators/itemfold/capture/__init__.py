@@ -1,0 +1,1 @@
+"""Getting events in: file readers, the tap and the publisher."""

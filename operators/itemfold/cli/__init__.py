@@ -1,0 +1,1 @@
+"""The `itemfold` command, one module a subcommand."""

@@ -1,0 +1,119 @@
+"""What the commands that talk to Kafka share: connection and log options, and an event loop."""
+
+import asyncio
+import functools
+import pkgutil
+import re
+import signal
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import uvloop
+from aiokafka.errors import KafkaError
+
+from itemfold.cli.options import EXISTING_FILE, secret, setting
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.connection import Connection
+from itemfold.observe import logs
+
+Result = TypeVar("Result")
+
+PROTOCOLS = click.Choice(["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"])
+MECHANISMS = click.Choice(["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"])
+
+OPTIONS = (
+    setting("--bootstrap-servers", default=Connection.bootstrap_servers, help="HOST:PORT, comma-separated."),
+    setting("--prefix", default=Connection.prefix, help="Topics are named PREFIX.raw, PREFIX.items and so on."),
+    setting("--security-protocol", type=PROTOCOLS, default=Connection.security_protocol),
+    setting("--ssl-ca-file", type=EXISTING_FILE, help="PEM certificates to trust, in place of the system's."),
+    setting("--ssl-cert-file", type=EXISTING_FILE, help="PEM client certificate, for mutual TLS."),
+    setting("--ssl-key-file", type=EXISTING_FILE, help="PEM client key."),
+    setting("--ssl-key-password-file", type=EXISTING_FILE, help="Or set ITEMFOLD_SSL_KEY_PASSWORD."),
+    setting("--sasl-mechanism", type=MECHANISMS, default=Connection.sasl_mechanism),
+    setting("--sasl-username"),
+    setting("--sasl-password-file", type=EXISTING_FILE, help="Or set ITEMFOLD_SASL_PASSWORD."),
+    setting("--oauth-token-hook", metavar="MODULE:FUNCTION", help="Returns a current OAUTHBEARER token."),
+    setting("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
+    setting("--log-format", type=click.Choice(["json", "logfmt"]), default="json"),
+)
+
+
+def kafka_options(command: Callable[..., Result]) -> Callable[..., Result]:
+    """Add the shared options to a command, set up logging, and pass it one `connection` argument."""
+
+    @functools.wraps(command)
+    def with_connection(
+        *,
+        bootstrap_servers: str,
+        prefix: str,
+        security_protocol: str,
+        ssl_ca_file: Path | None,
+        ssl_cert_file: Path | None,
+        ssl_key_file: Path | None,
+        ssl_key_password_file: Path | None,
+        sasl_mechanism: str,
+        sasl_username: str | None,
+        sasl_password_file: Path | None,
+        oauth_token_hook: str | None,
+        log_level: str,
+        log_format: str,
+        **own: Any,
+    ) -> Result:
+        logs.configure(log_level, log_format)
+        connection = Connection(
+            bootstrap_servers=bootstrap_servers,
+            prefix=prefix,
+            security_protocol=security_protocol,
+            ssl_ca_file=ssl_ca_file,
+            ssl_cert_file=ssl_cert_file,
+            ssl_key_file=ssl_key_file,
+            ssl_key_password=secret(ssl_key_password_file, "ITEMFOLD_SSL_KEY_PASSWORD"),
+            sasl_mechanism=sasl_mechanism,
+            sasl_username=sasl_username,
+            sasl_password=secret(sasl_password_file, "ITEMFOLD_SASL_PASSWORD"),
+            oauth_token=_load_hook(oauth_token_hook) if oauth_token_hook else None,
+        )
+        _check(connection)
+        return command(connection=connection, **own)
+
+    return functools.reduce(lambda function, option: option(function), reversed(OPTIONS), with_connection)
+
+
+def _load_hook(name: str) -> Callable[[], str]:
+    try:
+        hook: Callable[[], str] = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise click.UsageError(f"cannot load --oauth-token-hook: {error}") from None
+    return hook
+
+
+def _check(connection: Connection) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,200}", connection.prefix):
+        raise click.UsageError("--prefix takes up to 200 letters, digits, dots, dashes and underscores")
+    if not all(re.fullmatch(r"\s*\S+:\d{1,5}\s*", server) for server in connection.bootstrap_servers.split(",")):
+        raise click.UsageError("--bootstrap-servers takes HOST:PORT, comma-separated")
+    if not connection.security_protocol.startswith("SASL"):
+        return
+    if connection.sasl_mechanism == "OAUTHBEARER":
+        if connection.oauth_token is None:
+            raise click.UsageError("OAUTHBEARER needs --oauth-token-hook")
+    elif connection.sasl_username is None or connection.sasl_password is None:
+        raise click.UsageError("SASL needs --sasl-username, and --sasl-password-file or ITEMFOLD_SASL_PASSWORD")
+
+
+def run_async(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run a command's coroutine, and report what Kafka refused as one line."""
+    try:
+        return uvloop.run(work)
+    except KafkaError as error:
+        raise ItemfoldError(f"Kafka: {error}") from None
+
+
+def stop_signal() -> asyncio.Event:
+    """An event that SIGTERM and SIGINT set."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop

@@ -1,0 +1,1 @@
+"""The folding rules. No I/O, no clock, no Kafka, no Prometheus."""

@@ -1,0 +1,1 @@
+"""The operator on Kafka: topics, membership, restores and transactions."""

@@ -1,0 +1,45 @@
+"""The routes that every long-running command serves, and the server that carries them."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CollectorRegistry
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from itemfold.errors import ItemfoldError
+from itemfold.observe.logs import log
+
+Probe = Callable[[], str | None]
+"""Says what is wrong, or returns None when all is well."""
+
+
+def add_service_routes(app: web.Application, registry: CollectorRegistry, health: Probe, ready: Probe) -> None:
+    app.router.add_get("/metrics", make_aiohttp_handler(registry))
+    app.router.add_get("/healthz", _probe_route(health))
+    app.router.add_get("/readyz", _probe_route(ready))
+
+
+def _probe_route(probe: Probe) -> Handler:
+    async def route(_: web.Request) -> web.Response:
+        problem = probe()
+        return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
+
+    return route
+
+
+@asynccontextmanager
+async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[None]:
+    # No access log: paths carry session ids.
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise ItemfoldError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        log.info("listening", host=host, port=runner.addresses[0][1])
+        yield
+    finally:
+        await runner.cleanup()

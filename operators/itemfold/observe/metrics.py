@@ -1,0 +1,143 @@
+"""The catalogue of metrics. Every label comes from a closed set, and every series starts at zero."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+from itertools import product
+from platform import python_version
+from typing import get_args
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from itemfold.wire.events import CloseReason, IdKind, IncompleteReason, ItemClass, RejectReason
+from itemfold.wire.records import DeadLetterReason
+from itemfold.wire.vocabulary import ITEM_TYPES, EchoReason, RebuildReason, Verdict
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Catalogue:
+    """A registry with the metrics that every process has."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        build = Info("itemfold_build", "The versions of itemfold and Python.", registry=self.registry)
+        build.info({"version": version("itemfold"), "python": python_version()})
+
+    def _counter(self, name: str, meaning: str, **labels: Iterable[str]) -> Counter:
+        counter = Counter(f"itemfold_{name}", meaning, list(labels), registry=self.registry)
+        if labels:
+            for values in product(*map(sorted, labels.values())):
+                counter.labels(*values)
+        return counter
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"itemfold_{name}", meaning, labels, registry=self.registry)
+
+    def _seconds(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"itemfold_{name}_seconds", meaning, buckets=SECONDS, registry=self.registry)
+
+
+class OperatorMetrics(Catalogue):
+    """What `itemfold run` exports. Counters of records and events move only when their transaction commits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        counter, gauge = self._counter, self._gauge
+        self.records = counter("records", "Input records, by verdict.", verdict=get_args(Verdict))
+        self.input_bytes = counter("input_bytes", "Bytes in the values of input records.")
+        self.keyless_records = counter("keyless_records", "Input records that came without a key.")
+        self.redeliveries = counter("redeliveries", "Input records whose sequence had been seen.")
+        self.misplaced_sessions = counter(
+            "misplaced_sessions", "Sessions opened on a partition that their key does not hash to."
+        )
+        self.items = counter("items", "Items added.", item_class=get_args(ItemClass), item_type=ITEM_TYPES)
+        self.echoes = counter(
+            "echoes", "Copies of items that were dropped.", reason=get_args(EchoReason), item_type=ITEM_TYPES
+        )
+        self.suppressed_bytes = counter(
+            "suppressed_bytes", "Bytes in the copies that were dropped.", reason=get_args(EchoReason)
+        )
+        self.revisions = counter("revisions", "Items revised in place.")
+        self.ids_assigned = counter("ids_assigned", "Public ids assigned.", kind=get_args(IdKind))
+        self.provider_ids_reused = counter(
+            "provider_ids_reused",
+            "New items that came under a provider id already in use.",
+            kind=("item", "call"),
+        )
+        self.results = counter(
+            "results", "Tool results: accepted, or why not.", outcome=("accepted", *get_args(RejectReason))
+        )
+        self.dead_letters = counter("dead_letters", "Records rejected.", reason=get_args(DeadLetterReason))
+        self.incomplete_timelines = counter(
+            "incomplete_timelines",
+            "Times a timeline was marked incomplete.",
+            reason=get_args(IncompleteReason),
+        )
+        self.sessions_closed = counter("sessions_closed", "Sessions forgotten.", reason=get_args(CloseReason))
+
+        self.sessions = gauge("sessions", "Open sessions.", "partition")
+        self.open_turns = gauge("open_turns", "Turns that have not ended.", "partition")
+        self.open_responses = gauge("open_responses", "Responses that have not ended.", "partition")
+        self.waiting_calls = gauge("waiting_calls", "Server requests that wait for an answer.", "partition")
+        self.lag = gauge("lag_records", "Committed input offsets not yet folded and committed.", "partition")
+        self.restoring = gauge("restoring", "1 while the partition is not ready to fold.", "partition")
+        self.restore_remaining = gauge(
+            "restore_remaining_records", "Offsets of the state topic still to read.", "partition"
+        )
+        self.state_bytes = gauge("state_bytes", "Size of the local store on disk.", "partition")
+        self.cached_index_rows = gauge("cached_index_rows", "Index rows of the sessions in memory.", "partition")
+        self.by_partition = (
+            self.sessions,
+            self.open_turns,
+            self.open_responses,
+            self.waiting_calls,
+            self.lag,
+            self.restoring,
+            self.restore_remaining,
+            self.state_bytes,
+            self.cached_index_rows,
+        )
+
+        self.commit_duration = self._seconds("commit_duration", "From a transaction's first send to its commit.")
+        self.latency = self._seconds(
+            "end_to_end_latency", "From the timestamp of a transaction's first input record to its commit."
+        )
+        self.restored_records = counter("restored_records", "Records read from the state topic.")
+        self.state_rebuilds = counter(
+            "state_rebuilds", "Local stores built from nothing.", reason=get_args(RebuildReason)
+        )
+        self.rebalances = counter("rebalances", "Assignments received from the consumer group.")
+        self.fencings = counter("fencings", "Times another producer took a partition's transactional id.")
+        self.partition_restarts = counter(
+            "partition_restarts",
+            "Times a partition dropped its uncommitted work and began again, for any cause.",
+        )
+
+
+class CacheMetrics(Catalogue):
+    """What `itemfold cache` exports."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.events = self._counter("cache_events", "Events stored.", topic=("items", "identities"))
+        self.unreadable_events = self._counter("cache_unreadable_events", "Records that were no itemfold event.")
+        self.histories = self._counter(
+            "cache_histories", "Histories served.", verdict=("complete", "repaired", "incomplete")
+        )
+        self.requests = self._counter(
+            "cache_requests", "API requests, by class of status.", status=("2xx", "3xx", "4xx", "5xx")
+        )
+        self.history_duration = self._seconds("cache_history_duration", "Time to build a history, without waits.")
+        self.sessions = self._gauge("cache_sessions", "Sessions in the cache.")
+        self.size_bytes = self._gauge("cache_size_bytes", "Size of the database on disk.")
+        self.lag = self._gauge("cache_lag_records", "Committed offsets not yet stored.", "topic", "partition")

@@ -1,0 +1,1 @@
+"""Getting a history back: the history builder and the cache service."""

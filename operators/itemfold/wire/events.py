@@ -1,0 +1,212 @@
+"""Every event that itemfold emits. Field order is part of the output's bytes."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from itemfold.wire.records import DeadLetterReason
+
+Topic = Literal["items", "identities", "activity", "results", "dead-letters"]
+OUTPUT_TOPICS: tuple[Topic, ...] = ("items", "identities", "activity", "results", "dead-letters")
+
+MAIN = "main"
+
+ItemClass = Literal["history", "context", "trajectory"]
+Origin = Literal["provider", "harness"]
+IdKind = Literal["thread", "turn", "response", "item", "call"]
+RetractReason = Literal["revert", "rollback", "replaced"]
+BranchReason = Literal["fork", "sub_agent", "concurrent"]
+CloseReason = Literal["closed", "expired"]
+IncompleteReason = Literal[
+    "missing_raw_items",
+    "dead_letter",
+    "revert_without_request",
+    "unknown_cut",
+    "unknown_fork_point",
+    "injection_not_echoed",
+]
+RejectReason = Literal[
+    "provider_id",
+    "unknown_id",
+    "not_waiting",
+    "already_answered",
+    "answered_directly",
+    "turn_ended",
+    "thread_ended",
+]
+
+
+class SessionEvent(Struct, kw_only=True, tag_field="type", gc=False):
+    """The fields that the session stamps on an event as it is emitted. All are always present."""
+
+    v: Literal[1] = 1
+    session: str = ""
+    epoch: str = ""
+    seq: int = 0
+    time_ms: int | None = None
+
+
+class ItemEvent(SessionEvent, kw_only=True):
+    """What an added and a revised item have in common."""
+
+    timeline: str
+    position: int | None
+    revision: int
+    item_class: ItemClass = field(name="class")
+    origin: Origin
+    item_id: str
+    call_id: str | None
+    turn_id: str | None
+    response_id: str | None
+    orphan: bool
+    item: dict[str, Any]
+
+
+class ItemAdded(ItemEvent, tag="item.added", kw_only=True):
+    """A distinct item. Only `history` items have a position. `orphan` marks an output with no call."""
+
+
+class ItemRevised(ItemEvent, tag="item.revised", kw_only=True):
+    """New content for the item with this `item_id`, which keeps its position."""
+
+
+class ItemsRetracted(SessionEvent, tag="items.retracted", kw_only=True):
+    """Everything from `position` on is gone.
+
+    With the reason `replaced`, so is what a fork took from its parent, and the timeline is complete again.
+    """
+
+    timeline: str
+    position: int
+    reason: RetractReason
+
+
+class Usage(Struct, gc=False):
+    """Token counts. Cached tokens are part of the input, and reasoning tokens part of the output."""
+
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_output_tokens: int = 0
+    total_tokens: int = 0
+
+
+class ResponseCompleted(SessionEvent, tag="response.completed", kw_only=True):
+    """One model reply has ended. The status is `incomplete` where the server never confirmed it."""
+
+    timeline: str
+    thread_id: str
+    turn_id: str
+    response_id: str
+    status: Literal["completed", "incomplete"]
+    model: str | None
+    usage: Usage | None
+
+
+class TurnCompleted(SessionEvent, tag="turn.completed", kw_only=True):
+    """A turn has ended, with the server's status. Its usage is the sum of its responses'."""
+
+    timeline: str
+    thread_id: str
+    turn_id: str
+    status: str | None
+    model: str | None
+    usage: Usage | None
+
+
+class TimelineStarted(SessionEvent, tag="timeline.started", kw_only=True):
+    """A branch begins. A fork's history starts with the first `parent_position` items of its parent."""
+
+    timeline: str
+    reason: BranchReason
+    parent: str | None
+    parent_position: int | None
+
+
+class TimelineIncomplete(SessionEvent, tag="timeline.incomplete", kw_only=True):
+    """The timeline may lack items that the model saw, or keep items that were taken back."""
+
+    timeline: str
+    reason: IncompleteReason
+    turn_id: str | None
+
+
+class SessionClosed(SessionEvent, tag="session.closed", kw_only=True):
+    """The session is forgotten. The last event of its epoch on `items` and on `identities`."""
+
+    reason: CloseReason
+
+
+class IdentityAssigned(SessionEvent, tag="identity.assigned", kw_only=True):
+    """What a public id stands for. Sent once for each id."""
+
+    kind: IdKind
+    public_id: str
+    provider_id: str | None
+    provider_thread_id: str | None
+    provider_turn_id: str | None
+
+
+class Activity(SessionEvent, tag="activity", kw_only=True):
+    """A lifecycle message under public ids. `request_id` is set where the server waits for an answer."""
+
+    method: str
+    params: dict[str, Any]
+    request_id: int | None = None
+
+
+class ResultAccepted(SessionEvent, tag="result.accepted", kw_only=True):
+    """An answer to a waiting call. `reply` is the JSON-RPC message to write to the server."""
+
+    call_id: str
+    provider_thread_id: str
+    provider_turn_id: str | None
+    provider_call_id: str
+    connection: str | None
+    reply: dict[str, Any]
+
+
+class ResultRejected(SessionEvent, tag="result.rejected", kw_only=True):
+    """An answer that settled nothing. `call_id` is as the application gave it."""
+
+    call_id: str
+    reason: RejectReason
+
+
+class Source(Struct, gc=False):
+    """Where a record came from: a topic, partition and offset, or a file and line."""
+
+    topic: str | None = None
+    partition: int | None = None
+    offset: int | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+class DeadLetter(Struct, tag="dead_letter", tag_field="type", kw_only=True, gc=False):
+    """A record that could not be used. `original` is its first bytes, in base64; `size` counts them all."""
+
+    v: Literal[1] = 1
+    session: str | None
+    time_ms: int | None
+    reason: DeadLetterReason
+    detail: str
+    source: Source
+    size: int
+    truncated: bool
+    original: bytes | None
+
+
+ItemsEvent = (
+    ItemAdded
+    | ItemRevised
+    | ItemsRetracted
+    | ResponseCompleted
+    | TurnCompleted
+    | TimelineStarted
+    | TimelineIncomplete
+    | SessionClosed
+)
+IdentitiesEvent = IdentityAssigned | SessionClosed
+ResultsEvent = ResultAccepted | ResultRejected
+Event = SessionEvent | DeadLetter

@@ -1,0 +1,199 @@
+"""A deployment under test: its own topics on a real broker, and the real `itemfold` command."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+import uuid
+from pathlib import Path
+
+import confluent_kafka
+from prometheus_client.parser import text_string_to_metric_families
+
+from itemfold.kafka.connection import Connection
+from tests.support.waiting import free_port, wait_until
+
+ITEMFOLD = str(Path(sys.executable).with_name("itemfold"))
+RECORDINGS = Path(__file__).parents[1] / "recordings"
+LARGE = 64 * 1024 * 1024
+
+
+def itemfold(*arguments, env=None, **options):
+    """Run a command to its end."""
+    options = {"capture_output": True, "text": True, "timeout": 120} | options
+    return subprocess.run([ITEMFOLD, *map(str, arguments)], env=os.environ | (env or {}), check=False, **options)
+
+
+class Service:
+    """A long-running command with an HTTP port: the operator or the cache."""
+
+    def __init__(self, command, env, log):
+        self.port = free_port()
+        self.log = log
+        with log.open("ab") as output:
+            command = [*map(str, command), "--http-port", str(self.port)]
+            self.process = subprocess.Popen(command, env=os.environ | env, stdout=output, stderr=output)
+
+    def get(self, path, headers=None):
+        """Return the status, the body and the headers. The status is None while nothing listens."""
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", headers=headers or {})
+        try:
+            with urllib.request.urlopen(request, timeout=60) as response:
+                return response.status, response.read(), response.headers
+        except urllib.error.HTTPError as error:
+            return error.code, error.read(), error.headers
+        except OSError:
+            return None, b"", {}
+
+    def samples(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics")[1].decode())
+        samples = (sample for family in families for sample in family.samples)
+        return [sample for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
+
+    def metric(self, name, **labels):
+        """The sum of the series with this name and these labels."""
+        return sum(sample.value for sample in self.samples(name, **labels))
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def ready(self):
+        def is_ready():
+            assert self.process.poll() is None, f"exited {self.process.returncode}:\n{self.output()[-3000:]}"
+            return self.get("/readyz")[0] == 200
+
+        wait_until(is_ready, lambda: f"/readyz:\n{self.output()[-3000:]}")
+        return self
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Deployment:
+    """Producing and reading use librdkafka, so the checks do not share the product's client."""
+
+    def __init__(self, address, directory, prefix=None):
+        self.address = address
+        self.directory = Path(directory)
+        self.prefix = prefix or f"t{uuid.uuid4().hex[:10]}"
+        self.connection = Connection(address, self.prefix)
+        self.env = {"ITEMFOLD_BOOTSTRAP_SERVERS": address, "ITEMFOLD_PREFIX": self.prefix}
+        self.partitions = 0
+        self._services = []
+
+    def topic(self, name):
+        return self.connection.topic(name)
+
+    def itemfold(self, *arguments, env=None, **options):
+        return itemfold(*arguments, env=self.env | (env or {}), **options)
+
+    def create_topics(self, partitions=1, *arguments):
+        done = self.itemfold("topics", "create", "--partitions", partitions, *arguments)
+        assert done.returncode == 0, done.stderr
+        self.partitions = partitions
+        return self
+
+    def start(self, *arguments, env=None, program=(ITEMFOLD,)):
+        """Start a long-running command. It is killed when the deployment closes."""
+        log = self.directory / f"{self.prefix}-{arguments[0]}-{len(self._services)}.log"
+        self._services.append(Service([*program, *arguments], self.env | (env or {}), log))
+        return self._services[-1]
+
+    def state_dir(self, name="state"):
+        return self.directory / f"{self.prefix}-{name}"
+
+    def start_operator(self, *arguments, name="state", **options):
+        return self.start("run", "--state-dir", self.state_dir(name), *arguments, **options)
+
+    def client_settings(self):
+        return {"bootstrap.servers": self.address, "message.max.bytes": LARGE, "log_level": 0}
+
+    def producer(self, **settings):
+        defaults = {"partitioner": "murmur2_random", "enable.idempotence": True}
+        return confluent_kafka.Producer(self.client_settings() | defaults | settings)
+
+    def produce(self, records, **settings):
+        """Send `(session, message)` or `(session, message, options)` tuples to the raw topic, in order."""
+        producer, failures = self.producer(**settings), []
+        for session, message, *options in records:
+            value = json.dumps(message).encode() if isinstance(message, dict) else message
+            extra = {"on_delivery": lambda error, _: error and failures.append(error), **dict(*options)}
+            producer.produce(self.topic("raw"), value, session, **extra)
+            while len(producer) > 50_000:
+                producer.poll(0.01)
+        assert producer.flush(60) == 0
+        assert not failures, failures[0]
+
+    def consumer(self, *names, isolation="read_committed"):
+        """A consumer at the start of every partition of these topics."""
+        settings = {
+            "group.id": f"{self.prefix}-reader",
+            "enable.auto.commit": False,
+            "enable.partition.eof": True,
+            "isolation.level": isolation,
+            "fetch.wait.max.ms": 20,
+            "fetch.queue.backoff.ms": 10,
+            "reconnect.backoff.max.ms": 500,
+        }
+        consumer = confluent_kafka.Consumer(self.client_settings() | settings)
+        start = confluent_kafka.OFFSET_BEGINNING
+        partitions = range(self.partitions)
+        consumer.assign([confluent_kafka.TopicPartition(self.topic(n), p, start) for n in names for p in partitions])
+        return consumer
+
+    def read(self, *names, isolation="read_committed"):
+        """Every record that these topics hold now."""
+        consumer, records, ended = self.consumer(*names, isolation=isolation), [], set()
+
+        def at_end():
+            for record in consumer.consume(100_000, 0.05):
+                if not record.error():
+                    records.append(record)
+                elif record.error().code() == confluent_kafka.KafkaError._PARTITION_EOF:
+                    ended.add((record.topic(), record.partition()))
+            return len(ended) == len(names) * self.partitions
+
+        try:
+            wait_until(at_end, f"the end of {names}")
+        finally:
+            consumer.close()
+        return records
+
+    def events(self, name):
+        return [json.loads(record.value()) for record in self.read(name)]
+
+    def drain(self, seconds=120):
+        """Wait until the operator's group has committed the whole raw topic."""
+        settings = {"group.id": f"{self.prefix}.operator", "enable.auto.commit": False}
+        group = confluent_kafka.Consumer(self.client_settings() | settings)
+        raw = [confluent_kafka.TopicPartition(self.topic("raw"), p) for p in range(self.partitions)]
+
+        def caught_up():
+            try:
+                done = group.committed(raw, 5)
+                return all(max(p.offset, 0) >= group.get_watermark_offsets(p, 5)[1] for p in done)
+            except confluent_kafka.KafkaException:
+                return False
+
+        try:
+            wait_until(caught_up, lambda: f"the operator to catch up:\n{self.recent_output()}", seconds)
+        finally:
+            group.close()
+
+    def recent_output(self):
+        return "\n".join(f"-- {service.log.name}\n{service.output()[-1500:]}" for service in self._services[-4:])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for service in self._services:
+            service.kill()
