@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from itemfold.errors import ItemfoldError
 from itemfold.wire.records import MAX_RECORD_BYTES, Defect, Line, Record
 
 STDIN = Path("-")
@@ -24,6 +25,19 @@ _LEADING_SESSION = re.compile(rb'\{\s*"session"\s*:\s*("(?:[^"\\]|\\.){1,2048}")
 
 def open_binary(path: Path) -> AbstractContextManager[BinaryIO]:
     return nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
+
+
+def expand(paths: Iterable[Path]) -> list[Path]:
+    """The files to read, in order. A folder stands for its rollouts or, if it has none, for its .jsonl files."""
+    return [file for path in paths for file in (_folder_files(path) if path != STDIN and path.is_dir() else [path])]
+
+
+def _folder_files(folder: Path) -> list[Path]:
+    # A Codex home also holds history.jsonl and other files that are not conversations.
+    files = sorted(folder.rglob("rollout-*.jsonl"), key=lambda file: file.name) or sorted(folder.glob("*.jsonl"))
+    if not files:
+        raise ItemfoldError(f"{_as_text(str(folder))} holds no rollouts and no .jsonl files")
+    return files
 
 
 def read_records(
