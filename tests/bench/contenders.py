@@ -4,12 +4,13 @@ import hashlib
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
+import psutil
 
-from tests.bench.meter import verify
+from tests.bench.meter import peak_mib, verify
 from tests.support.broker import CACHE, class_path
 
 PEERS = Path(__file__).parent / "peers"
@@ -20,12 +21,8 @@ def event_type(value):
     return TYPE.decode(value).type
 
 
-def itemfold_truth(counts):
-    return {"item.added": counts.items, "item.revised": 0, "activity": counts.activity, "dead_letter": 0}
-
-
 def verify_itemfold(types, counts):
-    truth = itemfold_truth(counts)
+    truth = {"item.added": counts.items, "item.revised": 0, "activity": counts.activity, "dead_letter": 0}
     verify("itemfold's events", {name: types[name] for name in truth}, truth)
 
 
@@ -39,8 +36,12 @@ class Contender:
     def build(cls):
         """Fetch and compile whatever it needs, once."""
 
-    def follow(self, **options):
-        return self.stage.follow(self.group, self.process, self.log, **options)
+    def cpu_seconds(self):
+        times = psutil.Process(self.process.pid).cpu_times()
+        return times.user + times.system
+
+    def peak_mib(self):
+        return peak_mib(self.process.pid)
 
 
 class Itemfold(Contender):
@@ -96,6 +97,18 @@ def built_from(source):
 class KafkaStreams(Peer):
     name, title = "kafka-streams", "Kafka Streams"
     pom, source = PEERS / "kafka_streams" / "pom.xml", PEERS / "kafka_streams" / "Deduplicator.java"
+
+    def __init__(self, stage):
+        super().__init__(stage)
+        self._compiling = {}
+
+    def cpu_seconds(self):
+        """Without the JIT compiler's threads: their work is warm-up, and it trails on long after the code is fast."""
+        for thread in psutil.Process(self.process.pid).threads():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if "CompilerThre" in Path(f"/proc/{self.process.pid}/task/{thread.id}/comm").read_text():
+                    self._compiling[thread.id] = thread.user_time + thread.system_time
+        return super().cpu_seconds() - sum(self._compiling.values())
 
     @classmethod
     def build(cls):

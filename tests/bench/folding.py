@@ -9,12 +9,18 @@ from tests.bench.meter import cost_of
 from tests.support.deployment import ITEMFOLD
 
 
-def cost_of_fold(path, counts):
+def fold(path):
+    """What it cost, and how many events of each type came out."""
     with tempfile.TemporaryDirectory(dir=path.parent) as out:
         cost = cost_of([ITEMFOLD, "fold", path, "--out", out, "--json"])
         types = Counter()
         for output in Path(out).glob("*.jsonl"):
             with output.open("rb") as events:
                 types.update(map(event_type, events))
+    return cost, types
+
+
+def cost_of_fold(path, counts):
+    cost, types = fold(path)
     verify_itemfold(types, counts)
     return cost

@@ -52,7 +52,7 @@ def measure_latency(contender, workload, rate, window_seconds, repeats):
         achieved = sent / (time.time() - start)
         stage.fill()
         # A contender that fell behind is read to its end, or its worst delays would go uncounted.
-        contender.follow(meanwhile=read)
+        stage.follow(contender, meanwhile=read)
         while read():
             pass
     return Latency(achieved, _windows(seen, start + SETTLE_SECONDS, window_seconds, repeats))

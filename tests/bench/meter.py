@@ -7,8 +7,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 
 class BenchmarkError(Exception):
     """A run whose figures would mean nothing."""
@@ -29,11 +27,6 @@ def peak_mib(pid):
     """The most memory that has been resident, or 0 once the process has exited."""
     peak = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(peak[1]) / 1024 if peak else 0
-
-
-def cpu_seconds(pid):
-    times = psutil.Process(pid).cpu_times()
-    return times.user + times.system
 
 
 def cost_of(command):

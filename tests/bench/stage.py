@@ -11,7 +11,7 @@ from confluent_kafka import Consumer, KafkaError, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from itemfold.kafka.topics import topic_settings
-from tests.bench.meter import BenchmarkError, cpu_seconds, verify
+from tests.bench.meter import BenchmarkError, verify
 from tests.support.deployment import Deployment
 from tests.support.waiting import wait_until
 
@@ -83,21 +83,22 @@ class Stage(Deployment):
         self.send(lines)
         verify("undelivered input", (self._feeder.flush(STALL_SECONDS), self._failures[:1]), (0, []))
 
-    def follow(self, group, process, log, meanwhile=lambda: time.sleep(POLL_SECONDS)):
-        """Wait until a group has committed all that was fed, and return the commits seen on the way."""
+    def follow(self, contender, meanwhile=lambda: time.sleep(POLL_SECONDS)):
+        """Wait until a contender has committed all that was fed, and return the commits seen on the way."""
         # A read_committed client would wait for each open transaction before it told the offsets.
-        settings = {"group.id": group, "enable.auto.commit": False, "isolation.level": "read_uncommitted"}
+        settings = {"group.id": contender.group, "enable.auto.commit": False, "isolation.level": "read_uncommitted"}
         raw = [TopicPartition(self.topic("raw"), partition) for partition in range(self.partitions)]
         commits, position, moved = [], 0, time.monotonic()
         with closing(Consumer(self.client_settings() | settings)) as observer:
             while position < self.fed:
                 meanwhile()
-                if process.poll() is not None or time.monotonic() > moved + STALL_SECONDS:
-                    raise BenchmarkError(f"{group} stopped at {position} of {self.fed}:\n{log.read_text()[-3000:]}")
+                if contender.process.poll() is not None or time.monotonic() > moved + STALL_SECONDS:
+                    log = contender.log.read_text()[-3000:]
+                    raise BenchmarkError(f"{contender.title} stopped at {position} of {self.fed}:\n{log}")
                 committed = sum(max(0, partition.offset) for partition in observer.committed(raw, STALL_SECONDS))
                 if committed > position:
                     position, moved = committed, time.monotonic()
-                    commits.append(Commit(position, moved, cpu_seconds(process.pid)))
+                    commits.append(Commit(position, moved, contender.cpu_seconds()))
         return commits
 
     def reader_at_end(self, name):

@@ -22,7 +22,7 @@ class Backlog:
         starts = (self.warm_up + self.window * repeat for repeat in range(self.repeats + 1))
         edges = [next(commit for commit in commits if commit.records >= start) for start in starts]
         windows = list(pairwise(edges))
-        if any(first.cpu_seconds == last.cpu_seconds for first, last in windows):
+        if any(last.cpu_seconds <= first.cpu_seconds for first, last in windows):
             raise BenchmarkError("a whole window went by in one commit: raise --scale")
         return (
             [(last.records - first.records) / (last.seconds - first.seconds) for first, last in windows],

@@ -7,7 +7,7 @@ import sys
 import time
 
 import uvloop
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, codec
 
 COMMIT_SECONDS = 0.1
 BATCH_BYTES = 1024 * 1024
@@ -65,4 +65,6 @@ async def main(broker, raw, group):
 
 
 if __name__ == "__main__":
+    # aiokafka's lz4 is the slow, high-compression kind. The other clients default to the fast one.
+    codec.lz4_encode.__defaults__ = (0,)
     uvloop.run(main(*sys.argv[1:]))

@@ -5,7 +5,6 @@ from statistics import median
 
 from tests.bench.contenders import CONTENDERS
 from tests.bench.latency import Latency, measure_latency
-from tests.bench.meter import peak_mib
 from tests.bench.report import at_least, at_most, ratio
 from tests.bench.stage import Stage
 from tests.bench.throughput import Backlog
@@ -44,8 +43,8 @@ def run(bench):
 def measure(bench, contender, workload, backlog):
     bench.say(f"{contender.title}: throughput")
     with contender.running():
-        per_second, per_cpu_second = backlog.rates(contender.follow())
-        peak = peak_mib(contender.process.pid)
+        per_second, per_cpu_second = backlog.rates(contender.stage.follow(contender))
+        peak = contender.peak_mib()
         bench.say(f"{contender.title}: latency")
         seconds = max(1, LATENCY_WINDOW_SECONDS * bench.scale)
         latency = measure_latency(contender, workload, median(per_second) / 2, seconds, bench.repeats)

@@ -6,7 +6,7 @@ import psutil
 
 from tests.bench.contenders import Itemfold
 from tests.bench.folding import cost_of_fold
-from tests.bench.meter import Cost, cpu_seconds, peak_mib
+from tests.bench.meter import Cost
 from tests.bench.report import at_least, at_most, ratio
 from tests.bench.stage import Stage
 from tests.bench.throughput import Backlog
@@ -90,9 +90,9 @@ def run_cost(bench, lines, counts):
         process = psutil.Process(operator.process.pid)
         process.suspend()
         stage.fill(lines)
-        start_up = cpu_seconds(process.pid)
+        start_up = operator.cpu_seconds()
         process.resume()
-        cost = Cost(operator.follow()[-1].cpu_seconds - start_up, peak_mib(process.pid))
+        cost = Cost(stage.follow(operator)[-1].cpu_seconds - start_up, operator.peak_mib())
         operator.verify(counts)
     return cost
 
@@ -107,9 +107,9 @@ def compare_partitions(bench, mix):
         with Stage(bench.broker, partitions) as stage:
             stage.fill(lines)
             with Itemfold(stage).running() as operator:
-                per_second, per_cpu_second = backlog.rates(operator.follow())
+                per_second, per_cpu_second = backlog.rates(stage.follow(operator))
                 rates = {"Events/s": per_second, "Events/CPU-s": per_cpu_second}
-                rows.append({"Partitions": partitions, **rates, "Peak RSS, MiB": peak_mib(operator.process.pid)})
+                rows.append({"Partitions": partitions, **rates, "Peak RSS, MiB": operator.peak_mib()})
                 operator.verify(workload.counts)
     bench.report.table(f"Partitions on one instance, {mix} mix", rows)
     kept = ratio(rows[1]["Events/s"], rows[0]["Events/s"])

@@ -11,7 +11,7 @@ import msgspec
 
 from itemfold.wire.records import Line
 from tests.bench.contenders import Itemfold
-from tests.bench.meter import peak_mib, verify
+from tests.bench.meter import verify
 from tests.bench.report import at_least, at_most
 from tests.bench.stage import Stage
 from tests.support.waiting import wait_until
@@ -64,10 +64,10 @@ def load(stage, sessions):
         stage.fill(snapshot(session, range(start, start + ITEMS_A_VISIT)) for session in range(sessions))
     with Itemfold(stage).running() as operator:
         start = time.monotonic()
-        seconds = operator.follow()[-1].seconds - start
+        seconds = stage.follow(operator)[-1].seconds - start
         wait_until(lambda: operator.service.metric("itemfold_records_total") == stage.fed, "the last commit's metrics")
         verify("items added", operator.service.metric("itemfold_items_total"), sessions * ITEMS)
-        return seconds, peak_mib(operator.process.pid)
+        return seconds, operator.peak_mib()
 
 
 def await_only_new_item(reader, position):
@@ -95,7 +95,7 @@ def cold_restore(stage, position):
             verify("the operator's exit status while restoring", operator.process.poll(), None)
             verify("a restore past its time limit", time.monotonic() - start > RESTORE_LIMIT_SECONDS, False)
             time.sleep(0.1)
-        seconds, peak = time.monotonic() - start, peak_mib(operator.process.pid)
+        seconds, peak = time.monotonic() - start, operator.peak_mib()
         verify("stores rebuilt", operator.service.metric("itemfold_state_rebuilds_total"), stage.partitions)
         with closing(stage.reader_at_end("items")) as reader:
             stage.fill([snapshot(0, range(position + 1))])
