@@ -1,1 +1,4 @@
-"""Getting events in: file readers, the tap and the publisher."""
+"""Getting events in: file readers, the tap and the publisher.
+
+A harness imports `Publisher` and `Connection` from `itemfold.capture.publisher`.
+"""

@@ -1,0 +1,194 @@
+"""Publishing an App Server's traffic, and a harness's own messages, from Python."""
+
+import itertools
+import logging
+import sqlite3
+import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.json import encode
+
+from itemfold.capture.courier import SESSION_CLOSED
+from itemfold.capture.sessions import ThreadSessions
+from itemfold.capture.sinks import FileSink, KafkaSink
+from itemfold.capture.spool import MAX_SPOOL_BYTES
+from itemfold.capture.traffic import INJECTION, RAW_ITEM, UNREADABLE, Selected, Traffic, split_injection
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.connection import Connection
+from itemfold.wire.records import MAX_RECORD_BYTES, Direction, Record
+
+log = logging.getLogger("itemfold")
+
+__all__ = ["Connection", "Publisher"]
+
+FLUSH_SECONDS = 5.0
+
+Item = Mapping[str, Any]
+
+
+class Publisher:
+    """Publishes to the raw topic of a `Connection`, or records to a file. Use one for each server process.
+
+    It is safe for threads. Each call returns once its message is on disk; only `flush` and `close` wait for Kafka.
+    """
+
+    def __init__(
+        self,
+        destination: Connection | Path,
+        *,
+        session: str | None = None,
+        spool_dir: Path | None = None,
+        max_spool_bytes: int = MAX_SPOOL_BYTES,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> None:
+        """`session` is that of the observed traffic. Without it, each top-level thread is a session."""
+        self._session = session if session is None else _checked(session)
+        self._max_record_bytes = max_record_bytes
+        self._connection = str(uuid.uuid4())
+        self._sequence = itertools.count()
+        self._traffic, self._sessions = Traffic(), ThreadSessions()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._dropped = 0
+        self._gaps: dict[tuple[str | None, str | None], bool] = {}
+        """The sessions and threads that are losing messages, and whether the operator has been told."""
+        self._sink = (
+            KafkaSink(destination, spool_dir, max_spool_bytes)
+            if isinstance(destination, Connection)
+            else FileSink(destination)
+        )
+
+    def observe(self, direction: Direction, line: bytes) -> None:
+        """Publish what the operator uses of a line that the client or the server sent.
+
+        Call it before passing the line on. What cannot be stored is logged and marked as lost, never raised.
+        """
+        with self._lock:
+            if self._closed or not (message := self._traffic.select(direction, line)):
+                return
+            if self._session:
+                self._store_or_mark(self._session, message)
+            else:
+                for session, placed in self._sessions.place(message, self._traffic.opening_thread):
+                    self._store_or_mark(session, placed)
+
+    def item(self, session: str, item: Item, *, thread_id: str | None = None) -> None:
+        """State an item, such as a tool's output. The provider's copies never override it."""
+        self._state(session, _harness("item", thread_id, item=item))
+
+    def snapshot(self, session: str, items: Sequence[Item], *, thread_id: str | None = None) -> None:
+        """State provider outputs from an old log, cumulative or not."""
+        self._state(session, _harness("snapshot", thread_id, items=items))
+
+    def history_replaced(self, session: str, items: Sequence[Item], *, thread_id: str | None = None) -> None:
+        """Replace the whole history, after the harness has compacted or edited its log."""
+        self._state(session, _harness("historyReplaced", thread_id, items=items))
+
+    def tool_result(self, session: str, call_id: str, result: Mapping[str, Any]) -> None:
+        """Answer the waiting call that has this public id."""
+        self._state(session, _harness("toolResult", None, callId=call_id, result=result))
+
+    def session_closed(self, session: str) -> None:
+        """Have the operator and the cache forget the session."""
+        self._state(session, SESSION_CLOSED)
+
+    def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
+        """Wait until Kafka has what this publisher stored, and return whether it does."""
+        return self._sink.flush(seconds)
+
+    def close(self, seconds: float = FLUSH_SECONDS) -> None:
+        """Flush and stop. What is still unsent stays in the spool."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            for session, message in self._sessions.release_all():
+                self._store_or_mark(session, message)
+            self._end_gaps()
+        self.flush(seconds)
+        self._sink.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _state(self, session: str, value: bytes) -> None:
+        if len(value) > self._max_record_bytes:
+            raise ItemfoldError(f"the message has {len(value)} bytes, past the limit of {self._max_record_bytes}")
+        with self._lock:
+            if self._closed:
+                raise ItemfoldError("the publisher is closed")
+            self._store(_checked(session), "client", [value])
+
+    def _store_or_mark(self, session: str | None, message: Selected) -> None:
+        try:
+            self._store(session, message.direction, self._fit(message))
+        except ItemfoldError as error:
+            self._dropped += 1
+            if (session, message.thread) not in self._gaps:
+                log.error("DROPPING EVENTS of session %r, whose history will be incomplete: %s", session, error)
+                self._gaps[session, message.thread] = False
+                self._mark_gaps()
+
+    def _fit(self, message: Selected) -> list[bytes]:
+        limit, parts = self._max_record_bytes, [message.value]
+        if len(message.value) > limit and message.method == INJECTION:
+            with suppress(*UNREADABLE):
+                parts = list(split_injection(message.value, limit))
+        for index, part in enumerate(parts):
+            if len(part) > limit:
+                log.error("dropping %d bytes of %s, past --max-record-bytes", len(part), message.method or "a reply")
+                parts[index] = _loss_marker(message.thread, "too large")
+        return parts
+
+    def _store(self, session: str | None, direction: Direction, values: list[bytes]) -> None:
+        try:
+            if self._sink.is_full():
+                raise ItemfoldError("the spool is full")
+            self._end_gaps()
+            self._append(session, direction, values)
+        except (OSError, sqlite3.Error) as error:
+            raise ItemfoldError(f"cannot store the message: {error}") from None
+
+    def _append(self, session: str | None, direction: Direction, values: list[bytes]) -> None:
+        now = time.time_ns() // 1_000_000
+        shared: dict[str, Any] = {"timestamp_ms": now, "direction": direction, "connection": self._connection}
+        self._sink.append([Record(session, value, sequence=next(self._sequence), **shared) for value in values])
+
+    def _mark_gaps(self) -> None:
+        """Markers may pass the spool's bound. On a full disk they fail too, and are tried again later."""
+        with suppress(OSError, sqlite3.Error):
+            for (session, thread), marked in self._gaps.items():
+                if not marked:
+                    self._append(session, "server", [_loss_marker(thread, "could not be stored")])
+                    self._gaps[session, thread] = True
+
+    def _end_gaps(self) -> None:
+        if self._gaps:
+            self._mark_gaps()
+            if self._closed or all(self._gaps.values()):
+                log.error("dropped %d events that could not be stored", self._dropped)
+                self._gaps, self._dropped = {}, 0
+
+
+def _harness(name: str, thread_id: str | None, **params: object) -> bytes:
+    return encode({"method": f"harness/{name}", "params": params | ({"threadId": thread_id} if thread_id else {})})
+
+
+def _loss_marker(thread: str | None, why: str) -> bytes:
+    """An item cut short. The operator makes a dead letter of it, and marks the history as incomplete."""
+    return encode({"method": RAW_ITEM, "params": {"threadId": thread, "lostByPublisher": why}}).removesuffix(b"}}")
+
+
+def _checked(session: str) -> str:
+    with suppress(UnicodeEncodeError):
+        if session.encode():
+            return session
+    raise ItemfoldError("a session id must be Unicode text, and not empty")

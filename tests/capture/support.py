@@ -1,0 +1,82 @@
+"""Messages, and ways to watch a publisher, for the capture tests."""
+
+import json
+import socket
+import threading
+from contextlib import suppress
+
+from itemfold.capture.publisher import Publisher
+from tests.support.appserver import call, say
+
+
+def line(message):
+    return json.dumps(message).encode() + b"\n"
+
+
+def notification(method, thread="t1", **params):
+    return {"method": method, "params": {"threadId": thread, **params}}
+
+
+def raw_item(text, thread="t1"):
+    return notification("rawResponseItem/completed", thread, turnId="turn", item=say(text))
+
+
+def request(number, method, **params):
+    return {"id": number, "method": method, "params": params}
+
+
+def thread_started(thread, **fields):
+    return {"method": "thread/started", "params": {"thread": {"id": thread, **fields}}}
+
+
+def read_lines(path):
+    return [json.loads(text) for text in path.read_bytes().splitlines()]
+
+
+def published(tmp_path, *traffic, **settings):
+    """The lines that a publisher records for these `(direction, message)` pairs."""
+    with Publisher(tmp_path / "out.jsonl", **settings) as publisher:
+        for direction, message in traffic:
+            publisher.observe(direction, message if isinstance(message, bytes) else line(message))
+    return read_lines(tmp_path / "out.jsonl")
+
+
+def look_up_then_answer(shown):
+    """A model that looks up each prompt, always as `call_0`, and then repeats what it found."""
+    last = shown[-1]
+    if last["type"] == "function_call_output":
+        return [say(f"it says: {last['output']}")]
+    return [call("lookup", {"q": last["content"][0]["text"]})]
+
+
+class Gate:
+    """A bootstrap address on loopback that refuses connections until it is opened, and then leads to the broker."""
+
+    def __init__(self, broker_address):
+        host, port = broker_address.rsplit(":", 1)
+        self._broker = host, int(port)
+        self._listener = socket.socket()
+        self._listener.bind(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def open(self):
+        self._listener.listen()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, broker = self._listener.accept()[0], socket.create_connection(self._broker)
+                for ends in ((client, broker), (broker, client)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    @staticmethod
+    def _copy(source, target):
+        with source, suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def close(self):
+        with self._listener, suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)

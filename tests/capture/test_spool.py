@@ -1,0 +1,159 @@
+"""Nothing stalls and nothing is lost while Kafka is away."""
+
+import json
+import shutil
+import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from itemfold.capture.courier import send_round
+from itemfold.capture.publisher import Connection, Publisher
+from itemfold.capture.raw_topic import raw_topic
+from itemfold.capture.spool import Spool, spool_folder
+from itemfold.errors import ItemfoldError
+from tests.capture.support import line, raw_item
+from tests.support.broker import Broker
+from tests.support.deployment import ITEMFOLD, Deployment
+from tests.support.waiting import wait_until
+
+STORED_SPOOL = Path(__file__).parent / "spool-v1.sqlite"
+
+
+def texts(records):
+    return [json.loads(record.value())["params"]["item"]["content"][0]["text"] for record in records]
+
+
+def start_tap(connection, spool_dir):
+    """A tap on `cat`, so that each line that the test writes comes back as the server's."""
+    options = ["--bootstrap-servers", connection.bootstrap_servers, "--prefix", connection.prefix]
+    command = [ITEMFOLD, "tap", "--session", "s", "--spool-dir", spool_dir, *options, "--flush-seconds", "60", "cat"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+
+def exchange(tap, names):
+    for name in names:
+        tap.stdin.write(line(raw_item(name)))
+        assert tap.stdout.readline() == line(raw_item(name))
+
+
+def test_what_a_killed_tap_left_goes_before_what_the_next_one_captures(deployment, gate, tmp_path):
+    deployment.create_topics()
+    connection = Connection(gate.address, deployment.prefix)
+    old, new = [f"old {number}" for number in range(200)], [f"new {number}" for number in range(200)]
+
+    with start_tap(connection, tmp_path) as killed:
+        exchange(killed, old)
+        killed.kill()
+    with start_tap(connection, tmp_path) as successor:
+        exchange(successor, new[:100])
+        gate.open()
+        exchange(successor, new[100:])
+
+    records = deployment.read("raw")
+    assert texts(records) == old + new
+    headers = [dict(record.headers()) for record in records]
+    assert [int(header["sequence"]) for header in headers] == [*range(200), *range(200)]
+    assert len({header["connection"] for header in headers}) == 2
+
+
+def test_a_broker_that_dies_under_the_tap_costs_no_event(tmp_path):
+    names = [str(number) for number in range(300)]
+    with Broker(tmp_path / "kafka") as broker:
+        deployment = Deployment(broker.address, tmp_path).create_topics()
+        with start_tap(deployment.connection, tmp_path) as tap:
+            exchange(tap, names[:100])
+            wait_until(lambda: deployment.read("raw"), "the tap to connect")
+            broker.kill()
+            exchange(tap, names[100:200])
+            broker.start()
+            exchange(tap, names[200:])
+
+        # After a lost acknowledgement a record may come twice, which its sequence tells the operator.
+        assert list(dict.fromkeys(texts(deployment.read("raw")))) == names
+
+
+def test_publishers_that_share_a_spool_keep_the_order_between_them(deployment, tmp_path):
+    deployment.create_topics()
+    with ThreadPoolExecutor() as pool:
+        publishers = list(pool.map(lambda _: Publisher(deployment.connection, session="s", spool_dir=tmp_path), "abc"))
+    names = [str(number) for number in range(600)]
+
+    for number, name in enumerate(names):
+        publishers[number % 3].observe("server", line(raw_item(name)))
+
+    for publisher in publishers:
+        assert publisher.flush(60)
+        publisher.close()
+    assert texts(deployment.read("raw")) == names
+
+
+def test_past_the_bound_the_loss_is_loud_and_marked_and_capture_resumes(deployment, gate, tmp_path, caplog):
+    deployment.create_topics()
+    connection = Connection(gate.address, deployment.prefix)
+    with Publisher(connection, session="s", spool_dir=tmp_path, max_spool_bytes=100_000) as publisher:
+        for number in range(50):
+            publisher.observe("server", line(raw_item(f"{number} " + "x" * 10_000)))
+        with pytest.raises(ItemfoldError, match="the spool is full"):
+            publisher.session_closed("s")
+        gate.open()
+        assert publisher.flush(60)
+        publisher.observe("server", line(raw_item("after")))
+        assert publisher.flush(60)
+
+    *kept, marker, after = deployment.read("raw")
+    assert 5 < len(kept) <= 10
+    assert [int(text.split()[0]) for text in texts(kept)] == list(range(len(kept)))
+    assert b"lostByPublisher" in marker.value()
+    assert texts([after]) == ["after"]
+    assert [record.message.split(" of ")[0] for record in caplog.records if record.levelname == "ERROR"] == [
+        "DROPPING EVENTS",
+        f"dropped {50 - len(kept)} events that could not be stored",
+    ]
+
+
+async def test_a_close_is_sent_only_once_what_came_before_has_left_the_spool(deployment, gate, tmp_path):
+    deployment.create_topics()
+    away = Connection(gate.address, deployment.prefix)
+    publisher = Publisher(away, session="s", spool_dir=tmp_path)
+    publisher.observe("server", line(raw_item("before")))
+    publisher.session_closed("s")
+    publisher.observe("server", line(raw_item("after")))
+    publisher.close(0)
+
+    left = []
+    with closing(Spool(spool_folder(away, tmp_path))) as spool:
+        async with raw_topic(deployment.connection) as topic:
+            while await send_round(spool, topic):
+                left.append(spool.count())
+
+    assert left == [2, 1, 0]
+
+
+@pytest.fixture
+def stored_spool(deployment, tmp_path):
+    folder = spool_folder(deployment.connection, tmp_path)
+    folder.mkdir()
+    return shutil.copy(STORED_SPOOL, folder / "spool.sqlite")
+
+
+def test_a_stored_spool_of_the_first_format_is_drained(deployment, stored_spool, tmp_path):
+    done = deployment.create_topics().itemfold("tap", "--drain", "--spool-dir", tmp_path)
+
+    assert done.stdout.startswith("sent 2 events")
+    records = deployment.read("raw")
+    assert texts(records) == ["one", "two"]
+    assert records[1].key() == b"s"
+    assert records[1].headers() == [("direction", b"server"), ("connection", b"c1"), ("sequence", b"1")]
+    assert records[1].timestamp()[1] > 1001, "with the time of its capture, retention would delete it at once"
+
+
+def test_a_newer_spool_is_refused(deployment, stored_spool, tmp_path):
+    with closing(sqlite3.connect(stored_spool)) as database:
+        database.execute("PRAGMA user_version = 2")
+
+    with pytest.raises(ItemfoldError, match="has format 2: upgrade itemfold"):
+        Publisher(deployment.connection, spool_dir=tmp_path)

@@ -1,0 +1,109 @@
+"""The tap as a stand-in for the server's command."""
+
+import json
+import random
+import signal
+import subprocess
+
+import pytest
+
+from itemfold.capture import relay
+from itemfold.capture.raw_events import with_raw_events
+from tests.capture.support import line, look_up_then_answer, raw_item, read_lines, request
+from tests.support.appserver import NEWEST, OLDEST, AppServer, ScriptedModel
+from tests.support.deployment import ITEMFOLD, itemfold
+
+
+@pytest.fixture
+def tap(tmp_path):
+    return "tap", "--out", tmp_path / "out.jsonl"
+
+
+@pytest.mark.parametrize("options", [(), ("--raw-events",)])
+def test_any_bytes_pass_through_unchanged(tap, options):
+    data = b"\xef\xbb\xbf\r\n\n" + line(raw_item("é" * 300_000)) + random.Random(1).randbytes(5000) + b"no newline"
+
+    done = itemfold(*tap, *options, "--", "cat", input=data, text=False)
+
+    assert (done.returncode, done.stdout) == (0, data)
+
+
+def test_the_exit_status_and_standard_error_pass_through(tap):
+    done = itemfold(*tap, "sh", "-c", "echo {}; echo err >&2; exit 7", input="")
+
+    assert (done.returncode, done.stdout, done.stderr) == (7, "{}\n", "err\n")
+
+
+@pytest.mark.parametrize(("script", "status"), [("trap 'exit 9' TERM", 9), ("true", -signal.SIGTERM)])
+def test_a_signal_reaches_the_server_and_the_tap_ends_as_it_does(tap, script, status):
+    # The background `cat` outlives the server, and keeps its output open.
+    command = [ITEMFOLD, *tap, "sh", "-c", f"{script}; exec 3<&0; cat <&3 & echo ready; wait"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+
+        process.terminate()
+
+        assert process.wait(60) == status
+
+
+def test_the_server_gets_the_environment_without_kafkas_password(tap):
+    env = {"ITEMFOLD_SASL_PASSWORD": "secret", "KEPT": "kept"}
+
+    done = itemfold(*tap, "sh", "-c", 'echo "$KEPT/$ITEMFOLD_SASL_PASSWORD"', input="", env=env)
+
+    assert done.stdout == "kept/\n"
+
+
+def test_a_missing_command_is_one_clear_line(tap):
+    done = itemfold(*tap, "--", "no-such-server")
+
+    assert done.returncode == 2
+    assert done.stderr.count("\n") == 1
+    assert "no-such-server" in done.stderr
+
+
+@pytest.mark.parametrize("edit", [None, bytes.lower])
+def test_a_line_past_the_limit_passes_through_and_only_its_start_is_seen(monkeypatch, edit):
+    monkeypatch.setattr(relay, "MAX_LINE_BYTES", 2000)
+    chunks = [b"a\n" + b"x" * 1500, b"x" * 1500, b"x" * 1500, b"x\nb\n"]
+
+    pieces = list(relay._pieces(iter(chunks), edit))
+
+    assert b"".join(data for data, _ in pieces) == b"".join(chunks)
+    assert [seen for _, seen in pieces if seen] == [b"a\n", b"x" * 1024, b"b\n"]
+
+
+def test_raw_events_are_turned_on_even_for_a_client_that_muted_them():
+    muted = {"optOutNotificationMethods": ["rawResponseItem/completed", "warning"]}
+
+    edited = json.loads(with_raw_events(line(request(1, "initialize", capabilities=muted))))
+
+    assert edited["params"]["capabilities"] == {"optOutNotificationMethods": ["warning"], "experimentalApi": True}
+
+
+def converse(tmp_path, version, *wrapper):
+    with (
+        ScriptedModel(look_up_then_answer) as model,
+        AppServer(tmp_path, model, version, wrapper=(ITEMFOLD, *wrapper, "--"), raw=False) as server,
+    ):
+        threads = [server.start_thread(), server.start_thread()]
+        for thread in threads:
+            server.turn(thread, "owl")
+        assert server.stop() == 0
+    lines = read_lines(tmp_path / "out.jsonl")
+    raw = [entry for entry in lines if entry["message"].get("method") == "rawResponseItem/completed"]
+    return threads, raw, server.log.read_text().count("pass --raw-events")
+
+
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+def test_raw_events_are_turned_on_for_a_client_that_does_not_ask(tmp_path, tap, version):
+    threads, raw, warnings = converse(tmp_path, version, *tap, "--raw-events")
+
+    assert [entry["session"] for entry in raw if entry["message"]["params"]["item"].get("name")] == threads
+    assert warnings == 0
+
+
+def test_without_raw_events_the_tap_warns_once(tmp_path, tap):
+    _, raw, warnings = converse(tmp_path, NEWEST, *tap)
+
+    assert (raw, warnings) == ([], 1)
