@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import click
+import msgspec
+
+from itemfold.capture.files import read_lines
+from itemfold.cli.options import printable
+from itemfold.errors import ItemfoldError
+from itemfold.replay.database import open_database
+from itemfold.replay.history import Reader, Unknown
+from itemfold.replay.store import CACHED_TOPICS, CachedTopic, Store, Unreadable, decode_event
+from itemfold.wire.events import MAIN
+
+MAX_EVENT_BYTES = 1024**3
+
+
+@click.command()
+@click.argument("directory", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--session", required=True, metavar="ID", help="The session to print.")
+@click.option("--timeline", default=MAIN, show_default=True, help="A branch, as timeline.started names it.")
+def history(directory: Path, session: str, timeline: str) -> None:
+    """Print a session's history from the output of `fold`, as the cache would serve it."""
+    with open_database() as database:
+        store = Store(database)
+        for topic in CACHED_TOPICS:
+            _load(store, topic, directory / f"{topic}.jsonl", session)
+        try:
+            found = Reader(database).history(session, timeline)
+        except Unknown as unknown:
+            wanted = f"timeline '{timeline}' in" if unknown.what == "timeline" else "open"
+            raise ItemfoldError(printable(f"{directory} has no {wanted} session '{session}'")) from None
+        except UnicodeEncodeError:
+            raise click.UsageError("--session and --timeline take UTF-8 text") from None
+    click.echo(msgspec.json.encode(found))
+
+
+def _load(store: Store, topic: CachedTopic, path: Path, session: str) -> None:
+    with path.open("rb") as file:
+        for number, line, _ in read_lines(file, MAX_EVENT_BYTES):
+            try:
+                event = decode_event(topic, line)
+            except Unreadable:
+                raise ItemfoldError(
+                    printable(f"{path}:{number} is not an event of `{topic}`: it is damaged, or from a newer itemfold")
+                ) from None
+            if event.session == session:
+                store.apply(topic, event)

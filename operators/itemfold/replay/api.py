@@ -1,0 +1,141 @@
+"""The cache's HTTP routes."""
+
+import asyncio
+import hashlib
+import hmac
+import ipaddress
+import re
+from contextlib import suppress
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from itemfold.observe.http import add_service_routes
+from itemfold.observe.metrics import CacheMetrics
+from itemfold.replay.history import CacheReason, History, Reader, Unknown
+from itemfold.replay.openapi import DEFAULT_WAIT_MS, MAX_WAIT_MS, Problem, description
+from itemfold.replay.progress import Progress
+from itemfold.wire.events import MAIN
+
+OPEN_PATHS = frozenset({"/metrics", "/healthz", "/readyz"})
+HISTORY_PARAMETERS = ("timeline", "after_turn", "wait_ms")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Api:
+    def __init__(self, reader: Reader, progress: Progress, metrics: CacheMetrics, token: str | None) -> None:
+        self._reader = reader
+        self._progress = progress
+        self._metrics = metrics
+        self._token = token
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard])
+        # The default pattern refuses braces, and a proxy may have decoded the slashes.
+        app.router.add_get(r"/v1/sessions/{id:[\s\S]+}/history", self._history)
+        app.router.add_get("/v1/identities/{public_id}", self._identity)
+        app.router.add_get("/openapi.json", self._description)
+        add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._progress.problem)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path in OPEN_PATHS:
+            return await handler(request)
+        try:
+            refusal = self._refusal(request)
+            response = await handler(request) if refusal is None else refusal
+        except web.HTTPClientError as error:
+            response = _problem(error.status, "no_such_route", "see /openapi.json for the routes")
+        except Exception:
+            self._metrics.requests.labels("5xx").inc()
+            raise
+        self._metrics.requests.labels(f"{response.status // 100}xx").inc()
+        return response
+
+    def _refusal(self, request: web.Request) -> web.Response | None:
+        if self._token is None:
+            # A web page can point a name of its own at 127.0.0.1, and would then read conversations.
+            if not is_loopback(re.sub(r":\d+$", "", request.host).strip("[]").lower()):
+                return _problem(403, "forbidden_host", "without a token, the Host header must name loopback")
+        else:
+            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+            given = token.strip().encode(errors="surrogateescape")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given, self._token.encode()):
+                return _problem(401, "unauthorized", "send the bearer token", {"WWW-Authenticate": "Bearer"})
+        return None if request.raw_path.isascii() else _problem(400, "bad_request", "percent-encode the URL")
+
+    async def _history(self, request: web.Request) -> web.Response:
+        query = request.query
+        # A misspelt after_turn would otherwise give a stale history, and no sign of it.
+        if not set(query) <= set(HISTORY_PARAMETERS):
+            return _problem(400, "bad_request", f"the parameters are {', '.join(HISTORY_PARAMETERS)}")
+        wait_ms = query.get("wait_ms", str(DEFAULT_WAIT_MS))
+        if not re.fullmatch(r"[0-9]{1,6}", wait_ms) or int(wait_ms) > MAX_WAIT_MS:
+            return _problem(400, "bad_request", f"wait_ms is a whole number from 0 to {MAX_WAIT_MS}")
+        session, timeline, turn = request.match_info["id"], query.get("timeline", MAIN), query.get("after_turn")
+        try:
+            history = await self._after(turn, session, timeline, int(wait_ms)) if turn is not None else None
+            history = history or self._build(session, timeline, self._doubts(session, turn))
+        except Unknown as unknown:
+            return self._not_found(unknown)
+        self._metrics.histories.labels(history.verdict).inc()
+        return _tagged(request, msgspec.json.encode(history))
+
+    async def _after(self, turn: str, session: str, timeline: str, wait_ms: int) -> History | None:
+        """The history, once the turn and every mapping that can still come have arrived. None at the deadline."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_ms / 1000):
+                while True:
+                    if not self._doubts(session, turn):
+                        history = self._build(session, timeline, [])
+                        if "missing_mapping" not in history.reasons or "sequence_gap" in history.reasons:
+                            return history
+                    await self._progress.changed(session)
+        return None
+
+    def _doubts(self, session: str, turn: str | None) -> list[CacheReason]:
+        doubts: list[CacheReason] = ["cache_behind"] if self._progress.is_behind(session) else []
+        if turn is not None and not self._reader.has_completed(session, turn):
+            doubts.append("turn_not_arrived")
+        return doubts
+
+    def _build(self, session: str, timeline: str, doubts: list[CacheReason]) -> History:
+        with self._metrics.history_duration.time():
+            return self._reader.history(session, timeline, doubts)
+
+    async def _identity(self, request: web.Request) -> web.Response:
+        try:
+            return _tagged(request, msgspec.json.encode(self._reader.identity(request.match_info["public_id"])))
+        except Unknown as unknown:
+            return self._not_found(unknown)
+
+    def _not_found(self, unknown: Unknown) -> web.Response:
+        # A harness may take 404 for a new conversation, so only a cache that has caught up says it.
+        if self._progress.problem:
+            return _problem(503, "cache_behind", self._progress.problem, {"Retry-After": "1"})
+        return _problem(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
+
+    async def _description(self, request: web.Request) -> web.Response:
+        return _tagged(request, msgspec.json.encode(description()))
+
+
+def _tagged(request: web.Request, body: bytes) -> web.Response:
+    etag = hashlib.sha256(body).hexdigest()[:32]
+    unchanged = any(known.value in (etag, "*") for known in request.if_none_match or ())
+    response = web.Response(status=304) if unchanged else web.Response(body=body, content_type="application/json")
+    response.etag = etag
+    response.headers["Cache-Control"] = "private, no-cache"
+    return response
+
+
+def _problem(status: int, error: str, detail: str, headers: dict[str, str] | None = None) -> web.Response:
+    body = msgspec.json.encode(Problem(error, detail))
+    return web.Response(status=status, body=body, content_type="application/json", headers=headers)

@@ -1,0 +1,130 @@
+"""The cache's SQLite file: its tables, and how it is opened."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from itemfold.errors import ItemfoldError
+
+FILE_NAME = "cache.sqlite"
+VERSION = 1
+
+PAGE_BYTES = 512
+"""Also the padding in front of each item, which keeps its text on overflow pages.
+
+`secure_delete` zeroes those when they are freed. It misses the copies that a b-tree page keeps of rows that moved.
+"""
+
+SCHEMA = """
+CREATE TABLE offsets (
+    topic TEXT, partition INTEGER,
+    topic_id TEXT NOT NULL,
+    next INTEGER NOT NULL,
+    PRIMARY KEY (topic, partition)
+);
+CREATE TABLE epochs (
+    id INTEGER PRIMARY KEY,
+    session TEXT NOT NULL, name TEXT NOT NULL,
+    partition INTEGER,
+    next_items_seq INTEGER NOT NULL DEFAULT 0,
+    next_identities_seq INTEGER NOT NULL DEFAULT 0,
+    identities_gap INTEGER NOT NULL DEFAULT 0,
+    in_doubt INTEGER NOT NULL DEFAULT 0, -- Events may be lost after the last one stored. The next seq will tell.
+    UNIQUE (session, name)
+);
+CREATE TABLE closing ( -- Epochs that one topic has closed, and this one has not.
+    session TEXT, epoch TEXT, topic TEXT,
+    PRIMARY KEY (session, epoch, topic)
+) WITHOUT ROWID;
+CREATE TABLE identities (
+    public_id TEXT PRIMARY KEY,
+    epoch INTEGER NOT NULL REFERENCES epochs ON DELETE CASCADE,
+    kind TEXT NOT NULL,
+    provider_id TEXT, provider_thread_id TEXT, provider_turn_id TEXT
+);
+CREATE INDEX identities_by_epoch ON identities (epoch);
+CREATE INDEX turns_by_provider_id ON identities (epoch, provider_id) WHERE kind = 'turn';
+CREATE TABLE completed_turns (
+    epoch INTEGER REFERENCES epochs ON DELETE CASCADE, turn_id TEXT,
+    PRIMARY KEY (epoch, turn_id)
+) WITHOUT ROWID;
+CREATE TABLE timelines (
+    id INTEGER PRIMARY KEY,
+    epoch INTEGER NOT NULL REFERENCES epochs ON DELETE CASCADE, name TEXT NOT NULL,
+    replaced INTEGER NOT NULL DEFAULT 0,
+    UNIQUE (epoch, name)
+);
+CREATE TABLE flaws (
+    timeline INTEGER REFERENCES timelines ON DELETE CASCADE, reason TEXT,
+    PRIMARY KEY (timeline, reason)
+) WITHOUT ROWID;
+CREATE TABLE items ( -- One revision, never changed, so that forks can share it.
+    id INTEGER PRIMARY KEY,
+    item_id TEXT NOT NULL, call_id TEXT, response_id TEXT,
+    padding BLOB NOT NULL,
+    body BLOB NOT NULL
+);
+CREATE TABLE places ( -- What a fork took from its parent is at negative positions.
+    timeline INTEGER REFERENCES timelines ON DELETE CASCADE, position INTEGER,
+    item INTEGER NOT NULL,
+    PRIMARY KEY (timeline, position)
+) WITHOUT ROWID;
+CREATE INDEX places_by_item ON places (item);
+CREATE TRIGGER release_item AFTER DELETE ON places
+WHEN NOT EXISTS (SELECT 1 FROM places WHERE item = old.item)
+BEGIN DELETE FROM items WHERE id = old.item; END;
+"""
+
+SETTINGS = f"""
+PRAGMA page_size = {PAGE_BYTES};
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL; -- A commit that a power cut loses takes its offsets with it, and is read again.
+PRAGMA wal_autocheckpoint = 32768;
+PRAGMA cache_size = -65536;
+PRAGMA temp_store = MEMORY;
+PRAGMA secure_delete = ON;
+PRAGMA foreign_keys = ON;
+"""
+
+
+@contextmanager
+def open_database(directory: Path | None = None) -> Iterator[sqlite3.Connection]:
+    """The cache in this directory, locked against other processes. With no directory, an empty one in memory."""
+    path = directory / FILE_NAME if directory else None
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(0o600)
+    try:
+        with closing(sqlite3.connect(path or ":memory:", timeout=0)) as database:
+            _prepare(database, path)
+            yield database
+    except sqlite3.DatabaseError as error:
+        name = getattr(error, "sqlite_errorname", "")
+        if name == "SQLITE_BUSY":
+            raise ItemfoldError(f"another process is using {path}. Give each cache its own --state-dir") from None
+        if name in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+            raise ItemfoldError(f"{path} is damaged. Move it away, and the cache rebuilds from Kafka") from None
+        raise ItemfoldError(f"cannot use {path}: {error}") from None
+
+
+def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
+    database.executescript(SETTINGS)
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > VERSION:
+        raise ItemfoldError(f"{path} has format {version}, and this itemfold reads up to {VERSION}. Upgrade itemfold")
+    if not version:
+        database.executescript(f"BEGIN; {SCHEMA} PRAGMA user_version = {VERSION}; COMMIT;")
+    empty_log(database)
+
+
+def empty_log(database: sqlite3.Connection) -> None:
+    """Deleted text stays in the write-ahead log until this is called."""
+    database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+
+
+def size_bytes(database: sqlite3.Connection) -> int:
+    pages: int = database.execute("PRAGMA page_count").fetchone()[0]
+    return pages * PAGE_BYTES

@@ -1,0 +1,159 @@
+"""The changes that make a history acceptable to the Responses API, one function a rule.
+
+Each rule changes only the items at fault, so the rest of a growing history keeps its bytes.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from itemfold.wire.repairs import aborted_output
+
+RepairReason = Literal[
+    "orphan_output",
+    "stranded_reasoning",
+    "repeated_reasoning_id",
+    "repeated_item_id",
+    "unanswered_call",
+    "long_call_id",
+    "ambiguous_call_id",
+]
+
+MAX_CALL_ID_LENGTH = 64
+CALL_TYPES = frozenset({"function_call", "custom_tool_call", "local_shell_call", "tool_search_call"})
+OUTPUT_TYPES = frozenset(
+    {"function_call_output", "custom_tool_call_output", "local_shell_call_output", "tool_search_output"}
+)
+
+
+class Entry(Struct, gc=False):
+    """An item under the provider's ids, with the public ids that say what it belongs to."""
+
+    type: str
+    item: dict[str, Any]
+    call: str | None = None
+    response: str | None = None
+
+
+Rule = Callable[[list[Entry]], bool]
+"""Changes the list in place, and says whether it had to."""
+
+
+def _keep(entries: list[Entry], kept: list[Entry]) -> bool:
+    changed = len(kept) != len(entries)
+    entries[:] = kept
+    return changed
+
+
+def _drop_orphan_outputs(entries: list[Entry]) -> bool:
+    calls, kept = set(), []
+    for entry in entries:
+        if entry.type in CALL_TYPES and entry.call:
+            calls.add(entry.call)
+        # An output that names no call, such as that of a search run by the server, needs none.
+        elif entry.type in OUTPUT_TYPES and entry.item.get("call_id") is not None and entry.call not in calls:
+            continue
+        kept.append(entry)
+    return _keep(entries, kept)
+
+
+def _drop_stranded_reasoning(entries: list[Entry]) -> bool:
+    kept: list[Entry] = []
+    for entry in reversed(entries):
+        if entry.type != "reasoning" or (kept and _continues(entry, kept[-1])):
+            kept.append(entry)
+    return _keep(entries, kept[::-1])
+
+
+def _continues(reasoning: Entry, following: Entry) -> bool:
+    """Whether the model wrote this item next, in the same response."""
+    if following.type in OUTPUT_TYPES or following.item.get("role", "assistant") != "assistant":
+        return False
+    return not (reasoning.response and following.response) or reasoning.response == following.response
+
+
+def _drop_repeated_reasoning(entries: list[Entry]) -> bool:
+    """Without its id it would get one minted by Codex, and the API refuses reasoning under another id."""
+    seen, kept = set(), []
+    for entry in entries:
+        if entry.type == "reasoning" and (item_id := entry.item.get("id")):
+            if item_id in seen:
+                continue
+            seen.add(item_id)
+        kept.append(entry)
+    return _keep(entries, kept)
+
+
+def _remove_repeated_ids(entries: list[Entry]) -> bool:
+    seen = {entry.item.get("id") for entry in entries if entry.type == "reasoning"}
+    changed = False
+    for entry in entries:
+        if entry.type != "reasoning" and (item_id := entry.item.get("id")):
+            if item_id in seen:
+                del entry.item["id"]
+                changed = True
+            seen.add(item_id)
+    return changed
+
+
+def _abort_unanswered_calls(entries: list[Entry]) -> bool:
+    answered = {entry.call for entry in entries if entry.type in OUTPUT_TYPES}
+    kept = []
+    for entry in entries:
+        kept.append(entry)
+        if entry.type in CALL_TYPES and entry.call and entry.call not in answered:
+            output = aborted_output(entry.type, entry.item["call_id"])
+            kept.append(Entry(output["type"], output, entry.call))
+    return _keep(entries, kept)
+
+
+def _shorten_call_ids(entries: list[Entry]) -> bool:
+    long = {entry.call for entry in entries if entry.call and len(entry.item["call_id"]) > MAX_CALL_ID_LENGTH}
+    return _use_public_ids(entries, long)
+
+
+def _separate_ambiguous_calls(entries: list[Entry]) -> bool:
+    """A reader gives an output to the oldest unanswered call with its id, or else to the latest. Make that true."""
+    unanswered: dict[str, deque[str]] = defaultdict(deque)
+    latest: dict[str, str] = {}
+    answered, ambiguous = set(), set()
+    for entry in entries:
+        if not entry.call or entry.call in ambiguous:
+            continue
+        call_id = entry.item["call_id"]
+        waiting = unanswered[call_id]
+        if entry.type in CALL_TYPES:
+            waiting.append(entry.call)
+            latest[call_id] = entry.call
+        elif entry.type in OUTPUT_TYPES and entry.call not in answered:
+            answered.add(entry.call)
+            while (overtaken := waiting.popleft()) != entry.call:
+                ambiguous.add(overtaken)
+        elif entry.type in OUTPUT_TYPES and (waiting or latest[call_id] != entry.call):
+            ambiguous.add(entry.call)
+    return _use_public_ids(entries, ambiguous)
+
+
+def _use_public_ids(entries: list[Entry], calls: set[str]) -> bool:
+    for entry in entries:
+        if entry.call in calls:
+            entry.item["call_id"] = entry.call
+    return bool(calls)
+
+
+RULES: dict[RepairReason, Rule] = {
+    "orphan_output": _drop_orphan_outputs,
+    "stranded_reasoning": _drop_stranded_reasoning,
+    "repeated_reasoning_id": _drop_repeated_reasoning,
+    "repeated_item_id": _remove_repeated_ids,
+    "unanswered_call": _abort_unanswered_calls,
+    "long_call_id": _shorten_call_ids,
+    "ambiguous_call_id": _separate_ambiguous_calls,
+}
+
+
+def repair(entries: list[Entry]) -> list[RepairReason]:
+    """Apply every rule, in order, and name those that changed something."""
+    return [reason for reason, rule in RULES.items() if rule(entries)]

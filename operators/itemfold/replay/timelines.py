@@ -1,0 +1,79 @@
+"""How each event of `items` changes a stored timeline."""
+
+import sqlite3
+
+import msgspec
+
+from itemfold.replay.database import PAGE_BYTES
+from itemfold.wire.events import MAIN, ItemEvent, ItemsRetracted, SessionEvent, TimelineIncomplete, TimelineStarted
+
+
+class Timelines:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._execute = database.execute
+
+    def apply(self, epoch: int, event: SessionEvent) -> None:
+        match event:
+            case ItemEvent() if event.position is not None:
+                self._put(self._find_or_recover(epoch, event.timeline), event)
+            case ItemsRetracted():
+                self._retract(self._find_or_recover(epoch, event.timeline), event)
+            case TimelineIncomplete():
+                self._mark(self._find_or_recover(epoch, event.timeline), event.reason)
+            case TimelineStarted() if self._find(epoch, event.timeline) is None:
+                timeline = self._create(epoch, event.timeline)
+                if event.reason == "fork":
+                    self._inherit(timeline, self._find(epoch, event.parent), event.parent_position)
+
+    def start_main(self, epoch: int) -> None:
+        self._create(epoch, MAIN)
+
+    def mark_gap(self, epoch: int) -> None:
+        """The events that are missing may have been of any timeline that exists."""
+        self._execute("INSERT OR IGNORE INTO flaws SELECT id, 'sequence_gap' FROM timelines WHERE epoch = ?", (epoch,))
+
+    def _find(self, epoch: int, name: str | None) -> int | None:
+        row = self._execute("SELECT id FROM timelines WHERE epoch = ? AND name = ?", (epoch, name)).fetchone()
+        return row[0] if row else None
+
+    def _create(self, epoch: int, name: str) -> int:
+        timeline = self._execute("INSERT INTO timelines (epoch, name) VALUES (?, ?)", (epoch, name)).lastrowid
+        assert timeline is not None
+        return timeline
+
+    def _find_or_recover(self, epoch: int, name: str) -> int:
+        timeline = self._find(epoch, name)
+        if timeline is None:  # Its start was in a gap.
+            timeline = self._create(epoch, name)
+            self._mark(timeline, "sequence_gap")
+        return timeline
+
+    def _mark(self, timeline: int, reason: str) -> None:
+        self._execute("INSERT OR IGNORE INTO flaws VALUES (?, ?)", (timeline, reason))
+
+    def _put(self, timeline: int, event: ItemEvent) -> None:
+        place = (timeline, event.position)
+        self._execute("DELETE FROM places WHERE timeline = ? AND position = ?", place)
+        item = self._execute(
+            "INSERT INTO items VALUES (NULL, ?, ?, ?, zeroblob(?), ?)",
+            (event.item_id, event.call_id, event.response_id, PAGE_BYTES, msgspec.json.encode(event.item)),
+        ).lastrowid
+        self._execute("INSERT INTO places VALUES (?, ?, ?)", (*place, item))
+
+    def _retract(self, timeline: int, event: ItemsRetracted) -> None:
+        self._execute("DELETE FROM places WHERE timeline = ? AND position >= ?", (timeline, event.position))
+        if event.reason == "replaced":
+            self._execute("DELETE FROM places WHERE timeline = ? AND position < 0", (timeline,))
+            self._execute("DELETE FROM flaws WHERE timeline = ?", (timeline,))
+            self._execute("UPDATE timelines SET replaced = 1 WHERE id = ?", (timeline,))
+
+    def _inherit(self, fork: int, parent: int | None, count: int | None) -> None:
+        """Copy the parent's first places now, so that nothing the parent does later can reach the fork."""
+        copied = self._execute(
+            "INSERT INTO places SELECT :fork, row_number() OVER (ORDER BY position) - 1 - :count, item"
+            " FROM places WHERE timeline = :parent ORDER BY position LIMIT :count",
+            {"fork": fork, "parent": parent, "count": count or 0},
+        ).rowcount
+        self._execute("INSERT INTO flaws SELECT ?, reason FROM flaws WHERE timeline = ?", (fork, parent))
+        if parent is None or copied != count:
+            self._mark(fork, "unknown_fork_point")
