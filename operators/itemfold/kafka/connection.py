@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +11,15 @@ from typing import Any, Protocol, TypeVar
 
 from aiokafka import errors
 from aiokafka.abc import AbstractTokenProvider
+from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.helpers import create_ssl_context
+from aiokafka.protocol.metadata import MetadataRequest
 
 from itemfold.errors import ItemfoldError
 
 CONNECT_SECONDS = 15
 CLOSE_SECONDS = 5
+PROBE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,15 @@ class Connection:
     sasl_password: str | None = field(default=None, repr=False)
     oauth_token: Callable[[], str] | None = field(default=None, repr=False)
     """Returns a current OAUTHBEARER token. Called in a thread, for each new broker connection."""
+
+    def __post_init__(self) -> None:
+        # Ignoring these would leave a user believing that the connection is protected.
+        if (self.ssl_ca_file or self.ssl_cert_file) and not self.security_protocol.endswith("SSL"):
+            raise ItemfoldError("TLS files need --security-protocol SSL or SASL_SSL")
+        if (self.sasl_username or self.oauth_token) and not self.security_protocol.startswith("SASL"):
+            raise ItemfoldError("a SASL login needs --security-protocol SASL_SSL or SASL_PLAINTEXT")
+        if self.ssl_key_file and not self.ssl_cert_file:
+            raise ItemfoldError("--ssl-key-file needs --ssl-cert-file")
 
     def topic(self, name: str) -> str:
         return f"{self.prefix}.{name}"
@@ -65,8 +77,14 @@ class Connection:
                 password=self.ssl_key_password or "",
             )
         except OSError as error:
-            raise ItemfoldError(f"cannot load the TLS files (is the key's password right?): {error}") from None
+            raise ItemfoldError(
+                f"cannot load the TLS files (are they PEM, and is the key's password right?): {error}"
+            ) from None
         return context
+
+
+class _NoToken(errors.KafkaConnectionError):  # type: ignore[misc]
+    """A failed hook, as an error that aiokafka retries. Any other kind would end its background tasks."""
 
 
 class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
@@ -74,7 +92,13 @@ class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
         self._fetch = fetch
 
     async def token(self) -> str:
-        return await asyncio.to_thread(self._fetch)
+        try:
+            token = await asyncio.to_thread(self._fetch)
+        except Exception as error:
+            raise _NoToken(f"raised {type(error).__name__}") from None  # Its text may hold a secret.
+        if not isinstance(token, str) or not token.strip():
+            raise _NoToken("returned no token as a string")
+        return token.strip()
 
 
 class Client(Protocol):
@@ -85,7 +109,7 @@ AnyClient = TypeVar("AnyClient", bound=Client)
 
 
 class Unreachable(ItemfoldError):
-    """No broker answered, or none accepted the connection."""
+    """A failure to connect that may pass by itself, unlike a refused login or certificate."""
 
 
 @asynccontextmanager
@@ -99,23 +123,73 @@ async def connected(client: AnyClient, connection: Connection) -> AsyncIterator[
 
 
 async def _start(client: Client, connection: Connection) -> None:
-    where = connection.bootstrap_servers
+    # With a token that the broker has rejected, a client starts as if all were well.
+    if connection.oauth_token and (problem := await _find_problem(connection)):
+        raise problem
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
             await client.start()
-    except (
-        errors.SaslAuthenticationFailed,
-        errors.UnsupportedSaslMechanismError,
-        errors.IllegalSaslStateError,
-    ) as error:
-        raise ItemfoldError(
-            f"Kafka at {where} refused the {connection.sasl_mechanism} login ({type(error).__name__})"
-        ) from None
     except (errors.KafkaConnectionError, OSError):
-        raise Unreachable(
-            f"cannot reach Kafka at {where} over {connection.security_protocol}: "
-            "check the address, the security protocol and any certificates"
+        where = connection.bootstrap_servers
+        raise await _find_problem(connection) or Unreachable(
+            f"Kafka at {where} answers, but its cluster does not: check the advertised listeners"
         ) from None
+
+
+async def _find_problem(connection: Connection) -> ItemfoldError | None:
+    """Why no bootstrap server can be used, if none can. aiokafka gives one error for every cause."""
+    hosts = collect_hosts(connection.bootstrap_servers)
+    attempts = [asyncio.create_task(_try_broker(connection, host, port)) for host, port, _ in hosts]
+    problems = []
+    try:
+        for attempt in asyncio.as_completed(attempts):
+            if (problem := await attempt) is None:
+                return None
+            problems.append(problem)
+    finally:
+        for task in attempts:
+            task.cancel()
+    return min(problems, key=lambda problem: isinstance(problem, Unreachable))  # A refusal says more.
+
+
+async def _try_broker(connection: Connection, host: str, port: int) -> ItemfoldError | None:
+    where = f"Kafka at {host}:{port}"
+    options = connection.client_options()
+    del options["bootstrap_servers"]
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            with closing(await create_conn(host, port, **options)) as link:
+                metadata = await link.send(MetadataRequest([]))
+    except (errors.KafkaError, OSError) as error:
+        return _in_words(error.__cause__ if isinstance(error.__cause__, ssl.SSLError) else error, where, connection)
+    if connection.oauth_token and not metadata.brokers:
+        return Unreachable(f"{where} refused the OAUTHBEARER login: check the token that the hook returns")
+    return None
+
+
+def _in_words(error: Exception, where: str, connection: Connection) -> ItemfoldError:
+    protocol, mechanism = connection.security_protocol, connection.sasl_mechanism
+    match error:
+        case errors.SaslAuthenticationFailed():
+            return ItemfoldError(f"{where} refused the {mechanism} login: check the user name and password")
+        case errors.UnsupportedSaslMechanismError():
+            return ItemfoldError(f"{where} does not offer {mechanism}: check --sasl-mechanism")
+        case errors.IllegalSaslStateError():
+            return ItemfoldError(f"{where} takes no SASL login: check --security-protocol")
+        case ssl.SSLCertVerificationError():
+            return ItemfoldError(
+                f"cannot trust {where} ({error.verify_message}): check --ssl-ca-file and the host name"
+            )
+        case ssl.SSLError(reason=str(alert)) if "CERTIFICATE" in alert or "UNKNOWN_CA" in alert:
+            return ItemfoldError(
+                f"{where} wants a client certificate that it trusts: check --ssl-cert-file and --ssl-key-file"
+            )
+        case _NoToken():
+            return Unreachable(f"cannot log in to {where}: --oauth-token-hook {error.args[0]}")
+    advice = "check the address and --security-protocol"
+    if protocol.endswith("SSL"):
+        advice += ", and whether it wants a client certificate"
+    return Unreachable(f"cannot reach {where} over {protocol}: {advice}")
 
 
 async def _close(client: Any) -> None:
