@@ -1,0 +1,187 @@
+"""Lag, latency, commits, restores, state, dead letters and the cache."""
+
+from dashboards.panels import board, graph, in_range, number, per_second, quantiles, series, total
+
+
+def now(gauge: str, by: str = "") -> str:
+    return total(series(gauge), by)
+
+
+SUMMARY = [
+    number("Lag", "Input offsets not yet folded.", "short", now("itemfold_lag_records")),
+    number(
+        "Partitions owned",
+        "Should equal the raw topic's partition count.",
+        "short",
+        f"count({series('itemfold_restoring')})",
+    ),
+    number("Restoring", "Partitions that are not ready to fold.", "short", now("itemfold_restoring")),
+    number("Open sessions", "Sessions not yet closed or expired.", "short", now("itemfold_sessions")),
+    number("Dead letters", "In the selected time range.", "short", in_range("itemfold_dead_letters_total")),
+    number(
+        "Incomplete timelines",
+        "In the selected time range.",
+        "short",
+        in_range("itemfold_incomplete_timelines_total"),
+    ),
+]
+
+FLOW = [
+    graph(
+        "Lag by partition",
+        "Input offsets not yet folded and committed. 0 when caught up.",
+        "short",
+        {"partition {{partition}}": now("itemfold_lag_records", by="partition")},
+    ),
+    graph(
+        "Records folded",
+        "Counted when their transaction commits.",
+        "cps",
+        {"{{instance}}": per_second("itemfold_records_total", by="instance")},
+        stacked=True,
+    ),
+    graph(
+        "End-to-end latency",
+        "From the timestamp of a transaction's first record to its commit. It includes any skew of publishers' clocks.",
+        "s",
+        quantiles("itemfold_end_to_end_latency_seconds"),
+    ),
+    graph(
+        "Commit time",
+        "From a transaction's first send to its commit. It rises when brokers are slow.",
+        "s",
+        quantiles("itemfold_commit_duration_seconds"),
+    ),
+    graph(
+        "Commits",
+        "Transactions committed. An idle partition commits none.",
+        "ops",
+        {"{{instance}}": per_second("itemfold_commit_duration_seconds_count", by="instance")},
+    ),
+    graph(
+        "CPU",
+        "An instance folds on one core. Near 100%, add instances.",
+        "percentunit",
+        {"{{instance}}": per_second("process_cpu_seconds_total", by="instance")},
+    ),
+]
+
+RECOVERY = [
+    graph(
+        "Left to restore",
+        "Offsets of the state topic still to read. It should fall steadily.",
+        "short",
+        {"partition {{partition}}": now("itemfold_restore_remaining_records", by="partition")},
+    ),
+    graph(
+        "Restore speed",
+        "Records read from the state topic.",
+        "cps",
+        {"{{instance}}": per_second("itemfold_restored_records_total", by="instance")},
+    ),
+    graph(
+        "Disturbances",
+        "A few follow each deployment. A steady rate is a fault.",
+        "cps",
+        {
+            "rebalances": per_second("itemfold_rebalances_total"),
+            "fencings": per_second("itemfold_fencings_total"),
+            "partition restarts": per_second("itemfold_partition_restarts_total"),
+            "stores rebuilt: {{reason}}": per_second("itemfold_state_rebuilds_total", by="reason"),
+        },
+    ),
+]
+
+STATE = [
+    graph(
+        "Open work",
+        "These follow traffic. A floor that keeps rising means that turns or calls never end.",
+        "short",
+        {
+            "turns": now("itemfold_open_turns"),
+            "responses": now("itemfold_open_responses"),
+            "waiting calls": now("itemfold_waiting_calls"),
+        },
+    ),
+    graph(
+        "Local stores",
+        "Disk in use under the state directory.",
+        "bytes",
+        {"{{instance}}": now("itemfold_state_bytes", by="instance")},
+    ),
+    graph(
+        "Memory",
+        "Resident size. The operator's follows --cache-rows.",
+        "bytes",
+        {"{{instance}}": now("process_resident_memory_bytes", by="instance")},
+    ),
+]
+
+TROUBLE = [
+    graph(
+        "Dead letters by reason",
+        "`itemfold dead-letters` lists them.",
+        "cps",
+        {"{{reason}}": per_second("itemfold_dead_letters_total", by="reason")},
+    ),
+    graph(
+        "Incomplete timelines by reason",
+        "Histories that may lack items that the model saw.",
+        "cps",
+        {"{{reason}}": per_second("itemfold_incomplete_timelines_total", by="reason")},
+    ),
+    graph(
+        "Tool results by outcome",
+        "Any outcome but accepted settled nothing.",
+        "cps",
+        {"{{outcome}}": per_second("itemfold_results_total", by="outcome")},
+    ),
+]
+
+CACHE = [
+    graph(
+        "Cache lag",
+        "Output offsets not yet stored. Each cache reads every partition.",
+        "short",
+        {"{{instance}} {{topic}}": now("itemfold_cache_lag_records", by="instance, topic")},
+    ),
+    graph(
+        "Histories served",
+        "A repaired history is safe to inject. An incomplete one may lack items.",
+        "reqps",
+        {"{{verdict}}": per_second("itemfold_cache_histories_total", by="verdict")},
+        stacked=True,
+    ),
+    graph(
+        "Time to build a history",
+        "Without time spent waiting for events.",
+        "s",
+        quantiles("itemfold_cache_history_duration_seconds"),
+    ),
+    graph(
+        "Cache requests",
+        "API requests, by class of status.",
+        "reqps",
+        {"{{status}}": per_second("itemfold_cache_requests_total", by="status")},
+        stacked=True,
+    ),
+    graph(
+        "Sessions in the cache",
+        "Each cache holds them all.",
+        "short",
+        {"{{instance}}": now("itemfold_cache_sessions", by="instance")},
+    ),
+    graph(
+        "Cache size",
+        "The database on disk.",
+        "bytes",
+        {"{{instance}}": now("itemfold_cache_size_bytes", by="instance")},
+    ),
+]
+
+DASHBOARD = board(
+    "itemfold-operator-health",
+    "itemfold / Operator health",
+    __doc__,
+    {"Summary": SUMMARY, "Flow": FLOW, "Recovery": RECOVERY, "State": STATE, "Bad input": TROUBLE, "Cache": CACHE},
+)

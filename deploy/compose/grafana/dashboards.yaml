@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: itemfold
+    type: file
+    options:
+      path: /etc/grafana/itemfold

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: itemfold
+description: A Kafka stream operator that folds Codex App Server events into one history per conversation
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.27.0-0"

@@ -1,0 +1,101 @@
+# Edit dashboards/prometheus/rules.yaml; `python -m dashboards.build` copies it into the Helm chart.
+# `namespace` keeps deployments apart on Kubernetes, and is simply absent elsewhere.
+groups:
+  - name: itemfold.recording
+    rules:
+      - record: job_verdict:itemfold_records:rate5m
+        expr: sum by (namespace, job, verdict) (rate(itemfold_records_total[5m]))
+      - record: job:itemfold_echoes_per_copy:ratio_rate5m
+        expr: |
+          sum by (namespace, job) (rate(itemfold_echoes_total[5m]))
+          / (
+            sum by (namespace, job) (rate(itemfold_echoes_total[5m]))
+            + sum by (namespace, job) (rate(itemfold_items_total[5m]))
+          )
+      - record: job:itemfold_suppressed_bytes:rate5m
+        expr: sum by (namespace, job) (rate(itemfold_suppressed_bytes_total[5m]))
+      - record: job:itemfold_end_to_end_latency_seconds:p99_5m
+        expr: histogram_quantile(0.99, sum by (namespace, job, le) (rate(itemfold_end_to_end_latency_seconds_bucket[5m])))
+      # Without `instance`, a partition's series goes on when the partition moves.
+      - record: job_partition:itemfold_lag_records:max
+        expr: max by (namespace, job, partition) (itemfold_lag_records)
+      - record: job:itemfold_waiting_calls:sum
+        expr: sum by (namespace, job) (itemfold_waiting_calls)
+
+  - name: itemfold.alerts
+    rules:
+      - alert: ItemfoldDown
+        expr: up{job=~".*itemfold.*"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} of {{ $labels.job }} does not answer."
+          runbook: docs/runbook.md#itemfolddown
+      - alert: ItemfoldStalled
+        expr: |
+          itemfold_lag_records > 0
+          and resets(itemfold_lag_records[5m]) == 0
+          unless itemfold_restoring == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Partition {{ $labels.partition }} has input waiting, and its lag never falls."
+          runbook: docs/runbook.md#itemfoldstalled
+      - alert: ItemfoldLagGrowing
+        expr: |
+          job_partition:itemfold_lag_records:max > 10000
+          and deriv(job_partition:itemfold_lag_records:max[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Partition {{ $labels.partition }} is falling further behind."
+          runbook: docs/runbook.md#itemfoldlaggrowing
+      - alert: ItemfoldRestoreStuck
+        expr: itemfold_restoring == 1 and resets(itemfold_restore_remaining_records[5m]) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "The restore of partition {{ $labels.partition }} makes no progress."
+          runbook: docs/runbook.md#itemfoldrestorestuck
+      - alert: ItemfoldFencingLoop
+        expr: sum by (namespace, job) (increase(itemfold_fencings_total[5m])) > 2
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Instances keep taking partitions from each other.
+          runbook: docs/runbook.md#itemfoldfencingloop
+      - alert: ItemfoldDeadLetters
+        expr: sum by (namespace, job, reason) (increase(itemfold_dead_letters_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Records were rejected as {{ $labels.reason }}."
+          runbook: docs/runbook.md#itemfolddeadletters
+      - alert: ItemfoldIncompleteHistories
+        expr: sum by (namespace, job, reason) (increase(itemfold_incomplete_timelines_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Timelines were marked incomplete: {{ $labels.reason }}."
+          runbook: docs/runbook.md#itemfoldincompletehistories
+      - alert: ItemfoldWaitingCallsLeaking
+        # A busy hour raises the peaks. Only a leak raises the floor, hour after hour.
+        expr: |
+          min_over_time(job:itemfold_waiting_calls:sum[1h])
+          > min_over_time(job:itemfold_waiting_calls:sum[1h] offset 1h) + 10
+        for: 3h
+        labels: {severity: warning}
+        annotations:
+          summary: More and more tool calls wait for an answer.
+          runbook: docs/runbook.md#itemfoldwaitingcallsleaking
+      - alert: ItemfoldMisplacedSessions
+        expr: sum by (namespace, job) (increase(itemfold_misplaced_sessions_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A publisher uses another partitioner, which can split sessions.
+          runbook: docs/runbook.md#itemfoldmisplacedsessions
+      - alert: ItemfoldCacheBehind
+        expr: sum by (namespace, job, instance) (itemfold_cache_lag_records) > 1000
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cache at {{ $labels.instance }} is behind the operator."
+          runbook: docs/runbook.md#itemfoldcachebehind

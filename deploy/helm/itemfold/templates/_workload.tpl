@@ -1,0 +1,169 @@
+{{/*
+What the operator and the cache both are: a StatefulSet, its Service and its disruption budget.
+Takes root, component, values, kafka, command, port, env (a list) and secrets (variable: reference).
+*/}}
+{{- define "itemfold.workload" -}}
+{{- $root := .root }}
+{{- $name := printf "%s-%s" (include "itemfold.name" $root) .component }}
+{{- $component := printf "\napp.kubernetes.io/component: %s" .component }}
+{{- $selector := print (include "itemfold.selector" $root) $component }}
+{{- $labels := print (include "itemfold.labels" $root) $component }}
+{{- $wanted := dict "SSL_CA_FILE" .kafka.tls.ca "SSL_CERT_FILE" .kafka.tls.certificate "SSL_KEY_FILE" .kafka.tls.key }}
+{{- $wanted = merge $wanted (dict "SSL_KEY_PASSWORD_FILE" .kafka.tls.keyPassword "SASL_PASSWORD_FILE" .kafka.sasl.password) .secrets }}
+{{- $secrets := dict }}
+{{- range $variable, $secret := $wanted }}
+{{- if $secret.name }}{{ $_ := set $secrets $variable $secret }}{{ end }}
+{{- end -}}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  {{- if not .autoscaled }}
+  replicas: {{ .values.replicas | int }}
+  {{- end }}
+  serviceName: {{ $name }}-pods
+  # In order, a pod that is restoring, and so not ready, would keep the next from starting.
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+      annotations: {{- toYaml .values.podAnnotations | nindent 8 }}
+    spec:
+      # A Service named itemfold-http would otherwise set ITEMFOLD_HTTP_PORT to a URL.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      {{- with $root.Values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
+      {{- with $root.Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      terminationGracePeriodSeconds: 60
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      nodeSelector: {{- toYaml .values.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .values.tolerations | nindent 8 }}
+      affinity: {{- toYaml .values.affinity | nindent 8 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- $selector | nindent 14 }}
+      containers:
+        - name: {{ .component }}
+          image: {{ printf "%s:%s" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+          args: {{ concat .command .values.extraArgs | toJson }}
+          env:
+            - {name: ITEMFOLD_HTTP_PORT, value: {{ quote .port }}}
+            - {name: ITEMFOLD_LOG_LEVEL, value: {{ $root.Values.logLevel }}}
+            - {name: ITEMFOLD_BOOTSTRAP_SERVERS, value: {{ required "kafka.bootstrapServers is required" .kafka.bootstrapServers | quote }}}
+            - {name: ITEMFOLD_PREFIX, value: {{ quote .kafka.prefix }}}
+            - {name: ITEMFOLD_SECURITY_PROTOCOL, value: {{ .kafka.securityProtocol }}}
+            {{- if hasPrefix "SASL" .kafka.securityProtocol }}
+            - {name: ITEMFOLD_SASL_MECHANISM, value: {{ .kafka.sasl.mechanism }}}
+            {{- end }}
+            {{- with .kafka.sasl.username }}
+            - {name: ITEMFOLD_SASL_USERNAME, value: {{ quote . }}}
+            {{- end }}
+            {{- with .kafka.sasl.oauthTokenHook }}
+            - {name: ITEMFOLD_OAUTH_TOKEN_HOOK, value: {{ quote . }}}
+            {{- end }}
+            {{- range $variable, $_ := $secrets }}
+            - {name: ITEMFOLD_{{ $variable }}, value: /etc/itemfold/{{ lower $variable }}}
+            {{- end }}
+            {{- range concat .env .values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: {{ .port }}}
+          # /healthz answers throughout a restore, however long. Only /readyz waits for it.
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 15
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{- toYaml .values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/itemfold}
+            - {name: tmp, mountPath: /tmp}
+            {{- if $secrets }}
+            - {name: secrets, mountPath: /etc/itemfold, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- if $secrets }}
+        - name: secrets
+          projected:
+            defaultMode: 288 # 0440
+            sources:
+              {{- range $variable, $secret := $secrets }}
+              - secret:
+                  name: {{ quote $secret.name }}
+                  items: [{key: {{ quote $secret.key }}, path: {{ lower $variable }}}]
+              {{- end }}
+        {{- end }}
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .values.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests:
+            storage: {{ quote .values.storage.size }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-pods
+  labels:
+    {{- $labels | nindent 4 }}
+    itemfold/job: {{ $name }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true # A restore is when the metrics matter most.
+  selector: {{- $selector | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .port }}, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+{{- end }}

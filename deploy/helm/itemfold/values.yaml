@@ -1,0 +1,87 @@
+image:
+  repository: itemfold # Build deploy/Dockerfile and push it to a registry of your own.
+  tag: "" # By default, the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+logLevel: info
+
+# For a cloud identity that an OAUTHBEARER hook uses. itemfold never calls the Kubernetes API.
+serviceAccountName: ""
+
+# Every secret is a key of a Secret that you create. One with no name is not used.
+kafka:
+  bootstrapServers: "" # Required: HOST:PORT, comma-separated.
+  prefix: itemfold
+  securityProtocol: PLAINTEXT
+  tls:
+    ca: {name: "", key: ca.crt}
+    certificate: {name: "", key: tls.crt}
+    key: {name: "", key: tls.key}
+    keyPassword: {name: "", key: password}
+  sasl:
+    mechanism: SCRAM-SHA-512
+    username: ""
+    password: {name: "", key: password}
+    oauthTokenHook: "" # MODULE:FUNCTION, in an image built on top of itemfold's.
+
+topics:
+  partitions: 12 # What the topics have, or will have. It cannot be changed later.
+  maxRecordBytes: 33554432
+  strimzi:
+    enabled: false # Otherwise, run `itemfold topics create`.
+    cluster: ""
+    namespace: "" # The one that the Topic Operator watches. By default, the release's.
+    replicas: 3
+    config: {} # For every topic but the state topic, such as retention.ms: "2592000000".
+
+operator:
+  replicas: 2
+  idNamespace: "" # --namespace, from which public ids derive. It cannot be changed later.
+  deltas: true
+  cloudevents: false
+  # A pod that is back within this time keeps its partitions. Those of a dead pod wait this long.
+  sessionTimeoutMs: 45000
+  extraArgs: []
+  extraEnv: []
+  storage: {size: 20Gi, className: ""}
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+cache:
+  enabled: false
+  replicas: 1 # Each holds every session.
+  token: {name: "", key: token} # Required.
+  kafka: {} # Laid over `kafka`, to give the cache a user of its own.
+  extraArgs: []
+  extraEnv: []
+  storage: {size: 50Gi, className: ""}
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+prometheusRule:
+  enabled: false # The rules cover every release that a Prometheus scrapes: enable them in one.
+  labels: {}
+
+keda:
+  enabled: false # Scales on the operator's lag metric, so it needs serviceMonitor.
+  prometheusAddress: ""
+  authenticationRef: "" # A TriggerAuthentication with a bearer token, if Prometheus needs one.
+  minReplicas: 1
+  maxReplicas: 4 # At most topics.partitions.
+  lagPerReplica: 50000
