@@ -1,6 +1,7 @@
 """Nothing stalls and nothing is lost while Kafka is away."""
 
 import json
+import logging
 import shutil
 import sqlite3
 import subprocess
@@ -109,7 +110,8 @@ def test_past_the_bound_the_loss_is_loud_and_marked_and_capture_resumes(deployme
     assert [int(text.split()[0]) for text in texts(kept)] == list(range(len(kept)))
     assert b"lostByPublisher" in marker.value()
     assert texts([after]) == ["after"]
-    assert [record.message.split(" of ")[0] for record in caplog.records if record.levelname == "ERROR"] == [
+    errors = [text for name, level, text in caplog.record_tuples if (name, level) == ("itemfold", logging.ERROR)]
+    assert [text.split(" of ")[0] for text in errors] == [
         "DROPPING EVENTS",
         f"dropped {50 - len(kept)} events that could not be stored",
     ]

@@ -5,13 +5,22 @@ import sys
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import msgspec
 
+from itemfold.capture.rollouts.entries import Header, NumberedLine, Rollout, read_header
+from itemfold.capture.rollouts.families import read_rollouts
 from itemfold.errors import ItemfoldError
 from itemfold.wire.records import MAX_RECORD_BYTES, Defect, Line, Record
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 STDIN = Path("-")
 LINE_HEADROOM = 16 * 1024
@@ -34,9 +43,10 @@ def expand(paths: Iterable[Path]) -> list[Path]:
 
 def _folder_files(folder: Path) -> list[Path]:
     # A Codex home also holds history.jsonl and other files that are not conversations.
-    files = sorted(folder.rglob("rollout-*.jsonl"), key=lambda file: file.name) or sorted(folder.glob("*.jsonl"))
-    if not files:
-        raise ItemfoldError(f"{_as_text(str(folder))} holds no rollouts and no .jsonl files")
+    # Codex appends only to the plain copy of a rollout, so that one goes last.
+    rollouts = [*sorted(folder.rglob("rollout-*.jsonl.zst")), *sorted(folder.rglob("rollout-*.jsonl"))]
+    if not (files := rollouts or sorted(folder.glob("*.jsonl"))):
+        raise ItemfoldError(f"{_source(folder)} holds no rollouts and no .jsonl files")
     return files
 
 
@@ -46,21 +56,35 @@ def read_records(
     max_record_bytes: int = MAX_RECORD_BYTES,
     opener: Opener = open_binary,
 ) -> Iterator[Record]:
-    """Stream the files' records. Bare lines belong to `session`, or else to their file's name."""
-    offset = 0
+    """Stream the files' records: the rollouts' first, and then the others' in the order given.
+
+    Bare lines belong to `session`, or else to their file's name. A fork is opened while its parent is still open.
+    """
+    lines = partial(_file_lines, limit=max_record_bytes + LINE_HEADROOM)
+    rollouts, others = [], []
     for path in paths:
-        with opener(path) as file:
-            for record in _file_records(file, path, session, max_record_bytes):
-                # Public ids depend on the offset, so it counts records: blank lines must not move it.
-                record.offset = offset
-                offset += 1
-                yield record
+        if path != STDIN and path.is_file() and (header := _header_of(next(lines(path, open_binary), None))):
+            rollouts.append(Rollout(header, _source(path), partial(lines, path, opener)))
+        else:
+            others.append(_stream_records(lines(path, opener), _source(path), session))
+    for offset, record in enumerate(chain(read_rollouts(rollouts, session), *others)):
+        # Public ids depend on the offset, so it counts records: blank lines must not move it.
+        record.offset = offset
+        yield record
 
 
-def _file_records(file: BinaryIO, path: Path, session: str | None, max_record_bytes: int) -> Iterator[Record]:
-    source = "stdin" if path == STDIN else _as_text(str(path))
-    session = session or Path(source).stem
-    for number, line, defect in read_lines(file, max_record_bytes + LINE_HEADROOM):
+def _header_of(first: NumberedLine | None) -> Header | None:
+    return read_header(first[1]) if first else None
+
+
+def _stream_records(rest: Iterator[NumberedLine], source: str, session: str | None) -> Iterator[Record]:
+    first = next(rest, None)
+    lines = chain([first] if first else [], rest)
+    if header := _header_of(first):  # From a pipe, which could not be looked at beforehand.
+        yield from read_rollouts([Rollout(header, source, lambda: lines)], session)
+        return
+    session = session or Path(source.removesuffix(".zst")).stem
+    for number, line, defect in lines:
         record = Record(session, line, source=source, line=number, defect=defect)
         if defect:
             _salvage_session(record, line)
@@ -69,7 +93,18 @@ def _file_records(file: BinaryIO, path: Path, session: str | None, max_record_by
         yield record
 
 
-def read_lines(file: BinaryIO, limit: int) -> Iterator[tuple[int, bytes, Defect | None]]:
+def _file_lines(path: Path, opener: Opener, limit: int) -> Iterator[NumberedLine]:
+    with opener(path) as file:
+        number = 0
+        try:
+            for numbered in read_lines(cast(BinaryIO, zstd.ZstdFile(file)) if path.suffix == ".zst" else file, limit):
+                number = numbered[0]
+                yield numbered
+        except (zstd.ZstdError, EOFError):
+            yield number + 1, b"", Defect("invalid_json", "the compressed file is damaged from here on")
+
+
+def read_lines(file: BinaryIO, limit: int) -> Iterator[NumberedLine]:
     """Number the lines that are not blank. Of one past the limit, only the start is ever in memory."""
     number = 0
     while line := file.readline(limit):
@@ -112,5 +147,5 @@ def _salvage_session(record: Record, text: bytes) -> None:
             record.session = msgspec.json.decode(found[1], type=str)
 
 
-def _as_text(name: str) -> str:
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+def _source(path: Path) -> str:
+    return "stdin" if path == STDIN else str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -43,6 +43,7 @@ class Thread(Struct, rename="camel", omit_defaults=True):
     parent_thread_id: str | None = None
     source: Any = None
     model: str | None = None
+    status: Any = None
 
     @property
     def parent(self) -> str | None:
