@@ -3,9 +3,14 @@
 import json
 import socket
 import threading
+from collections import defaultdict
 from contextlib import suppress
 
+import msgspec
+
+from itemfold.capture.files import expand, read_records
 from itemfold.capture.publisher import Publisher
+from itemfold.core.folder import Folder
 from tests.support.appserver import call, say
 
 
@@ -39,6 +44,35 @@ def published(tmp_path, *traffic, **settings):
         for direction, message in traffic:
             publisher.observe(direction, message if isinstance(message, bytes) else line(message))
     return read_lines(tmp_path / "out.jsonl")
+
+
+def fold(*paths, folder=None, **options):
+    folder = folder or Folder()
+    outcomes = (folder.fold(record) for record in read_records(expand(paths), **options))
+    return [msgspec.to_builtins(event) for outcome in outcomes for _, event in outcome.events]
+
+
+def of_type(kind, events):
+    return [event for event in events if event["type"] == kind]
+
+
+def label(item):
+    return item["content"][0]["text"].split("\n")[0] if item["type"] == "message" else item["type"]
+
+
+def histories(events):
+    """Every timeline's history, in the order that the timelines began."""
+    timelines = defaultdict(list)
+    for event in events:
+        key = event["session"], event.get("timeline")
+        match event:
+            case {"type": "item.added", "class": "history"}:
+                timelines[key].append(label(event["item"]))
+            case {"type": "timeline.started", "reason": "fork"}:
+                timelines[key] = timelines[event["session"], event["parent"]][: event["parent_position"]]
+            case {"type": "items.retracted"}:
+                del timelines[key][event["position"] :]
+    return list(timelines.values())
 
 
 def look_up_then_answer(shown):

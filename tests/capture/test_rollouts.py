@@ -2,15 +2,14 @@
 
 import json
 import shutil
-from collections import defaultdict
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from itemfold.capture.files import expand, read_records, zstd
 from itemfold.core.folder import Folder
 from itemfold.errors import ItemfoldError
+from tests.capture.support import fold, histories, label, of_type
 from tests.support.appserver import NEWEST, OLDEST, VERSIONS
 
 ROLLOUTS = Path(__file__).parent / "rollouts"
@@ -24,35 +23,6 @@ each_version = pytest.mark.parametrize("version", VERSIONS)
 
 def exchange(*prompts):
     return [text for prompt in prompts for text in (prompt, f"re: {prompt}")]
-
-
-def fold(*paths, folder=None, **options):
-    folder = folder or Folder()
-    outcomes = (folder.fold(record) for record in read_records(expand(paths), **options))
-    return [msgspec.to_builtins(event) for outcome in outcomes for _, event in outcome.events]
-
-
-def of_type(kind, events):
-    return [event for event in events if event["type"] == kind]
-
-
-def label(item):
-    return item["content"][0]["text"].split("\n")[0] if item["type"] == "message" else item["type"]
-
-
-def histories(events):
-    """Every timeline's history, in the order that the timelines began."""
-    timelines = defaultdict(list)
-    for event in events:
-        key = event["session"], event.get("timeline")
-        match event:
-            case {"type": "item.added", "class": "history"}:
-                timelines[key].append(label(event["item"]))
-            case {"type": "timeline.started", "reason": "fork"}:
-                timelines[key] = timelines[event["session"], event["parent"]][: event["parent_position"]]
-            case {"type": "items.retracted"}:
-                del timelines[key][event["position"] :]
-    return list(timelines.values())
 
 
 def file_with(version, text):
