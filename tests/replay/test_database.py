@@ -16,14 +16,14 @@ from tests.replay.stories import Story, apply, call, output, user
 
 
 def test_no_fragment_of_a_closed_session_stays_among_the_open_ones(tmp_path):
-    rng = random.Random(1)
+    rng = random.Random(3)  # With this seed, secure_delete alone leaves text of three sessions behind.
     stories = [Story(str(number), str(number)) for number in range(400)]
     with open_database(tmp_path) as database:
         store = Store(database)
         for oldest in range(370):
             with database:
                 for story in rng.choices(stories[oldest : oldest + 30], k=25):
-                    (added,) = story.says(f"<said by {story.session}>" * rng.choice([1, 2, 5, 100]))
+                    added = story.add({"type": f"<said by {story.session}>" * rng.choice([1, 2, 3, 8, 40])})
                     apply(store, [("items", added)])
                 if oldest % 4:
                     stories[oldest].close()

@@ -82,7 +82,7 @@ def test_a_fork_keeps_its_parents_items_as_they_were(story):
     one, _, _ = story.says("one", "two", "three")
     story.branch("fork", "main", 2)
     story.says("left", "later", timeline="fork")
-    story.branch("nested", "fork", 3)
+    story.branch("nested", "fork", 1)
     story.says("deep", timeline="nested")
 
     story.revise(one, content=user("uno")["content"])

@@ -107,6 +107,14 @@ def test_a_reused_call_id_stays_while_outputs_come_in_order(story):
     assert judgement(story.history()) == ("complete",)
 
 
+def test_an_aborted_output_does_not_overtake_the_answer_to_an_earlier_call_with_its_id(story):
+    first, _ = story.add(call("call_0", "1")), story.add(call("call_0", "2"))
+    story.add(output("call_0", "1"), answers=first)
+
+    assert story.history()["items"][2:] == [output("call_0", "1"), output("call_0", ABORTED)]
+    assert judgement(story.history()) == ("repaired", "unanswered_call")
+
+
 def test_a_call_answered_after_a_later_one_with_its_id_gets_its_public_id(story):
     slow, quick = story.add(call("call_0", "slow")), story.add(call("call_0", "quick"))
     story.add(output("call_0", "quick"), answers=quick)

@@ -4,11 +4,11 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from itemfold.replay.repairs import Entry, RepairReason, repair
 from itemfold.wire.events import MAIN, IdKind, IncompleteReason
+from itemfold.wire.jsontext import decode_object
 
 CacheReason = Literal[
     "sequence_gap",
@@ -19,8 +19,6 @@ CacheReason = Literal[
     "turn_not_arrived",
 ]
 Reason = IncompleteReason | CacheReason | RepairReason
-
-_decode_item = msgspec.json.Decoder(dict[str, Any], float_hook=msgspec.Raw).decode
 
 _ITEMS = """
 SELECT body, items.call_id, response_id,
@@ -124,7 +122,7 @@ class Reader:
 
 def _restore_ids(row: tuple[Any, ...], flaws: set[Reason]) -> Entry:
     body, call, response, item_is_mapped, provider_id, call_is_mapped, provider_call_id = row
-    item = _decode_item(body)
+    item = decode_object(body)
     if not item_is_mapped or (call and not call_is_mapped):
         flaws.add("missing_mapping")
     if provider_id is None:

@@ -3,7 +3,7 @@
 Each rule changes only the items at fault, so the rest of a growing history keeps its bytes.
 """
 
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -22,10 +22,8 @@ RepairReason = Literal[
 ]
 
 MAX_CALL_ID_LENGTH = 64
-CALL_TYPES = frozenset({"function_call", "custom_tool_call", "local_shell_call", "tool_search_call"})
-OUTPUT_TYPES = frozenset(
-    {"function_call_output", "custom_tool_call_output", "local_shell_call_output", "tool_search_output"}
-)
+ANSWERABLE_TYPES = frozenset({"function_call", "custom_tool_call", "local_shell_call", "tool_search_call"})
+"""The calls for which an output can be made up."""
 
 
 class Entry(Struct, gc=False):
@@ -34,7 +32,12 @@ class Entry(Struct, gc=False):
     type: str
     item: dict[str, Any]
     call: str | None = None
+    """Set on a call and its outputs, except where the provider ran the tool and gave no call id."""
     response: str | None = None
+
+    @property
+    def is_output(self) -> bool:
+        return self.type.endswith("_output")
 
 
 Rule = Callable[[list[Entry]], bool]
@@ -50,10 +53,9 @@ def _keep(entries: list[Entry], kept: list[Entry]) -> bool:
 def _drop_orphan_outputs(entries: list[Entry]) -> bool:
     calls, kept = set(), []
     for entry in entries:
-        if entry.type in CALL_TYPES and entry.call:
+        if entry.call and not entry.is_output:
             calls.add(entry.call)
-        # An output that names no call, such as that of a search run by the server, needs none.
-        elif entry.type in OUTPUT_TYPES and entry.item.get("call_id") is not None and entry.call not in calls:
+        elif entry.call and entry.call not in calls:
             continue
         kept.append(entry)
     return _keep(entries, kept)
@@ -69,7 +71,7 @@ def _drop_stranded_reasoning(entries: list[Entry]) -> bool:
 
 def _continues(reasoning: Entry, following: Entry) -> bool:
     """Whether the model wrote this item next, in the same response."""
-    if following.type in OUTPUT_TYPES or following.item.get("role", "assistant") != "assistant":
+    if following.is_output or following.item.get("role", "assistant") != "assistant":
         return False
     return not (reasoning.response and following.response) or reasoning.response == following.response
 
@@ -99,13 +101,23 @@ def _remove_repeated_ids(entries: list[Entry]) -> bool:
 
 
 def _abort_unanswered_calls(entries: list[Entry]) -> bool:
-    answered = {entry.call for entry in entries if entry.type in OUTPUT_TYPES}
+    """The aborted output directly follows its call, unless an earlier call with that id has to be answered first."""
+    answered = {entry.call for entry in entries if entry.call and entry.is_output}
+    queues: dict[str, OrderedDict[str, Entry]] = defaultdict(OrderedDict)
     kept = []
     for entry in entries:
         kept.append(entry)
-        if entry.type in CALL_TYPES and entry.call and entry.call not in answered:
-            output = aborted_output(entry.type, entry.item["call_id"])
-            kept.append(Entry(output["type"], output, entry.call))
+        if not entry.call:
+            continue
+        queue = queues[entry.item["call_id"]]
+        if entry.is_output:
+            queue.pop(entry.call, None)
+        elif entry.type in ANSWERABLE_TYPES:
+            queue[entry.call] = entry
+        while queue and next(iter(queue)) not in answered:
+            _, call = queue.popitem(last=False)
+            output = aborted_output(call.type, call.item["call_id"])
+            kept.append(Entry(output["type"], output, call.call))
     return _keep(entries, kept)
 
 
@@ -124,14 +136,14 @@ def _separate_ambiguous_calls(entries: list[Entry]) -> bool:
             continue
         call_id = entry.item["call_id"]
         waiting = unanswered[call_id]
-        if entry.type in CALL_TYPES:
+        if not entry.is_output:
             waiting.append(entry.call)
             latest[call_id] = entry.call
-        elif entry.type in OUTPUT_TYPES and entry.call not in answered:
+        elif entry.call not in answered:
             answered.add(entry.call)
             while (overtaken := waiting.popleft()) != entry.call:
                 ambiguous.add(overtaken)
-        elif entry.type in OUTPUT_TYPES and (waiting or latest[call_id] != entry.call):
+        elif waiting or latest[call_id] != entry.call:
             ambiguous.add(entry.call)
     return _use_public_ids(entries, ambiguous)
 

@@ -67,13 +67,14 @@ class Timelines:
             self._execute("DELETE FROM flaws WHERE timeline = ?", (timeline,))
             self._execute("UPDATE timelines SET replaced = 1 WHERE id = ?", (timeline,))
 
-    def _inherit(self, fork: int, parent: int | None, count: int | None) -> None:
-        """Copy the parent's first places now, so that nothing the parent does later can reach the fork."""
-        copied = self._execute(
-            "INSERT INTO places SELECT :fork, row_number() OVER (ORDER BY position) - 1 - :count, item"
-            " FROM places WHERE timeline = :parent ORDER BY position LIMIT :count",
-            {"fork": fork, "parent": parent, "count": count or 0},
-        ).rowcount
+    def _inherit(self, fork: int, parent: int | None, cut: int | None) -> None:
+        """Copy the parent's places before the cut now, so that nothing the parent does later can reach the fork."""
+        self._execute(
+            "INSERT INTO places SELECT :fork, position - :cut, item FROM places"
+            " WHERE timeline = :parent AND position < :cut",
+            {"fork": fork, "parent": parent, "cut": cut},
+        )
         self._execute("INSERT INTO flaws SELECT ?, reason FROM flaws WHERE timeline = ?", (fork, parent))
-        if parent is None or copied != count:
+        reaches_cut = self._execute("SELECT 1 FROM places WHERE timeline = ? AND position = -1", (fork,)).fetchone()
+        if parent is None or not (cut == 0 or reaches_cut):
             self._mark(fork, "unknown_fork_point")
