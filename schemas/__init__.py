@@ -1,0 +1,1 @@
+"""The published schemas, and the code that writes them."""

@@ -1,0 +1,115 @@
+"""A JSON Schema for each topic, and one for a line of an input file.
+
+They are draft 7, which AsyncAPI builds on and most validators and registries read.
+"""
+
+from typing import get_args
+
+import msgspec
+
+from itemfold.wire import events, messages
+from itemfold.wire.records import Line
+
+DRAFT = "http://json-schema.org/draft-07/schema#"
+
+EVENTS = {
+    "items": get_args(events.ItemsEvent),
+    "identities": get_args(events.IdentitiesEvent),
+    "activity": (events.Activity,),
+    "results": get_args(events.ResultsEvent),
+    "dead-letters": (events.DeadLetter,),
+}
+
+_ID = {"type": "string", "maxLength": messages.MAX_ID_LENGTH}
+_OPTIONAL_ID = _ID | {"type": ["string", "null"]}
+ITEM = {
+    "title": "Item",
+    "description": "A Responses API item. Unknown types and fields pass through.",
+    "type": "object",
+    "properties": {"type": _ID, "id": _OPTIONAL_ID, "call_id": _OPTIONAL_ID},
+    "required": ["type"],
+}
+
+
+def _reference(name):
+    return {"$ref": f"#/definitions/{name}"}
+
+
+def _definitions(structs):
+    _, definitions = msgspec.json.schema_components(structs, ref_template="#/definitions/{name}")
+    # The structs hold an item as a plain dict, whose few rules the core checks by hand.
+    for definition in definitions.values():
+        properties = definition["properties"]
+        if properties.get("item") == {"type": "object"}:
+            properties["item"] = ITEM
+        if properties.get("items") == {"type": "array", "items": {"type": "object"}}:
+            properties["items"]["items"] = ITEM
+    return definitions
+
+
+def output(topic):
+    definitions = _definitions(EVENTS[topic])
+    for definition in definitions.values():
+        # A struct's defaults are for the code that builds it. On the wire every field is present.
+        definition["required"] = list(definition["properties"])
+        for field in definition["properties"].values():
+            field.pop("default", None)
+    return {
+        "$schema": DRAFT,
+        "title": f"An event of the topic PREFIX.{topic}",
+        "oneOf": [_reference(event.__name__) for event in EVENTS[topic]],
+        "definitions": definitions,
+    }
+
+
+def _method(schema):
+    return {"properties": {"method": schema}, "required": ["method"]}
+
+
+def _params(shape):
+    if any(field.required for field in msgspec.structs.fields(shape)):
+        return {"properties": {"params": _reference(shape.__name__)}, "required": ["params"]}
+    return {"properties": {"params": {"anyOf": [_reference(shape.__name__), {"type": "null"}]}}}
+
+
+def raw():
+    listed = [{"if": _method({"const": name}), "then": _params(shape)} for name, shape in messages.PARAMS.items()]
+    activity = {
+        "if": {
+            "anyOf": [
+                _method({"type": "string", "pattern": "^item/"}),
+                _method({"type": "string", "pattern": "^(turn|hook)/"}) | {"not": {"required": ["id"]}},
+            ]
+        },
+        "then": _params(messages.AnyActivity),
+    }
+    opened_thread = {"if": {"type": "object", "required": ["thread", "model"]}, "then": _reference("ThreadOpened")}
+    reply = {
+        "if": _method({"type": "string"}),
+        "else": {
+            "required": ["id"],
+            "anyOf": [{"required": ["result"]}, {"required": ["error"]}],
+            "properties": {"result": opened_thread},
+        },
+    }
+    return {
+        "$schema": DRAFT,
+        "title": "A message of the topic PREFIX.raw",
+        "description": "One JSON-RPC message. Only the fields that itemfold reads are described.",
+        "allOf": [_reference("Message"), reply, *listed, activity],
+        "definitions": _definitions([messages.Message, messages.AnyActivity, *messages.PARAMS.values()]),
+    }
+
+
+def line():
+    # msgspec cannot describe the default of `message`, which is Raw.
+    fields = [(field.name, field.type, None) for field in msgspec.structs.fields(Line)]
+    wrapped = _definitions([msgspec.defstruct("Line", fields)])["Line"]
+    wrapped["properties"]["message"] = {"$ref": "raw.schema.json"}
+    return {
+        "$schema": DRAFT,
+        "title": "A line of a file for `itemfold fold` or `itemfold publish`",
+        "if": {"required": ["message"]},
+        "then": wrapped,
+        "else": {"$ref": "raw.schema.json"},
+    }
