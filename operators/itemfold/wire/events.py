@@ -24,6 +24,7 @@ IncompleteReason = Literal[
     "unknown_cut",
     "unknown_fork_point",
     "injection_not_echoed",
+    "input_gap",
 ]
 RejectReason = Literal[
     "provider_id",

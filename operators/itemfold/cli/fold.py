@@ -1,0 +1,98 @@
+import gc
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from itemfold.capture.files import STDIN, expand, read_records
+from itemfold.cli.fold_options import fold_options
+from itemfold.cli.options import DIRECTORY, printable, setting
+from itemfold.cli.progress import reading_progress
+from itemfold.cli.summary import describe, summarise
+from itemfold.core.output import Outcome
+from itemfold.core.settings import Settings
+from itemfold.errors import ItemfoldError
+from itemfold.state.stored_folder import StoredFolder
+from itemfold.wire.events import OUTPUT_TOPICS, Topic
+from itemfold.wire.jsontext import encode
+from itemfold.wire.records import Record
+
+REJECTIONS_SHOWN = 10
+RECORDS_BETWEEN_TRIMS = 4096
+WRITE_BUFFER_BYTES = 256 * 1024
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path))
+@setting("--out", type=DIRECTORY, required=True, help="Where to write items.jsonl and the other outputs.")
+@setting("--session", help="The session of bare lines. By default, their file's name.")
+@click.option("--explain", is_flag=True, help="Print each record's verdict and the rule behind it.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@fold_options
+def fold(
+    files: tuple[Path, ...],
+    out: Path,
+    session: str | None,
+    explain: bool,
+    as_json: bool,
+    settings: Settings,
+    cache_rows: int,
+) -> None:
+    """Fold FILES with no broker: messages, Codex rollouts, folders of them, or - for standard input.
+
+    Exits 0 when all is well, 1 after finishing if a line was rejected, and 2 if it could not run.
+    """
+    paths = expand(files)
+    folder = StoredFolder(settings, cache_rows=cache_rows, log_changes=False)
+    # The state is large and has no cycles, so the collector would only walk it again and again.
+    gc.set_threshold(100_000)
+    with closing(folder), ExitStack() as stack:
+        outputs = _open_outputs(out, paths, stack)
+        opener = stack.enter_context(reading_progress(paths, wanted=not explain))
+        records = read_records(paths, session, settings.max_record_bytes, opener)
+        rejected = _fold_all(folder, records, outputs, explain=explain, explain_on_stderr=as_json)
+    summary = summarise(folder.take_counts(), folder.gauges)
+    click.echo(encode(summary) if as_json else describe(summary))
+    if rejected:
+        click.echo(f"Rejected {rejected:,}: see {printable(str(out / 'dead-letters.jsonl'))}", err=True)
+        sys.exit(1)
+
+
+def _open_outputs(out: Path, inputs: list[Path], stack: ExitStack) -> dict[Topic, BinaryIO]:
+    targets = {topic: out / f"{topic}.jsonl" for topic in OUTPUT_TOPICS}
+    for target in filter(Path.exists, targets.values()):
+        if any(path != STDIN and path.samefile(target) for path in inputs):
+            raise ItemfoldError(f"{printable(str(target))} is both an input and an output. Choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    return {topic: stack.enter_context(path.open("wb", WRITE_BUFFER_BYTES)) for topic, path in targets.items()}
+
+
+def _fold_all(
+    folder: StoredFolder,
+    records: Iterable[Record],
+    outputs: dict[Topic, BinaryIO],
+    *,
+    explain: bool,
+    explain_on_stderr: bool,
+) -> int:
+    rejected = 0
+    for record in records:
+        outcome = folder.fold(record)
+        for topic, event in outcome.events:
+            outputs[topic].write(encode(event) + b"\n")
+        if explain:
+            click.echo(_explanation(record, outcome), err=explain_on_stderr)
+        if outcome.verdict == "rejected":
+            rejected += 1
+            if rejected <= REJECTIONS_SHOWN and not explain:
+                click.echo(_explanation(record, outcome), file=sys.stderr)
+        if not record.offset % RECORDS_BETWEEN_TRIMS:
+            folder.cache.trim()
+    return rejected
+
+
+def _explanation(record: Record, outcome: Outcome) -> str:
+    return printable(f"{record.source}:{record.line}  {outcome.verdict:<8}  {outcome.method or '-'}: {outcome.rule}")

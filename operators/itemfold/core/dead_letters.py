@@ -1,0 +1,54 @@
+"""What is said about a record that cannot be used, and what its session has to be told."""
+
+import re
+
+from itemfold.wire.events import DeadLetter, IncompleteReason, Source
+from itemfold.wire.records import Defect, Record
+
+MAX_ORIGINAL_BYTES = 64 * 1024
+
+_METHOD = re.compile(rb'"method"\s*:\s*"([^"]{1,100})"')
+_THREAD = re.compile(rb'"threadId"\s*:\s*"([ !#-\[\]-~]{1,1024})"')
+_CHANGES_HISTORY = frozenset(
+    {
+        b"rawResponseItem/completed",
+        b"thread/inject_items",
+        b"thread/rollback",
+        b"thread/reverted",
+        b"harness/item",
+        b"harness/snapshot",
+        b"harness/historyReplaced",
+    }
+)
+
+
+def dead_letter(record: Record, session: str | None, defect: Defect, max_event_bytes: int | None) -> DeadLetter:
+    value = record.value
+    size = (record.defect and record.defect.size) or len(value or b"")
+    cap = MAX_ORIGINAL_BYTES if max_event_bytes is None else min(MAX_ORIGINAL_BYTES, max_event_bytes // 2)
+    original = value and value[:cap]
+    if record.line is None:
+        source = Source(topic=record.source or None, partition=record.partition, offset=record.offset)
+    else:
+        source = Source(file=record.source, line=record.line)
+    return DeadLetter(
+        session=session,
+        time_ms=record.timestamp_ms,
+        reason=defect.reason,
+        detail=defect.detail,
+        source=source,
+        size=size,
+        truncated=size > len(original or b""),
+        original=original,
+    )
+
+
+def damage(record: Record) -> IncompleteReason | None:
+    """Why the history may now be wrong. The record could not be read, so its bytes are only searched."""
+    method = _METHOD.search(record.value or b"")
+    return "dead_letter" if method and method[1].replace(b"\\/", b"/") in _CHANGES_HISTORY else None
+
+
+def thread_named_in(record: Record) -> str | None:
+    found = _THREAD.search(record.value or b"")
+    return found[1].decode() if found else None

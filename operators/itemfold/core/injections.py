@@ -1,0 +1,137 @@
+"""`thread/inject_items`, and the echoes that it leads the server to send."""
+
+from itemfold.core.classes import is_known_context, looks_like_context
+from itemfold.core.copies import Copy
+from itemfold.core.held import close_calls, park, unpark
+from itemfold.core.items import Arrival, difference, drop
+from itemfold.core.pages import Table
+from itemfold.core.progress import ClientRequest, Expected
+from itemfold.core.replayed import fold_replayed
+from itemfold.core.session import Session, Thread
+
+LOOK_AHEAD = 16
+"""How many expected items a server may leave unechoed in a row without the rest being mistaken for new."""
+
+
+def inject(session: Session, thread: Thread, request: ClientRequest, copies: list[Copy]) -> None:
+    """Into an idle thread the items take effect now. During a turn each takes its place when it is echoed."""
+    state, expected = thread.state, session.table(Table.EXPECTED, thread.row.row)
+    at = Arrival(session, thread.timeline, "harness", thread.row.provider_id)
+    during_turn = state.turn is not None and state.turn.announced
+    request.first_expected, request.last_match = len(expected.values), state.place.last_match
+    for copy in copies:
+        # As it was sent: folding may put a provider's call id back, and the server echoes what it was given.
+        due = Expected(copy.type, copy.id, copy.call_id, 0 if copy.call_id else copy.gist())
+        if looks_like_context(copy, supplied=True) or is_known_context(at, copy):
+            fold_replayed(at, thread.replay, copy)
+            if is_known_context(at, copy):
+                continue
+        elif during_turn:
+            due.parked = park(session, copy)
+        elif entry := fold_replayed(at, thread.replay, copy):
+            due.entry = entry.row
+        expected.append(due)
+    request.count = len(expected.values) - request.first_expected
+    # The turn may end before the server gets to the request, so such echoes can outlast it.
+    state.turns_to_expect = 2 if during_turn else 1
+    if not expected.values:
+        end_expectation(session, thread)
+    elif during_turn:
+        session.output.rules.append("injected during a turn: waits for its echo")
+
+
+def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_replay: bool) -> bool:
+    """Deal with a raw item if it is the echo that is due, and say whether it was."""
+    pages = session.tables.get((Table.EXPECTED, thread.row.row))
+    if pages is None:
+        return False
+    state, expected = thread.state, pages.values
+    reach = LOOK_AHEAD if in_replay and not looks_like_context(copy, supplied=False) else 1
+    for index in range(state.next_expected, len(expected)):
+        due = expected[index]
+        if due.cancelled:
+            continue
+        if _agrees(due, copy):
+            if index > state.next_expected:
+                _give_up_on(session, thread, expected[state.next_expected : index])
+            _take_echo(session, thread, due, copy)
+            state.next_expected = index + 1
+            if state.next_expected == len(expected):
+                end_expectation(session, thread)
+            return True
+        reach -= 1
+        if not reach:
+            break
+    return False
+
+
+def _agrees(due: Expected, copy: Copy) -> bool:
+    if copy.type != due.type:
+        return copy.type == "other"
+    if due.call_id or copy.call_id:
+        return copy.call_id == due.call_id
+    return (bool(copy.id) and copy.id == due.id) or copy.gist() == due.gist
+
+
+def _take_echo(session: Session, thread: Thread, due: Expected, echo: Copy) -> None:
+    if due.parked is not None:
+        injected = unpark(session, due.parked)
+        if injected.id is None and echo.id is not None:
+            injected.id = injected.item["id"] = echo.id
+        _place(session, thread, injected)
+    else:
+        reason = "identical" if due.entry is None else difference(session.rows[due.entry], echo)
+        drop(session, echo, reason, "expected echo of an injection")
+
+
+def _place(session: Session, thread: Thread, injected: Copy) -> None:
+    turn = session.rows[thread.state.turn.row] if thread.state.turn else None
+    fold_replayed(Arrival(session, thread.timeline, "harness", thread.row.provider_id, turn), thread.replay, injected)
+
+
+def _give_up_on(session: Session, thread: Thread, unechoed: list[Expected]) -> None:
+    """Items that still wait for their place are kept, though where the model saw them is not known."""
+    parked = [due.parked for due in unechoed if due.parked is not None and not due.cancelled]
+    for number in parked:
+        _place(session, thread, unpark(session, number))
+    if parked:
+        session.mark_incomplete(thread.timeline.name, "injection_not_echoed")
+
+
+def is_expecting(session: Session, thread: Thread) -> bool:
+    return (Table.EXPECTED, thread.row.row) in session.tables
+
+
+def end_expectation(session: Session, thread: Thread) -> None:
+    if pages := session.tables.get((Table.EXPECTED, thread.row.row)):
+        _give_up_on(session, thread, pages.values[thread.state.next_expected :])
+        session.drop_table(Table.EXPECTED, thread.row.row)
+        thread.state.next_expected = 0
+        requests = session.head.requests
+        requests[:] = [r for r in requests if r.thread != thread.row.row or r.method != "thread/inject_items"]
+
+
+def note_turn_end(session: Session, thread: Thread) -> None:
+    if is_expecting(session, thread):
+        thread.state.turns_to_expect -= 1
+        if thread.state.turns_to_expect <= 0:
+            end_expectation(session, thread)
+
+
+def cancel(session: Session, thread: Thread, request: ClientRequest) -> None:
+    """The server refused the injection. What it added stays, but a second attempt has to find it again."""
+    pages = session.table(Table.EXPECTED, thread.row.row)
+    first = max(request.first_expected, thread.state.next_expected)
+    for index in range(first, request.first_expected + (request.count or 0)):
+        due = pages.values[index]
+        due.cancelled = True
+        pages.touch(index)
+        if due.parked is not None:
+            session.drop_table(Table.PARKED, due.parked)
+        elif due.entry is not None:
+            thread.replay.let_go(session.rows[due.entry])
+    place = thread.state.place
+    place.last_match, place.after_new = min(place.last_match, request.last_match), False
+    close_calls(session, place.calls)
+    if all(due.cancelled for due in pages.values[thread.state.next_expected :]):
+        end_expectation(session, thread)

@@ -1,0 +1,157 @@
+"""From an id in an `item/*` message to the public id of the item or call that it shows."""
+
+from typing import Any, Literal
+
+from itemfold.core.copies import Copy
+from itemfold.core.live import Live
+from itemfold.core.progress import OpenCall, Turn, push
+from itemfold.core.rows import Link
+from itemfold.core.sameness import digest_of
+from itemfold.core.session import Session, Thread
+from itemfold.core.timeline import by_call_id, by_id
+from itemfold.core.views import HOSTED_TOOL_VIEWS, MESSAGE_VIEWS, TOOL_VIEWS, VIEWS_OF_RAW_ITEMS, text_checksum
+
+Stage = Literal["mentioned", "started", "completed"]
+
+_RAW_TYPE_OF_VIEW = {
+    "agentMessage": "message",
+    "reasoning": "reasoning",
+    "webSearch": "web_search_call",
+    "imageGeneration": "image_generation_call",
+    "functionCallOutput": "function_call_output",
+}
+_NEVER_CALLS = MESSAGE_VIEWS | HOSTED_TOOL_VIEWS | {"hook", "plan"}
+_MAX_RUNNING_UNDER_ONE_ID = 16
+
+
+class Linker:
+    """One turn's ids. A provider may use an id again, so what counts is which of its uses is still running."""
+
+    __slots__ = ("session", "thread", "turn")
+
+    def __init__(self, session: Session, thread: Thread, turn: Turn) -> None:
+        self.session, self.thread, self.turn = session, thread, turn
+
+    def started(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link:
+        if call := self._unshown_call(view_type, view_id, view):
+            return self._link_call(call, view_type, view, "started")
+        link = self._running(view_type, view_id, view)
+        if link and link.type == view_type and (link.stage == "mentioned" or view_type not in TOOL_VIEWS):
+            return self._advance(link, "started")
+        if link and link.type == view_type and link.signature == _signature(view):
+            return link
+        return self._new_link(view_type, view_id, view, "started")
+
+    def completed(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link:
+        link = self._running(view_type, view_id, view)
+        if link is None and (call := self._unshown_call(view_type, view_id, view)):
+            return self._link_call(call, view_type, view, "completed")
+        link = link or self._latest(view_type, view_id)
+        return self._advance(link, "completed") if link else self._new_link(view_type, view_id, view, "completed")
+
+    def mentioned(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link:
+        """For a fragment, or any other reference to something that has been shown."""
+        if link := self._running(view_type, view_id, view):
+            return link
+        if call := self._unshown_call(view_type, view_id, view):
+            return self._link_call(call, view_type, view, "mentioned")
+        return self._latest(view_type, view_id) or self._new_link(view_type, view_id, view, "mentioned")
+
+    def requested(self, view_type: str, view_id: str, params: dict[str, Any]) -> str | None:
+        """The public id of the call that a server request is about, if that call is known."""
+        link = self._running(view_type, view_id, params)
+        if link and link.type == view_type:
+            return link.public_id
+        if call := self._unshown_call(view_type, view_id, params):
+            if view_type in TOOL_VIEWS:
+                return self._link_call(call, view_type, params, "mentioned").public_id
+            return self._public_call_id(call)
+        return link.public_id if link and link.stage == "started" else None
+
+    def new_call(self, view_type: str, view_id: str, params: dict[str, Any]) -> str:
+        return self._new_link(view_type, view_id, params, "mentioned", is_call=True).public_id
+
+    def _running(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link | None:
+        links = self.session.links.get((self.turn.row, view_id))
+        if not links:
+            return None
+        if len(links) == 1:
+            return links[0] if links[0].stage != "completed" else None
+        running = [link for link in links[-_MAX_RUNNING_UNDER_ONE_ID:] if link.stage != "completed"]
+        if len(running) > 1:
+            signature = _signature(view)
+            running.sort(
+                key=lambda link: (link.type == view_type, signature is not None and link.signature == signature)
+            )
+        return running[-1] if running else None
+
+    def _latest(self, view_type: str, view_id: str) -> Link | None:
+        links = self.session.links.get((self.turn.row, view_id), [])[-_MAX_RUNNING_UNDER_ONE_ID:]
+        return next((link for link in reversed(links) if link.type == view_type), links[-1] if links else None)
+
+    def _unshown_call(self, view_type: str, view_id: str, view: dict[str, Any]) -> OpenCall | None:
+        if view_type in _NEVER_CALLS:
+            return None
+        calls = [call for call in self.turn.calls if call.call_id == view_id and not call.shown]
+        if len(calls) > 1:
+            # Calls that share an id may start in any order, so their arguments tell them apart.
+            signature = _signature(view)
+            calls.sort(key=lambda call: (self.session.rows[call.entry].digest != signature, call.parked is not None))
+        return calls[0] if calls else None
+
+    def _public_call_id(self, call: OpenCall) -> str:
+        if call.parked is not None:
+            Live(self.session, self.thread, self.turn).add_held(call)
+        public_call_id: str = self.session.rows[call.entry].public_call_id
+        return public_call_id
+
+    def _link_call(self, call: OpenCall, view_type: str, view: dict[str, Any], stage: Stage) -> Link:
+        call.shown = True
+        return self._add(view_type, call.call_id, self._public_call_id(call), view, stage)
+
+    def _new_link(
+        self, view_type: str, view_id: str, view: dict[str, Any], stage: Stage, *, is_call: bool = False
+    ) -> Link:
+        if public_id := self._raw_item_that_came_first(view_type, view_id, view):
+            return self._add(view_type, view_id, public_id, view, stage)
+        session = self.session
+        kind: Literal["call", "item"] = "call" if is_call or view_type in TOOL_VIEWS else "item"
+        public_id = session.assign(kind, view_id, self.thread.row.provider_id, session.rows[self.turn.row].provider_id)
+        link = self._add(view_type, view_id, public_id, view, stage)
+        if view_type in VIEWS_OF_RAW_ITEMS:
+            push(self.turn.shown, link.row)
+        return link
+
+    def _raw_item_that_came_first(self, view_type: str, view_id: str, view: dict[str, Any]) -> str | None:
+        turn, timeline = self.turn, self.thread.timeline
+        if view_type == "userMessage" and turn.prompts:
+            checksum = text_checksum(view.get("content"))
+            prompt = next((prompt for prompt in turn.prompts if prompt[1] == checksum), turn.prompts[-1])
+            turn.prompts.remove(prompt)
+            return str(self.session.rows[prompt[0]].public_id)
+        if (turn.row, view_id) in self.session.links:
+            return None
+        if view_type in _RAW_TYPE_OF_VIEW:
+            entry = timeline.latest(by_id, (_RAW_TYPE_OF_VIEW[view_type], view_id))
+            return entry.public_id if entry and entry.turn == turn.row else None
+        call = None if view_type in _NEVER_CALLS else timeline.latest(by_call_id, view_id)
+        return call.public_call_id if call and call.turn == turn.row else None
+
+    def _add(self, view_type: str, view_id: str, public_id: str, view: dict[str, Any], stage: Stage) -> Link:
+        session = self.session
+        signature = _signature(view) if view_type in TOOL_VIEWS else None
+        return session.add(Link(len(session.rows), self.turn.row, view_id, public_id, view_type, signature, stage))
+
+    def _advance(self, link: Link, stage: Stage) -> Link:
+        link.stage = stage
+        self.session.changed(link)
+        return link
+
+
+def _signature(view: dict[str, Any]) -> bytes | None:
+    """What a tool was asked to do. For a function, it is the digest that its raw call has."""
+    if type(command := view.get("command")) is str:
+        return digest_of(command.encode())
+    if "arguments" not in view or type(view.get("tool")) is not str:
+        return None
+    return Copy.of_function_call(view["tool"], view.get("namespace"), view["arguments"]).digest

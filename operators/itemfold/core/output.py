@@ -1,0 +1,58 @@
+"""What folding produces: events and a verdict for each record, and running counts."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from msgspec import Struct
+
+from itemfold.wire.events import Event, Topic
+from itemfold.wire.vocabulary import Verdict
+
+Counts = defaultdict[tuple[Any, ...], int]
+"""Keyed by a counter's name in the metric catalogue, followed by its labels."""
+
+
+class Outcome(Struct, gc=False):
+    """What became of one record."""
+
+    session: str | None
+    method: str | None
+    verdict: Verdict
+    rules: list[str]
+    """The rule that decided each of its items, or the record as a whole."""
+    events: list[tuple[Topic, Event]]
+
+    @property
+    def rule(self) -> str:
+        return ", ".join(rule if n == 1 else f"{rule} ({n} items)" for rule, n in Counter(self.rules).items())
+
+
+class Gauges(Struct, gc=False):
+    sessions: int = 0
+    open_turns: int = 0
+    open_responses: int = 0
+    waiting_calls: int = 0
+
+
+class Output:
+    """Where the rules put what they produce. One is shared by all of a folder's sessions."""
+
+    __slots__ = ("counts", "dropped", "events", "gauges", "kept", "rules", "time_ms")
+
+    def __init__(self) -> None:
+        self.counts: Counts = defaultdict(int)
+        self.gauges = Gauges()
+        self.begin(None)
+
+    def begin(self, time_ms: int | None) -> None:
+        self.time_ms = time_ms
+        self.events: list[tuple[Topic, Event]] = []
+        self.rules: list[str] = []
+        self.kept = False
+        self.dropped = False
+
+    def verdict(self) -> Verdict:
+        # An echo can be the first sign of a rebuild, and so bring on events that are not about it.
+        if self.dropped and not self.kept:
+            return "echo"
+        return "emitted" if self.events else "ignored"

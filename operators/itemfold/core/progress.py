@@ -1,0 +1,110 @@
+"""What a session keeps only while something is under way. Stored by position, like the index's rows."""
+
+from typing import TypeVar
+
+from msgspec import Struct, field
+
+from itemfold.wire.events import Usage
+
+MAX_OPEN = 1024
+"""The most that any list here holds, which bounds what one event rewrites."""
+
+Value = TypeVar("Value")
+
+
+def push(values: list[Value], value: Value) -> Value | None:
+    """Append, and return the oldest value if it had to make room."""
+    values.append(value)
+    return values.pop(0) if len(values) > MAX_OPEN else None
+
+
+class Stored(Struct, array_like=True, gc=False):
+    pass
+
+
+class OpenCall(Stored, eq=False):
+    """A call without an output. A held one has its copy parked, and `entry` is the call that it repeats."""
+
+    call_id: str
+    entry: int
+    response_id: str | None = None
+    parked: int | None = None
+    shown: bool = False
+
+
+class Turn(Stored):
+    row: int
+    announced: bool = False
+    """Whether `turn/started` opened it, and not merely one of its events."""
+    model: str | None = None
+    response_id: str | None = None
+    response_usage: Usage | None = None
+    last_provider_response_id: str | None = None
+    after_output: bool = False
+    usage: Usage | None = None
+    usage_counted: bool = False
+    """The next `thread/tokenUsage/updated` repeats what `rawResponse/completed` has said."""
+    total_tokens: int | None = None
+    compacting: bool = False
+    has_raw_items: bool = False
+    calls: list[OpenCall] = field(default_factory=list)
+    prompts: list[tuple[int, int]] = field(default_factory=list)
+    """User messages that came raw and are not shown yet, each with a checksum of its text."""
+    shown: list[int] = field(default_factory=list)
+    """Links whose raw item has not come."""
+    waiting: list[int] = field(default_factory=list)
+
+
+class Place(Stored):
+    """How far a replay has come."""
+
+    last_match: int = -1
+    last_live: int = -1
+    after_new: bool = False
+    calls: list[OpenCall] = field(default_factory=list)
+
+
+class Expected(Stored):
+    """An injected item whose echo is due. Injected during a turn, it is parked until then."""
+
+    type: str
+    id: str | None
+    call_id: str | None
+    gist: int
+    entry: int | None = None
+    parked: int | None = None
+    cancelled: bool = False
+
+
+class ThreadState(Stored):
+    row: int
+    place: Place
+    turn: Turn | None = None
+    next_expected: int = 0
+    turns_to_expect: int = 0
+    """How many more turn ends the expected echoes outlive."""
+    revert_before: str | None = None
+
+
+class ClientRequest(Stored, eq=False):
+    """A client request whose reply matters."""
+
+    rpc_id: int | str | None
+    connection: str | None
+    method: str
+    thread: int
+    count: int | None = None
+    """The turns of a rollback, the position of a fork, or the items of an injection."""
+    first_expected: int = 0
+    last_match: int = -1
+
+
+class Head(Stored):
+    epoch: str
+    seen_ms: int = 0
+    ids_assigned: int = 0
+    items_parked: int = 0
+    reuses_ids: bool = False
+    seq: dict[str, int] = field(default_factory=lambda: {"items": 0, "identities": 0, "activity": 0, "results": 0})
+    threads: dict[int, ThreadState] = field(default_factory=dict)
+    requests: list[ClientRequest] = field(default_factory=list)

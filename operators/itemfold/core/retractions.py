@@ -1,0 +1,56 @@
+"""Taking items back: reverts and rollbacks."""
+
+from itemfold.core.held import close_calls
+from itemfold.core.rows import TurnRow
+from itemfold.core.session import Session, Thread
+from itemfold.core.timeline import Timeline
+from itemfold.wire.events import ItemsRetracted, RetractReason
+
+
+def revert(session: Session, thread: Thread) -> None:
+    before, thread.state.revert_before = thread.state.revert_before, None
+    if before is None:
+        session.mark_incomplete(thread.timeline.name, "revert_without_request")
+    else:
+        _take_back(session, thread, session.turn_rows.get((thread.row.row, before)), "revert")
+
+
+def roll_back(session: Session, thread: Thread, count: int) -> None:
+    """Only the thread's own turns count: where an injected turn began is not known."""
+    if count == 0:
+        return
+    earliest = None
+    for turn in reversed(thread.timeline.turns):
+        if turn.thread == thread.row.row and turn.position is not None:
+            count -= 1
+            if count == 0:
+                earliest = turn
+                break
+    _take_back(session, thread, earliest, "rollback")
+
+
+def _take_back(session: Session, thread: Thread, earliest: TurnRow | None, reason: RetractReason) -> None:
+    if earliest is None or earliest.position is None:
+        session.mark_incomplete(thread.timeline.name, "unknown_cut")
+    else:
+        retract(session, thread.timeline, earliest.position, earliest.row, reason)
+
+
+def retract(session: Session, timeline: Timeline, position: int, first_turn: int, reason: RetractReason) -> None:
+    """Remove the items from `position` on, and forget where the turns from row `first_turn` on began."""
+    for entry in timeline.truncate(position):
+        entry.position = None
+        session.changed(entry)
+    for turn in reversed(timeline.turns):
+        if turn.row < first_turn:
+            break
+        if turn.position is not None:
+            turn.position = None
+            session.changed(turn)
+    for thread in session.active.values():
+        if thread.timeline is timeline:
+            place = thread.state.place
+            place.last_match, place.last_live = min(place.last_match, position - 1), min(place.last_live, position - 1)
+            close_calls(session, place.calls)
+    session.output.rules.append(f"retracted: {reason}")
+    session.emit("items", ItemsRetracted(timeline=timeline.name, position=position, reason=reason))

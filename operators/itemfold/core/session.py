@@ -1,0 +1,175 @@
+"""One conversation's state: its index, what is under way, and the means to emit events and assign ids.
+
+Only `head` and `tables` are stored. Everything else is derived from them, in the same way when a row is
+added as when the session is loaded, so that saving and restoring changes no output.
+"""
+
+from typing import Any, TypeVar
+
+from itemfold.core.ids import derive_id
+from itemfold.core.output import Output
+from itemfold.core.pages import Pages, Table
+from itemfold.core.progress import Head, Place, ThreadState, Turn
+from itemfold.core.replay import Replay
+from itemfold.core.rows import ConnectionRow, Entry, Link, Request, Row, ThreadRow, TurnRow
+from itemfold.core.timeline import Timeline
+from itemfold.wire.events import IdentityAssigned, IdKind, IncompleteReason, SessionEvent, TimelineIncomplete, Topic
+
+TableKey = tuple[Table, int]
+SomeRow = TypeVar("SomeRow", bound=Row)
+
+
+class Thread:
+    """A thread with something under way."""
+
+    __slots__ = ("replay", "row", "state", "timeline")
+
+    def __init__(self, row: ThreadRow, state: ThreadState, replay: Replay) -> None:
+        self.row = row
+        self.state = state
+        self.replay = replay
+        self.timeline = replay.timeline
+
+
+class Session:
+    def __init__(self, session_id: str, head: Head, tables: dict[TableKey, Pages[Any]], output: Output) -> None:
+        self.id = session_id
+        self.head = head
+        self.tables = tables
+        self.dropped_tables: list[tuple[TableKey, int]] = []
+        """Tables that went since the last save, each with how many pages of it were stored."""
+        self.output = output
+        self.index = self.table(Table.INDEX, 0)
+        self.rows = self.index.values
+
+        self.timelines: dict[str, Timeline] = {}
+        self.unplaced: dict[bytes, Entry] = {}
+        """Context and trajectory items, by digest."""
+        self.thread_rows: dict[str, ThreadRow] = {}
+        self.turn_rows: dict[tuple[int | None, str], TurnRow] = {}
+        """By thread and provider id. With None for the thread, the latest of any thread."""
+        self.links: dict[tuple[int, str], list[Link]] = {}
+        self.requests_by_call: dict[str, list[Request]] = {}
+        self.requests_by_rpc_id: dict[tuple[int, int | str], Request] = {}
+        self.connections: dict[str, ConnectionRow] = {}
+        self.active: dict[str, Thread] = {}
+        self._derive_from_stored()
+
+    def _derive_from_stored(self) -> None:
+        for row in self.rows:
+            self._derive(row)
+        for timeline in self.timelines.values():
+            timeline.entries.sort(key=lambda entry: entry.position or 0)
+        for state in self.head.threads.values():
+            self._activate(self.rows[state.row], state)
+
+    def add(self, row: SomeRow) -> SomeRow:
+        """Append a row, which has `len(session.rows)` as its number, to the index."""
+        self.index.append(row)
+        self._derive(row)
+        return row
+
+    def changed(self, row: Row) -> None:
+        self.index.touch(row.row)
+
+    def _derive(self, row: Row) -> None:
+        if type(row) is Entry:
+            if row.position is not None:
+                self.timeline(row.timeline).entries.append(row)
+            elif row.item_class != "history":
+                self.unplaced[row.digest] = row
+        elif type(row) is Link:
+            self.links.setdefault((row.turn, row.provider_id), []).append(row)
+        elif type(row) is TurnRow:
+            self.turn_rows[row.thread, row.provider_id] = self.turn_rows[None, row.provider_id] = row
+            if timeline := self.rows[row.thread].timeline:
+                self.timeline(timeline).turns.append(row)
+        elif type(row) is Request:
+            self.requests_by_call.setdefault(row.public_call_id, []).append(row)
+            self.requests_by_rpc_id[row.turn, row.rpc_id] = row
+        elif type(row) is ThreadRow:
+            self.thread_rows[row.provider_id] = row
+        elif type(row) is ConnectionRow:
+            self.connections[row.name] = row
+
+    def timeline(self, name: str) -> Timeline:
+        timeline = self.timelines.get(name)
+        if timeline is None:
+            timeline = self.timelines[name] = Timeline(name)
+        return timeline
+
+    def table(self, table: Table, owner: int) -> Pages[Any]:
+        pages = self.tables.get((table, owner))
+        if pages is None:
+            pages = self.tables[table, owner] = Pages()
+        return pages
+
+    def drop_table(self, table: Table, owner: int) -> None:
+        pages = self.tables.pop((table, owner), None)
+        if pages and pages.saved_pages:
+            self.dropped_tables.append(((table, owner), pages.saved_pages))
+
+    def activate(self, row: ThreadRow) -> Thread:
+        assert row.timeline is not None
+        last = min(row.last_position, len(self.timeline(row.timeline).entries) - 1)
+        state = self.head.threads[row.row] = ThreadState(row.row, Place(last_match=last, last_live=last))
+        return self._activate(row, state)
+
+    def _activate(self, row: ThreadRow, state: ThreadState) -> Thread:
+        assert row.timeline is not None
+        replay = Replay(self.timeline(row.timeline), state.place, self.table(Table.HOLDS, row.row), row.row)
+        thread = self.active[row.provider_id] = Thread(row, state, replay)
+        return thread
+
+    def deactivate(self, thread: Thread) -> None:
+        del self.active[thread.row.provider_id], self.head.threads[thread.row.row]
+        self.drop_table(Table.HOLDS, thread.row.row)
+
+    def emit(self, topic: Topic, event: SessionEvent) -> None:
+        head, output = self.head, self.output
+        event.session = self.id
+        event.epoch = head.epoch
+        event.seq = head.seq[topic]
+        event.time_ms = output.time_ms
+        head.seq[topic] += 1
+        output.events.append((topic, event))
+
+    def mint(self, names: str) -> str:
+        """A new public id. The caller owes it one `announce`."""
+        head = self.head
+        head.ids_assigned += 1
+        return derive_id(head.epoch, head.ids_assigned, names)
+
+    def announce(
+        self, kind: IdKind, public_id: str, provider_id: str | None, thread: str | None, turn: str | None
+    ) -> None:
+        self.output.counts["ids_assigned", kind] += 1
+        event = IdentityAssigned(
+            kind=kind, public_id=public_id, provider_id=provider_id, provider_thread_id=thread, provider_turn_id=turn
+        )
+        self.emit("identities", event)
+
+    def assign(
+        self, kind: IdKind, provider_id: str | None, thread: str | None, turn: str | None, content: bytes = b""
+    ) -> str:
+        public_id = self.mint(f"{kind} {thread} {turn} {provider_id} {content.hex()}")
+        self.announce(kind, public_id, provider_id, thread, turn)
+        return public_id
+
+    def thread_id(self, row: ThreadRow) -> str:
+        """A thread's public id, assigned when an event first needs it."""
+        if row.public_id is None:
+            row.public_id = self.assign("thread", row.provider_id, row.provider_id, None)
+            self.changed(row)
+        return row.public_id
+
+    def turn_id(self, row: TurnRow) -> str:
+        if row.public_id is None:
+            row.public_id = self.assign("turn", row.provider_id, self.rows[row.thread].provider_id, row.provider_id)
+            self.changed(row)
+        return row.public_id
+
+    def mark_incomplete(self, timeline: str, reason: IncompleteReason, turn: Turn | None = None) -> None:
+        self.output.counts["incomplete_timelines", reason] += 1
+        turn_id = self.turn_id(self.rows[turn.row]) if turn else None
+        self.emit("items", TimelineIncomplete(timeline=timeline, reason=reason, turn_id=turn_id))

@@ -1,0 +1,78 @@
+"""Items that the harness states itself. Its calls and outputs have the last word over a provider's copies."""
+
+from itemfold.core.classes import TRAJECTORY_TYPES, fold_context, is_known_context, looks_like_context
+from itemfold.core.copies import CALL, OUTPUT, Copy, ids_conflict
+from itemfold.core.held import close_call, oldest_call
+from itemfold.core.items import Arrival, add, is_equal, restate
+from itemfold.core.originals import take_public_call_id
+from itemfold.core.progress import Turn
+from itemfold.core.rows import Entry
+from itemfold.core.timeline import Timeline, by_call_id, by_id
+from itemfold.core.waiting import note_output
+
+
+def fold_stated(at: Arrival, turn: Turn | None, copy: Copy) -> None:
+    timeline = at.timeline
+    named_call = take_public_call_id(timeline, copy)
+    known = timeline.latest(by_id, (copy.type, copy.id)) if copy.id else None
+    if looks_like_context(copy, supplied=True) or is_known_context(at, copy):
+        fold_context(at, copy)
+    elif copy.type in TRAJECTORY_TYPES:
+        add(at, copy, "harness: trajectory", item_class="trajectory")
+    elif known and known.call_id == copy.call_id and not named_call:
+        restate(at, known, copy, "harness: known id")
+    elif copy.kind is OUTPUT:
+        _fold_output(at, turn, copy, named_call)
+    elif copy.kind is CALL and (call := named_call or _call_restated(timeline, copy)):
+        restate(at, call, copy, "harness: restates a call")
+    else:
+        add(at, copy, "harness: new item")
+
+
+def _latest_calls(timeline: Timeline, call_id: str | None) -> list[Entry]:
+    """The last call with this id, and before it any others with the id in the same response."""
+    calls: list[Entry] = []
+    for position in reversed(timeline.positions(by_call_id, call_id) if call_id else ()):
+        call = timeline.entries[position]
+        if calls and (call.response_id is None or call.response_id != calls[-1].response_id):
+            break
+        calls.append(call)
+    return calls[::-1]
+
+
+def _call_restated(timeline: Timeline, copy: Copy) -> Entry | None:
+    calls = [call for call in _latest_calls(timeline, copy.call_id) if call.type == copy.type]
+    calls = [call for call in calls if not ids_conflict(call.provider_id, copy.id)]
+    unstated = [call for call in calls if not call.stated]
+    unanswered = [call for call in calls if not timeline.is_answered(call)]
+    equal = (call for call in unstated + unanswered if is_equal(call, copy))
+    return next(equal, None) or next((call for call in unanswered if not call.stated), None)
+
+
+def _fold_output(at: Arrival, turn: Turn | None, copy: Copy, call: Entry | None) -> None:
+    timeline, session = at.timeline, at.session
+    if call is None:
+        waiting = oldest_call([call for call in turn.calls if call.parked is None], copy.call_id) if turn else None
+        call = session.rows[waiting.entry] if waiting else timeline.oldest_unanswered(copy.call_id)
+    if call is None or timeline.is_answered(call):
+        _fold_output_of_answered(at, copy, [call] if call else _latest_calls(timeline, copy.call_id))
+    else:
+        add(at, copy, "harness: answers its call", answers=call)
+    if turn and call:
+        turn.after_output = True
+        note_output(session, turn, call.public_call_id, "answered_directly")
+        for waiting in [waiting for waiting in turn.calls if waiting.entry == call.row and waiting.parked is None]:
+            close_call(session, turn.calls, waiting)
+
+
+def _fold_output_of_answered(at: Arrival, copy: Copy, calls: list[Entry]) -> None:
+    outputs = [output for call in calls for output in at.timeline.outputs_of(call) if output.type == copy.type]
+    unstated = [output for output in outputs if not output.stated]
+    equal = (output for output in unstated + outputs if is_equal(output, copy))
+    original = next(equal, None) or next(iter(unstated), None)
+    if original is None and outputs and copy.type != "custom_tool_call_output":
+        original = outputs[-1]
+    if original:
+        restate(at, original, copy, "harness: restates an output")
+    else:
+        add(at, copy, "harness: new output", answers=calls[-1] if calls else None)

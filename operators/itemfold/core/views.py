@@ -1,0 +1,76 @@
+"""From a raw item to the way that `item/*` messages showed it, so that both get one public id."""
+
+from zlib import crc32
+
+from itemfold.core.copies import CALL, USER, Copy, text_of
+from itemfold.core.progress import Turn, push
+from itemfold.core.rows import Entry, Link
+from itemfold.core.session import Session
+
+MESSAGE_VIEWS = frozenset({"userMessage", "agentMessage", "reasoning"})
+TOOL_VIEWS = frozenset(
+    {"commandExecution", "fileChange", "mcpToolCall", "dynamicToolCall", "collabAgentToolCall", "imageView", "sleep"}
+)
+HOSTED_TOOL_VIEWS = frozenset({"webSearch", "imageGeneration"})
+VIEWS_OF_RAW_ITEMS = MESSAGE_VIEWS | TOOL_VIEWS | HOSTED_TOOL_VIEWS
+
+_VIEW_OF_TYPE = {"reasoning": "reasoning", "web_search_call": "webSearch", "image_generation_call": "imageGeneration"}
+
+
+def take_view(session: Session, turn: Turn, copy: Copy) -> str | None:
+    """The public id under which the turn has just shown this item or call, if it has."""
+    if not turn.shown:
+        return None
+    shown: list[Link] = [session.rows[row] for row in turn.shown]
+    link = _view_of_call(shown, copy) if copy.kind is CALL else _view_of_item(shown, copy)
+    if link is None:
+        return None
+    turn.shown.remove(link.row)
+    # The view's mapping is out already, and would be wrong for a raw item that has another id.
+    return link.public_id if copy.kind is CALL or not copy.id or copy.id == link.provider_id else None
+
+
+def _view_of_call(shown: list[Link], copy: Copy) -> Link | None:
+    running = (link for link in shown if link.type in TOOL_VIEWS and link.stage != "completed")
+    return next((link for link in running if link.provider_id == copy.call_id), None)
+
+
+def _view_of_item(shown: list[Link], copy: Copy) -> Link | None:
+    view_type = _view_type(copy)
+    candidates = [link for link in shown if link.type == view_type]
+    if copy.id:
+        for link in reversed(candidates):
+            if link.provider_id == copy.id:
+                return link
+    # By order. A view that never completed was cut off, and has no raw item coming.
+    completed = [link for link in candidates if link.stage == "completed"]
+    if copy.id and copy.kind is not USER:
+        return None
+    return completed[0] if completed else (candidates[-1] if candidates else None)
+
+
+def _view_type(copy: Copy) -> str | None:
+    if copy.type != "message":
+        return _VIEW_OF_TYPE.get(copy.type)
+    return "userMessage" if copy.kind is USER else "agentMessage" if copy.is_from_model() else None
+
+
+def text_checksum(parts: object) -> int:
+    return crc32(text_of(parts).encode())
+
+
+def await_view(turn: Turn, entry: Entry, copy: Copy) -> None:
+    """A user message comes raw first, and is then shown under an unrelated id."""
+    push(turn.prompts, (entry.row, text_checksum(copy.item.get("content"))))
+
+
+def lacks_raw_items(session: Session, turn: Turn) -> bool:
+    """Whether the turn showed a finished item that never came raw.
+
+    A tool counts only in a turn with no raw items at all, as code mode shows commands that have none.
+    """
+    for row in turn.shown:
+        link = session.rows[row]
+        if link.stage == "completed" and (link.type not in TOOL_VIEWS or not turn.has_raw_items):
+            return True
+    return False

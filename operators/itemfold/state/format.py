@@ -1,0 +1,163 @@
+"""The stored form of a session: the keys and values of the state topic, which the local store copies.
+
+key    "s", the session id's length (2 bytes) and UTF-8, table (1 byte), owner (4 bytes), page (4 bytes)
+value  format (1 byte), CRC-32 of the key and the rest (4 bytes), MessagePack
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import Any
+from zlib import crc32
+
+import msgspec
+
+from itemfold.core.output import Gauges, Output
+from itemfold.core.pages import PAGE_SIZE, Pages, Table
+from itemfold.core.progress import Expected, Head
+from itemfold.core.rows import AnyRow
+from itemfold.core.session import Session, TableKey
+from itemfold.core.stream_time import StreamTime
+from itemfold.errors import ItemfoldError
+
+FORMAT = 1
+CHECKPOINT_KEY = b"checkpoint"
+
+Changes = dict[bytes, bytes | None]
+"""New values by key. None deletes."""
+
+_ADDRESS = struct.Struct(">BII")
+_FRAME = struct.Struct(">BI")
+_HEAD_ADDRESS = _ADDRESS.pack(Table.HEAD, 0, 0)
+
+
+class CorruptState(Exception):
+    """What was read is not what was written."""
+
+
+class NewerFormat(ItemfoldError):
+    def __init__(self, found: int) -> None:
+        super().__init__(
+            f"the state has format {found}, and this itemfold reads up to {FORMAT}. Run the release that wrote it"
+        )
+
+
+class Checkpoint(msgspec.Struct, kw_only=True):
+    """What belongs to a partition rather than to a session. It is written with every set of changes."""
+
+    namespace: str
+    partitions: int | None = None
+    input_topic_id: str | None = None
+    next_offset: int | None = None
+    time: StreamTime = msgspec.field(default_factory=StreamTime)
+    gauges: Gauges = msgspec.field(default_factory=Gauges)
+
+
+class _HeadRecord(msgspec.Struct, array_like=True, gc=False):
+    seen_ms: int
+    pages: int
+    """How many other records the session has, so that a lost one is noticed."""
+    head: Head
+
+
+class _Seen(msgspec.Struct, array_like=True, gc=False):
+    seen_ms: int
+
+
+_pack = msgspec.msgpack.Encoder().encode
+_decode_head = msgspec.msgpack.Decoder(_HeadRecord).decode
+_decode_seen = msgspec.msgpack.Decoder(_Seen).decode
+_PAGE_DECODERS: dict[int, msgspec.msgpack.Decoder[Any]] = {
+    Table.INDEX: msgspec.msgpack.Decoder(list[AnyRow]),
+    Table.HOLDS: msgspec.msgpack.Decoder(list[int]),
+    Table.EXPECTED: msgspec.msgpack.Decoder(list[Expected]),
+    Table.PARKED: msgspec.msgpack.Decoder(list[bytes]),
+}
+
+
+def session_prefix(session_id: str) -> bytes:
+    name = session_id.encode()
+    return b"s" + len(name).to_bytes(2) + name
+
+
+def prefix_of(key: bytes) -> bytes:
+    return key[: -_ADDRESS.size]
+
+
+def session_of(key: bytes) -> str:
+    return prefix_of(key)[3:].decode()
+
+
+def _frame(key: bytes, content: Any) -> bytes:
+    packed = _pack(content)
+    return _FRAME.pack(FORMAT, crc32(packed, crc32(key))) + packed
+
+
+def unframe(key: bytes, value: bytes) -> memoryview:
+    content = memoryview(value)[_FRAME.size :]
+    if len(value) < _FRAME.size or _FRAME.unpack_from(value) != (FORMAT, crc32(content, crc32(key))):
+        raise CorruptState("a stored value fails its checksum")
+    return content
+
+
+def check_format(value: bytes) -> None:
+    if value and value[0] > FORMAT:
+        raise NewerFormat(value[0])
+
+
+def last_seen(key: bytes, value: bytes) -> int | None:
+    """When the session was last seen, if this is a session's head."""
+    return _decode_seen(value[_FRAME.size :]).seen_ms if key.endswith(_HEAD_ADDRESS) else None
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
+    return _frame(CHECKPOINT_KEY, checkpoint)
+
+
+def decode_checkpoint(value: bytes) -> Checkpoint:
+    return msgspec.msgpack.decode(unframe(CHECKPOINT_KEY, value), type=Checkpoint)
+
+
+def save_session(session: Session) -> Changes:
+    """The session's head, and the pages that have changed since it was last saved."""
+    prefix = session_prefix(session.id)
+    changes = _deletions(prefix, session.dropped_tables) if session.dropped_tables else {}
+    session.dropped_tables.clear()
+    page_count = 0
+    for (table, owner), pages in session.tables.items():
+        if pages.changed:
+            for number in sorted(pages.changed):
+                key = prefix + _ADDRESS.pack(table, owner, number)
+                changes[key] = _frame(key, pages.page(number))
+            pages.changed.clear()
+            pages.saved_pages = -(-len(pages.values) // PAGE_SIZE)
+        page_count += pages.saved_pages
+    key = prefix + _HEAD_ADDRESS
+    changes[key] = _frame(key, _HeadRecord(session.head.seen_ms, page_count, session.head))
+    return changes
+
+
+def delete_session(session: Session) -> Changes:
+    tables = [(key, pages.saved_pages) for key, pages in session.tables.items()]
+    return _deletions(session_prefix(session.id), [*session.dropped_tables, *tables, ((Table.HEAD, 0), 1)])
+
+
+def _deletions(prefix: bytes, tables: list[tuple[TableKey, int]]) -> Changes:
+    return {prefix + _ADDRESS.pack(*table, number): None for table, count in tables for number in range(count)}
+
+
+def load_session(session_id: str, records: Iterable[tuple[bytes, bytes]], output: Output) -> Session | None:
+    """Rebuild a session from its records, given in key order."""
+    head, tables, page_count = None, dict[TableKey, Pages[Any]](), 0
+    for key, value in records:
+        content = unframe(key, value)
+        table, owner, _ = _ADDRESS.unpack(key[-_ADDRESS.size :])
+        if table == Table.HEAD:
+            head = _decode_head(content)
+            continue
+        pages = tables.get((table, owner)) or tables.setdefault((Table(table), owner), Pages())
+        pages.values += _PAGE_DECODERS[table].decode(content)
+        pages.saved_pages += 1
+        page_count += 1
+    if page_count != (head.pages if head else 0):
+        raise CorruptState("a session is missing some of its records")
+    return Session(session_id, head.head, tables, output) if head else None

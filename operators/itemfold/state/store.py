@@ -1,0 +1,141 @@
+"""A copy of one partition of the state topic, in SQLite.
+
+Writes join an open transaction, so they can be read back at once, and last only after `commit`. The operator
+commits here only what Kafka has committed.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from itemfold.errors import ItemfoldError
+from itemfold.state.format import Changes, CorruptState, last_seen, prefix_of, session_of, unframe
+
+_BUFFERED_KEYS = 2000
+_AFTER_ANY_ADDRESS = b"\xff"
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+_SCHEMA = """
+PRAGMA page_size = 8192;
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA secure_delete = FAST;
+PRAGMA journal_size_limit = 16777216;
+CREATE TABLE IF NOT EXISTS records (key BLOB NOT NULL UNIQUE, seen_ms INTEGER, value BLOB NOT NULL);
+CREATE INDEX IF NOT EXISTS idle ON records (seen_ms, key) WHERE seen_ms IS NOT NULL;
+CREATE TABLE IF NOT EXISTS provenance (only INTEGER PRIMARY KEY, json BLOB NOT NULL);
+"""
+_UPSERT = """
+INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE SET seen_ms = excluded.seen_ms, value = excluded.value
+"""
+
+
+class Provenance(msgspec.Struct, frozen=True):
+    """Which log the store copies, and how far."""
+
+    cluster_id: str
+    topic_id: str
+    partition: int
+    next_offset: int
+    current_at_ms: int
+    """A wall-clock time at which the store had every deletion that concerns it."""
+
+
+class LocalStore:
+    """With no path, the store is a temporary file that goes when it is closed."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._buffer: Changes = {}
+        self._buffered_sessions: set[bytes] = set()
+        with self._reporting_damage():
+            self._db = sqlite3.connect(path or "")
+            try:
+                self._db.executescript(_SCHEMA)
+            except BaseException:
+                self._db.close()
+                raise
+
+    @staticmethod
+    def delete(path: Path) -> None:
+        for suffix in ("", "-wal", "-shm"):
+            path.with_name(path.name + suffix).unlink(missing_ok=True)
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
+            if code & 0xFF in _DAMAGE:
+                raise CorruptState(getattr(error, "sqlite_errorname", "unreadable")) from None
+            raise ItemfoldError(f"cannot use the local store {self._path or ''}: {error}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError, TypeError):
+            raise CorruptState("a stored value has the wrong shape") from None
+
+    def write(self, changes: Changes) -> None:
+        self._buffer |= changes
+        self._buffered_sessions.update(map(prefix_of, changes))
+        if len(self._buffer) > _BUFFERED_KEYS:
+            self._flush()
+
+    def _flush(self) -> None:
+        changes = self._buffer.items()
+        with self._reporting_damage():
+            self._db.executemany(_UPSERT, [(k, last_seen(k, v), v) for k, v in changes if v is not None])
+            self._db.executemany("DELETE FROM records WHERE key = ?", [(k,) for k, v in changes if v is None])
+        self._buffer.clear()
+        self._buffered_sessions.clear()
+
+    def records(self, prefix: bytes) -> list[tuple[bytes, bytes]]:
+        """The records of the session with this key prefix, in key order."""
+        if prefix in self._buffered_sessions:
+            self._flush()
+        query = "SELECT key, CAST(value AS BLOB) FROM records WHERE key >= ? AND key < ? ORDER BY key"
+        with self._reporting_damage():
+            return self._db.execute(query, (prefix, prefix + _AFTER_ANY_ADDRESS)).fetchall()
+
+    def get(self, key: bytes) -> bytes | None:
+        self._flush()
+        found = self.records(key)
+        return found[0][1] if found else None
+
+    def least_recently_seen(self, count: int) -> list[tuple[int, str]]:
+        """When each was last seen, and its id."""
+        self._flush()
+        query = "SELECT key, value FROM records WHERE seen_ms IS NOT NULL ORDER BY seen_ms, key LIMIT ?"
+        with self._reporting_damage():
+            heads = self._db.execute(query, (count,)).fetchall()
+            # From the checked value, not the index: damage must never expire a session.
+            return [(last_seen(key, value) or 0, session_of(key)) for key, value in heads if unframe(key, value)]
+
+    def session_ids(self, after: bytes, count: int) -> list[tuple[bytes, str]]:
+        """A page of sessions, each with the key to pass as `after` for the next."""
+        self._flush()
+        query = "SELECT key FROM records WHERE key > ? AND seen_ms IS NOT NULL ORDER BY key LIMIT ?"
+        with self._reporting_damage():
+            return [(key, session_of(key)) for (key,) in self._db.execute(query, (after, count))]
+
+    def provenance(self) -> Provenance | None:
+        with self._reporting_damage():
+            found = self._db.execute("SELECT json FROM provenance").fetchone()
+            return msgspec.json.decode(found[0], type=Provenance) if found else None
+
+    def commit(self, provenance: Provenance) -> None:
+        self._flush()
+        with self._reporting_damage():
+            self._db.execute("INSERT OR REPLACE INTO provenance VALUES (0, ?)", (msgspec.json.encode(provenance),))
+            self._db.commit()
+
+    def size_bytes(self) -> int:
+        with self._reporting_damage():
+            query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            return int(self._db.execute(query).fetchone()[0])
+
+    def close(self) -> None:
+        """What was written since the last commit is lost."""
+        self._db.close()

@@ -1,0 +1,111 @@
+"""A folder whose state can be larger than memory, can be saved, and expires."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Self
+
+from itemfold.core.folder import Folder
+from itemfold.core.session import Session
+from itemfold.core.settings import Settings
+from itemfold.errors import ItemfoldError
+from itemfold.state.cache import SessionCache
+from itemfold.state.format import (
+    CHECKPOINT_KEY,
+    Changes,
+    Checkpoint,
+    check_format,
+    decode_checkpoint,
+    encode_checkpoint,
+)
+from itemfold.state.store import LocalStore
+from itemfold.wire.events import Event, Topic
+
+CACHE_ROWS = 250_000
+IDLE_RETENTION_MS = 30 * 24 * 3_600_000
+SESSIONS_AT_ONCE = 100
+"""How many sessions one record can expire, which bounds a transaction when many fall idle together."""
+
+Events = list[tuple[Topic, Event]]
+
+
+class StoredFolder(Folder):
+    """Keeps the sessions in use in memory, and the rest in a store: by default a temporary file."""
+
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        store: LocalStore | None = None,
+        cache_rows: int = CACHE_ROWS,
+        idle_retention_ms: int = IDLE_RETENTION_MS,
+        log_changes: bool = True,
+        is_misplaced: Callable[[str], bool] | None = None,
+    ) -> None:
+        super().__init__(settings)
+        self._store = store or LocalStore()
+        self._sessions = self.cache = SessionCache(self._store, self._output, cache_rows, log_changes=log_changes)
+        self._idle_retention_ms = idle_retention_ms
+        self._is_misplaced = is_misplaced
+        self._none_seen_before_ms = 0
+        stored = self._store.get(CHECKPOINT_KEY)
+        self.checkpoint = decode_checkpoint(stored) if stored else Checkpoint(namespace=self.settings.namespace)
+        if self.checkpoint.namespace != self.settings.namespace:
+            raise ItemfoldError(
+                f"the state was made under the namespace {self.checkpoint.namespace!r}, not "
+                f"{self.settings.namespace!r}. Keep that namespace, or start afresh under a new --prefix"
+            )
+        self._time, self._output.gauges = self.checkpoint.time, self.checkpoint.gauges
+
+    @classmethod
+    def restored(cls, saved: Mapping[bytes, bytes | None], settings: Settings | None = None) -> Self:
+        """A folder that carries on from the latest value of every key that `take_changes` has returned."""
+        for value in filter(None, saved.values()):
+            check_format(value)
+        store = LocalStore()
+        store.write(dict(saved))
+        return cls(settings, store=store)
+
+    def take_changes(self) -> Changes:
+        """The keys that have changed since the last call, with their values. None means that a key is gone."""
+        checkpoint: Changes = {CHECKPOINT_KEY: encode_checkpoint(self.checkpoint)}
+        self._store.write(checkpoint)
+        return self.cache.take_changes() | checkpoint
+
+    def advance_time(self, timestamp_ms: int) -> Events:
+        """Call this after each record, with its timestamp. It returns the events of the sessions that expire."""
+        self._time.advance(timestamp_ms)
+        cutoff_ms = self._time.now_ms - self._idle_retention_ms
+        if cutoff_ms <= self._none_seen_before_ms:
+            return []
+        self.cache.save()
+        self._output.begin(self._time.now_ms)
+        self._none_seen_before_ms = self._time.now_ms
+        for index, (seen_ms, session_id) in enumerate(self._store.least_recently_seen(SESSIONS_AT_ONCE + 1)):
+            if seen_ms >= cutoff_ms or index == SESSIONS_AT_ONCE:
+                self._none_seen_before_ms = min(seen_ms, self._time.now_ms)
+                break
+            self._close(self._stored_session(session_id), "expired")
+        return self._output.events
+
+    def mark_input_gap(self) -> Iterator[Events]:
+        """Mark every open session incomplete, a few at a time."""
+        self.cache.save()
+        after = b""
+        while page := self._store.session_ids(after, SESSIONS_AT_ONCE):
+            self._output.begin(None)
+            for _, session_id in page:
+                self._mark_all_incomplete(self._stored_session(session_id), "input_gap")
+            yield self._output.events
+            after = page[-1][0]
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _stored_session(self, session_id: str) -> Session:
+        session = self.cache.get(session_id)
+        assert session is not None
+        return session
+
+    def _opened(self, session: Session) -> None:
+        super()._opened(session)
+        if self._is_misplaced and self._is_misplaced(session.id):
+            self._output.counts["misplaced_sessions",] += 1

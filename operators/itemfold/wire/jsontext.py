@@ -1,0 +1,75 @@
+"""JSON in and out, with numbers kept as they were spelled and every refusal given a cause."""
+
+import gc
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from itemfold.wire.records import DeadLetterReason, Defect
+
+MAX_DEPTH = 200
+
+Decoded = TypeVar("Decoded")
+
+encode = msgspec.json.Encoder().encode
+
+_SURROGATE_PAIR_OR_ESCAPE = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)|\\.")
+
+
+class BadRecord(Exception):
+    def __init__(self, reason: DeadLetterReason, detail: str) -> None:
+        super().__init__(detail)
+        self.defect = Defect(reason, detail)
+
+
+def decoder(shape: type[Decoded]) -> Callable[[bytes], Decoded]:
+    # A float would lose digits, or overflow. As Raw it is written out exactly as it came.
+    return msgspec.json.Decoder(shape, float_hook=msgspec.Raw).decode
+
+
+decode_object = decoder(dict[str, Any])
+
+
+def parse(data: bytes) -> dict[str, Any]:
+    """Decode a JSON object, or raise BadRecord."""
+    try:
+        value = decode_object(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _diagnose(data, error) from None
+    except RecursionError:
+        raise _too_deep() from None
+    if len(data) > 2 * MAX_DEPTH and is_too_deep(value):
+        raise _too_deep()
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        # The values inside a whole level of lists and dicts, gathered in C.
+        level = gc.get_referents(*level)
+        if not level:
+            return False
+    return any(type(inner) in (dict, list) for inner in level)
+
+
+def _too_deep() -> BadRecord:
+    return BadRecord("too_deep", f"nested more than {MAX_DEPTH} levels deep")
+
+
+def _diagnose(data: bytes, error: Exception) -> BadRecord:
+    try:
+        data.decode()
+    except UnicodeDecodeError as invalid:
+        return BadRecord("invalid_utf8", f"not UTF-8 at byte {invalid.start}")
+    if data.strip() == b"null":
+        return BadRecord("null_value", "the message is null")
+    if isinstance(error, msgspec.ValidationError):
+        return BadRecord("wrong_shape", str(error))
+    # msgspec reports some lone surrogates as truncated input.
+    for escape in _SURROGATE_PAIR_OR_ESCAPE.finditer(data):
+        if escape[1]:
+            return BadRecord("lone_surrogate", f"half a surrogate pair at byte {escape.start()}")
+    return BadRecord("invalid_json", str(error))
