@@ -15,6 +15,7 @@ from itemfold.replay.database import open_database
 from itemfold.replay.history import Reader
 from itemfold.replay.progress import Progress
 from itemfold.replay.store import Store
+from itemfold.wire.messages import MAX_ID_LENGTH
 from tests.replay.service import history_path
 from tests.replay.stories import Story, apply, assistant, judgement, texts
 
@@ -62,6 +63,7 @@ def story():
 
 async def test_session_ids_stay_data(cache):
     sessions = ["a/b", "a%2Fb", "/history", "'; DROP TABLE items; --", '"{x}"', "会話 🎉", "a\nb", "a\0b", "?#+ "]
+    sessions.append("🎉" * MAX_ID_LENGTH)
     for number, session in enumerate(sessions):
         story = Story(session, epoch=str(number))
         story.says(session)

@@ -44,6 +44,13 @@ def test_committed_events_are_served_and_a_killed_cache_goes_on_where_it_was(dep
     assert cache.stop() == 0
 
 
+def test_an_item_as_large_as_an_image_is_served_whole(deployment):
+    image = "x" * 30_000_000
+    Publisher(deployment.create_topics()).send(said("chat", image, "after").records())
+
+    assert texts(eventually(start_cache(deployment), "chat", verdict="complete")) == [image, "after"]
+
+
 def test_a_closed_session_leaves_no_text_on_disk_or_in_the_log(deployment):
     publisher = Publisher(deployment.create_topics())
     story = said("chat", "my secret recipe")
@@ -185,6 +192,7 @@ def test_the_token_comes_from_a_file_as_an_editor_saves_it(deployment, tmp_path)
     assert cache.get("/openapi.json")[0] == 401
     status, body, _ = cache.get("/openapi.json", {"Authorization": "Bearer open-sesame"})
     assert (status, json.loads(body)["info"]["title"]) == (200, "itemfold cache")
+    assert cache.get("/openapi.json", {"Authorization": "Bearer open-sesame\x01"})[0] == 400
     assert "open-sesame" not in cache.output()
 
     second = deployment.itemfold("cache", "--state-dir", deployment.state_dir("cache"), "--http-port", 0)

@@ -47,7 +47,7 @@ def test_history_says_what_it_cannot_find_or_read(tmp_path):
     assert "no timeline 'fork' in session 'chat'" in complaint("--session", "chat", "--timeline", "fork")
     with (tmp_path / "items.jsonl").open("a") as file:
         file.write('{"type":"item.added","v":1,"sess')
-    assert "items.jsonl:2 is not an event" in complaint("--session", "chat")
+    assert "items.jsonl:2 is not an event of `items`: Input data was truncated" in complaint("--session", "chat")
 
 
 @pytest.mark.parametrize(

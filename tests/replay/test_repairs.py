@@ -124,6 +124,15 @@ def test_a_call_answered_after_a_later_one_with_its_id_gets_its_public_id(story)
     assert judgement(story.history()) == ("repaired", "ambiguous_call_id")
 
 
+def test_of_two_calls_with_one_id_that_are_answered_a_turn_late_the_earlier_gets_its_public_id(story):
+    first, second = story.add(call("", "1")), story.add(call("", "2"))
+    story.says("anyone?")
+    story.add(output("", "1"), answers=first)
+    story.add(output("", "2"), answers=second)
+
+    assert [item.get("call_id") for item in story.history()["items"]] == [first.call_id, "", None, first.call_id, ""]
+
+
 def test_an_incomplete_history_is_still_repaired(story):
     story.add(call("call_0"))
     story.incomplete()

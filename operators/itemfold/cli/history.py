@@ -39,9 +39,7 @@ def _load(store: Store, topic: CachedTopic, path: Path, session: str) -> None:
         for number, line, _ in read_lines(file, MAX_EVENT_BYTES):
             try:
                 event = decode_event(topic, line)
-            except Unreadable:
-                raise ItemfoldError(
-                    printable(f"{path}:{number} is not an event of `{topic}`: it is damaged, or from a newer itemfold")
-                ) from None
+            except Unreadable as error:
+                raise ItemfoldError(printable(f"{path}:{number} is not an event of `{topic}`: {error}")) from None
             if event.session == session:
                 store.apply(topic, event)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import ipaddress
+import logging
 import re
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from itemfold.observe.http import add_service_routes
+from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.replay.history import CacheReason, History, Reader, Unknown
 from itemfold.replay.openapi import DEFAULT_WAIT_MS, MAX_WAIT_MS, Problem, description
@@ -20,6 +22,8 @@ from itemfold.wire.events import MAIN
 
 OPEN_PATHS = frozenset({"/metrics", "/healthz", "/readyz"})
 HISTORY_PARAMETERS = ("timeline", "after_turn", "wait_ms")
+MAX_URL_BYTES = 32 * 1024
+"""Room for the longest session id and turn id, percent-encoded."""
 
 
 def is_loopback(host: str) -> bool:
@@ -37,7 +41,11 @@ class Api:
         self._token = token
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard])
+        # aiohttp logs the line at fault in a malformed request, which may be the token's.
+        unheard = logging.Logger("aiohttp.server", logging.CRITICAL)
+        app = web.Application(
+            middlewares=[self._guard], handler_args={"logger": unheard, "max_line_size": MAX_URL_BYTES}
+        )
         # The default pattern refuses braces, and a proxy may have decoded the slashes.
         app.router.add_get(r"/v1/sessions/{id:[\s\S]+}/history", self._history)
         app.router.add_get("/v1/identities/{public_id}", self._identity)
@@ -55,8 +63,8 @@ class Api:
         except web.HTTPClientError as error:
             response = _problem(error.status, "no_such_route", "see /openapi.json for the routes")
         except Exception:
-            self._metrics.requests.labels("5xx").inc()
-            raise
+            log.exception("a request failed")
+            response = _problem(500, "internal_error", "see the cache's log")
         self._metrics.requests.labels(f"{response.status // 100}xx").inc()
         return response
 

@@ -11,15 +11,15 @@ from aiokafka.admin import AIOKafkaAdminClient
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection, connected
+from itemfold.kafka.topic_ids import TopicShape, topic_shapes
 from itemfold.kafka.topics import admin_client, require_topics
-from itemfold.kafka.workarounds import tolerate_empty_control_batches
+from itemfold.kafka.workarounds import apply_workarounds
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.replay.database import size_bytes
 from itemfold.replay.history import Reader
 from itemfold.replay.progress import Progress
 from itemfold.replay.store import CACHED_TOPICS, Store, Unreadable, decode_event
-from itemfold.replay.topic_ids import TopicShape, topic_shapes
 from itemfold.wire.events import ItemsRetracted
 
 BATCH_RECORDS = 250
@@ -47,8 +47,8 @@ class Follower:
         metrics.size_bytes.set_function(lambda: size_bytes(database))
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Follow until stopped. Kafka's faults end it only if this database has never reached Kafka."""
-        tolerate_empty_control_batches()
+        """Follow until stopped. Raises only if Kafka forbids reading, or this database has never reached it."""
+        apply_workarounds()
         await _first_to_end(self._keep_following(), self._keep_erasing(), stop.wait())
 
     async def _keep_erasing(self) -> None:
@@ -60,14 +60,13 @@ class Follower:
         while True:
             try:
                 await self._connect_and_follow()
-            except (ItemfoldError, errors.KafkaError, OSError, asyncio.CancelledError) as error:
-                # A consumer that is stopped while its broker is down raises CancelledError of its own.
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-                if not self._database.execute("SELECT 1 FROM offsets").fetchone():
-                    raise
+            except (ItemfoldError, errors.KafkaError, OSError) as error:
+                cause = str(error) if isinstance(error, ItemfoldError) else f"Kafka: {error!r}"
+                is_new = not self._database.execute("SELECT 1 FROM offsets").fetchone()
+                if is_new or isinstance(error, errors.TopicAuthorizationFailedError):
+                    raise ItemfoldError(cause) from None
                 self._progress.problem = "cut off from Kafka"
-                log.warning("cut off from Kafka", cause=str(error) or type(error).__name__)
+                log.warning("cut off from Kafka", cause=cause)
                 await asyncio.sleep(CHECK_SECONDS)
 
     async def _connect_and_follow(self) -> None:

@@ -3,7 +3,7 @@
 Each rule changes only the items at fault, so the rest of a growing history keeps its bytes.
 """
 
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -127,23 +127,24 @@ def _shorten_call_ids(entries: list[Entry]) -> bool:
 
 
 def _separate_ambiguous_calls(entries: list[Entry]) -> bool:
-    """A reader gives an output to the oldest unanswered call with its id, or else to the latest. Make that true."""
-    unanswered: dict[str, deque[str]] = defaultdict(deque)
+    """Make it true that an output answers the turn's oldest unanswered call with its id, or else the latest call."""
+    unanswered: dict[str, OrderedDict[str, None]] = defaultdict(OrderedDict)
     latest: dict[str, str] = {}
-    answered, ambiguous = set(), set()
+    ambiguous: set[str] = set()
     for entry in entries:
+        if entry.item.get("role") == "user":
+            unanswered.clear()
         if not entry.call or entry.call in ambiguous:
             continue
         call_id = entry.item["call_id"]
         waiting = unanswered[call_id]
         if not entry.is_output:
-            waiting.append(entry.call)
+            waiting[entry.call] = None
             latest[call_id] = entry.call
-        elif entry.call not in answered:
-            answered.add(entry.call)
-            while (overtaken := waiting.popleft()) != entry.call:
+        elif entry.call in waiting:
+            while (overtaken := waiting.popitem(last=False)[0]) != entry.call:
                 ambiguous.add(overtaken)
-        elif waiting or latest[call_id] != entry.call:
+        elif waiting or latest.get(call_id) != entry.call:
             ambiguous.add(entry.call)
     return _use_public_ids(entries, ambiguous)
 

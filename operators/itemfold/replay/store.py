@@ -32,17 +32,17 @@ _DECODERS: dict[str, msgspec.json.Decoder[SessionEvent]] = {
 
 
 class Unreadable(Exception):
-    """These bytes are not an event that this version knows."""
+    """These bytes are not an event that this version knows. The message may quote them, so it is not for logs."""
 
 
 def decode_event(topic: CachedTopic, value: bytes) -> SessionEvent:
     try:
         event: SessionEvent = _DECODERS[topic].decode(value)
-    except (ValueError, RecursionError):
-        raise Unreadable from None
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(str(error)) from None
     numbers = (event.seq, getattr(event, "position", None), getattr(event, "parent_position", None))
     if not event.epoch or not all(0 <= number < 2**62 for number in numbers if number):
-        raise Unreadable
+        raise Unreadable("it has no epoch, or a seq or position out of range")
     return event
 
 
