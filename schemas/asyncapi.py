@@ -3,6 +3,7 @@
 from typing import get_args
 
 from itemfold.kafka.connection import Connection
+from itemfold.kafka.headers import MAX_TRACE_HEADER_BYTES
 from itemfold.kafka.topics import RAW, topic_settings
 from itemfold.wire.records import Direction
 from schemas.json_schema import EVENTS
@@ -23,10 +24,10 @@ def _text(meaning, **rules):
     return {"type": "string", "description": meaning, **rules}
 
 
-TRACE_HEADERS = {
-    "traceparent": _text("W3C Trace Context. Copied from each input record to its outputs."),
-    "tracestate": _text("W3C Trace Context. Copied from each input record to its outputs."),
-}
+TRACE_HEADERS = dict.fromkeys(
+    ("traceparent", "tracestate"),
+    _text(f"W3C Trace Context. Copied from an input record to its outputs, up to {MAX_TRACE_HEADER_BYTES} bytes."),
+)
 INPUT_HEADERS = {
     "direction": _text("Who sent the message.", enum=list(get_args(Direction))),
     "connection": _text("One server process."),
@@ -36,8 +37,8 @@ CLOUDEVENTS_HEADERS = {
     "ce_specversion": _text("With --cloudevents.", const="1.0"),
     "ce_id": _text("With --cloudevents. Unique within its source."),
     "ce_source": _text("With --cloudevents."),
-    "ce_type": _text("With --cloudevents. Names the event's type."),
-    "ce_subject": _text("With --cloudevents. The session, where there is one."),
+    "ce_type": _text("With --cloudevents. `itemfold.`, then the event's type."),
+    "ce_subject": _text("With --cloudevents. The session, percent-encoded if it is not printable."),
     "ce_time": _text("With --cloudevents. The event's time, where it has one.", format="date-time"),
     "content-type": _text("With --cloudevents.", const="application/json"),
 }
