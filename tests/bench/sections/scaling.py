@@ -1,5 +1,7 @@
 """What an event costs as sessions get longer, as there are more of them, and on more partitions."""
 
+import time
+from itertools import product
 from statistics import median
 
 import psutil
@@ -9,11 +11,10 @@ from tests.bench.folding import cost_of_fold
 from tests.bench.meter import Cost
 from tests.bench.report import at_least, at_most, ratio
 from tests.bench.stage import Stage
-from tests.bench.throughput import Backlog
 from tests.bench.workload import Counts, Shape, Workload
 
 THREADS = 3
-PARTITIONS_WINDOW = {"deltas": 100_000, "raw": 40_000}
+PARTITIONS_BACKLOG = {"deltas": 150_000, "raw": 60_000}
 
 
 def run(bench):
@@ -43,74 +44,91 @@ def pairs(bench, mix):
 
 
 def compare_sizes(bench, mix):
-    rows, targets = [], []
+    rows, targets, empty = [], [], bench.directory / "empty.jsonl"
+    empty.touch()
+    start_up = median(cost_of_fold(empty, Counts()).cpu_seconds for _ in range(bench.repeats))
     for change, shapes in pairs(bench, mix).items():
-        for command, costs_of in (("fold", fold_costs), ("run", run_costs)):
-            bench.say(f"{command}, {change}")
-            small, large = (row(command, shape, *costs_of(bench, shape)) for shape in shapes)
-            rows += [small, large]
-            growth = ratio(large["CPU µs an event"], small["CPU µs an event"])
+        bench.say(change)
+        small, large = (Case(bench, shape, name) for shape, name in zip(shapes, ("small", "large"), strict=True))
+        # They take turns, so that a slow spell on the machine falls on both.
+        for _, case in product(range(bench.repeats), (small, large)):
+            case.fold(start_up)
+            case.run()
+        for command in ("fold", "run"):
+            rows += [small.row(command), large.row(command)]
+            growth = ratio(large.microseconds(command), small.microseconds(command))
             targets.append(at_most(f"{command}: cost per event at {change}", growth, 1.3))
     bench.report.table(f"Scaling, {mix} mix, without start-up", rows)
     bench.report.targets(f"scaling, {mix} mix", targets)
 
 
-def row(command, shape, counts, costs):
-    return {
-        "Command": command,
-        "Ids": "call_0, none on items" if shape.repetitive else "distinct",
-        "Sessions": shape.sessions,
-        "Items each": counts.items // shape.sessions,
-        "Events": counts.records,
-        "CPU µs an event": [cost.cpu_seconds * 1e6 / counts.records for cost in costs],
-        "Peak RSS, MiB": [cost.peak_mib for cost in costs],
-    }
+class Case:
+    """One workload, and what each command has cost on it."""
+
+    def __init__(self, bench, shape, name):
+        self.bench, self.shape, self.path = bench, shape, bench.directory / f"{name}.jsonl"
+        self.counts = Workload(shape).write(self.path)
+        self.lines = list(Workload(shape))
+        self.costs = {"fold": [], "run": []}
+
+    def fold(self, start_up):
+        cost = cost_of_fold(self.path, self.counts)
+        self.costs["fold"].append(Cost(cost.cpu_seconds - start_up, cost.peak_mib))
+
+    def run(self):
+        # One partition, so that 2 sessions and 20 are spread alike.
+        with Stage(self.bench.broker, partitions=1) as stage, Itemfold(stage).running() as operator:
+            _, cpu_seconds = work_off(operator, self.lines)
+            self.costs["run"].append(Cost(cpu_seconds, operator.peak_mib()))
+            operator.verify(self.counts)
+
+    def microseconds(self, command):
+        return [cost.cpu_seconds * 1e6 / self.counts.records for cost in self.costs[command]]
+
+    def row(self, command):
+        return {
+            "Command": command,
+            "Ids": "call_0, none on items" if self.shape.repetitive else "distinct",
+            "Sessions": self.shape.sessions,
+            "Items each": self.counts.items // self.shape.sessions,
+            "Events": self.counts.records,
+            "CPU µs an event": self.microseconds(command),
+            "Peak RSS, MiB": [cost.peak_mib for cost in self.costs[command]],
+        }
 
 
-def fold_costs(bench, shape):
-    path = bench.directory / "scaling.jsonl"
-    path.write_bytes(b"")
-    start_up = median(cost_of_fold(path, Counts()).cpu_seconds for _ in range(bench.repeats))
-    counts = Workload(shape).write(path)
-    costs = (cost_of_fold(path, counts) for _ in range(bench.repeats))
-    return counts, [Cost(cost.cpu_seconds - start_up, cost.peak_mib) for cost in costs]
+def work_off(operator, lines):
+    """The seconds and CPU-seconds from an idle operator meeting these lines as a backlog to its last commit.
 
-
-def run_costs(bench, shape):
-    workload = Workload(shape)
-    lines = list(workload)
-    return workload.counts, [run_cost(bench, lines, workload.counts) for _ in range(bench.repeats)]
-
-
-def run_cost(bench, lines, counts):
-    # One partition, so that 2 sessions and 20 are spread alike.
-    with Stage(bench.broker, partitions=1) as stage, Itemfold(stage).running() as operator:
-        operator.service.ready()
-        # Paused, it meets the whole input as a backlog, with its start-up behind it.
-        process = psutil.Process(operator.process.pid)
-        process.suspend()
-        stage.fill(lines)
-        start_up = operator.cpu_seconds()
-        process.resume()
-        cost = Cost(stage.follow(operator)[-1].cpu_seconds - start_up, operator.peak_mib())
-        operator.verify(counts)
-    return cost
+    Windows within a backlog would not do: on many partitions, seconds of work can be done but not yet committed.
+    """
+    operator.service.ready()
+    process = psutil.Process(operator.process.pid)
+    process.suspend()
+    operator.stage.fill(lines)
+    start, cpu_seconds = time.monotonic(), operator.cpu_seconds()
+    process.resume()
+    last = operator.stage.follow(operator)[-1]
+    return last.seconds - start, last.cpu_seconds - cpu_seconds
 
 
 def compare_partitions(bench, mix):
-    window = bench.scaled(PARTITIONS_WINDOW[mix])
-    backlog = Backlog(window, window, bench.repeats)
+    events, rows = bench.scaled(PARTITIONS_BACKLOG[mix]), []
     workload = Workload(Shape(mix, at_once=500))
-    lines, rows = list(workload.take(backlog.records)), []
+    backlogs = [list(workload.take(events)) for _ in range(bench.repeats)]
     for partitions in (4, 64):
-        bench.say(f"run, {partitions} partitions")
-        with Stage(bench.broker, partitions) as stage:
-            stage.fill(lines)
-            with Itemfold(stage).running() as operator:
-                per_second, per_cpu_second = backlog.rates(stage.follow(operator))
-                rates = {"Events/s": per_second, "Events/CPU-s": per_cpu_second}
-                rows.append({"Partitions": partitions, **rates, "Peak RSS, MiB": operator.peak_mib()})
-                operator.verify(workload.counts)
-    bench.report.table(f"Partitions on one instance, {mix} mix", rows)
+        bench.say(f"{partitions} partitions")
+        with Stage(bench.broker, partitions) as stage, Itemfold(stage).running() as operator:
+            times = [work_off(operator, backlog) for backlog in backlogs]
+            rows.append(
+                {
+                    "Partitions": partitions,
+                    "Events/s": [events / seconds for seconds, _ in times],
+                    "Events/CPU-s": [events / cpu_seconds for _, cpu_seconds in times],
+                    "Peak RSS, MiB": operator.peak_mib(),
+                }
+            )
+            operator.verify(workload.counts)
+    bench.report.table(f"Partitions on one instance, {mix} mix: backlogs of {events:,} events", rows)
     kept = ratio(rows[1]["Events/s"], rows[0]["Events/s"])
     bench.report.targets(f"partitions, {mix} mix", [at_least("Throughput on 64 partitions against 4", kept, 0.7)])
