@@ -1,0 +1,150 @@
+"""The table of ACLs in docs/security.md, against the broker's authorizer: all suffice, and each is needed."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from confluent_kafka import admin
+
+from tests.deploy.traffic import SAMPLE, SESSION, traffic
+from tests.support.waiting import wait_until
+
+MANUAL = Path(__file__).parents[2] / "docs/security.md"
+RESOURCES = {
+    "Topic": admin.ResourceType.TOPIC,
+    "Group": admin.ResourceType.GROUP,
+    "TransactionalId": admin.ResourceType.TRANSACTIONAL_ID,
+}
+
+
+class Acl(NamedTuple):
+    operation: str
+    resource: str
+    name: str
+
+
+def documented():
+    table = {}
+    for commands, operation, resource, names in re.findall(
+        rf"^\| (`.*`) \| (\w+) \| ({'|'.join(RESOURCES)}) \| (.*) \|$", MANUAL.read_text(), re.M
+    ):
+        for command in re.findall("`(.*?)`", commands):
+            table.setdefault(command, []).extend(Acl(operation, resource, n) for n in re.findall("`(.*?)`", names))
+    return table
+
+
+def user_with(acls, cluster, deployment):
+    """The environment of a new user who has these ACLs and no others."""
+    user, settings = cluster.new_restricted_user()
+    allow, patterns = admin.AclPermissionType.ALLOW, admin.ResourcePatternType
+    bindings = [
+        admin.AclBinding(
+            RESOURCES[acl.resource],
+            acl.name.replace("PREFIX", deployment.prefix).removesuffix("*"),
+            patterns.PREFIXED if acl.name.endswith("*") else patterns.LITERAL,
+            f"User:{user}",
+            "*",
+            admin.AclOperation[re.sub(r"\B(?=[A-Z])", "_", acl.operation).upper()],
+            allow,
+        )
+        for acl in acls
+    ]
+    if bindings:
+        for created in cluster.admin.create_acls(bindings).values():
+            created.result(30)
+    anything = (admin.ResourceType.ANY, None, patterns.ANY, f"User:{user}", None, admin.AclOperation.ANY, allow)
+    granted = admin.AclBindingFilter(*anything)
+    wait_until(lambda: len(cluster.admin.describe_acls(granted).result(30)) == len(acls), "the ACLs to apply")
+    return settings
+
+
+# Each of these uses one command for its whole job, and returns None or else what it complained of.
+
+
+def complaint(done):
+    return done.stderr if done.returncode else None
+
+
+def until_done_or_exit(service, done):
+    wait_until(lambda: service.process.poll() is not None or done(), service.output, 30)
+    return service.output() if service.process.poll() else None
+
+
+def create_topics(deployment, env):
+    fresh = {"ITEMFOLD_PREFIX": f"{deployment.prefix}.fresh"}
+    return complaint(deployment.itemfold("topics", "create", "--partitions", 1, env=env | fresh))
+
+
+def run(deployment, env):
+    """Fold, and then restore on an empty disk."""
+    records = traffic()
+    deployment.produce(records)
+    first = deployment.start_operator(env=env)
+    if said := until_done_or_exit(first, lambda: first.metric("itemfold_records_total") == len(records)):
+        return said
+    first.stop()
+    second = deployment.start_operator(env=env, name="empty")
+    return until_done_or_exit(second, lambda: ready(second))
+
+
+def publish(deployment, env):
+    return complaint(deployment.itemfold("publish", SAMPLE, env=env))
+
+
+def tap(deployment, env):
+    options = ("--session", SESSION, "--spool-dir", deployment.directory, "--flush-seconds", 3)
+    done = deployment.itemfold("tap", *options, "--", "cat", SAMPLE, env=env, input="")
+    return None if deployment.read("raw") else done.stderr
+
+
+def cache(deployment, env):
+    service = deployment.start("cache", "--state-dir", deployment.state_dir(), env=env)
+    wait_until(lambda: service.process.poll() or "cut off" in service.output() or ready(service), service.output, 30)
+    return None if ready(service) else service.output()
+
+
+def ready(service):
+    return service.get("/readyz")[0] == 200
+
+
+def status(deployment, env):
+    return complaint(deployment.itemfold("status", env=env))
+
+
+def dead_letters(deployment, env):
+    producer = deployment.producer()
+    producer.produce(deployment.topic("dead-letters"), b"something to read")
+    producer.flush()
+    done = deployment.itemfold("dead-letters", env=env)
+    return None if "is not a dead letter" in done.stderr else done.stderr
+
+
+USES = {
+    "topics create": create_topics,
+    "run": run,
+    "publish": publish,
+    "tap": tap,
+    "cache": cache,
+    "status": status,
+    "dead-letters": dead_letters,
+}
+TABLE = documented()
+
+
+@pytest.mark.parametrize("command", USES)
+def test_the_listed_acls_suffice(command, cluster, deployment):
+    assert USES[command](deployment, user_with(TABLE[command], cluster, deployment)) is None
+
+
+@pytest.mark.parametrize(
+    ("command", "withheld"),
+    [pytest.param(command, acl, id=" ".join((command, *acl))) for command, acls in TABLE.items() for acl in acls],
+)
+def test_without_any_one_the_command_says_that_it_is_not_allowed(command, withheld, cluster, deployment):
+    others = [acl for acl in TABLE[command] if acl != withheld]
+
+    said = USES[command](deployment, user_with(others, cluster, deployment))
+
+    assert re.search("Authorization|allow this user|may not", said or "it worked"), said
+    assert not re.search("^Traceback", said, re.M)
