@@ -70,6 +70,7 @@ MISTAKES = {
         lambda c: c.login("SCRAM-SHA-512", sasl_password=PASSWORD + "!"),
         "refused the SCRAM-SHA-512 login",
     ),
+    "a space after the password": (lambda c: c.login("PLAIN", sasl_password=PASSWORD + " "), "white space at an end"),
     "mechanism not offered": (
         lambda c: c.new_restricted_user()[1] | {"ITEMFOLD_SASL_MECHANISM": "SCRAM-SHA-256"},
         "does not offer SCRAM-SHA-256",

@@ -171,7 +171,9 @@ def _in_words(error: Exception, where: str, connection: Connection) -> ItemfoldE
     protocol, mechanism = connection.security_protocol, connection.sasl_mechanism
     match error:
         case errors.SaslAuthenticationFailed():
-            return ItemfoldError(f"{where} refused the {mechanism} login: check the user name and password")
+            password = connection.sasl_password or ""
+            odd = "" if password and password == password.strip() else ", which is empty or has white space at an end"
+            return ItemfoldError(f"{where} refused the {mechanism} login: check the user name and the password{odd}")
         case errors.UnsupportedSaslMechanismError():
             return ItemfoldError(f"{where} does not offer {mechanism}: check --sasl-mechanism")
         case errors.IllegalSaslStateError():
