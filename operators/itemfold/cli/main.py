@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from itemfold.cli.options import printable
 from itemfold.errors import ItemfoldError
 
 COMMANDS = ("demo", "fold", "history", "topics", "publish", "tap", "run", "cache", "status", "dead-letters")
@@ -31,7 +32,7 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly on this one.
         except (ItemfoldError, OSError) as error:
-            raise Failure(str(error)) from None
+            raise Failure(printable(str(error)) or "Kafka did not answer in time") from None
 
 
 @click.group(cls=Commands, context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]})

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from aiokafka import errors
@@ -10,7 +10,8 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.connection import CONNECT_SECONDS, Connection, connected
+from itemfold.kafka.connection import Connection, connected
+from itemfold.kafka.topic_ids import topic_shapes
 from itemfold.wire.events import OUTPUT_TOPICS
 from itemfold.wire.records import MAX_RECORD_BYTES
 
@@ -19,6 +20,8 @@ STATE = "state"
 ALL_TOPICS = (RAW, *OUTPUT_TOPICS, STATE)
 
 HOUR_MS = 3_600_000
+APPEAR_SECONDS = 5
+SMALLEST_MESSAGE_LIMIT = 64 * 1024
 MESSAGE_HEADROOM = 1024 * 1024
 """Room above the largest input record, for an event's own fields and Kafka's framing."""
 
@@ -27,8 +30,10 @@ MESSAGE_HEADROOM = 1024 * 1024
 class Layout:
     """What the operator needs to know about the topics it found."""
 
-    cluster_id: str
     partitions: int
+    raw_topic_id: str
+    state_topic_id: str
+    tombstone_retention_ms: int
     max_message_bytes: int
     """The smallest limit among the topics that the operator writes."""
 
@@ -41,7 +46,7 @@ def topic_settings(name: str, max_record_bytes: int = MAX_RECORD_BYTES) -> dict[
             # The cleaner never touches the newest segment, so it has to roll.
             "segment.bytes": str(128 * 1024 * 1024),
             "segment.ms": str(24 * HOUR_MS),
-            # A local store that has been away for longer than this is rebuilt.
+            # A local store that has been away for half of this is rebuilt.
             "delete.retention.ms": str(24 * HOUR_MS),
         }
     return settings
@@ -71,7 +76,7 @@ async def create_topics(
         ]
         if missing:
             await _create(admin, missing)
-        await _check(admin, connection)
+        await inspect_topics(admin, connection)
     return [topic.name for topic in missing]
 
 
@@ -87,18 +92,15 @@ async def _create(admin: AIOKafkaAdminClient, topics: list[NewTopic]) -> None:
     for name, code, *message in response.topic_errors:
         if code not in (0, errors.TopicAlreadyExistsError.errno):
             raise ItemfoldError(f"cannot create {name}: {errors.for_code(code).__name__}: {message[0]}")
-    async with asyncio.timeout(CONNECT_SECONDS):
-        while len(await partition_counts(admin, [topic.name for topic in topics])) < len(topics):
-            await asyncio.sleep(0.05)
+    # If they never appear, the check that follows says so.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(APPEAR_SECONDS):
+            while len(await partition_counts(admin, [topic.name for topic in topics])) < len(topics):
+                await asyncio.sleep(0.05)
 
 
-async def check_topics(connection: Connection) -> Layout:
+async def inspect_topics(admin: AIOKafkaAdminClient, connection: Connection) -> Layout:
     """Raise an error that names what is wrong with the topics, if anything is."""
-    async with admin_client(connection) as admin:
-        return await _check(admin, connection)
-
-
-async def _check(admin: AIOKafkaAdminClient, connection: Connection) -> Layout:
     counts = await require_topics(admin, map(connection.topic, ALL_TOPICS))
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{topic} has {count}" for topic, count in counts.items())
@@ -107,10 +109,17 @@ async def _check(admin: AIOKafkaAdminClient, connection: Connection) -> Layout:
     state = connection.topic(STATE)
     if (policy := written[state]["cleanup.policy"]) != "compact":
         raise ItemfoldError(f"{state} has cleanup.policy={policy}, which loses state. Set it to compact")
+    limit, tightest = min((int(settings["max.message.bytes"]), topic) for topic, settings in written.items())
+    if limit < SMALLEST_MESSAGE_LIMIT:
+        raise ItemfoldError(f"{tightest} has max.message.bytes={limit}. Set it to {SMALLEST_MESSAGE_LIMIT} or more")
+    raw = connection.topic(RAW)
+    shapes = await topic_shapes(admin, [raw, state])
     return Layout(
-        cluster_id=(await admin.describe_cluster())["cluster_id"],
         partitions=counts[state],
-        max_message_bytes=min(int(settings["max.message.bytes"]) for settings in written.values()),
+        raw_topic_id=shapes[raw].id,
+        state_topic_id=shapes[state].id,
+        tombstone_retention_ms=int(written[state]["delete.retention.ms"]),
+        max_message_bytes=limit,
     )
 
 

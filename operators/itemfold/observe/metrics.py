@@ -1,10 +1,10 @@
 """The catalogue of metrics. Every label comes from a closed set, and every series starts at zero."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from itertools import product
 from platform import python_version
-from typing import get_args
+from typing import Any, get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -96,7 +96,7 @@ class OperatorMetrics(Catalogue):
         )
         self.state_bytes = gauge("state_bytes", "Size of the local store on disk.", "partition")
         self.cached_index_rows = gauge("cached_index_rows", "Index rows of the sessions in memory.", "partition")
-        self.by_partition = (
+        self._by_partition = (
             self.sessions,
             self.open_turns,
             self.open_responses,
@@ -122,6 +122,20 @@ class OperatorMetrics(Catalogue):
             "partition_restarts",
             "Times a partition dropped its uncommitted work and began again, for any cause.",
         )
+
+    def add(self, counts: Mapping[tuple[Any, ...], int]) -> None:
+        """Take the core's counts, each keyed by a counter's attribute and its labels."""
+        for (name, *labels), count in counts.items():
+            counter = getattr(self, name)
+            (counter.labels(*labels) if labels else counter).inc(count)
+
+    def start_partition(self, partition: int) -> None:
+        for gauge in self._by_partition:
+            gauge.labels(partition).set(gauge is self.restoring)
+
+    def end_partition(self, partition: int) -> None:
+        for gauge in self._by_partition:
+            gauge.remove(partition)
 
 
 class CacheMetrics(Catalogue):

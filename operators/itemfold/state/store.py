@@ -37,8 +37,8 @@ INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE SET seen_ms = e
 class Provenance(msgspec.Struct, frozen=True):
     """Which log the store copies, and how far."""
 
-    cluster_id: str
     topic_id: str
+    """It includes the cluster's id."""
     partition: int
     next_offset: int
     current_at_ms: int

@@ -1,0 +1,136 @@
+"""A restored partition at work: fetch, fold, commit. It lasts until it is asked to stop, or anything fails.
+
+Nothing is fetched ahead beyond one response, and nothing is folded during a commit, so a slow broker slows the
+partition down and memory stays level.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from aiokafka import AIOKafkaConsumer, ConsumerRecord
+from msgspec.structs import replace
+
+from itemfold.kafka.headers import as_record, trace_headers
+from itemfold.kafka.restore import wall_clock_ms
+from itemfold.kafka.transactions import Transactions
+from itemfold.observe.metrics import OperatorMetrics
+from itemfold.state.store import LocalStore, Provenance
+from itemfold.state.stored_folder import StoredFolder
+
+RECORDS_AT_ONCE = 500
+"""Between two turns of the event loop, which the other partitions and the heartbeats need."""
+TRANSACTION_BYTES = 4 * 1024 * 1024
+IDLE_POLL_SECONDS = 0.25
+CAUGHT_UP_PAUSE_SECONDS = 0.02
+LOCAL_COMMIT_SECONDS = 2
+
+
+class Folding:
+    def __init__(
+        self,
+        folder: StoredFolder,
+        store: LocalStore,
+        provenance: Provenance,
+        transactions: Transactions,
+        metrics: OperatorMetrics,
+    ) -> None:
+        self._folder, self._store, self._transactions, self._metrics = folder, store, transactions, metrics
+        self._provenance = self._stored_provenance = provenance
+        self._partition = provenance.partition
+        self._committed = self._folded = folder.checkpoint.next_offset or 0
+        self._committed_at = self._stored_at = 0.0
+        self._busy_seconds = 0.0
+        self._first_timestamp_ms: int | None = None
+
+    async def run(
+        self, consumer: AIOKafkaConsumer, interval: float, stopping: asyncio.Event, alive: Callable[[], None]
+    ) -> None:
+        (tp,) = consumer.assignment()
+        lag = self._metrics.lag.labels(self._partition)
+        fetched: deque[ConsumerRecord] = deque()
+        self._report_state()
+        while not stopping.is_set():
+            alive()
+            if not fetched:
+                due_in = self._committed_at + interval - time.monotonic()
+                wait = max(due_in, CAUGHT_UP_PAUSE_SECONDS) if self._folded > self._committed else IDLE_POLL_SECONDS
+                fetched.extend(
+                    (await consumer.getmany(timeout_ms=wait * 1000, max_records=RECORDS_AT_ONCE)).get(tp, ())
+                )
+            starved = not fetched
+            self._fold(fetched)
+            if not fetched:
+                self._folded = await consumer.position(tp)  # Past any transaction markers.
+            end = consumer.last_stable_offset(tp) or 0
+            caught_up = starved or self._folded >= end
+            due_in = self._committed_at + interval - time.monotonic()
+            # With a backlog it is this partition's own work that counts. By the clock, many busy partitions
+            # would each commit after a sliver of work.
+            due = due_in <= 0 if caught_up else self._busy_seconds >= interval
+            if self._folded > self._committed and (due or self._transactions.size_bytes >= TRANSACTION_BYTES):
+                await self.commit()
+            else:
+                await asyncio.sleep(min(max(due_in, 0), CAUGHT_UP_PAUSE_SECONDS) if caught_up else 0)
+            lag.set(max(end - self._committed, 0))
+            if time.monotonic() - self._stored_at >= LOCAL_COMMIT_SECONDS:
+                self._commit_locally()
+        if self._folded > self._committed:
+            await self.commit()
+        self._commit_locally()
+
+    def _fold(self, fetched: deque[ConsumerRecord]) -> None:
+        if not fetched:
+            return
+        started, now_ms = time.monotonic(), wall_clock_ms()
+        folder, transactions = self._folder, self._transactions
+        if self._first_timestamp_ms is None:
+            self._first_timestamp_ms = fetched[0].timestamp
+        while fetched and transactions.size_bytes < TRANSACTION_BYTES:
+            message = fetched.popleft()
+            # Outputs take their input's timestamp, unless the broker could refuse it.
+            timestamp_ms = message.timestamp if 0 <= message.timestamp <= now_ms else now_ms
+            if events := folder.fold(as_record(message)).events:
+                transactions.add(events, timestamp_ms, trace_headers(message) if message.headers else [])
+            if expired := folder.advance_time(message.timestamp):
+                transactions.add(expired, timestamp_ms, [])
+        self._folded = message.offset + 1
+        self._busy_seconds += time.monotonic() - started
+
+    async def skip_gap(self, earliest: int, input_topic_id: str) -> None:
+        """Mark the open sessions incomplete, and only then move on to the earliest record."""
+        for events in self._folder.mark_input_gap():
+            self._transactions.add(events, wall_clock_ms(), [])
+            await self.commit()
+        self._folded, self._folder.checkpoint.input_topic_id = earliest, input_topic_id
+        await self.commit()
+
+    async def commit(self) -> None:
+        """If this raises, the outcome is unknown. The next producer to start settles it, and a restore learns it."""
+        started = time.monotonic()
+        self._folder.checkpoint.next_offset = self._folded
+        state_offset = await self._transactions.commit(self._folder.take_changes(), self._folded)
+        self._provenance = replace(self._provenance, next_offset=state_offset, current_at_ms=wall_clock_ms())
+        self._committed, self._committed_at, self._busy_seconds = self._folded, started, 0.0
+        self._metrics.commit_duration.observe(time.monotonic() - started)
+        if self._first_timestamp_ms is not None:
+            self._metrics.latency.observe(max(wall_clock_ms() - self._first_timestamp_ms, 0) / 1000)
+            self._first_timestamp_ms = None
+        self._metrics.add(self._folder.take_counts())
+        self._report_state()
+
+    def _commit_locally(self) -> None:
+        """The local store may trail Kafka, but must never hold what Kafka has not committed."""
+        if self._folded == self._committed and self._provenance != self._stored_provenance:
+            self._store.commit(self._provenance)
+            self._stored_provenance, self._stored_at = self._provenance, time.monotonic()
+            self._metrics.state_bytes.labels(self._partition).set(self._store.size_bytes())
+
+    def _report_state(self) -> None:
+        metrics, partition, gauges = self._metrics, self._partition, self._folder.gauges
+        metrics.sessions.labels(partition).set(gauges.sessions)
+        metrics.open_turns.labels(partition).set(gauges.open_turns)
+        metrics.open_responses.labels(partition).set(gauges.open_responses)
+        metrics.waiting_calls.labels(partition).set(gauges.waiting_calls)
+        metrics.cached_index_rows.labels(partition).set(self._folder.cache.rows)

@@ -1,0 +1,146 @@
+"""One instance of the operator: it joins the group, and runs the partitions that it is given."""
+
+import asyncio
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.cluster import Cluster, open_cluster
+from itemfold.kafka.config import OperatorConfig
+from itemfold.kafka.membership import Membership, join_group
+from itemfold.kafka.partition import Partition
+from itemfold.kafka.topics import Layout
+from itemfold.kafka.workarounds import apply_workarounds
+from itemfold.observe.http import add_service_routes, serving
+from itemfold.observe.logs import log
+from itemfold.observe.metrics import OperatorMetrics
+from itemfold.state.store import LocalStore
+
+STOP_SECONDS = 15
+
+
+async def run_operator(config: OperatorConfig, stop: asyncio.Event) -> None:
+    """Run until `stop` is set, then commit what has been folded. Raise ItemfoldError for what needs a person."""
+    apply_workarounds()
+    with _claimed(config.state_dir):
+        async with open_cluster(config) as cluster:
+            layout = (await cluster.survey()).layout
+            await Operator(config, cluster, layout).run(stop)
+    log.info("stopped")
+
+
+@contextmanager
+def _claimed(state_dir: Path) -> Iterator[None]:
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (state_dir / "operator.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ItemfoldError(f"another operator is using {state_dir}. Give each its own --state-dir") from None
+        yield
+
+
+class Operator:
+    def __init__(self, config: OperatorConfig, cluster: Cluster, layout: Layout) -> None:
+        self._config, self._cluster, self._layout = config, cluster, layout
+        self._metrics = OperatorMetrics()
+        self._membership: Membership | None = None
+        self._owned: dict[int, Partition] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        """The latest task of each partition, which may still be stopping."""
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._stopping = False
+
+    async def run(self, stop: asyncio.Event) -> None:
+        config, app = self._config, web.Application()
+        add_service_routes(app, self._metrics.registry, self._why_unhealthy, self._why_not_ready)
+        async with serving(app, config.http_host, config.http_port), join_group(config, self._assigned) as membership:
+            self._membership = membership
+            polling, stopped = asyncio.create_task(membership.poll()), asyncio.create_task(stop.wait())
+            polling.add_done_callback(self._note_failure)
+            try:
+                ends: list[asyncio.Future[Any]] = [stopped, self._failure]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                # Before leaving the group, so that the next owner does not fence the last commit.
+                await self._stop_partitions()
+                polling.cancel()
+                stopped.cancel()
+        if self._failure.done():
+            self._failure.result()
+
+    def _assigned(self, numbers: set[int]) -> None:
+        if self._stopping:
+            return
+        log.info("assigned", partitions=sorted(numbers))
+        self._metrics.rebalances.inc()
+        for number in self._owned.keys() - numbers:
+            self._let_go(number)
+        for number in sorted(numbers - self._owned.keys()):
+            self._take(number)
+        for partition in self._owned.values():
+            partition.share_cache(self._config.cache_rows // len(numbers))
+        self._delete_outdated_stores()
+
+    def _take(self, number: int) -> None:
+        assert self._membership is not None
+        partition = Partition(number, self._config, self._metrics, self._cluster, self._membership.settled)
+        previous = self._tasks.get(number)
+
+        async def run_after_previous() -> None:
+            if previous:
+                await asyncio.wait([previous])
+            await partition.run()
+
+        self._owned[number] = partition
+        self._tasks[number] = asyncio.create_task(run_after_previous())
+        self._tasks[number].add_done_callback(self._note_failure)
+
+    def _let_go(self, number: int) -> None:
+        """A partition that is folding commits first. One that is restoring or waiting has nothing to save."""
+        partition = self._owned.pop(number)
+        partition.stopping.set()
+        if partition.folder is None:
+            self._tasks[number].cancel()
+
+    async def _stop_partitions(self) -> None:
+        self._stopping = True
+        for number in list(self._owned):
+            self._let_go(number)
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=STOP_SECONDS)
+            for task in self._tasks.values():
+                task.cancel()
+            await asyncio.wait(self._tasks.values())
+
+    def _note_failure(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_exception(error)
+
+    def _delete_outdated_stores(self) -> None:
+        """The store of a partition that moved away is kept for as long as it could still be brought up to date."""
+        oldest = time.time() - self._layout.tombstone_retention_ms / 1000
+        for number in range(self._layout.partitions):
+            path, task = self._config.store_path(number), self._tasks.get(number)
+            with suppress(OSError):
+                if (task is None or task.done()) and path.stat().st_mtime < oldest:
+                    LocalStore.delete(path)
+
+    def _why_unhealthy(self) -> str | None:
+        loops = {f"partition {number}": partition.alive_at for number, partition in self._owned.items()}
+        if self._membership:
+            loops["the group's poll loop"] = self._membership.alive_at
+        stuck = [name for name, alive_at in loops.items() if time.monotonic() - alive_at > self._config.stuck_seconds]
+        return f"stuck: {', '.join(stuck)}" if stuck else None
+
+    def _why_not_ready(self) -> str | None:
+        if self._stopping or self._membership is None or not self._membership.settled.is_set():
+            return "stopping" if self._stopping else "waiting for an assignment"
+        restoring = [str(number) for number, partition in sorted(self._owned.items()) if partition.folder is None]
+        return f"restoring partitions {', '.join(restoring)}" if restoring else None
