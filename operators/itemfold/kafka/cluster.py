@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from itemfold.errors import ItemfoldError
+from itemfold.kafka.asking import group_offsets, patiently
 from itemfold.kafka.config import OperatorConfig
 from itemfold.kafka.connection import connected
 from itemfold.kafka.topics import RAW, Layout, admin_client, inspect_topics
@@ -41,16 +42,16 @@ class Cluster:
     async def survey(self) -> Survey:
         """Check the topics as they are now. Partitions that ask at the same time share one answer."""
         asked = time.monotonic()
-        async with asyncio.timeout(ASK_SECONDS), self._surveying:
+        async with self._surveying:
             if self._latest is None or self._latest[0] < asked:
-                self._latest = time.monotonic(), await self._survey()
+                self._latest = time.monotonic(), await patiently(self._survey)
             return self._latest[1]
 
     async def _survey(self) -> Survey:
         connection = self._config.connection
         async with admin_client(connection) as admin:
             layout = await inspect_topics(admin, connection)
-            committed = await admin.list_consumer_group_offsets(self._config.group_id)
+            committed = await group_offsets(admin, self._config.group_id)
         ours = {tp.partition: offset for tp, offset in committed.items() if tp.topic == connection.topic(RAW)}
         for offset in ours.values():
             _, noted, count = (offset.metadata or "").partition(PARTITION_COUNT_NOTE)

@@ -16,6 +16,7 @@ from aiokafka.helpers import create_ssl_context
 from aiokafka.protocol.metadata import MetadataRequest
 
 from itemfold.errors import ItemfoldError
+from itemfold.kafka.workarounds import apply_workarounds
 
 CONNECT_SECONDS = 15
 CLOSE_SECONDS = 5
@@ -115,6 +116,7 @@ class Unreachable(ItemfoldError):
 @asynccontextmanager
 async def connected(client: AnyClient, connection: Connection) -> AsyncIterator[AnyClient]:
     """Start an aiokafka consumer, producer or admin client and close it afterwards, each within a deadline."""
+    apply_workarounds()
     try:
         await _start(client, connection)
         yield client

@@ -8,12 +8,10 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import CONNECT_SECONDS, Connection, connected
 from itemfold.kafka.topics import admin_client, require_topics
-from itemfold.kafka.workarounds import apply_workarounds
 
 
 async def read_dead_letters(connection: Connection) -> AsyncIterator[ConsumerRecord]:
     """Every record that was committed when the reading began, one partition after another."""
-    apply_workarounds()
     topic = connection.topic("dead-letters")
     async with admin_client(connection) as admin:
         count = (await require_topics(admin, [topic]))[topic]

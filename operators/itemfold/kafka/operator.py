@@ -16,7 +16,6 @@ from itemfold.kafka.config import OperatorConfig
 from itemfold.kafka.membership import Membership, join_group
 from itemfold.kafka.partition import Partition
 from itemfold.kafka.topics import Layout
-from itemfold.kafka.workarounds import apply_workarounds
 from itemfold.observe.http import add_service_routes, serving
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
@@ -27,7 +26,6 @@ STOP_SECONDS = 15
 
 async def run_operator(config: OperatorConfig, stop: asyncio.Event) -> None:
     """Run until `stop` is set, then commit what has been folded. Raise ItemfoldError for what needs a person."""
-    apply_workarounds()
     with _claimed(config.state_dir):
         async with open_cluster(config) as cluster:
             layout = (await cluster.survey()).layout

@@ -1,21 +1,14 @@
 """Who folds each partition and how far behind it is, as the brokers see it."""
 
-import asyncio
-
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 from msgspec import Struct
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.connection import CONNECT_SECONDS, Connection, connected
+from itemfold.kafka.asking import group_offsets, patiently
+from itemfold.kafka.connection import Connection, connected
 from itemfold.kafka.topics import RAW, admin_client, require_topics
-
-COORDINATOR_BUSY = (
-    errors.GroupCoordinatorNotAvailableError,
-    errors.GroupLoadInProgressError,
-    errors.NotCoordinatorForGroupError,
-)
 
 
 class PartitionStatus(Struct):
@@ -49,12 +42,12 @@ class Group(Struct):
 
 async def read_status(connection: Connection) -> Status:
     name, raw = f"{connection.prefix}.operator", connection.topic(RAW)
-    try:
-        async with admin_client(connection) as admin, asyncio.timeout(CONNECT_SECONDS):
-            count = (await require_topics(admin, [raw]))[raw]
-            group = await _wait_for_group(admin, name)
-    except TimeoutError:
-        raise ItemfoldError(f"Kafka did not describe the group {name} within {CONNECT_SECONDS} s") from None
+    async with admin_client(connection) as admin:
+        count = (await patiently(lambda: require_topics(admin, [raw])))[raw]
+        try:
+            group = await patiently(lambda: _read_group(admin, name))
+        except errors.GroupAuthorizationFailedError:
+            raise ItemfoldError(f"this user may not describe the group {name}") from None
     # The ends are read last, so that no committed offset is beyond them.
     partitions = [TopicPartition(raw, number) for number in range(count)]
     consumer = AIOKafkaConsumer(**connection.client_options(), isolation_level="read_committed")
@@ -72,16 +65,6 @@ def _partition_status(group: Group, partition: TopicPartition, start: int, end: 
     return PartitionStatus(partition.partition, owner, host, start, committed, end, lag, lost)
 
 
-async def _wait_for_group(admin: AIOKafkaAdminClient, name: str) -> Group:
-    while True:
-        try:
-            return await _read_group(admin, name)
-        except COORDINATOR_BUSY:
-            await asyncio.sleep(0.1)
-        except errors.GroupAuthorizationFailedError:
-            raise ItemfoldError(f"this user may not describe the group {name}") from None
-
-
 async def _read_group(admin: AIOKafkaAdminClient, name: str) -> Group:
     (response,) = await admin.describe_consumer_groups([name])
     code, _, state, _, _, members, *_ = response.groups[0]
@@ -93,7 +76,6 @@ async def _read_group(admin: AIOKafkaAdminClient, name: str) -> Group:
         if assignment  # Empty during a rebalance.
         for partition in ConsumerProtocolMemberAssignment.decode(assignment).partitions()
     }
-    offsets = await admin.list_consumer_group_offsets(name)
-    committed = {partition: found.offset for partition, found in offsets.items() if found.offset >= 0}
+    committed = {partition: found.offset for partition, found in (await group_offsets(admin, name)).items()}
     # Kafka calls a group that has never existed dead.
     return Group("Empty" if state == "Dead" else state, len(members), owners, committed)

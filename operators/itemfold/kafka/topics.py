@@ -10,6 +10,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from itemfold.errors import ItemfoldError
+from itemfold.kafka.asking import patiently, raise_if_passing
 from itemfold.kafka.connection import Connection, connected
 from itemfold.kafka.topic_ids import topic_shapes
 from itemfold.wire.events import OUTPUT_TOPICS
@@ -63,7 +64,7 @@ async def create_topics(
 ) -> list[str]:
     """Create the topics that are missing and return their names. Existing ones are checked, never changed."""
     async with admin_client(connection) as admin:
-        existing = await partition_counts(admin, map(connection.topic, ALL_TOPICS))
+        existing = await patiently(lambda: partition_counts(admin, map(connection.topic, ALL_TOPICS)))
         if other := [f"{topic} has {count}" for topic, count in existing.items() if count != partitions]:
             raise ItemfoldError(
                 f"asked for {partitions} partitions, but {', '.join(other)}. "
@@ -75,8 +76,8 @@ async def create_topics(
             if connection.topic(name) not in existing
         ]
         if missing:
-            await _create(admin, missing)
-        await inspect_topics(admin, connection)
+            await patiently(lambda: _create(admin, missing))
+        await patiently(lambda: inspect_topics(admin, connection))
     return [topic.name for topic in missing]
 
 
@@ -88,8 +89,8 @@ def _new_topic(name: str, partitions: int, replicas: int, settings: dict[str, st
 
 async def _create(admin: AIOKafkaAdminClient, topics: list[NewTopic]) -> None:
     response = await admin.create_topics(topics)
-    # Failures come back as codes, not as exceptions.
     for name, code, *message in response.topic_errors:
+        raise_if_passing(code)
         if code not in (0, errors.TopicAlreadyExistsError.errno):
             raise ItemfoldError(f"cannot create {name}: {errors.for_code(code).__name__}: {message[0]}")
     # If they never appear, the check that follows says so.
@@ -114,6 +115,8 @@ async def inspect_topics(admin: AIOKafkaAdminClient, connection: Connection) -> 
         raise ItemfoldError(f"{tightest} has max.message.bytes={limit}. Set it to {SMALLEST_MESSAGE_LIMIT} or more")
     raw = connection.topic(RAW)
     shapes = await topic_shapes(admin, [raw, state])
+    if len(shapes) < 2:
+        raise errors.UnknownTopicOrPartitionError  # This broker has not heard of them yet.
     return Layout(
         partitions=counts[state],
         raw_topic_id=shapes[raw].id,
@@ -145,6 +148,7 @@ async def _settings(admin: AIOKafkaAdminClient, topics: list[str]) -> dict[str, 
     settings = {}
     for response in responses:
         for code, _, _, topic, entries in response.resources:
+            raise_if_passing(code)
             if code:
                 raise ItemfoldError(f"cannot read the settings of {topic}: {errors.for_code(code).__name__}")
             settings[topic] = {name: value for name, value, *_ in entries}

@@ -13,15 +13,11 @@ _close_fetcher = Fetcher.close
 
 def apply_workarounds() -> None:
     """These hold for the whole process. Applying them again changes nothing."""
-    tolerate_empty_control_batches()
+    PartitionRecords._contains_abort_marker = _contains_abort_marker
     Fetcher.close = _close_without_raising
     TransactionManager.increment_sequence_number = _wrap_sequence_to_zero
     # Its default level picks LZ4's high-compression mode, which takes ten times as long.
     codec.lz4_encode.__defaults__ = (0,)
-
-
-def tolerate_empty_control_batches() -> None:
-    PartitionRecords._contains_abort_marker = _contains_abort_marker
 
 
 def _contains_abort_marker(_: PartitionRecords, batch: Any) -> bool:

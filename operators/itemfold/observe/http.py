@@ -1,5 +1,6 @@
 """The routes that every long-running command serves, and the server that carries them."""
 
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -31,8 +32,9 @@ def _probe_route(probe: Probe) -> Handler:
 
 @asynccontextmanager
 async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[None]:
-    # No access log: paths carry session ids.
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    # aiohttp would log paths, which carry session ids, and the faulty line of a bad request, which may be a token's.
+    unheard = logging.Logger("aiohttp.server", logging.CRITICAL)
+    runner = web.AppRunner(app, access_log=None, logger=unheard, shutdown_timeout=1)
     await runner.setup()
     try:
         try:

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import hmac
 import ipaddress
-import logging
 import re
 from contextlib import suppress
 
@@ -41,11 +40,7 @@ class Api:
         self._token = token
 
     def application(self) -> web.Application:
-        # aiohttp logs the line at fault in a malformed request, which may be the token's.
-        unheard = logging.Logger("aiohttp.server", logging.CRITICAL)
-        app = web.Application(
-            middlewares=[self._guard], handler_args={"logger": unheard, "max_line_size": MAX_URL_BYTES}
-        )
+        app = web.Application(middlewares=[self._guard], handler_args={"max_line_size": MAX_URL_BYTES})
         # The default pattern refuses braces, and a proxy may have decoded the slashes.
         app.router.add_get(r"/v1/sessions/{id:[\s\S]+}/history", self._history)
         app.router.add_get("/v1/identities/{public_id}", self._identity)
