@@ -45,8 +45,9 @@ def dead_letter(record: Record, session: str | None, defect: Defect, max_event_b
 
 def damage(record: Record) -> IncompleteReason | None:
     """Why the history may now be wrong. The record could not be read, so its bytes are only searched."""
-    method = _METHOD.search(record.value or b"")
-    return "dead_letter" if method and method[1].replace(b"\\/", b"/") in _CHANGES_HISTORY else None
+    # The first `method` may be a tool's own data.
+    methods = (found[1].replace(b"\\/", b"/") for found in _METHOD.finditer(record.value or b""))
+    return None if _CHANGES_HISTORY.isdisjoint(methods) else "dead_letter"
 
 
 def thread_named_in(record: Record) -> str | None:

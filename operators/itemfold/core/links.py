@@ -12,6 +12,8 @@ from itemfold.core.timeline import by_call_id, by_id
 from itemfold.core.views import HOSTED_TOOL_VIEWS, MESSAGE_VIEWS, TOOL_VIEWS, VIEWS_OF_RAW_ITEMS, text_checksum
 
 Stage = Literal["mentioned", "started", "completed"]
+Asking = Literal["unasked", "waiting", "answered"]
+"""Whether the server has sent a request about a call. It is all that tells two equal calls with one id apart."""
 
 _RAW_TYPE_OF_VIEW = {
     "agentMessage": "message",
@@ -43,7 +45,7 @@ class Linker:
         return self._new_link(view_type, view_id, view, "started")
 
     def completed(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link:
-        link = self._running(view_type, view_id, view)
+        link = self._running(view_type, view_id, view, prefer="answered")
         if link is None and (call := self._unshown_call(view_type, view_id, view)):
             return self._link_call(call, view_type, view, "completed")
         link = link or self._latest(view_type, view_id)
@@ -59,19 +61,35 @@ class Linker:
 
     def requested(self, view_type: str, view_id: str, params: dict[str, Any]) -> str | None:
         """The public id of the call that a server request is about, if that call is known."""
-        link = self._running(view_type, view_id, params)
+        link = self._running(view_type, view_id, params, prefer="unasked")
+        # A command can need several approvals, but a tool is called once.
+        if link and view_type == "dynamicToolCall" == link.type and self._asking(link) != "unasked":
+            link = None
         if link and link.type == view_type:
-            return link.public_id
+            return None if self._fits_only_earlier(view_id, params, link.signature) else link.public_id
         if call := self._unshown_call(view_type, view_id, params):
-            if view_type in TOOL_VIEWS:
-                return self._link_call(call, view_type, params, "mentioned").public_id
-            return self._public_call_id(call)
+            if view_type not in TOOL_VIEWS:
+                return self._public_call_id(call)
+            if self._fits_only_earlier(view_id, params, self.session.rows[call.entry].digest):
+                return None
+            return self._link_call(call, view_type, params, "mentioned").public_id
         return link.public_id if link and link.stage == "started" else None
 
     def new_call(self, view_type: str, view_id: str, params: dict[str, Any]) -> str:
         return self._new_link(view_type, view_id, params, "mentioned", is_call=True).public_id
 
-    def _running(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link | None:
+    def _asking(self, link: Link) -> Asking:
+        requests = self.session.requests_by_call.get(link.public_id)
+        return "unasked" if not requests else "waiting" if requests[-1].state == "waiting" else "answered"
+
+    def _fits_only_earlier(self, view_id: str, params: dict[str, Any], signature: bytes | None) -> bool:
+        """Whether a tool request has the arguments of a call that is answered, and not this signature."""
+        links = self.session.links.get((self.turn.row, view_id), [])[-_MAX_RUNNING_UNDER_ONE_ID:]
+        answered = [link.signature for link in links if self._asking(link) == "answered"]
+        wanted = _signature(params) if answered and "arguments" in params else None
+        return wanted is not None and signature not in (None, wanted) and wanted in answered
+
+    def _running(self, view_type: str, view_id: str, view: dict[str, Any], prefer: Asking | None = None) -> Link | None:
         links = self.session.links.get((self.turn.row, view_id))
         if not links:
             return None
@@ -81,7 +99,11 @@ class Linker:
         if len(running) > 1:
             signature = _signature(view)
             running.sort(
-                key=lambda link: (link.type == view_type, signature is not None and link.signature == signature)
+                key=lambda link: (
+                    link.type == view_type,
+                    signature is not None and link.signature == signature,
+                    self._asking(link) == prefer,
+                )
             )
         return running[-1] if running else None
 

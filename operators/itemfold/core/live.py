@@ -1,7 +1,7 @@
 """Folding raw items as they happen. Live, content alone never makes an echo."""
 
 from itemfold.core.classes import TRAJECTORY_TYPES, fold_context, looks_like_context
-from itemfold.core.copies import CALL, OUTPUT, USER, Copy
+from itemfold.core.copies import CALL, OUTPUT, USER, Copy, ids_conflict
 from itemfold.core.held import close_call, hold_call, oldest_call, open_call, unpark
 from itemfold.core.items import Arrival, add, difference, drop, is_equal, restate
 from itemfold.core.progress import OpenCall, Turn
@@ -85,6 +85,8 @@ class Live:
         call = self.timeline.latest(by_call_id, copy.call_id) if copy.call_id else None
         if call is None or not call.stated or self.timeline.is_answered(call):
             return None
+        if call.thread is not None and ids_conflict(call.provider_id, copy.id):
+            return None  # The provider's own copy of it has come already, under another id.
         if is_equal(call, copy):
             return call
         # Once its turn has ended it no longer stands for whatever comes under its id.

@@ -23,7 +23,16 @@ def replace_history(at: Arrival, copies: list[Copy]) -> None:
     replay.place.after_new = False
     known: list[Entry | None] = []
     for index, copy in enumerate(history):
-        known.append(_find(at, replay, copy, known[call_of[index]] if index in call_of else None))
+        named_call = originals.take_public_call_id(at.timeline, copy)
+        if index in call_of:
+            entry = _find_output(replay, known[call_of[index]], copy)
+        else:
+            entry = _find(at, replay, copy, named_call)
+        if entry:
+            replay.match(entry)
+        else:
+            replay.place.after_new = True
+        known.append(entry)
 
     retract(at.session, at.timeline, 0, 0, "replaced")
     placed: dict[int, Entry] = {}
@@ -60,24 +69,20 @@ def _pair_outputs(history: list[Copy]) -> dict[int, int]:
     return call_of
 
 
-def _find(at: Arrival, replay: Replay, copy: Copy, call: Entry | None) -> Entry | None:
-    named_call = originals.take_public_call_id(at.timeline, copy)
-    if copy.kind is OUTPUT:
-        if is_aborted_output(copy.item):
-            return None
-        entry = call and originals.next_output(replay, call, copy)
-        if entry and call and entry.public_call_id != call.public_call_id:
-            entry = None
-    elif named_call and not replay.holds(named_call):
-        entry = named_call
-    else:
-        match = originals.find_original(replay, copy, reuses_ids=at.session.head.reuses_ids)
-        entry = match[0] if match else None
-    if entry:
-        replay.match(entry)
-    else:
-        replay.place.after_new = True
-    return entry
+def _find_output(replay: Replay, call: Entry | None, copy: Copy) -> Entry | None:
+    if call is None or is_aborted_output(copy.item):
+        return None
+    entry = originals.next_output(replay, call, copy)
+    return entry if entry and entry.public_call_id == call.public_call_id else None
+
+
+def _find(at: Arrival, replay: Replay, copy: Copy, named_call: Entry | None) -> Entry | None:
+    """Anything but an output whose call is in the replacement."""
+    if named_call and copy.kind is CALL and not replay.holds(named_call):
+        return named_call
+    if match := originals.find_original(replay, copy, reuses_ids=at.session.head.reuses_ids):
+        return match[0]
+    return originals.with_equal_content(replay, copy, anywhere=False) if copy.kind is OUTPUT else None
 
 
 def _put_back(at: Arrival, entry: Entry, copy: Copy) -> Entry:

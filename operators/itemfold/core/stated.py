@@ -19,7 +19,7 @@ def fold_stated(at: Arrival, turn: Turn | None, copy: Copy) -> None:
         fold_context(at, copy)
     elif copy.type in TRAJECTORY_TYPES:
         add(at, copy, "harness: trajectory", item_class="trajectory")
-    elif known and known.call_id == copy.call_id and not named_call:
+    elif known and not named_call and _is_copy_of(at, known, copy):
         restate(at, known, copy, "harness: known id")
     elif copy.kind is OUTPUT:
         _fold_output(at, turn, copy, named_call)
@@ -27,6 +27,17 @@ def fold_stated(at: Arrival, turn: Turn | None, copy: Copy) -> None:
         restate(at, call, copy, "harness: restates a call")
     else:
         add(at, copy, "harness: new item")
+
+
+def _is_copy_of(at: Arrival, known: Entry, copy: Copy) -> bool:
+    """A known id makes a copy, unless it may be a reused one that begins or answers another exchange."""
+    if known.call_id != copy.call_id:
+        return False
+    if is_equal(known, copy) and not at.session.head.reuses_ids:
+        return True
+    if copy.kind is CALL:
+        return not (known.stated and at.timeline.is_answered(known))
+    return copy.kind is not OUTPUT or at.timeline.oldest_unanswered(copy.call_id) is None
 
 
 def _latest_calls(timeline: Timeline, call_id: str | None) -> list[Entry]:

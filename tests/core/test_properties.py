@@ -1,0 +1,52 @@
+"""What holds for any session. The ledger also checks that no provider's id shows in `items` or `activity`."""
+
+import pytest
+
+from itemfold import Settings
+from tests.core.chat import IDLE, Chat, Wire
+from tests.core.simulation import Simulation, meaning
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_the_history_is_the_log_and_another_rebuild_adds_nothing(seed):
+    chat = Chat(restoring=False)
+    session = Simulation(chat, seed).run(turns=6)
+
+    assert list(map(meaning, chat.history)) == list(map(meaning, session.log))
+    assert chat.ledger.pairing() == session.pairing
+    added = chat.of("item.added")
+
+    session.rebuild()
+
+    assert chat.of("item.added") == added
+    assert chat.of("item.revised") == chat.of("timeline.incomplete") == []
+    assert chat.gauges == IDLE
+
+
+@pytest.mark.parametrize("seed", range(1000, 1012))
+def test_saving_and_restoring_between_any_two_records_changes_no_byte(seed):
+    chat = Chat(restoring=True)
+    Simulation(chat, seed).run(turns=4)
+
+    chat.harness("sessionClosed")
+
+    assert list(chat.saved) == [b"checkpoint"]
+
+
+@pytest.mark.parametrize("seed", range(2000, 2010))
+def test_no_public_id_is_reissued_where_the_providers_ids_are_all_the_same(seed):
+    chat = Chat(restoring=False)
+    Simulation(chat, seed).run(turns=3)
+    chat.harness("sessionClosed")
+    once = chat.of("identity.assigned", "public_id")
+
+    def ids(times=1, settings=None, **options):
+        wire = Wire(settings, restoring=False, **options)
+        for record in chat.records * times:
+            wire.fold(record.value)
+        return wire.of("identity.assigned", "public_id")
+
+    everywhere = ids(times=2) + ids(session="another") + ids(settings=Settings(namespace="another"))
+
+    assert ids() == once
+    assert len(set(everywhere)) == len(everywhere) == 4 * len(once)
