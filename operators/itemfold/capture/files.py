@@ -23,6 +23,7 @@ else:
     from backports import zstd
 
 STDIN = Path("-")
+READ_BUFFER_BYTES = 256 * 1024
 LINE_HEADROOM = 16 * 1024
 """Room above the largest message, for the session and headers around it."""
 
@@ -33,7 +34,7 @@ _LEADING_SESSION = re.compile(rb'\{\s*"session"\s*:\s*("(?:[^"\\]|\\.){1,2048}")
 
 
 def open_binary(path: Path) -> AbstractContextManager[BinaryIO]:
-    return nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
+    return nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb", READ_BUFFER_BYTES)
 
 
 def expand(paths: Iterable[Path]) -> list[Path]:
@@ -85,8 +86,9 @@ def _stream_records(rest: Iterator[NumberedLine], source: str, session: str | No
         return
     session = session or Path(source.removesuffix(".zst")).stem
     for number, line, defect in lines:
-        record = Record(session, line, source=source, line=number, defect=defect)
+        record = Record(session, line, 0, None, source, None, number)
         if defect:
+            record.defect = defect
             _salvage_session(record, line)
         elif b'"message"' in line:
             _unwrap(record, line)
@@ -95,13 +97,16 @@ def _stream_records(rest: Iterator[NumberedLine], source: str, session: str | No
 
 def _file_lines(path: Path, opener: Opener, limit: int) -> Iterator[NumberedLine]:
     with opener(path) as file:
-        number = 0
-        try:
-            for numbered in read_lines(cast(BinaryIO, zstd.ZstdFile(file)) if path.suffix == ".zst" else file, limit):
-                number = numbered[0]
-                yield numbered
-        except (zstd.ZstdError, EOFError):
-            yield number + 1, b"", Defect("invalid_json", "the compressed file is damaged from here on")
+        yield from (_compressed_lines if path.suffix == ".zst" else read_lines)(file, limit)
+
+
+def _compressed_lines(file: BinaryIO, limit: int) -> Iterator[NumberedLine]:
+    number = 0
+    try:
+        for number, line, defect in read_lines(cast(BinaryIO, zstd.ZstdFile(file)), limit):
+            yield number, line, defect
+    except (zstd.ZstdError, EOFError):
+        yield number + 1, b"", Defect("invalid_json", "the compressed file is damaged from here on")
 
 
 def read_lines(file: BinaryIO, limit: int) -> Iterator[NumberedLine]:

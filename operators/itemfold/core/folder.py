@@ -9,18 +9,21 @@ from itemfold.core.activity import fold_activity
 from itemfold.core.ids import derive_epoch
 from itemfold.core.output import Counts, Gauges, Outcome, Output
 from itemfold.core.progress import Head
-from itemfold.core.reading import REPLY, Incoming, Unused, has_usable_headers, read
+from itemfold.core.reading import REPLY, Incoming, Unused, checked_value, has_usable_headers, read
 from itemfold.core.routing import RULES
 from itemfold.core.session import Session
 from itemfold.core.settings import Settings
+from itemfold.core.streaks import Delta, start_streak
 from itemfold.core.stream_time import StreamTime
-from itemfold.wire.events import MAIN, CloseReason, IncompleteReason, SessionClosed
+from itemfold.wire.events import MAIN, Activity, CloseReason, IncompleteReason, SessionClosed
 from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.messages import MAX_ID_LENGTH, ThreadOpened
+from itemfold.wire.methods import is_fragment
 from itemfold.wire.records import Defect, Record
 from itemfold.wire.vocabulary import Verdict
 
 _REDELIVERY = "redelivery: this sequence has been seen"
+_PASSED_ON = "passed on"
 
 
 class Sessions(Protocol):
@@ -55,16 +58,21 @@ class Folder:
         """Fold one record. Bad input never raises: it comes back as a dead letter."""
         counts = self._output.counts
         counts["input_bytes",] += len(record.value or b"")
-        if not record.session:
+        session_id = record.session
+        if not session_id:
             counts["keyless_records",] += 1
         try:
-            incoming = read(record, self.settings)
+            value = checked_value(record, self.settings)
+            session = self._sessions.get(session_id) if session_id else None
+            if session and session.streak and (delta := session.streak.next_delta(value)):
+                return self._go_on_with_streak(session, record, delta)
+            incoming = read(record, value, self.settings)
             if isinstance(incoming, Unused):
-                return self._ignored(record.session, incoming.method, incoming.why)
-            session_id = record.session or _thread_named_by(incoming)
+                return self._ignored(session_id, incoming.method, incoming.why)
+            if not session_id and (session_id := _thread_named_by(incoming)):
+                session = self._sessions.get(session_id)
         except BadRecord as error:
             return self._reject(record, error.defect)
-        session = self._sessions.get(session_id) if session_id else None
         if session and self._is_redelivery(session, record):
             return self._ignored(session_id, incoming.method, _REDELIVERY)
         if session_id is None or (session is None and incoming.method == REPLY and not incoming.params):
@@ -78,18 +86,39 @@ class Folder:
         else:
             current = session or self._new_session(session_id, record)
             RULES.get(incoming.method, fold_activity)(current, incoming)
-            self._keep(current, record, is_new=session is None)
+            current.streak = start_streak(value, incoming.message) if is_fragment(incoming.method) else None
+            if session or self._open_unless_stray(current):
+                self._note_arrival(current, record)
         return self._outcome(session_id, incoming.method, self._output.verdict())
+
+    def _go_on_with_streak(self, session: Session, record: Record, delta: Delta) -> Outcome:
+        if self._is_redelivery(session, record):
+            return self._ignored(session.id, delta.method, _REDELIVERY)
+        self._note_arrival(session, record)
+        self._output.counts["records", "emitted"] += 1
+        seq = session.head.seq
+        event = Activity(
+            session=session.id,
+            epoch=session.head.epoch,
+            seq=seq["activity"],
+            time_ms=record.timestamp_ms if delta.emitted_at_ms is None else delta.emitted_at_ms,
+            method=delta.method,
+            params=delta.params,
+        )
+        seq["activity"] += 1
+        return Outcome(session.id, delta.method, "emitted", [_PASSED_ON], [("activity", event)])
 
     def _new_session(self, session_id: str, first: Record) -> Session:
         return Session(session_id, Head(derive_epoch(self.settings.namespace, session_id, first)), {}, self._output)
 
-    def _keep(self, session: Session, record: Record, *, is_new: bool) -> None:
-        if is_new:
-            # A stray record, such as a result that comes after the close, must not bring a session back.
-            if not session.rows and not session.head.seq["items"]:
-                return
-            self._opened(session)
+    def _open_unless_stray(self, session: Session) -> bool:
+        """A stray record, such as a result that comes after the close, must not bring a session back."""
+        if not session.rows and not session.head.seq["items"]:
+            return False
+        self._opened(session)
+        return True
+
+    def _note_arrival(self, session: Session, record: Record) -> None:
         if record.sequence is not None and record.connection is not None:
             redelivery.note_sequence(session, record.connection, record.sequence)
         if record.timestamp_ms is not None:
@@ -102,10 +131,11 @@ class Folder:
     def _is_redelivery(self, session: Session, record: Record) -> bool:
         if record.sequence is None or record.connection is None:
             return False
-        seen = redelivery.has_seen(session, record.connection, record.sequence)
-        if seen:
-            self._output.counts["redeliveries",] += 1
-        return seen
+        row = session.connections.get(record.connection)
+        if row is None or record.sequence > row.highest or redelivery.was_missing(row, record.sequence):
+            return False
+        self._output.counts["redeliveries",] += 1
+        return True
 
     def _close(self, session: Session, reason: CloseReason) -> None:
         for thread in list(session.active.values()):
@@ -141,7 +171,8 @@ class Folder:
             current = session or self._new_session(session_id, record)
             if damage:
                 current.mark_incomplete(threads.timeline_of(current, thread), damage)
-            self._keep(current, record, is_new=session is None)
+            if session or self._open_unless_stray(current):
+                self._note_arrival(current, record)
         return self._outcome(session_id, None, "rejected")
 
     def _ignored(self, session_id: str | None, method: str | None, why: str) -> Outcome:
@@ -151,7 +182,7 @@ class Folder:
     def _outcome(self, session_id: str | None, method: str | None, verdict: Verdict) -> Outcome:
         output = self._output
         output.counts["records", verdict] += 1
-        rules = output.rules or ["passed on" if output.events else "noted, with nothing to emit"]
+        rules = output.rules or [_PASSED_ON if output.events else "noted, with nothing to emit"]
         return Outcome(session_id, method, verdict, rules, output.events)
 
 

@@ -29,6 +29,7 @@ _EVENT_HEADROOM = 16 * 1024
 """Room in an output record for the event's own fields, its key and its headers."""
 _GROWTH_PER_ID = 40
 _IDS_OUTSIDE_LISTS = 8
+_CARRY_ITEMS = frozenset({RawItem, HarnessItem, InjectItems, HarnessItems})
 
 Shaped = TypeVar("Shaped")
 
@@ -49,9 +50,8 @@ class Unused(msgspec.Struct, gc=False):
     why: str
 
 
-def read(record: Record, settings: Settings) -> Incoming | Unused:
+def read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
     """Return the message, or why no rule needs it. Raise BadRecord if it cannot be used."""
-    value = _checked_value(record, settings)
     fields = jsontext.parse(value)
     method = fields.get("method")
     shape = PARAMS.get(method) if type(method) is str else None
@@ -65,7 +65,8 @@ def read(record: Record, settings: Settings) -> Incoming | Unused:
     if shape is None or method is None:
         return _read_reply(record, message, fields)
     params = _shaped({} if message.params is None else message.params, shape)
-    incoming = Incoming(message, method, params, _copies(params, len(value)), record.direction, record.connection)
+    copies = _copies(params, len(value)) if shape in _CARRY_ITEMS else []
+    incoming = Incoming(message, method, params, copies, record.direction, record.connection)
     limit = settings.max_event_bytes
     # The shortest id in a list takes three bytes, so nothing grows sixteenfold.
     if limit is not None and len(value) * 16 > limit - _EVENT_HEADROOM:
@@ -73,7 +74,7 @@ def read(record: Record, settings: Settings) -> Incoming | Unused:
     return incoming
 
 
-def _checked_value(record: Record, settings: Settings) -> bytes:
+def checked_value(record: Record, settings: Settings) -> bytes:
     if record.defect:
         raise BadRecord(record.defect.reason, record.defect.detail)
     if record.value is None:
@@ -108,11 +109,9 @@ def _read_reply(record: Record, message: Message, fields: dict[str, Any]) -> Inc
 
 
 def _copies(params: Any, record_size: int) -> list[Copy]:
-    if type(params) in (RawItem, HarnessItem):
+    if type(params) is RawItem or type(params) is HarnessItem:
         return [Copy(params.item, record_size)]
-    if type(params) in (InjectItems, HarnessItems):
-        return [Copy(item) for item in params.items]
-    return []
+    return [Copy(item) for item in params.items]
 
 
 def _check_events_fit(incoming: Incoming, record_size: int, limit: int) -> None:

@@ -7,19 +7,18 @@ MAX_GAPS = 16
 """Gaps are normal, as sessions share a connection. The latest are kept, so a record a little late is not lost."""
 
 
-def has_seen(session: Session, connection: str, sequence: int) -> bool:
-    row = session.connections.get(connection)
-    if row is None or sequence > row.highest:
-        return False
-    return not any(start <= sequence < end for start, end in row.gaps)
+def was_missing(row: ConnectionRow, sequence: int) -> bool:
+    return any(start <= sequence < end for start, end in row.gaps)
 
 
 def note_sequence(session: Session, connection: str, sequence: int) -> None:
     row = session.connections.get(connection) or session.add(ConnectionRow(len(session.rows), connection, -1, []))
-    if sequence > row.highest + 1:
-        row.gaps = [*row.gaps, (row.highest + 1, sequence)][-MAX_GAPS:]
-    elif sequence <= row.highest:
+    if sequence > row.highest:
+        if sequence > row.highest + 1:
+            row.gaps.append((row.highest + 1, sequence))
+            del row.gaps[:-MAX_GAPS]
+        row.highest = sequence
+    else:
         halves = (((start, min(end, sequence)), (max(start, sequence + 1), end)) for start, end in row.gaps)
         row.gaps = [(start, end) for pair in halves for start, end in pair if start < end][-MAX_GAPS:]
-    row.highest = max(row.highest, sequence)
     session.changed(row)

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from itemfold.core.ids import derive_id
 from itemfold.core.output import Output
-from itemfold.core.pages import Pages, Table
+from itemfold.core.pages import PAGE_SIZE, Pages, Table
 from itemfold.core.progress import Head, Place, ThreadState, Turn
 from itemfold.core.replay import Replay
 from itemfold.core.rows import ConnectionRow, Entry, Link, Request, Row, ThreadRow, TurnRow
+from itemfold.core.streaks import Streak
 from itemfold.core.timeline import Timeline
 from itemfold.wire.events import IdentityAssigned, IdKind, IncompleteReason, SessionEvent, TimelineIncomplete, Topic
 
@@ -53,6 +54,7 @@ class Session:
         self.requests_by_rpc_id: dict[tuple[int, int | str], Request] = {}
         self.connections: dict[str, ConnectionRow] = {}
         self.active: dict[str, Thread] = {}
+        self.streak: Streak | None = None
         self._derive_from_stored()
 
     def _derive_from_stored(self) -> None:
@@ -70,7 +72,7 @@ class Session:
         return row
 
     def changed(self, row: Row) -> None:
-        self.index.touch(row.row)
+        self.index.changed.add(row.row // PAGE_SIZE)
 
     def _derive(self, row: Row) -> None:
         if type(row) is Entry:
@@ -129,9 +131,9 @@ class Session:
         head, output = self.head, self.output
         event.session = self.id
         event.epoch = head.epoch
-        event.seq = head.seq[topic]
+        event.seq = seq = head.seq[topic]
         event.time_ms = output.time_ms
-        head.seq[topic] += 1
+        head.seq[topic] = seq + 1
         output.events.append((topic, event))
 
     def mint(self, names: str) -> str:

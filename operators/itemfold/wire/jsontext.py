@@ -13,6 +13,9 @@ MAX_DEPTH = 200
 
 Decoded = TypeVar("Decoded")
 
+_inside = gc.get_referents
+"""The values inside a whole level of lists and dicts, gathered in C."""
+
 encode = msgspec.json.Encoder().encode
 
 _SURROGATE_PAIR_OR_ESCAPE = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)|\\.")
@@ -47,9 +50,8 @@ def parse(data: bytes) -> dict[str, Any]:
 
 def is_too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MAX_DEPTH):
-        # The values inside a whole level of lists and dicts, gathered in C.
-        level = gc.get_referents(*level)
+    for _ in range(MAX_DEPTH // 5):
+        level = _inside(*_inside(*_inside(*_inside(*_inside(*level)))))
         if not level:
             return False
     return any(type(inner) in (dict, list) for inner in level)
