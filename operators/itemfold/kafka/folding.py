@@ -9,17 +9,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from aiokafka import AIOKafkaConsumer, ConsumerRecord
+from aiokafka import AIOKafkaConsumer
 from msgspec.structs import replace
 
-from itemfold.kafka.headers import as_record, trace_headers
+from itemfold.kafka.headers import read_message
 from itemfold.kafka.restore import wall_clock_ms
+from itemfold.kafka.shortcuts import Fetched, skip_record_wrapping
 from itemfold.kafka.transactions import Transactions
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.state.store import LocalStore, Provenance
 from itemfold.state.stored_folder import StoredFolder
 
-RECORDS_AT_ONCE = 500
+RECORDS_AT_ONCE = 150
 """Between two turns of the event loop, which the other partitions and the heartbeats need."""
 TRANSACTION_BYTES = 4 * 1024 * 1024
 IDLE_POLL_SECONDS = 0.25
@@ -49,7 +50,8 @@ class Folding:
     ) -> None:
         (tp,) = consumer.assignment()
         lag = self._metrics.lag.labels(self._partition)
-        fetched: deque[ConsumerRecord] = deque()
+        fetched: deque[Fetched] = deque()
+        skip_record_wrapping(consumer)
         self._report_state()
         while not stopping.is_set():
             alive()
@@ -60,7 +62,7 @@ class Folding:
                     (await consumer.getmany(timeout_ms=wait * 1000, max_records=RECORDS_AT_ONCE)).get(tp, ())
                 )
             starved = not fetched
-            self._fold(fetched)
+            self._fold(fetched, tp.topic)
             if not fetched:
                 self._folded = await consumer.position(tp)  # Past any transaction markers.
             end = consumer.last_stable_offset(tp) or 0
@@ -80,7 +82,7 @@ class Folding:
             await self.commit()
         self._commit_locally()
 
-    def _fold(self, fetched: deque[ConsumerRecord]) -> None:
+    def _fold(self, fetched: deque[Fetched], topic: str) -> None:
         if not fetched:
             return
         started, now_ms = time.monotonic(), wall_clock_ms()
@@ -88,14 +90,15 @@ class Folding:
         if self._first_timestamp_ms is None:
             self._first_timestamp_ms = fetched[0].timestamp
         while fetched and transactions.size_bytes < TRANSACTION_BYTES:
-            message = fetched.popleft()
+            record, trace = read_message(fetched.popleft(), topic, self._partition)
             # Outputs take their input's timestamp, unless the broker could refuse it.
-            timestamp_ms = message.timestamp if 0 <= message.timestamp <= now_ms else now_ms
-            if events := folder.fold(as_record(message)).events:
-                transactions.add(events, timestamp_ms, trace_headers(message) if message.headers else [])
-            if expired := folder.advance_time(message.timestamp):
-                transactions.add(expired, timestamp_ms, [])
-        self._folded = message.offset + 1
+            input_ms = record.timestamp_ms
+            output_ms = now_ms if input_ms is None or input_ms > now_ms else input_ms
+            if events := folder.fold(record).events:
+                transactions.add(events, output_ms, trace)
+            if input_ms is not None and (expired := folder.advance_time(input_ms)):
+                transactions.add(expired, output_ms, [])
+        self._folded = record.offset + 1
         self._busy_seconds += time.monotonic() - started
 
     async def skip_gap(self, earliest: int, input_topic_id: str) -> None:

@@ -1,12 +1,10 @@
 """Record headers: the ones that input may carry, and the ones that outputs get."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
-from aiokafka import ConsumerRecord
-
+from itemfold.kafka.shortcuts import Fetched
 from itemfold.wire.events import DeadLetter, Event, Topic
 from itemfold.wire.records import Defect, Record
 
@@ -14,38 +12,36 @@ Headers = list[tuple[str, bytes]]
 
 MAX_TRACE_HEADER_BYTES = 1024
 _TRACE_HEADERS = ("traceparent", "tracestate")
+_DIRECTIONS = {b"client": "client", b"server": "server"}
+_BAD_HEADER = Defect("wrong_shape", "`direction` is client or server, and `sequence` a decimal number")
 _UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-def as_record(message: ConsumerRecord) -> Record:
-    timestamp = message.timestamp if message.timestamp >= 0 else None
-    record = Record(None, message.value, message.offset, timestamp, message.topic, message.partition)
+def read_message(message: Fetched, topic: str, partition: int) -> tuple[Record, Headers]:
+    """The record, and the trace headers that its outputs carry."""
+    timestamp, trace = message.timestamp, {}
+    if timestamp is not None and timestamp < 0:
+        timestamp = None
+    record = Record(None, message.value, message.offset, timestamp, topic, partition)
     try:
-        record.session = message.key.decode() if message.key else None
-        if message.headers:
-            _read_headers(record, message.headers)
+        if key := message.key:
+            record.session = key.decode()
+        for name, value in message.headers:
+            if not value:
+                continue
+            if name == "direction" and value in _DIRECTIONS:
+                record.direction = _DIRECTIONS[value]
+            elif name == "connection":
+                record.connection = value.decode()
+            elif name == "sequence" and value.isdigit() and len(value) < 20:
+                record.sequence = int(value)
+            elif name in ("direction", "sequence"):
+                record.defect = _BAD_HEADER
+            elif name in _TRACE_HEADERS and len(value) <= MAX_TRACE_HEADER_BYTES:
+                trace[name] = value
     except UnicodeDecodeError:
         record.defect = Defect("invalid_utf8", "the key or a header is not UTF-8")
-    return record
-
-
-def _read_headers(record: Record, headers: Sequence[tuple[str, bytes | None]]) -> None:
-    for name, value in headers:
-        if not value:
-            continue
-        if name == "connection":
-            record.connection = value.decode()
-        elif name == "direction" and value in (b"client", b"server"):
-            record.direction = value.decode()
-        elif name == "sequence" and value.isdigit() and len(value) < 20:
-            record.sequence = int(value)
-        elif name in ("direction", "sequence"):
-            record.defect = Defect("wrong_shape", "`direction` is client or server, and `sequence` a decimal number")
-
-
-def trace_headers(message: ConsumerRecord) -> Headers:
-    found = {name: value for name, value in message.headers if name in _TRACE_HEADERS}
-    return [(name, value) for name, value in found.items() if value and len(value) <= MAX_TRACE_HEADER_BYTES]
+    return record, list(trace.items()) if trace else []
 
 
 def cloudevent_headers(source: str, topic: Topic, event: Event) -> Headers:

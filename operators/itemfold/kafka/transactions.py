@@ -14,6 +14,7 @@ from aiokafka.structs import OffsetAndMetadata
 from itemfold.kafka.config import OperatorConfig
 from itemfold.kafka.connection import connected
 from itemfold.kafka.headers import Headers, cloudevent_headers
+from itemfold.kafka.shortcuts import Batch
 from itemfold.kafka.topics import RAW, STATE, Layout
 from itemfold.state.format import Changes
 from itemfold.wire.events import Event, Topic
@@ -31,7 +32,7 @@ class Transactions:
     def __init__(self, producer: AIOKafkaProducer, config: OperatorConfig, layout: Layout, partition: int) -> None:
         self.size_bytes = 0
         self._producer, self._config, self._layout, self._partition = producer, config, layout, partition
-        self._batches: dict[str, list[Any]] = {}
+        self._batches: dict[str, list[Batch]] = {}
         self._source = f"/itemfold/{quote(config.settings.namespace, safe='')}" if config.cloudevents else None
 
     def add(self, events: Sequence[tuple[Topic, Event]], timestamp_ms: int, headers: Headers) -> None:
@@ -44,11 +45,11 @@ class Transactions:
     def _append(self, topic: str, key: bytes | None, value: bytes | None, timestamp_ms: int, headers: Headers) -> None:
         self.size_bytes += len(value) if value else 0
         batches = self._batches.get(topic)
-        if batches and batches[-1].append(timestamp=timestamp_ms, key=key, value=value, headers=headers):
-            return
-        batch = self._producer.create_batch()
-        batch.append(timestamp=timestamp_ms, key=key, value=value, headers=headers)
-        self._batches.setdefault(topic, []).append(batch)
+        if not batches or (batch := batches[-1]).write(batch.count, timestamp_ms, key, value, headers) is None:
+            batch = Batch(self._producer.create_batch())
+            batch.write(0, timestamp_ms, key, value, headers)
+            self._batches.setdefault(topic, []).append(batch)
+        batch.count += 1
 
     async def commit(self, changes: Changes, next_offset: int) -> int:
         """Commit the outputs, the state changes and the input offset together. Return the state's next offset."""
@@ -73,9 +74,10 @@ class Transactions:
             for batches in zip_longest(*self._batches.values()):
                 for name, batch in zip(self._batches, batches, strict=True):
                     if batch is not None:
-                        deliveries.append(await producer.send_batch(batch, topic(name), partition=self._partition))
+                        sent = await producer.send_batch(batch.finished(), topic(name), partition=self._partition)
+                        deliveries.append(sent)
                         if name == STATE:
-                            last_state = deliveries[-1]
+                            last_state = sent
             offset = OffsetAndMetadata(next_offset, f"{PARTITION_COUNT_NOTE}{self._layout.partitions}")
             offsets = {TopicPartition(topic(RAW), self._partition): offset}
             deliveries.append(asyncio.create_task(producer.send_offsets_to_transaction(offsets, self._config.group_id)))
@@ -86,7 +88,7 @@ class Transactions:
                 if not delivery.cancel() and not delivery.cancelled():
                     delivery.exception()
         await producer.commit_transaction()
-        return int(last_state.result().offset + self._batches[STATE][-1].record_count())
+        return int(last_state.result().offset + self._batches[STATE][-1].count)
 
 
 @asynccontextmanager
