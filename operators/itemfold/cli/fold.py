@@ -1,6 +1,6 @@
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
@@ -16,13 +16,12 @@ from itemfold.core.output import Outcome
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
 from itemfold.state.stored_folder import StoredFolder
-from itemfold.wire.events import OUTPUT_TOPICS, Topic
-from itemfold.wire.jsontext import encode
+from itemfold.wire.events import OUTPUT_TOPICS, Event, Topic
+from itemfold.wire.jsontext import encode, encode_lines
 from itemfold.wire.records import Record
 
 REJECTIONS_SHOWN = 10
-RECORDS_BETWEEN_TRIMS = 4096
-WRITE_BUFFER_BYTES = 256 * 1024
+BATCH_BYTES = 64 * 1024
 
 
 @click.command()
@@ -53,7 +52,9 @@ def fold(
         outputs = _open_outputs(out, paths, stack)
         opener = stack.enter_context(reading_progress(paths, wanted=not explain))
         records = read_records(paths, session, settings.max_record_bytes, opener)
-        rejected = _fold_all(folder, records, outputs, explain=explain, explain_on_stderr=as_json)
+        # An explanation of a live stream must not wait for more of it.
+        batches = _batches(records, 0 if explain else BATCH_BYTES)
+        rejected = _fold_all(folder, batches, outputs, explain=explain, explain_on_stderr=as_json)
     summary = summarise(folder.take_counts(), folder.gauges)
     click.echo(encode(summary) if as_json else describe(summary))
     if rejected:
@@ -67,31 +68,51 @@ def _open_outputs(out: Path, inputs: list[Path], stack: ExitStack) -> dict[Topic
         if any(path != STDIN and path.samefile(target) for path in inputs):
             raise ItemfoldError(f"{printable(str(target))} is both an input and an output. Choose another --out")
     out.mkdir(parents=True, exist_ok=True)
-    return {topic: stack.enter_context(path.open("wb", WRITE_BUFFER_BYTES)) for topic, path in targets.items()}
+    return {topic: stack.enter_context(path.open("wb")) for topic, path in targets.items()}
 
 
 def _fold_all(
     folder: StoredFolder,
-    records: Iterable[Record],
+    batches: Iterable[list[Record]],
     outputs: dict[Topic, BinaryIO],
     *,
     explain: bool,
     explain_on_stderr: bool,
 ) -> int:
+    """Each step runs over a whole batch before the next, which keeps its code in the processor's caches."""
     rejected = 0
-    for record in records:
-        outcome = folder.fold(record)
-        for topic, event in outcome.events:
-            outputs[topic].write(encode(event) + b"\n")
-        if explain:
-            click.echo(_explanation(record, outcome), err=explain_on_stderr)
-        if outcome.verdict == "rejected":
-            rejected += 1
-            if rejected <= REJECTIONS_SHOWN and not explain:
-                click.echo(_explanation(record, outcome), file=sys.stderr)
-        if not record.offset % RECORDS_BETWEEN_TRIMS:
-            folder.cache.trim()
+    for batch in batches:
+        outcomes = [folder.fold(record) for record in batch]
+        _write(outcomes, outputs)
+        for record, outcome in zip(batch, outcomes, strict=True):
+            if explain:
+                click.echo(_explanation(record, outcome), err=explain_on_stderr)
+            if outcome.verdict == "rejected":
+                rejected += 1
+                if rejected <= REJECTIONS_SHOWN and not explain:
+                    click.echo(_explanation(record, outcome), file=sys.stderr)
+        folder.cache.trim()
     return rejected
+
+
+def _batches(records: Iterable[Record], most_bytes: int) -> Iterator[list[Record]]:
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        size += len(record.value or b"")
+        if size >= most_bytes:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _write(outcomes: list[Outcome], outputs: dict[Topic, BinaryIO]) -> None:
+    by_topic: dict[Topic, list[Event]] = {topic: [] for topic in outputs}
+    for outcome in outcomes:
+        for topic, event in outcome.events:
+            by_topic[topic].append(event)
+    for topic, events in by_topic.items():
+        outputs[topic].write(encode_lines(events))
 
 
 def _explanation(record: Record, outcome: Outcome) -> str:

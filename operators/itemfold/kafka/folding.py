@@ -6,19 +6,19 @@ partition down and memory stays level.
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 
 from aiokafka import AIOKafkaConsumer
 from msgspec.structs import replace
 
-from itemfold.kafka.headers import read_message
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.headers import Headers, read_message
 from itemfold.kafka.restore import wall_clock_ms
 from itemfold.kafka.shortcuts import Fetched, skip_record_wrapping
 from itemfold.kafka.transactions import Transactions
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.state.store import LocalStore, Provenance
-from itemfold.state.stored_folder import StoredFolder
+from itemfold.state.stored_folder import Events, StoredFolder
 
 RECORDS_AT_ONCE = 150
 """Between two turns of the event loop, which the other partitions and the heartbeats need."""
@@ -41,7 +41,7 @@ class Folding:
         self._provenance = self._stored_provenance = provenance
         self._partition = provenance.partition
         self._committed = self._folded = folder.checkpoint.next_offset or 0
-        self._committed_at = self._stored_at = 0.0
+        self._due_at = self._stored_at = 0.0
         self._busy_seconds = 0.0
         self._first_timestamp_ms: int | None = None
 
@@ -50,29 +50,26 @@ class Folding:
     ) -> None:
         (tp,) = consumer.assignment()
         lag = self._metrics.lag.labels(self._partition)
-        fetched: deque[Fetched] = deque()
         skip_record_wrapping(consumer)
         self._report_state()
         while not stopping.is_set():
             alive()
-            if not fetched:
-                due_in = self._committed_at + interval - time.monotonic()
-                wait = max(due_in, CAUGHT_UP_PAUSE_SECONDS) if self._folded > self._committed else IDLE_POLL_SECONDS
-                fetched.extend(
-                    (await consumer.getmany(timeout_ms=wait * 1000, max_records=RECORDS_AT_ONCE)).get(tp, ())
-                )
-            starved = not fetched
-            self._fold(fetched, tp.topic)
-            if not fetched:
-                self._folded = await consumer.position(tp)  # Past any transaction markers.
+            pending = self._folded > self._committed
+            wait = max(self._due_at - time.monotonic(), CAUGHT_UP_PAUSE_SECONDS) if pending else IDLE_POLL_SECONDS
+            if fetched := await self._fetch(consumer, wait):
+                self._fold(fetched, tp.topic)
+            self._folded = await consumer.position(tp)  # Past any transaction markers.
             end = consumer.last_stable_offset(tp) or 0
-            caught_up = starved or self._folded >= end
-            due_in = self._committed_at + interval - time.monotonic()
+            caught_up = not fetched or self._folded >= end
+            due_in = self._due_at - time.monotonic()
             # With a backlog it is this partition's own work that counts. By the clock, many busy partitions
             # would each commit after a sliver of work.
             due = due_in <= 0 if caught_up else self._busy_seconds >= interval
             if self._folded > self._committed and (due or self._transactions.size_bytes >= TRANSACTION_BYTES):
+                started = time.monotonic()
                 await self.commit()
+                # What came in during a slow commit must get into the next one.
+                self._due_at = max(started + interval, time.monotonic() + interval / 4)
             else:
                 await asyncio.sleep(min(max(due_in, 0), CAUGHT_UP_PAUSE_SECONDS) if caught_up else 0)
             lag.set(max(end - self._committed, 0))
@@ -82,23 +79,31 @@ class Folding:
             await self.commit()
         self._commit_locally()
 
-    def _fold(self, fetched: deque[Fetched], topic: str) -> None:
-        if not fetched:
-            return
-        started, now_ms = time.monotonic(), wall_clock_ms()
-        folder, transactions = self._folder, self._transactions
-        if self._first_timestamp_ms is None:
-            self._first_timestamp_ms = fetched[0].timestamp
-        while fetched and transactions.size_bytes < TRANSACTION_BYTES:
-            record, trace = read_message(fetched.popleft(), topic, self._partition)
+    async def _fetch(self, consumer: AIOKafkaConsumer, seconds: float) -> list[Fetched]:
+        try:
+            fetched = await consumer.getmany(timeout_ms=seconds * 1000, max_records=RECORDS_AT_ONCE)
+        except UnicodeDecodeError:
+            raise ItemfoldError(
+                f"partition {self._partition}: a record at or soon after offset {self._folded} has a header whose name "
+                "is not UTF-8, which aiokafka cannot read past. Delete the records up to it, then --accept-input-gap"
+            ) from None
+        return next(iter(fetched.values()), [])
+
+    def _fold(self, fetched: list[Fetched], topic: str) -> None:
+        """Each step runs over all the records before the next, which keeps its code in the processor's caches."""
+        started, now_ms, folder = time.monotonic(), wall_clock_ms(), self._folder
+        outputs: list[tuple[Events, int, Headers]] = []
+        for record, trace in [read_message(message, topic, self._partition) for message in fetched]:
             # Outputs take their input's timestamp, unless the broker could refuse it.
             input_ms = record.timestamp_ms
             output_ms = now_ms if input_ms is None or input_ms > now_ms else input_ms
             if events := folder.fold(record).events:
-                transactions.add(events, output_ms, trace)
+                outputs.append((events, output_ms, trace))
             if input_ms is not None and (expired := folder.advance_time(input_ms)):
-                transactions.add(expired, output_ms, [])
-        self._folded = record.offset + 1
+                outputs.append((expired, output_ms, []))
+        for output in outputs:
+            self._transactions.add(*output)
+        self._first_timestamp_ms = self._first_timestamp_ms or fetched[0].timestamp
         self._busy_seconds += time.monotonic() - started
 
     async def skip_gap(self, earliest: int, input_topic_id: str) -> None:
@@ -115,7 +120,7 @@ class Folding:
         self._folder.checkpoint.next_offset = self._folded
         state_offset = await self._transactions.commit(self._folder.take_changes(), self._folded)
         self._provenance = replace(self._provenance, next_offset=state_offset, current_at_ms=wall_clock_ms())
-        self._committed, self._committed_at, self._busy_seconds = self._folded, started, 0.0
+        self._committed, self._busy_seconds = self._folded, 0.0
         self._metrics.commit_duration.observe(time.monotonic() - started)
         if self._first_timestamp_ms is not None:
             self._metrics.latency.observe(max(wall_clock_ms() - self._first_timestamp_ms, 0) / 1000)

@@ -17,6 +17,7 @@ _inside = gc.get_referents
 """The values inside a whole level of lists and dicts, gathered in C."""
 
 encode = msgspec.json.Encoder().encode
+encode_lines = msgspec.json.Encoder().encode_lines
 
 _SURROGATE_PAIR_OR_ESCAPE = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)|\\.")
 
