@@ -1,0 +1,34 @@
+"""The core does no I/O. That imports point one way is import-linter's contract, in pyproject.toml."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import itemfold
+
+PACKAGE = Path(itemfold.__file__).parent
+PURE_MODULES = {"bisect", "collections", "contextlib", "dataclasses", "decimal", "enum", "functools", "gc", "hashlib"}
+PURE_MODULES |= {"itertools", "msgspec", "re", "typing", "zlib", "itemfold.core", "itemfold.wire"}
+IMPURE_BUILTINS = {"open", "print", "input", "eval", "exec", "__import__", "hash"}
+
+
+def impurities(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            yield from (m for m in modules if not any(f"{m}.".startswith(f"{pure}.") for pure in PURE_MODULES))
+        elif isinstance(node, ast.Name) and node.id in IMPURE_BUILTINS:
+            yield node.id
+
+
+@pytest.mark.parametrize("package", ["core", "wire"])
+def test_the_rules_use_no_files_network_clock_or_chance(package):
+    found = {path.name: list(impurities(path.read_text())) for path in (PACKAGE / package).rglob("*.py")}
+    assert found
+    assert {name: uses for name, uses in found.items() if uses} == {}
+
+
+def test_the_check_notices_what_it_is_there_for():
+    source = "import time\nfrom itemfold.state import store\nfrom itemfold.core import ids\nopen('file')"
+    assert list(impurities(source)) == ["time", "itemfold.state", "open"]
