@@ -17,11 +17,11 @@ from pathlib import Path
 from tests.bench.contenders import CONTENDERS
 from tests.bench.meter import BenchmarkError
 from tests.bench.report import Report
-from tests.bench.sections import fold, peers, scaling, state
+from tests.bench.sections import fold, peers, scaling, state, stores
 from tests.bench.workload import MIXES
 from tests.support.broker import CACHE, Broker, MissingTool
 
-SECTIONS = {"peers": peers, "fold": fold, "scaling": scaling, "state": state}
+SECTIONS = {"peers": peers, "fold": fold, "scaling": scaling, "state": state, "stores": stores}
 
 
 class Bench(ExitStack):
