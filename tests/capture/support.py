@@ -62,16 +62,18 @@ def label(item):
 
 def histories(events):
     """Every timeline's history, in the order that the timelines began."""
-    timelines = defaultdict(list)
+    timelines, inherited = defaultdict(list), defaultdict(int)
     for event in events:
         key = event["session"], event.get("timeline")
         match event:
             case {"type": "item.added", "class": "history"}:
                 timelines[key].append(label(event["item"]))
             case {"type": "timeline.started", "reason": "fork"}:
-                timelines[key] = timelines[event["session"], event["parent"]][: event["parent_position"]]
+                parent = event["session"], event["parent"]
+                timelines[key] = timelines[parent][: inherited[parent] + event["parent_position"]]
+                inherited[key] = len(timelines[key])
             case {"type": "items.retracted"}:
-                del timelines[key][event["position"] :]
+                del timelines[key][inherited[key] + event["position"] :]
     return list(timelines.values())
 
 

@@ -134,6 +134,7 @@ def test_a_harness_states_its_own_messages(tmp_path):
         publisher.snapshot("s", [say("b")])
         publisher.history_replaced("s", [])
         publisher.tool_result("other", "public", {"success": True})
+        publisher.tool_result("other", "public", {}, request_id=7)
         publisher.session_closed("s")
 
     assert [(entry["session"], *entry["message"].values()) for entry in read_lines(tmp_path / "out.jsonl")] == [
@@ -141,6 +142,7 @@ def test_a_harness_states_its_own_messages(tmp_path):
         ("s", "harness/snapshot", {"items": [say("b")]}),
         ("s", "harness/historyReplaced", {"items": []}),
         ("other", "harness/toolResult", {"callId": "public", "result": {"success": True}}),
+        ("other", "harness/toolResult", {"callId": "public", "result": {}, "requestId": 7}),
         ("s", "harness/sessionClosed", {}),
     ]
 

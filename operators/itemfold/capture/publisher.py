@@ -89,9 +89,10 @@ class Publisher:
         """Replace the whole history, after the harness has compacted or edited its log."""
         self._state(session, _harness("historyReplaced", thread_id, items=items))
 
-    def tool_result(self, session: str, call_id: str, result: Mapping[str, Any]) -> None:
-        """Answer the waiting call that has this public id."""
-        self._state(session, _harness("toolResult", None, callId=call_id, result=result))
+    def tool_result(self, session: str, call_id: str, result: Mapping[str, Any], request_id: int | None = None) -> None:
+        """Answer the waiting call that has this public id. `request_id` tells apart two requests about one call."""
+        request = {} if request_id is None else {"requestId": request_id}
+        self._state(session, _harness("toolResult", None, callId=call_id, result=result, **request))
 
     def session_closed(self, session: str) -> None:
         """Have the operator and the cache forget the session."""

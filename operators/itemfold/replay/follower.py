@@ -13,7 +13,6 @@ from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection, connected
 from itemfold.kafka.topic_ids import TopicShape, topic_shapes
 from itemfold.kafka.topics import admin_client, require_topics
-from itemfold.kafka.workarounds import apply_workarounds
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.replay.database import size_bytes
@@ -48,7 +47,6 @@ class Follower:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Follow until stopped. Raises only if Kafka forbids reading, or this database has never reached it."""
-        apply_workarounds()
         await _first_to_end(self._keep_following(), self._keep_erasing(), stop.wait())
 
     async def _keep_erasing(self) -> None:

@@ -116,7 +116,10 @@ class TurnCompleted(SessionEvent, tag="turn.completed", kw_only=True):
 
 
 class TimelineStarted(SessionEvent, tag="timeline.started", kw_only=True):
-    """A branch begins. A fork's history starts with the first `parent_position` items of its parent."""
+    """A branch begins.
+
+    A fork starts with all that its parent inherited, and then the first `parent_position` of the parent's own items.
+    """
 
     timeline: str
     reason: BranchReason
