@@ -8,12 +8,15 @@ import sys
 import urllib.error
 import urllib.request
 import uuid
+from functools import cached_property
 from pathlib import Path
 
 import confluent_kafka
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec
 from prometheus_client.parser import text_string_to_metric_families
 
 from itemfold.kafka.connection import Connection
+from itemfold.wire.events import OUTPUT_TOPICS
 from tests.support.waiting import free_port, wait_until
 
 ITEMFOLD = str(Path(sys.executable).with_name("itemfold"))
@@ -49,7 +52,7 @@ class Service:
             return None, b"", {}
 
     def samples(self, name, **labels):
-        families = text_string_to_metric_families(self.get("/metrics")[1].decode())
+        families = text_string_to_metric_families(self.get(f"/metrics?name[]={name}")[1].decode())
         samples = (sample for family in families for sample in family.samples)
         return [sample for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
 
@@ -116,13 +119,41 @@ class Deployment:
     def client_settings(self):
         return {"bootstrap.servers": self.address, "message.max.bytes": LARGE, "log_level": 0}
 
-    def producer(self, **settings):
-        defaults = {"partitioner": "murmur2_random", "enable.idempotence": True}
-        return confluent_kafka.Producer(self.client_settings() | defaults | settings)
+    @cached_property
+    def admin(self):
+        return AdminClient(self.client_settings() | {"reconnect.backoff.max.ms": 500})
 
-    def produce(self, records, **settings):
+    def settings(self, name):
+        (described,) = self.admin.describe_configs([ConfigResource("topic", self.topic(name))]).values()
+        return {key: entry.value for key, entry in described.result(60).items()}
+
+    def configure(self, name, settings):
+        settings = {key: str(value) for key, value in settings.items()}
+        changes = [ConfigEntry(*pair, incremental_operation=AlterConfigOpType.SET) for pair in settings.items()]
+        resource = ConfigResource("topic", self.topic(name), incremental_configs=changes)
+        self.admin.incremental_alter_configs([resource])[resource].result(60)
+        wait_until(lambda: all(self.settings(name)[key] in (v, f"{v}.0") for key, v in settings.items()), "settings")
+
+    def ends(self, *names, isolation="read_uncommitted"):
+        """The end offset of every partition of these topics."""
+        places = [confluent_kafka.TopicPartition(self.topic(n), p) for n in names for p in range(self.partitions)]
+        level = confluent_kafka.IsolationLevel[isolation.upper()]
+        found = self.admin.list_offsets(dict.fromkeys(places, OffsetSpec.latest()), isolation_level=level)
+        try:
+            return [found[place].result(60).offset for place in places]
+        except confluent_kafka.KafkaException:
+            del self.admin  # After a broker's restart it would keep its old leader epochs.
+            raise
+
+    def producer(self, **settings):
+        defaults = {"partitioner": "murmur2_random", "enable.idempotence": True, "reconnect.backoff.max.ms": 500}
+        producer = confluent_kafka.Producer(self.client_settings() | defaults | settings)
+        producer.list_topics(self.topic("raw"), 60)  # Unconnected, it would wait half a second to ask for its id.
+        return producer
+
+    def produce(self, records, producer=None, **settings):
         """Send `(session, message)` or `(session, message, options)` tuples to the raw topic, in order."""
-        producer, failures = self.producer(**settings), []
+        producer, failures = self.producer(**settings) if producer is None else producer, []
         for session, message, *options in records:
             value = json.dumps(message).encode() if isinstance(message, dict) else message
             extra = {"on_delivery": lambda error, _: error and failures.append(error), **dict(*options)}
@@ -144,6 +175,8 @@ class Deployment:
             "reconnect.backoff.max.ms": 500,
         }
         consumer = confluent_kafka.Consumer(self.client_settings() | settings)
+        for name in names:  # With no leader known yet, it would wait half a second before asking for the start.
+            consumer.list_topics(self.topic(name), 60)
         start = confluent_kafka.OFFSET_BEGINNING
         partitions = range(self.partitions)
         consumer.assign([confluent_kafka.TopicPartition(self.topic(n), p, start) for n in names for p in partitions])
@@ -171,7 +204,7 @@ class Deployment:
         return [json.loads(record.value()) for record in self.read(name)]
 
     def drain(self, seconds=120):
-        """Wait until the operator's group has committed the whole raw topic."""
+        """Wait until the operator's group has committed the whole raw topic, and readers can see the outputs."""
         settings = {"group.id": f"{self.prefix}.operator", "enable.auto.commit": False}
         group = confluent_kafka.Consumer(self.client_settings() | settings)
         raw = [confluent_kafka.TopicPartition(self.topic("raw"), p) for p in range(self.partitions)]
@@ -179,7 +212,11 @@ class Deployment:
         def caught_up():
             try:
                 done = group.committed(raw, 5)
-                return all(max(p.offset, 0) >= group.get_watermark_offsets(p, 5)[1] for p in done)
+                if any(max(p.offset, 0) < end for p, end in zip(done, self.ends("raw"), strict=True)):
+                    return False
+                # A commit's markers reach its partitions one by one, and the group's may be the first.
+                written = (*OUTPUT_TOPICS, "state")
+                return self.ends(*written, isolation="read_committed") == self.ends(*written)
             except confluent_kafka.KafkaException:
                 return False
 

@@ -16,10 +16,19 @@ class Link:
 
     def __init__(self, client, broker):
         self.client, self.broker = client, broker
-        self.cut_at_next_answer = False
+        self.on_answer = lambda: None
+        """Called before each answer is passed on."""
 
     def cut(self):
         hang_up(self.client)
+
+
+def lose_request(link):
+    raise ConnectionResetError
+
+
+def lose_answer(link):
+    link.on_answer = link.cut
 
 
 def hang_up(connection):
@@ -47,7 +56,7 @@ class Proxy:
         self._rules = {}
         self.address = f"127.0.0.1:{own_port}"
         self.env = {"ITEMFOLD_BOOTSTRAP_SERVERS": self.address}
-        self.edit_answer = lambda api, answer: answer
+        self.fetched_bytes = 0
 
     @contextmanager
     def intercepting(self, api, rule):
@@ -74,6 +83,19 @@ class Proxy:
         finally:
             released.set()
 
+    @contextmanager
+    def once(self, api, action):
+        """Call `action(link)` before the next such request is passed on. Gives an event that says it has come."""
+        first, struck = threading.Lock(), threading.Event()
+
+        def rule(link, _):
+            if first.acquire(blocking=False):
+                struck.set()
+                action(link)
+
+        with self.intercepting(api, rule):
+            yield struck
+
     def _accept(self):
         with suppress(OSError):
             while True:
@@ -92,6 +114,7 @@ class Proxy:
                     if rule := self._rules.get(api):
                         rule(link, request)
                     broker.sendall(request)
+            with suppress(OSError):
                 broker.shutdown(socket.SHUT_WR)
             answers.join()
 
@@ -99,11 +122,11 @@ class Proxy:
         with suppress(OSError):
             for answer in frames(link.broker):
                 api = asked.pop(answer[4:8], None)
-                if link.cut_at_next_answer:
-                    break
+                link.on_answer()
                 if api in (METADATA, FIND_COORDINATOR):
                     answer = answer.replace(*self._rename)
-                link.client.sendall(self.edit_answer(api, answer))
+                self.fetched_bytes += len(answer) * (api == FETCH)
+                link.client.sendall(answer)
         link.cut()
 
     def __enter__(self):

@@ -9,14 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from aiokafka import errors
+from aiokafka import AIOKafkaProducer, errors
 from aiokafka.abc import AbstractTokenProvider
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.helpers import create_ssl_context
 from aiokafka.protocol.metadata import MetadataRequest
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.workarounds import apply_workarounds
+from itemfold.kafka.workarounds import abandon, apply_workarounds
 
 CONNECT_SECONDS = 15
 CLOSE_SECONDS = 5
@@ -121,7 +121,7 @@ async def connected(client: AnyClient, connection: Connection) -> AsyncIterator[
         await _start(client, connection)
         yield client
     finally:
-        await _close(client)
+        await asyncio.shield(_close(client))  # A cancellation must not leave it half closed.
 
 
 async def _start(client: Client, connection: Connection) -> None:
@@ -201,3 +201,6 @@ async def _close(client: Any) -> None:
     with suppress(Exception):
         async with asyncio.timeout(CLOSE_SECONDS):
             await (client.stop() if hasattr(client, "stop") else client.close())
+        return
+    if isinstance(client, AIOKafkaProducer):
+        await abandon(client)

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,8 +29,11 @@ async def run_operator(config: OperatorConfig, stop: asyncio.Event) -> None:
     """Run until `stop` is set, then commit what has been folded. Raise ItemfoldError for what needs a person."""
     with _claimed(config.state_dir):
         async with open_cluster(config) as cluster:
-            layout = (await cluster.survey()).layout
-            await Operator(config, cluster, layout).run(stop)
+            surveying, stopped = asyncio.create_task(cluster.survey()), asyncio.create_task(stop.wait())
+            await asyncio.wait([surveying, stopped], return_when=asyncio.FIRST_COMPLETED)
+            surveying.cancel()
+            if stopped.cancel():
+                await Operator(config, cluster, surveying.result().layout).run(stop)
     log.info("stopped")
 
 
@@ -50,8 +54,10 @@ class Operator:
         self._metrics = OperatorMetrics()
         self._membership: Membership | None = None
         self._owned: dict[int, Partition] = {}
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        """The latest task of each partition, which may still be stopping."""
+        self._tasks: dict[Partition, asyncio.Task[None]] = {}
+        """Those that are owned, and those that are still stopping."""
+        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """A partition can come back, even twice, before its last commit has ended and its store is free."""
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopping = False
 
@@ -89,33 +95,32 @@ class Operator:
     def _take(self, number: int) -> None:
         assert self._membership is not None
         partition = Partition(number, self._config, self._metrics, self._cluster, self._membership.settled)
-        previous = self._tasks.get(number)
 
-        async def run_after_previous() -> None:
-            if previous:
-                await asyncio.wait([previous])
-            await partition.run()
+        async def run_in_turn() -> None:
+            async with self._turns[number]:
+                await partition.run()
 
         self._owned[number] = partition
-        self._tasks[number] = asyncio.create_task(run_after_previous())
-        self._tasks[number].add_done_callback(self._note_failure)
+        task = self._tasks[partition] = asyncio.create_task(run_in_turn())
+        task.add_done_callback(self._note_failure)
+        task.add_done_callback(lambda _: self._tasks.pop(partition))
 
     def _let_go(self, number: int) -> None:
         """A partition that is folding commits first. One that is restoring or waiting has nothing to save."""
         partition = self._owned.pop(number)
         partition.stopping.set()
-        if partition.folder is None:
-            self._tasks[number].cancel()
+        if partition.folder is None and partition in self._tasks:
+            self._tasks[partition].cancel()
 
     async def _stop_partitions(self) -> None:
         self._stopping = True
         for number in list(self._owned):
             self._let_go(number)
-        if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=STOP_SECONDS)
-            for task in self._tasks.values():
+        if tasks := list(self._tasks.values()):
+            await asyncio.wait(tasks, timeout=STOP_SECONDS)
+            for task in tasks:
                 task.cancel()
-            await asyncio.wait(self._tasks.values())
+            await asyncio.wait(tasks)
 
     def _note_failure(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not self._failure.done():
@@ -124,10 +129,10 @@ class Operator:
     def _delete_outdated_stores(self) -> None:
         """The store of a partition that moved away is kept for as long as it could still be brought up to date."""
         oldest = time.time() - self._layout.tombstone_retention_ms / 1000
-        for number in range(self._layout.partitions):
-            path, task = self._config.store_path(number), self._tasks.get(number)
+        in_use = {partition.number for partition in self._tasks}
+        for path in map(self._config.store_path, set(range(self._layout.partitions)) - in_use):
             with suppress(OSError):
-                if (task is None or task.done()) and path.stat().st_mtime < oldest:
+                if path.stat().st_mtime < oldest:
                     LocalStore.delete(path)
 
     def _why_unhealthy(self) -> str | None:

@@ -26,3 +26,9 @@ def configure(level: str = "info", log_format: str = "json") -> None:
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
     # aiokafka logs payloads at debug and a line for each retry at error. Its failures reach us as exceptions.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL + 1)
+    logging.getLogger("asyncio").addFilter(_is_not_a_kafka_error)
+
+
+def _is_not_a_kafka_error(record: logging.LogRecord) -> bool:
+    """A failed producer leaves its error on futures that nobody awaits, and asyncio would print each one."""
+    return not (record.exc_info and type(record.exc_info[1]).__module__ == "aiokafka.errors")

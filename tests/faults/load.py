@@ -1,0 +1,69 @@
+"""One seeded input, published to several deployments with the same offsets and timestamps."""
+
+import threading
+import time
+from contextlib import contextmanager
+from itertools import count, islice
+
+from tests.bench.workload import Shape, Workload
+
+RECORDS_A_SECOND = 300
+BURST = 6
+STRAYS = (
+    b'{"method": "item/started", "params": ',
+    b'{"method": "harness/toolResult", "params": {"callId": "unknown", "result": {}}}',
+    b'{"method": "harness/sessionClosed", "params": {}}',
+)
+"""What the workload lacks: a dead letter, a result, and tombstones."""
+
+
+def records(seed):
+    for number, line in enumerate(Workload(Shape(at_once=16, turns=range(2, 8), seed=seed))):
+        headers = {"direction": line.direction, "connection": line.connection, "sequence": str(line.sequence)}
+        yield line.session, bytes(line.message), headers
+        if number % 100 == 50:
+            stray = STRAYS[number // 100 % len(STRAYS)]
+            if b"Closed" not in stray or number // 100 % 4 == 0:
+                yield line.session, stray, {}
+
+
+class Load:
+    def __init__(self, deployments, seed):
+        self._producers = {deployment: deployment.producer() for deployment in deployments}
+        self._records = records(seed)
+        self._clock = count(int(time.time() * 1000) - 3_600_000)
+        self._failures = []
+
+    def send(self, how_many):
+        for session, value, headers in islice(self._records, how_many):
+            options = {"headers": headers, "timestamp": next(self._clock), "on_delivery": self._delivered}
+            for deployment, producer in self._producers.items():
+                producer.produce(deployment.topic("raw"), value, session, **options)
+                producer.poll(0)
+
+    def _delivered(self, error, _):
+        if error:
+            self._failures.append(error)
+
+    def flush(self):
+        assert not any(producer.flush(120) for producer in self._producers.values())
+        assert not self._failures
+
+    @contextmanager
+    def flowing(self):
+        done = threading.Event()
+
+        def trickle():
+            while not done.wait(BURST / RECORDS_A_SECOND):
+                self.send(BURST)
+
+        thread = threading.Thread(target=trickle)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+        # Every partition has to commit again after the fault.
+        self.send(100)
+        self.flush()

@@ -1,0 +1,44 @@
+"""The long form: many faults in a seeded order. Run it with `make soak`."""
+
+import os
+import random
+import time
+from collections import Counter
+from itertools import chain, cycle, islice
+
+import pytest
+
+from tests.faults.faults import FAULTS, TOO_SLOW_TO_REPEAT
+from tests.faults.outputs import size
+from tests.faults.trial import SEED, open_trial
+
+HOW_MANY = int(os.environ.get("ITEMFOLD_FAULTS", "200"))
+FAULTS_A_TRIAL = 20
+"""Each comparison reads from the start, so the topics are replaced before they grow long."""
+EVERY_KIND = FAULTS | TOO_SLOW_TO_REPEAT
+SLOW = ("broker killed and restarted", "restore after compaction")
+
+
+def schedule():
+    """Shuffled rounds of every kind, with the slow kinds in every other round."""
+    chance, quick = random.Random(SEED), [kind for kind in FAULTS if kind not in SLOW]
+    for kinds in chain([list(EVERY_KIND)], cycle([quick, list(FAULTS)])):
+        yield from chance.sample(kinds, len(kinds))
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(300 + 30 * HOW_MANY)
+def test_the_outputs_survive_a_long_run_of_faults(own_broker, broker_address, tmp_path):
+    faults, started, compared = list(islice(schedule(), HOW_MANY)), time.monotonic(), 0
+    for first in range(0, HOW_MANY, FAULTS_A_TRIAL):
+        with open_trial(own_broker, broker_address, tmp_path / str(first), seed=SEED + first) as trial:
+            for number, kind in enumerate(faults[first : first + FAULTS_A_TRIAL], first + 1):
+                print(f"{time.monotonic() - started:5.0f} s  {number:4}  {kind}", flush=True)
+                outputs = trial.suffer(EVERY_KIND[kind])
+            assert outputs
+            compared += size(outputs)
+
+    counts = Counter(faults)
+    print("\n| Fault | Injected |\n|---|---:|")
+    print(*(f"| {kind} | {counts[kind]} |" for kind in EVERY_KIND), f"| All | {counts.total()} |", sep="\n")
+    print(f"\nSeed {SEED}: {compared:,} output records, none different, in {time.monotonic() - started:.0f} s.")

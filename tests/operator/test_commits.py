@@ -1,0 +1,97 @@
+"""Commits that fail, hang or arrive late."""
+
+import threading
+
+import pytest
+
+from tests.operator.stage import RECORDS, noise, refusal
+from tests.support.proxy import END_TXN, PRODUCE
+from tests.support.waiting import wait_until
+
+MIB = 1024 * 1024
+
+
+def texts_for_several_batches():
+    return [noise(300_000, seed) for seed in range(3)]
+
+
+@pytest.mark.parametrize("step", [PRODUCE, END_TXN], ids=["while writing", "while committing"])
+def test_a_fenced_owner_starts_again_and_counts_each_record_once(stage, proxy, step):
+    stage.with_topics().say(*(texts := texts_for_several_batches()))
+    with proxy.holding(step) as held:
+        operator = stage.start_operator(env=proxy.env)
+        wait_until(lambda: held, "the commit")
+        assert operator.metric(RECORDS) == 0
+        stage.transactional_producer("operator.0")
+    stage.drain()
+
+    assert stage.history() == texts
+    wait_until(lambda: operator.metric(RECORDS) >= 3, "the counts")
+    assert operator.metric(RECORDS) == 3
+    assert operator.metric("itemfold_fencings_total") == 1
+
+
+def test_an_owner_fenced_between_commits_finds_out_before_anything_is_written(stage):
+    operator = stage.with_topics().start_operator("--commit-interval-ms", 1000).ready()
+    stage.transactional_producer("operator.0")
+    stage.say(*(texts := texts_for_several_batches()))
+    stage.drain()
+
+    assert stage.history() == texts
+    assert len(stage.read("items", isolation="read_uncommitted")) == 3
+    assert operator.metric("itemfold_fencings_total") == 1
+
+
+def test_a_transaction_with_a_refused_write_is_not_committed(stage):
+    operator = stage.with_topics().start_operator().ready()
+    stage.configure("items", {"max.message.bytes": 100_000})
+    stage.say(noise(500_000))
+
+    assert "Kafka refused" in refusal(operator)
+    assert stage.events("identities") == []
+
+    stage.fold("after")
+    assert [letter["reason"] for letter in stage.events("dead-letters")] == ["output_too_large"]
+    assert stage.history() == ["after"]
+
+
+def test_a_commit_request_that_arrives_late_cannot_commit_half_of_the_next_transaction(stage, proxy):
+    arrive, arrived = threading.Event(), []
+
+    def cut_and_delay(link):
+        link.cut()
+        arrive.wait(120)
+        link.on_answer = lambda: arrived.append(True)
+
+    def arrive_after_the_first_write(link, _):
+        writes.append(True)
+        if len(writes) == 2:
+            arrive.set()
+            wait_until(lambda: arrived, "the late request's answer")
+            raise ConnectionResetError
+
+    stage.with_topics().start_operator("--commit-interval-ms", 1000, env=proxy.env).ready()
+    with proxy.once(END_TXN, cut_and_delay):
+        stage.say("one")
+        stage.drain()
+    with proxy.intercepting(PRODUCE, arrive_after_the_first_write):
+        writes = []
+        stage.say(*(texts := texts_for_several_batches()))
+        stage.drain()
+
+    assert arrived
+    assert stage.history() == ["one", *texts]
+
+
+def test_a_broker_that_takes_no_writes_stops_the_fetching_and_fails_the_health_check(stage, proxy):
+    texts = [f"{number} {'x' * 100_000}" for number in range(640)]
+    stage.with_topics().say(*texts)
+    with proxy.holding(PRODUCE) as held:
+        operator = stage.start_operator("--stuck-seconds", 2, env=proxy.env)
+        wait_until(lambda: held and operator.get("/healthz")[:2] == (503, b"stuck: partition 0\n"), "/healthz to fail")
+
+        assert 0 < proxy.fetched_bytes < 32 * MIB
+        assert operator.metric("itemfold_lag_records") == len(texts)
+
+    wait_until(lambda: operator.metric(RECORDS) == len(texts), "the backlog")
+    wait_until(lambda: operator.get("/healthz")[0] == 200, "/healthz to pass")
