@@ -36,7 +36,9 @@ class Wire:
     def fold(self, value, **fields):
         """Fold a message or its bytes, and return the events."""
         value = json.dumps(value).encode() if isinstance(value, dict) else value
-        record = Record(**{"session": self.session, "value": value, "offset": len(self.records)} | fields)
+        return self.take(Record(**{"session": self.session, "value": value, "offset": len(self.records)} | fields))
+
+    def take(self, record):
         outcome = self.folder.fold(record)
         if self.saved is not None:
             self._check_restored_folder_agrees(record, outcome)

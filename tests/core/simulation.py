@@ -103,9 +103,13 @@ class Simulation:
 
     def _speak(self, view_type, prefix, item):
         item_id = self._provider_id(prefix) or self._minted()
-        shown_as = self.chat.show(view_type, item_id)
+        chat = self.chat
+        shown_as = {chat.view("started", view_type, item_id)}
+        for piece in self.rng.choices(["a", '"', "\\", "é\n"], k=self.rng.randrange(4)):
+            shown_as.add(chat.activity(f"item/{view_type}/delta", itemId=item_id, delta=piece)["itemId"])
+        shown_as.add(chat.view("completed", view_type, item_id))
         self._record(item | {"id": item_id})
-        assert self.chat.of("item.added", "item_id")[-1] == shown_as
+        assert shown_as == {chat.of("item.added", "item_id")[-1]}
 
     def _record(self, item, its_call=None):
         self.log.append(self._as_sent(item))

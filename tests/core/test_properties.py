@@ -1,10 +1,15 @@
 """What holds for any session. The ledger also checks that no provider's id shows in `items` or `activity`."""
 
+import json
+import random
+
 import pytest
 
 from itemfold import Settings
 from tests.core.chat import IDLE, Chat, Wire
+from tests.core.mutation import fold_damaged
 from tests.core.simulation import Simulation, meaning
+from tests.core.test_recordings import CASES, messages_of
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -50,3 +55,15 @@ def test_no_public_id_is_reissued_where_the_providers_ids_are_all_the_same(seed)
 
     assert ids() == once
     assert len(set(everywhere)) == len(everywhere) == 4 * len(once)
+
+
+@pytest.mark.parametrize("seed", range(3000, 3040))
+def test_damaged_sessions_never_raise_break_no_invariant_and_leave_nothing_behind(seed):
+    chat, rng = Chat(restoring=False), random.Random(seed)
+    Simulation(chat, seed).run(turns=3)
+    messages = [json.loads(record.value) for record in chat.records]
+
+    wire = fold_damaged(messages if seed % 3 else messages_of(*rng.choice(CASES)), rng, restoring=seed % 2)
+
+    assert set(wire.gauges.values()) == {0}
+    assert wire.saved is None or list(wire.saved) == [b"checkpoint"]

@@ -1,7 +1,10 @@
 """Taking items back: reverts and rollbacks."""
 
+from itertools import islice
+
+from itemfold.core.copies import USER
 from itemfold.core.held import close_calls
-from itemfold.core.rows import TurnRow
+from itemfold.core.rows import Link, TurnRow
 from itemfold.core.session import Session, Thread
 from itemfold.core.timeline import Timeline
 from itemfold.wire.events import ItemsRetracted, RetractReason
@@ -19,14 +22,23 @@ def roll_back(session: Session, thread: Thread, count: int) -> None:
     """Only the thread's own turns count: where an injected turn began is not known."""
     if count == 0:
         return
-    earliest = None
-    for turn in reversed(thread.timeline.turns):
-        if turn.thread == thread.row.row and turn.position is not None:
-            count -= 1
-            if count == 0:
-                earliest = turn
-                break
-    _take_back(session, thread, earliest, "rollback")
+    own = (turn for turn in reversed(thread.timeline.turns) if turn.thread == thread.row.row)
+    turns = list(islice((turn for turn in own if turn.position is not None), count))
+    is_known = len(turns) == count and not _counts_otherwise(session, thread.timeline, turns)
+    _take_back(session, thread, turns[-1] if is_known else None, "rollback")
+
+
+def _counts_otherwise(session: Session, timeline: Timeline, latest_first: list[TurnRow]) -> bool:
+    """The server counts prompts, not turns: one that steered or was injected too, and none for a compaction."""
+    earliest, rows = latest_first[-1], {turn.row for turn in latest_first}
+    shown = [row.type for row in session.rows[earliest.row :] if type(row) is Link and row.turn in rows]
+    prompts = [entry for entry in timeline.entries[earliest.position :] if entry.kind is USER and not entry.stated]
+    injected = any(prompt.thread is None for prompt in prompts)
+    return (
+        injected
+        or shown.count("userMessage") > len(rows)
+        or ("contextCompaction" in shown and len(prompts) < len(rows))
+    )
 
 
 def _take_back(session: Session, thread: Thread, earliest: TurnRow | None, reason: RetractReason) -> None:

@@ -7,6 +7,9 @@ from msgspec import Raw, Struct
 
 from itemfold.capture.rollouts.entries import Header
 
+_PART_OF_A_TURN = 2**31
+"""More turns than any thread has, so that the operator retracts nothing and marks the cut as unknown."""
+
 
 class Turn(Struct):
     id: str
@@ -14,6 +17,8 @@ class Turn(Struct):
     """The thread that ran it."""
     ordinal: int
     prompted: bool = False
+    typed: int = 0
+    """How many prompts a person typed in it. More than one means that it was steered."""
 
 
 class Lineage:
@@ -35,6 +40,9 @@ class Lineage:
         self._turns[turn_id] = inherited or Turn(turn_id, self._header.id, ordinal)
         self.standing.append(self._turns[turn_id])
         return inherited is not None
+
+    def note_typed_prompt(self, turn_id: str) -> None:
+        self._turns[turn_id].typed += 1
 
     def finish_turn(self, turn_id: str) -> None:
         self._finished.add(turn_id)
@@ -61,7 +69,10 @@ class Lineage:
         """Codex counts only turns with a prompt, which a compaction has not. Return how many turns went."""
         gone = 0
         while prompts > 0 and self.standing:
-            prompts -= self.standing.pop().prompted
+            if self.standing[-1].typed > prompts:
+                return _PART_OF_A_TURN
+            turn = self.standing.pop()
+            prompts -= max(turn.prompted, turn.typed)
             gone += 1
         return gone + max(prompts, 0)
 

@@ -101,6 +101,8 @@ class Translation:
                 self._end_turn("failed" if decode(payload, type=entries.TurnEvent).error else "completed")
             case "turn_aborted":
                 self._end_turn("interrupted")
+            case "user_message" if self._turn and self._own_turn:
+                self._lineage.note_typed_prompt(self._turn)
             case "turn_context":
                 self._set_model(decode(payload, type=entries.TurnContext).model)
             case "token_usage_record":

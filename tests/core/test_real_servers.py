@@ -1,0 +1,121 @@
+"""What the rules assume of the App Server, held against the real one."""
+
+import json
+import re
+import subprocess
+import threading
+
+import pytest
+
+from tests.capture.support import fold, histories, label, of_type
+from tests.core.chat import IDLE, Chat, Wire
+from tests.core.ledger import ACTIVITY_ID_PATHS, values_at
+from tests.replay.stories import user
+from tests.support.appserver import OLDEST, AppServer, ScriptedModel, codex_binary, say
+
+ID_LIKE = re.compile(r"(^id|Id|_id)s?$")
+NAMES_SOMETHING_ELSE = {
+    *("clientId", "content.fileId", "output.file_id", "fileId", "pluginId", "processId", "generationId"),
+    *("appContext.connectorId", "appContext.linkId", "failure.limitId", "action.connectorId", "action.processId"),
+    *("approvalId", "action.approvalId", "reviewId", "environmentId", "questions.id"),
+}
+"""Fields that name no thread, turn, item or call, and so pass through."""
+
+
+def id_like_paths(node, definitions, path=(), seen=()):
+    if not isinstance(node, dict):
+        return
+    if (name := node.get("$ref", "").rpartition("/")[2]) and name not in seen:
+        yield from id_like_paths(definitions[name], definitions, path, (*seen, name))
+    choices = [choice for key in ("oneOf", "anyOf", "allOf") for choice in node.get(key, ())]
+    for inner in (*choices, node.get("items"), node.get("additionalProperties")):
+        yield from id_like_paths(inner, definitions, path, seen)
+    for key, inner in node.get("properties", {}).items():
+        if ID_LIKE.search(key):
+            yield ".".join((*path, key))
+        yield from id_like_paths(inner, definitions, (*path, key), seen)
+
+
+def test_every_id_like_field_in_the_servers_schema_is_replaced_or_known_to_name_something_else(tmp_path):
+    command = [codex_binary(), "app-server", "generate-json-schema", "--experimental", "--out", tmp_path / "out"]
+    subprocess.run(command, env={"CODEX_HOME": str(tmp_path)}, check=True, capture_output=True)
+    found = set()
+    for name in ("ServerNotification", "ServerRequest"):
+        schema = json.loads((tmp_path / "out" / f"{name}.json").read_bytes())
+        for message in (choice["properties"] for choice in schema["oneOf"]):
+            if message["method"]["enum"][0].startswith(("item/", "turn/", "hook/")):
+                found.update(id_like_paths(message["params"], schema["definitions"]))
+
+    assert found >= ACTIVITY_ID_PATHS
+    assert {re.sub(r"^(item|turn\.items)\.", "", path) for path in found - ACTIVITY_ID_PATHS} == NAMES_SOMETHING_ELSE
+
+
+def test_each_of_those_fields_comes_out_as_a_public_id():
+    lists = {"receiverThreadIds": ["x"], "memoryCitation": {"threadIds": ["x"]}, "fragments": [{"hookRunId": "x"}]}
+    view = {"type": "any", **dict.fromkeys(("id", "senderThreadId", "agentThreadId"), "x"), **lists}
+    nested = {"item": view, "turn": {"id": "x", "rootTurnId": "x", "items": [view]}, "run": {"id": "x"}}
+    chat = Chat()
+
+    params = chat.activity("item/any", itemId="x", callId="x", targetItemId="x", **nested)
+
+    assert all(values_at(params, path)[0] in chat.ledger.identities for path in ACTIVITY_ID_PATHS)
+
+
+class Repeater:
+    """A model that repeats each prompt, and keeps the one called `slow` waiting."""
+
+    def __init__(self):
+        self.asked, self.go_on = threading.Event(), threading.Event()
+
+    def __call__(self, shown):
+        if label(shown[-1]) == "slow":
+            self.asked.set()
+            self.go_on.wait(60)
+        return [say(f"re: {label(shown[-1])}")]
+
+
+def plain(server, thread, _):
+    server.turn(thread, "second")
+
+
+def injected(server, thread, _):
+    server.request("thread/inject_items", threadId=thread, items=[user("injected")])
+
+
+def steered(server, thread, model):
+    turn = server.start_turn(thread, "slow")
+    model.asked.wait(60)
+    server.request("turn/steer", threadId=thread, expectedTurnId=turn, input=[{"type": "text", "text": "steer"}])
+    model.go_on.set()
+    server.finish_turn(turn)
+
+
+def compacted(server, thread, _):
+    start = len(server.received)
+    server.request("thread/compact/start", threadId=thread)
+    server.wait_for(lambda message: message.get("method") == "turn/completed", start)
+
+
+@pytest.mark.parametrize("last_step", [plain, injected, steered, compacted])
+def test_a_rollback_never_retracts_what_the_model_still_sees(tmp_path, last_step):
+    script, wire = Repeater(), Wire(restoring=False)
+    with ScriptedModel(script) as model, AppServer(tmp_path, model, OLDEST) as server:
+        thread = server.start_thread()
+        server.turn(thread, "first")
+        last_step(server, thread, script)
+        server.request("thread/rollback", threadId=thread, numTurns=1)
+        server.turn(thread, "last")
+        server.stop()
+    for line in server.transcript:
+        wire.fold(line)
+    backfill = fold(server.home)
+    seen = [text for text in map(label, model.inputs[-1]) if not text.startswith("<")]
+
+    assert wire.gauges == IDLE
+    # A rollout shows which turn was a compaction, so there that cut is known.
+    for events, known in ((wire.events, [plain]), (backfill, [plain, compacted])):
+        (history,), reasons = histories(events), [event["reason"] for event in of_type("timeline.incomplete", events)]
+        if last_step in known:
+            assert (history, reasons) == ([*seen, "re: last"], [])
+        else:
+            assert (set(seen) - set(history), reasons) == (set(), ["unknown_cut"])
