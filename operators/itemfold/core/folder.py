@@ -13,7 +13,7 @@ from itemfold.core.reading import REPLY, Incoming, Unused, checked_value, has_us
 from itemfold.core.routing import RULES
 from itemfold.core.session import Session
 from itemfold.core.settings import Settings
-from itemfold.core.streaks import Delta, start_streak
+from itemfold.core.streaks import Delta, may_be_delta, start_streak
 from itemfold.core.stream_time import StreamTime
 from itemfold.wire.events import MAIN, Activity, CloseReason, IncompleteReason, SessionClosed
 from itemfold.wire.jsontext import BadRecord
@@ -63,16 +63,17 @@ class Folder:
             counts["keyless_records",] += 1
         try:
             value = checked_value(record, self.settings)
-            session = self._sessions.get(session_id) if session_id else None
-            if session and session.streak and (delta := session.streak.next_delta(value)):
-                return self._go_on_with_streak(session, record, delta)
+            if session_id and self.settings.deltas and may_be_delta(value):
+                session = self._sessions.get(session_id)
+                if session and session.streak and (delta := session.streak.next_delta(value)):
+                    return self._go_on_with_streak(session, record, delta)
             incoming = read(record, value, self.settings)
             if isinstance(incoming, Unused):
                 return self._ignored(session_id, incoming.method, incoming.why)
-            if not session_id and (session_id := _thread_named_by(incoming)):
-                session = self._sessions.get(session_id)
+            session_id = session_id or _thread_named_by(incoming)
         except BadRecord as error:
             return self._reject(record, error.defect)
+        session = self._sessions.get(session_id) if session_id else None
         if session and self._is_redelivery(session, record):
             return self._ignored(session_id, incoming.method, _REDELIVERY)
         if session_id is None or (session is None and incoming.method == REPLY and not incoming.params):

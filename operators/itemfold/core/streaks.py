@@ -30,17 +30,18 @@ class Delta(Shape, forbid_unknown_fields=True, kw_only=True):
 _decode_delta = msgspec.json.Decoder(Delta, float_hook=msgspec.Raw).decode
 
 
+def may_be_delta(value: bytes) -> bool:
+    """A guess from the start of the message, where servers put the method."""
+    return len(value) <= MAX_BYTES and value.find(b'elta"', 0, 80) > 0
+
+
 class Streak(msgspec.Struct, gc=False):
-    start: bytes
-    """The message up to its text, by which other messages are told apart without parsing them."""
     method: str
     provider_params: dict[str, Any]
     public_ids: dict[str, str]
 
     def next_delta(self, value: bytes) -> Delta | None:
         """The message under public ids, if it goes on with this streak."""
-        if not value.startswith(self.start) or len(value) > MAX_BYTES:
-            return None
         try:
             delta = _decode_delta(value)
         except (ValueError, RecursionError):
@@ -56,10 +57,10 @@ class Streak(msgspec.Struct, gc=False):
 def start_streak(value: bytes, folded: Message) -> Streak | None:
     """Call this once a fragment has been folded in full, which has put public ids in its params."""
     public_params = folded.params or {}
-    if len(value) > MAX_BYTES or not _FLAT.issuperset(map(type, public_params.values())):
+    if not may_be_delta(value) or not _FLAT.issuperset(map(type, public_params.values())):
         return None
     with suppress(ValueError):
         delta = _decode_delta(value)
         public_ids = {name: public for name, public in public_params.items() if public != delta.params[name]}
-        return Streak(value[: value.index(b'"delta"')], delta.method, delta.params, public_ids)
+        return Streak(delta.method, delta.params, public_ids)
     return None

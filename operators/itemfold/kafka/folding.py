@@ -54,8 +54,9 @@ class Folding:
         self._report_state()
         while not stopping.is_set():
             alive()
-            pending = self._folded > self._committed
-            wait = max(self._due_at - time.monotonic(), CAUGHT_UP_PAUSE_SECONDS) if pending else IDLE_POLL_SECONDS
+            wait = IDLE_POLL_SECONDS
+            if self._folded > self._committed:
+                wait = min(max(self._due_at - time.monotonic(), CAUGHT_UP_PAUSE_SECONDS), wait)
             if fetched := await self._fetch(consumer, wait):
                 self._fold(fetched, tp.topic)
             self._folded = await consumer.position(tp)  # Past any transaction markers.

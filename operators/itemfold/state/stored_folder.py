@@ -47,7 +47,7 @@ class StoredFolder(Folder):
         self._is_misplaced = is_misplaced
         self._none_seen_before_ms = 0
         stored = self._store.get(CHECKPOINT_KEY)
-        self.checkpoint = decode_checkpoint(stored) if stored else Checkpoint(namespace=self.settings.namespace)
+        self.checkpoint = Checkpoint(namespace=self.settings.namespace) if stored is None else decode_checkpoint(stored)
         if self.checkpoint.namespace != self.settings.namespace:
             raise ItemfoldError(
                 f"the state was made under the namespace {self.checkpoint.namespace!r}, not "
