@@ -32,6 +32,7 @@ class Simulation:
         self.call_ids = self.rng.choice(["unique", "by index", "always call_0", "empty"])
         self.variety = self.rng.choice([1, 2, 1000])
         self.versions = self.rng.choice([VERSIONS, *([version] for version in VERSIONS)])
+        self.states_results = self.rng.random() < 0.3 and self.call_ids in ("unique", "by index")
         self.log, self.pairing, self.count = [], [], 0
         self.rebuild()
 
@@ -97,7 +98,10 @@ class Simulation:
         for call_id, _, position in calls:
             if rng.random() < 0.08:
                 return False
-            self._record(output(call_id, self._text("found")), position)
+            result = output(call_id, self._text("found"))
+            if self.states_results:
+                chat.harness("item", item=result)
+            self._record(result, position)
         self._report_usage()
         return True
 

@@ -128,3 +128,10 @@ def test_an_item_too_large_for_the_output_is_a_dead_letter_that_fits():
     chat.inject(*[user("x" * 20_000)] * 5)
     letter, _ = chat.fold(raw(user("x" * 60_000)))
     assert (len(chat.history), letter["reason"], len(json.dumps(letter)) < 50_000) == (5, "output_too_large", True)
+
+
+def test_activity_that_public_ids_would_make_too_large_is_a_dead_letter():
+    chat = Chat(Settings(max_event_bytes=50_000))
+    for count in (10, 2000):
+        chat.notify("item/started", item={"type": "collabAgentToolCall", "receiverThreadIds": ["t"] * count})
+    assert (chat.verdicts, chat.of("dead_letter", "reason")) == (["emitted", "rejected"], ["output_too_large"])

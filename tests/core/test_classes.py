@@ -57,7 +57,8 @@ def test_a_developer_message_from_the_harness_is_history_in_every_later_replay(c
 def test_a_typed_prompt_that_looks_like_context_stays_history_when_it_is_replayed_bare(chat):
     chat.play(AGENTS | {METADATA: {"content_item_kinds": ["user.text"]}})
     chat.rebuild(AGENTS)
-    assert chat.of("item.added", "class") == ["history"]
+    chat.harness("historyReplaced", items=[AGENTS])
+    assert (chat.history, set(chat.of("item.added", "class"))) == ([AGENTS], {"history"})
 
 
 def test_only_the_summary_written_during_a_compaction_is_trajectory(chat):

@@ -160,3 +160,9 @@ def test_a_harness_message_goes_to_the_timeline_of_the_thread_that_it_names(chat
 
     (timeline,) = chat.of("timeline.started", "timeline")
     assert (chat.history, chat.ledger.history(timeline)) == ([GO, OK], [user("aside")])
+
+
+def test_a_replay_that_repeats_a_stated_exchange_with_the_providers_output_adds_nothing(chat):
+    state(chat, call("c"), output("c", "mine"))
+    chat.rebuild(call("c"), output("c", "mine"), output("c", "theirs"), call("c"), output("c", "theirs"))
+    assert chat.history == [call("c"), output("c", "mine")]

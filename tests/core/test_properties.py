@@ -28,6 +28,30 @@ def test_the_history_is_the_log_and_another_rebuild_adds_nothing(seed):
     assert chat.gauges == IDLE
 
 
+@pytest.mark.parametrize("seed", range(500, 530))
+def test_replacing_the_history_with_itself_keeps_every_public_id(seed):
+    chat = Chat(restoring=False)
+    session = Simulation(chat, seed).run(turns=4)
+    before = [(event["item_id"], event["call_id"]) for event in chat.ledger.timelines["main"]]
+
+    chat.harness("historyReplaced", items=session.log)
+
+    assert [(event["item_id"], event["call_id"]) for event in chat.ledger.timelines["main"]] == before
+
+
+@pytest.mark.parametrize("seed", range(600, 630))
+def test_a_rebuild_from_the_last_few_turns_overwrites_nothing(seed):
+    chat = Chat(restoring=False)
+    session = Simulation(chat, seed).run(turns=5)
+    before = chat.history
+    prompts = [position for position, item in enumerate(session.log) if item.get("role") == "user"]
+    del session.log[: session.rng.choice(prompts or [0])]
+
+    session.rebuild()
+
+    assert chat.history[: len(before)] == before
+
+
 @pytest.mark.parametrize("seed", range(1000, 1012))
 def test_saving_and_restoring_between_any_two_records_changes_no_byte(seed):
     chat = Chat(restoring=True)

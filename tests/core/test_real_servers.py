@@ -11,7 +11,7 @@ from tests.capture.support import fold, histories, label, of_type
 from tests.core.chat import IDLE, Chat, Wire
 from tests.core.ledger import ACTIVITY_ID_PATHS, values_at
 from tests.replay.stories import user
-from tests.support.appserver import OLDEST, AppServer, ScriptedModel, codex_binary, say
+from tests.support.appserver import NEWEST, OLDEST, AppServer, ScriptedModel, codex_binary, say
 
 ID_LIKE = re.compile(r"(^id|Id|_id)s?$")
 NAMES_SOMETHING_ELSE = {
@@ -119,3 +119,34 @@ def test_a_rollback_never_retracts_what_the_model_still_sees(tmp_path, last_step
             assert (history, reasons) == ([*seen, "re: last"], [])
         else:
             assert (set(seen) - set(history), reasons) == (set(), ["unknown_cut"])
+
+
+class Stalling(ScriptedModel):
+    """A model that stops in the middle of its message."""
+
+    def respond(self, request):
+        yield "response.created", {"response": {"id": "resp_1"}}
+        yield "response.output_item.added", {"item": say("", id="msg_1")}
+        yield "response.output_text.delta", {"item_id": "msg_1", "delta": "half"}
+        self.script.go_on.wait(60)
+
+
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+def test_a_message_that_is_interrupted_halfway_is_no_item_and_no_gap(tmp_path, version):
+    script, wire = Repeater(), Wire(restoring=False)
+    with Stalling(script) as model, AppServer(tmp_path, model, version) as server:
+        thread = server.start_thread()
+        turn = server.start_turn(thread, "first")
+        server.wait_for(lambda message: message.get("method") == "item/agentMessage/delta")
+        server.request("turn/interrupt", threadId=thread, turnId=turn)
+        server.finish_turn(turn)
+        script.go_on.set()
+    for line in server.transcript:
+        wire.fold(line)
+
+    assert [text for text in map(label, wire.history) if text != "<turn_aborted>"] == ["first"]
+    assert (wire.of("turn.completed", "status"), wire.of("timeline.incomplete"), wire.gauges) == (
+        ["interrupted"],
+        [],
+        IDLE,
+    )

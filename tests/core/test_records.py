@@ -64,3 +64,10 @@ def test_the_time_is_the_servers_or_else_the_records(chat):
     chat.fold(raw_item("b"), timestamp_ms=7)
     chat.fold(raw_item("c"))
     assert chat.of("item.added", "time_ms") == [5, 7, None]
+
+
+def test_a_redelivered_delta_is_ignored_in_a_run_of_deltas(chat):
+    for sequence in (0, 1, 1, 2):
+        delta = notification("item/agentMessage/delta", turnId="turn", itemId="msg_1", delta=str(sequence))
+        chat.fold(delta, connection="a", sequence=sequence)
+    assert [params["delta"] for params in chat.of("activity", "params")] == ["0", "1", "2"]

@@ -104,9 +104,9 @@ def test_a_call_that_directly_follows_the_last_match_is_revised_with_its_output(
 
 
 def test_a_truncated_replay_does_not_overwrite_an_earlier_equal_calls_output(chat, rebuild):
-    log = [GO, *exchange("A", "first"), OK, GO, *exchange("A", "second"), OK]
+    log = [GO, *exchange("A", "first"), *exchange("B", "second"), OK, GO, *exchange("A", "second"), OK]
     chat.play(*log)
-    rebuild(*log[4:])
+    rebuild(*log[6:])
     assert chat.history == log
 
 

@@ -149,3 +149,10 @@ def test_a_request_id_tells_two_requests_about_one_call_apart(chat):
 def test_a_request_that_comes_after_its_turn_does_not_wait(chat):
     chat.play(call("call_0"))
     assert (chat.answer(chat.ask(0)), chat.gauges) == ("turn_ended", IDLE)
+
+
+def test_past_1024_waiting_requests_in_a_turn_the_oldest_is_given_up():
+    chat = Chat(restoring=False)
+    chat.start_turn()
+    asked = [chat.ask(number, f"call_{number}") for number in range(1025)]
+    assert (chat.answer(asked[0]), chat.answer(asked[1])["id"]) == ("answered_directly", 1)

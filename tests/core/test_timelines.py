@@ -124,6 +124,19 @@ def test_a_cut_that_is_not_known_retracts_nothing(chat):
     assert (chat.history, incomplete(chat)) == ([A, B], ["unknown_cut"] * 2)
 
 
+def test_a_rollback_over_a_steered_turn_or_an_injected_prompt_retracts_nothing(chat):
+    chat.start_turn()
+    for number, prompt in enumerate((A, B)):
+        chat.raw(prompt)
+        chat.show("userMessage", f"view-{number}")
+    chat.end_turn()
+    chat.reply(chat.request("thread/rollback", numTurns=1))
+    chat.play(A)
+    chat.inject(C)
+    chat.reply(chat.request("thread/rollback", numTurns=1))
+    assert (chat.history, incomplete(chat)) == ([A, B, A, C], ["unknown_cut"] * 2)
+
+
 def test_a_replaced_history_forgets_where_its_turns_began(chat):
     turn = chat.play(A)
     chat.harness("historyReplaced", items=[B, C])

@@ -70,3 +70,16 @@ def test_an_ignored_record_writes_nothing_for_its_session(stored):
     written(stored)
     stored.notify("thread/status/changed")
     assert list(stored.folder.take_changes()) == [b"checkpoint"]
+
+
+def test_an_input_gap_marks_every_timeline_of_every_stored_session(stored):
+    stored.play(*TURN)
+    stored.new_thread(forkedFromId="thread-1")
+    for number in range(150):
+        stored.session = f"chat-{number}"
+        stored.raw(user("hi"))
+
+    marks = [event for events in stored.folder.mark_input_gap() for _, event in events]
+
+    assert {event.reason for event in marks} == {"input_gap"}
+    assert len({(event.session, event.timeline) for event in marks}) == len(marks) == 152

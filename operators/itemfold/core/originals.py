@@ -20,6 +20,7 @@ Match = tuple[Entry, str]
 """An original, and the rule that found it."""
 
 _PUBLIC_ID_LENGTH = 36
+_MAX_TWINS_TRIED = 256
 
 
 def take_public_call_id(timeline: Timeline, copy: Copy) -> Entry | None:
@@ -81,9 +82,16 @@ def next_output(replay: Replay, call: Entry, copy: Copy) -> Entry | None:
 
 def _output_of_a_twin(replay: Replay, call: Entry, copy: Copy) -> Entry | None:
     """A truncated replay can take a call for an earlier, equal one. Its output shows which it really was."""
-    output = with_equal_content(replay, copy, anywhere=False)
-    twin = output and replay.timeline.call_with(output.public_call_id)
-    return output if twin and twin.digest == call.digest and not replay.holds(twin) else None
+    timeline = replay.timeline
+    positions = timeline.positions(by_content, (copy.digest, copy.call_id))
+    start = bisect_right(positions, call.position or 0)
+    for position in positions[start : start + _MAX_TWINS_TRIED]:
+        output = timeline.entries[position]
+        twin = timeline.call_with(output.public_call_id)
+        is_free = not replay.holds(output) and not ids_conflict(output.provider_id, copy.id)
+        if is_free and twin and twin.digest == call.digest and not replay.holds(twin):
+            return output
+    return None
 
 
 def earlier_copy(replay: Replay, copy: Copy) -> Entry | None:

@@ -12,6 +12,7 @@ from itemfold.core.replay import Replay
 from itemfold.core.replayed import fold_replayed_trajectory
 from itemfold.core.retractions import retract
 from itemfold.core.rows import Entry
+from itemfold.core.timeline import by_content
 from itemfold.wire.events import ItemAdded
 from itemfold.wire.repairs import is_aborted_output
 
@@ -46,7 +47,9 @@ def replace_history(at: Arrival, copies: list[Copy]) -> None:
 
 
 def _fold_if_not_history(at: Arrival, replay: Replay, copy: Copy) -> bool:
-    if looks_like_context(copy, supplied=True) or is_known_context(at, copy):
+    is_context = looks_like_context(copy, supplied=True) or is_known_context(at, copy)
+    # A prompt that only looks like context comes back without the metadata that said who typed it.
+    if is_context and not at.timeline.positions(by_content, (copy.digest, copy.call_id)):
         fold_context(at, copy)
         return True
     return copy.type in TRAJECTORY_TYPES and fold_replayed_trajectory(at, replay, copy) is not None
