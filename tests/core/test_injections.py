@@ -1,5 +1,7 @@
 """`thread/inject_items` and the echoes that follow it."""
 
+import pytest
+
 from tests.core.simulation import CONTEXT
 from tests.replay.stories import assistant, call, output, user
 
@@ -85,3 +87,23 @@ def test_an_echo_that_the_server_skips_does_not_make_the_rest_new(chat):
     chat.inject(GO, user("skipped"), OK)
     chat.echo(GO, OK)
     assert chat.history == [GO, user("skipped"), OK]
+
+
+def with_image(url):
+    return GO | {"content": [*GO["content"], {"type": "input_image", "image_url": url}]}
+
+
+@pytest.mark.parametrize(
+    ("injected", "typed"), [(with_image("a"), with_image("b")), (with_image("a"), GO), (GO, with_image("b"))]
+)
+def test_a_prompt_with_other_images_is_not_taken_for_an_echo_that_never_came(chat, injected, typed):
+    chat.inject(injected)
+    chat.play(typed)
+    assert chat.history == [injected, typed]
+
+
+def test_the_echo_of_a_prompt_with_an_image_is_dropped_under_a_live_turn_or_with_the_image_encoded_anew(chat):
+    chat.inject(with_image("a"), with_image("b"))
+    chat.echo(with_image("a, smaller"))
+    chat.play(with_image("b"))
+    assert chat.history == [with_image("a"), with_image("b")]

@@ -100,10 +100,16 @@ class Copy:
         """A checksum of what survives any server's echo, even one that drops the fields it does not know."""
         item = self.item
         if self.type == "message":
-            return crc32(f"{item.get('role') == 'user'} {text_of(item.get('content'))}".encode())
+            text = f"{item.get('role') == 'user'} {text_of(item.get('content'))}"
+            return crc32(text.encode(), self.attachments())
         if self.type == "reasoning":
             return crc32(f"{text_of(item.get('encrypted_content'))} {text_of(item.get('summary'))}".encode())
         return crc32(self.digest)
+
+    def attachments(self) -> int:
+        """How many parts of a message are not text, such as images."""
+        parts = self.item.get("content")
+        return len([p for p in parts if type(p) is dict and "text" not in p]) if type(parts) is list else 0
 
     def is_from_model(self) -> bool:
         if self.type == "message":

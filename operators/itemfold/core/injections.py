@@ -51,7 +51,7 @@ def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_repla
         due = expected[index]
         if due.cancelled:
             continue
-        if _agrees(due, copy):
+        if _agrees(due, copy) and (in_replay or not _has_other_attachments(session, due, copy)):
             if index > state.next_expected:
                 _give_up_on(session, thread, expected[state.next_expected : index])
             _take_echo(session, thread, due, copy)
@@ -71,6 +71,13 @@ def _agrees(due: Expected, copy: Copy) -> bool:
     if due.call_id or copy.call_id:
         return copy.call_id == due.call_id
     return (bool(copy.id) and copy.id == due.id) or copy.gist() == due.gist
+
+
+def _has_other_attachments(session: Session, due: Expected, copy: Copy) -> bool:
+    """Under a live turn's id, the same words with another image may be a new prompt."""
+    if due.entry is None or (copy.id and copy.id == due.id) or not copy.attachments():
+        return False
+    return bool(session.rows[due.entry].digest != copy.digest)
 
 
 def _take_echo(session: Session, thread: Thread, due: Expected, echo: Copy) -> None:
