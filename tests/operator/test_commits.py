@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.operator.stage import RECORDS, noise, refusal
-from tests.support.proxy import END_TXN, PRODUCE
+from tests.support.proxy import END_TXN, FETCH, PRODUCE
 from tests.support.waiting import wait_until
 
 MIB = 1024 * 1024
@@ -56,7 +56,7 @@ def test_a_transaction_with_a_refused_write_is_not_committed(stage):
 
 
 def test_a_commit_request_that_arrives_late_cannot_commit_half_of_the_next_transaction(stage, proxy):
-    arrive, arrived = threading.Event(), []
+    arrive, arrived, writes = threading.Event(), [], []
 
     def cut_and_delay(link):
         link.cut()
@@ -75,12 +75,14 @@ def test_a_commit_request_that_arrives_late_cannot_commit_half_of_the_next_trans
         stage.say("one")
         stage.drain()
     with proxy.intercepting(PRODUCE, arrive_after_the_first_write):
-        writes = []
-        stage.say(*(texts := texts_for_several_batches()))
-        stage.drain()
+        with proxy.holding(FETCH) as held:  # So that they are fetched, and committed, together.
+            wait_until(lambda: held, "a fetch")
+            stage.say(*(texts := texts_for_several_batches()))
+        wait_until(lambda: arrived, "the late request")
+    stage.say("last")
+    stage.drain()
 
-    assert arrived
-    assert stage.history() == ["one", *texts]
+    assert stage.history() == ["one", *texts, "last"]
 
 
 def test_a_broker_that_takes_no_writes_stops_the_fetching_and_fails_the_health_check(stage, proxy):
