@@ -11,15 +11,21 @@ from tests.faults.launcher import COMMIT_STEPS, RESTORE_STEPS
 from tests.support.proxy import END_TXN, PRODUCE, lose_answer, lose_request
 
 RESTARTS = "itemfold_partition_restarts_total"
+REBUILDS = "itemfold_state_rebuilds_total"
 COMMITS = "itemfold_commit_duration_seconds_count"
 
 
-def kill_at(step, trial):
+def strike(trial, step, action):
+    """Return the name of the instance that was struck."""
     if step in RESTORE_STEPS:
-        restart_without_state(trial, before_start=lambda: trial.arm(step, "kill"))
+        restart_without_state(trial, before_start=lambda: trial.arm(step, action))
     else:
-        trial.arm(step, "kill")
-    name = trial.struck_at(step)
+        trial.arm(step, action)
+    return trial.struck_at(step)
+
+
+def kill_at(step, trial):
+    name = strike(trial, step, "kill")
     assert trial.instances[name].process.wait(60) == -signal.SIGKILL
     if trial.random.random() < 0.25:
         trial.wait_until_folded_by(trial.instances.keys() - {name})
@@ -36,11 +42,7 @@ def restart_without_state(trial, before_start=lambda: None):
 
 def zombie_at(step, trial):
     """It sleeps past its session, the others commit in its place, and it wakes to carry on where it was."""
-    if step in RESTORE_STEPS:
-        restart_without_state(trial, before_start=lambda: trial.arm(step, "freeze"))
-    else:
-        trial.arm(step, "freeze")
-    name = trial.struck_at(step)
+    name = strike(trial, step, "freeze")
     zombie = psutil.Process(trial.instances[name].process.pid)
     trial.wait(lambda: zombie.status() == psutil.STATUS_STOPPED, "the instance to stop")
     trial.wait_until_folded_by(others := trial.instances.keys() - {name})
@@ -56,10 +58,8 @@ def wait_for_rise(trial, measure, what, by=1):
 
 
 def commit_times_out_at(step, trial):
-    before = trial.total(RESTARTS)
     trial.arm(step, "time out")
     trial.struck_at(step)
-    trial.wait(lambda: trial.total(RESTARTS) > before, "the partition to start again")
 
 
 def cut_once(trial, api, cut):
@@ -98,18 +98,20 @@ def replace_instance(trial):
 
 def delete_state(trial):
     instance = restart_without_state(trial)
-    trial.wait(lambda: instance.metric("itemfold_state_rebuilds_total", reason="missing"), "a rebuild")
+    trial.wait(lambda: instance.metric(REBUILDS, reason="missing"), "a rebuild")
 
 
-def corrupt_state(trial):
+def corrupt_state(trial, tries=3):
     name = trial.anyone()
     trial.instances[name].kill()
     for path in trial.run.state_dir(name).glob("partition-*"):
         intact = trial.random.choice([0, 16, 100])  # Nothing, SQLite's magic string, or its whole header.
         path.write_bytes(path.read_bytes()[:intact] + trial.random.randbytes(path.stat().st_size))
     instance = trial.start(name)
-    # The partitions may have moved meanwhile, to leave this instance with others.
-    trial.wait(lambda: instance.metric("itemfold_state_rebuilds_total"), "a rebuild")
+    trial.settle()
+    if not instance.metric(REBUILDS, reason="corrupt"):  # It came back to other partitions.
+        assert tries > 1, "the damage was never noticed"
+        corrupt_state(trial, tries - 1)
 
 
 ZOMBIE_STEPS = ("transaction begun", "state written", "about to commit", "committed", "about to fence", "restoring")

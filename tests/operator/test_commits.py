@@ -9,6 +9,7 @@ from tests.support.proxy import END_TXN, FETCH, PRODUCE
 from tests.support.waiting import wait_until
 
 MIB = 1024 * 1024
+COORDINATOR_BUSY = (51).to_bytes(2)  # CONCURRENT_TRANSACTIONS
 
 
 def texts_for_several_batches():
@@ -56,29 +57,29 @@ def test_a_transaction_with_a_refused_write_is_not_committed(stage):
 
 
 def test_a_commit_request_that_arrives_late_cannot_commit_half_of_the_next_transaction(stage, proxy):
-    arrive, arrived, writes = threading.Event(), [], []
+    delayed, writes, arrived = [], [], threading.Event()
 
-    def cut_and_delay(link):
-        link.cut()
-        arrive.wait(120)
-        link.on_answer = lambda: arrived.append(True)
+    def delay_the_first(_, request):
+        if not delayed:
+            delayed.append(request)
+            raise ConnectionResetError
 
-    def arrive_after_the_first_write(link, _):
-        writes.append(True)
+    def deliver_it_between_two_writes(_, request):
+        writes.append(request)
         if len(writes) == 2:
-            arrive.set()
-            wait_until(lambda: arrived, "the late request's answer")
+            wait_until(lambda: not proxy.deliver(delayed[0]).endswith(COORDINATOR_BUSY), "the coordinator")
+            arrived.set()
             raise ConnectionResetError
 
     stage.with_topics().start_operator("--commit-interval-ms", 1000, env=proxy.env).ready()
-    with proxy.once(END_TXN, cut_and_delay):
+    with proxy.intercepting(END_TXN, delay_the_first):
         stage.say("one")
         stage.drain()
-    with proxy.intercepting(PRODUCE, arrive_after_the_first_write):
+    with proxy.intercepting(PRODUCE, deliver_it_between_two_writes):
         with proxy.holding(FETCH) as held:  # So that they are fetched, and committed, together.
             wait_until(lambda: held, "a fetch")
             stage.say(*(texts := texts_for_several_batches()))
-        wait_until(lambda: arrived, "the late request")
+        wait_until(arrived.is_set, "the late request")
     stage.say("last")
     stage.drain()
 

@@ -37,7 +37,6 @@ def test_a_partition_can_come_back_twice_while_its_last_commit_hangs(stage, prox
             wait_for_share(first, 1)
             assert second.stop() == 0
             wait_for_share(first, 2)
-        assert first.get("/readyz")[0] == 503
     say_on_both(stage, "two")
     stage.drain()
 

@@ -2,22 +2,19 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 import uuid
 from functools import cached_property
 from pathlib import Path
 
 import confluent_kafka
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec
-from prometheus_client.parser import text_string_to_metric_families
 
 from itemfold.kafka.connection import Connection
 from itemfold.wire.events import OUTPUT_TOPICS
-from tests.support.waiting import free_port, wait_until
+from tests.support.service import Service
+from tests.support.waiting import wait_until
 
 ITEMFOLD = str(Path(sys.executable).with_name("itemfold"))
 RECORDINGS = Path(__file__).parents[1] / "recordings"
@@ -28,56 +25,6 @@ def itemfold(*arguments, env=None, **options):
     """Run a command to its end."""
     options = {"capture_output": True, "text": True, "timeout": 120} | options
     return subprocess.run([ITEMFOLD, *map(str, arguments)], env=os.environ | (env or {}), check=False, **options)
-
-
-class Service:
-    """A long-running command with an HTTP port: the operator or the cache."""
-
-    def __init__(self, command, env, log):
-        self.port = free_port()
-        self.log = log
-        with log.open("ab") as output:
-            command = [*map(str, command), "--http-port", str(self.port)]
-            self.process = subprocess.Popen(command, env=os.environ | env, stdout=output, stderr=output)
-
-    def get(self, path, headers=None):
-        """Return the status, the body and the headers. The status is None while nothing listens."""
-        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", headers=headers or {})
-        try:
-            with urllib.request.urlopen(request, timeout=60) as response:
-                return response.status, response.read(), response.headers
-        except urllib.error.HTTPError as error:
-            return error.code, error.read(), error.headers
-        except OSError:
-            return None, b"", {}
-
-    def samples(self, name, **labels):
-        families = text_string_to_metric_families(self.get(f"/metrics?name[]={name}")[1].decode())
-        samples = (sample for family in families for sample in family.samples)
-        return [sample for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
-
-    def metric(self, name, **labels):
-        """The sum of the series with this name and these labels."""
-        return sum(sample.value for sample in self.samples(name, **labels))
-
-    def output(self):
-        return self.log.read_text(errors="replace")
-
-    def ready(self):
-        def is_ready():
-            assert self.process.poll() is None, f"exited {self.process.returncode}:\n{self.output()[-3000:]}"
-            return self.get("/readyz")[0] == 200
-
-        wait_until(is_ready, lambda: f"/readyz:\n{self.output()[-3000:]}")
-        return self
-
-    def stop(self):
-        self.process.send_signal(signal.SIGTERM)
-        return self.process.wait(60)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
 
 
 class Deployment:

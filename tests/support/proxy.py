@@ -16,8 +16,7 @@ class Link:
 
     def __init__(self, client, broker):
         self.client, self.broker = client, broker
-        self.on_answer = lambda: None
-        """Called before each answer is passed on."""
+        self.loses_answers = False
 
     def cut(self):
         hang_up(self.client)
@@ -28,7 +27,7 @@ def lose_request(link):
 
 
 def lose_answer(link):
-    link.on_answer = link.cut
+    link.loses_answers = True
 
 
 def hang_up(connection):
@@ -96,6 +95,12 @@ class Proxy:
         with self.intercepting(api, rule):
             yield struck
 
+    def deliver(self, request):
+        """Send a request that was kept back, and return the broker's answer."""
+        with socket.create_connection(self._broker, 60) as broker:
+            broker.sendall(request)
+            return next(frames(broker))
+
     def _accept(self):
         with suppress(OSError):
             while True:
@@ -122,7 +127,8 @@ class Proxy:
         with suppress(OSError):
             for answer in frames(link.broker):
                 api = asked.pop(answer[4:8], None)
-                link.on_answer()
+                if link.loses_answers:
+                    break
                 if api in (METADATA, FIND_COORDINATOR):
                     answer = answer.replace(*self._rename)
                 self.fetched_bytes += len(answer) * (api == FETCH)
