@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 
-from confluent_kafka import Consumer, KafkaError, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from itemfold.kafka.topics import topic_settings
@@ -95,7 +95,10 @@ class Stage(Deployment):
                 if contender.process.poll() is not None or time.monotonic() > moved + STALL_SECONDS:
                     log = contender.log.read_text()[-3000:]
                     raise BenchmarkError(f"{contender.title} stopped at {position} of {self.fed}:\n{log}")
-                committed = sum(max(0, partition.offset) for partition in observer.committed(raw, STALL_SECONDS))
+                try:
+                    committed = sum(max(0, partition.offset) for partition in observer.committed(raw, STALL_SECONDS))
+                except KafkaException:
+                    continue  # A new broker has no coordinator yet.
                 if committed > position:
                     position, moved = committed, time.monotonic()
                     commits.append(Commit(position, moved, contender.cpu_seconds()))

@@ -12,11 +12,16 @@ SESSION_OVERHEAD_ROWS = 16
 
 
 class SessionCache:
-    """Whatever is got from here counts as changed. One session larger than the bound stays while it is in use."""
+    """Whatever is got from here counts as changed. One session larger than the bound stays while it is in use.
+
+    It begins with a tenth of its bound, and earns the rest by having to load sessions. So sessions that never come
+    back take little memory.
+    """
 
     def __init__(self, store: LocalStore, output: Output, max_rows: int, *, log_changes: bool) -> None:
         self.max_rows = max_rows
         self.rows = 0
+        self._rows_loaded = 0
         self._store = store
         self._output = output
         self._sessions: OrderedDict[str, tuple[Session, int]] = OrderedDict()
@@ -34,11 +39,12 @@ class SessionCache:
             return session
         session = load_session(session_id, self._store.records(session_prefix(session_id)), self._output)
         if session:
+            self._rows_loaded += len(session.rows) + SESSION_OVERHEAD_ROWS
             self[session_id] = session
         return session
 
     def __setitem__(self, session_id: str, session: Session) -> None:
-        if self.rows + len(session.rows) > self.max_rows:
+        if self.rows + len(session.rows) > self._room():
             self.trim()
         self._count(session)
         self._recent[session_id] = self._unsaved[session_id] = session
@@ -48,6 +54,9 @@ class SessionCache:
         self.rows -= rows
         del self._recent[session_id], self._unsaved[session_id]
         self._write(delete_session(session))
+
+    def _room(self) -> int:
+        return min(self.max_rows // 10 + self._rows_loaded, self.max_rows)
 
     def _count(self, session: Session) -> None:
         rows = len(session.rows) + SESSION_OVERHEAD_ROWS
@@ -59,7 +68,8 @@ class SessionCache:
         for session in self._recent.values():
             self._count(session)
         self._recent.clear()
-        while self.rows > self.max_rows and len(self._sessions) > 1:
+        room = self._room()
+        while self.rows > room and len(self._sessions) > 1:
             session_id, (session, rows) = self._sessions.popitem(last=False)
             self.rows -= rows
             if self._unsaved.pop(session_id, None):
