@@ -5,7 +5,8 @@ from itertools import zip_longest
 
 import pytest
 
-from itemfold import Folder, StoredFolder
+from itemfold import Folder, Record, StoredFolder, encode
+from tests.capture.support import raw_item
 from tests.core.chat import Chat, as_bytes, merge
 from tests.core.simulation import Simulation
 from tests.replay.stories import assistant, call, output, user
@@ -30,6 +31,18 @@ def test_eviction_changes_no_byte_of_the_output_or_the_state():
 
         assert merge(saved, tiny.take_changes()) == merge({}, roomy.take_changes())
         assert tiny.cache.rows < roomy.cache.rows / 2
+
+
+def test_the_cache_stays_small_until_sessions_come_back_and_then_grows_to_its_bound():
+    with closing(StoredFolder(cache_rows=1000)) as folder:
+        sizes = []
+        for _ in range(2):
+            for number in range(60):
+                folder.fold(Record(f"chat-{number}", encode(raw_item("hi"))))
+            folder.take_changes()
+            sizes.append(folder.cache.rows)
+    assert sizes[0] <= 100
+    assert 900 < sizes[1] <= 1000
 
 
 @pytest.fixture

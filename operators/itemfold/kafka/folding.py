@@ -75,10 +75,10 @@ class Folding:
                 await asyncio.sleep(min(max(due_in, 0), CAUGHT_UP_PAUSE_SECONDS) if caught_up else 0)
             lag.set(max(end - self._committed, 0))
             if time.monotonic() - self._stored_at >= LOCAL_COMMIT_SECONDS:
-                self._commit_locally()
+                await self._commit_locally()
         if self._folded > self._committed:
             await self.commit()
-        self._commit_locally()
+        await self._commit_locally()
 
     async def _fetch(self, consumer: AIOKafkaConsumer, seconds: float) -> list[Fetched]:
         try:
@@ -129,10 +129,10 @@ class Folding:
         self._metrics.add(self._folder.take_counts())
         self._report_state()
 
-    def _commit_locally(self) -> None:
+    async def _commit_locally(self) -> None:
         """The local store may trail Kafka, but must never hold what Kafka has not committed."""
         if self._folded == self._committed and self._provenance != self._stored_provenance:
-            self._store.commit(self._provenance)
+            await asyncio.to_thread(self._store.commit, self._provenance)
             self._stored_provenance, self._stored_at = self._provenance, time.monotonic()
             self._metrics.state_bytes.labels(self._partition).set(self._store.size_bytes())
 

@@ -5,6 +5,7 @@ commits here only what Kafka has committed.
 """
 
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,10 +51,11 @@ class LocalStore:
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
+        self._committing = threading.Lock()
         self._buffer: Changes = {}
         self._buffered_sessions: set[bytes] = set()
         with self._reporting_damage():
-            self._db = sqlite3.connect(path or "")
+            self._db = sqlite3.connect(path or "", check_same_thread=False)
             try:
                 self._db.executescript(_SCHEMA)
             except BaseException:
@@ -126,8 +128,9 @@ class LocalStore:
             return msgspec.json.decode(found[0], type=Provenance) if found else None
 
     def commit(self, provenance: Provenance) -> None:
-        self._flush()
-        with self._reporting_damage():
+        """It waits for the disk, so it may run in another thread. Only `close` may be called meanwhile."""
+        with self._committing, self._reporting_damage():
+            self._flush()
             self._db.execute("INSERT OR REPLACE INTO provenance VALUES (0, ?)", (msgspec.json.encode(provenance),))
             self._db.commit()
 
@@ -138,4 +141,5 @@ class LocalStore:
 
     def close(self) -> None:
         """What was written since the last commit is lost."""
-        self._db.close()
+        with self._committing:
+            self._db.close()
