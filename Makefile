@@ -1,5 +1,6 @@
 PYTHON ?= python3
 PORT ?= 9092
+WORKERS ?= 3
 BIN := .venv/bin
 
 .PHONY: demo demo-kafka test lint broker soak bench check-deploy
@@ -25,8 +26,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Kafka is fetched first, so that the workers do not each start Maven.
 test: lint
-	$(BIN)/pytest
+	@$(BIN)/python -m tests.support.broker --fetch-only
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
 broker: .venv/installed
 	@$(BIN)/python -m tests.support.broker --port $(PORT)

@@ -124,15 +124,22 @@ class Broker:
         self.kill()
 
 
+def serve(port):
+    with tempfile.TemporaryDirectory() as directory, Broker(directory, port=port) as broker:
+        print(f"Kafka is listening on {broker.address}. Ctrl-C stops it. Log: {broker.log}", flush=True)
+        sys.exit(broker.process.wait())
+
+
 def main():
     parser = argparse.ArgumentParser(description="Run Apache Kafka on loopback. Its data goes when it stops.")
     parser.add_argument("--port", type=int, default=9092)
-    port = parser.parse_args().port
+    parser.add_argument("--fetch-only", action="store_true", help="fetch Kafka's jars, and exit")
+    options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with tempfile.TemporaryDirectory() as directory, Broker(directory, port=port) as broker:
-            print(f"Kafka is listening on {broker.address}. Ctrl-C stops it. Log: {broker.log}", flush=True)
-            sys.exit(broker.process.wait())
+        class_path()
+        if not options.fetch_only:
+            serve(options.port)
     except MissingTool as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
