@@ -89,6 +89,52 @@ def test_a_revert_takes_effect_at_its_notification(chat):
     assert (chat.history, chat.of("items.retracted", "reason")) == ([A], ["revert"])
 
 
+@pytest.mark.parametrize(
+    ("method", "params"),
+    [
+        ("thread/inject_items", {"items": [C]}),
+        ("harness/item", {"item": C}),
+        ("harness/snapshot", {"items": [C]}),
+        ("harness/historyReplaced", {"items": [A, C]}),
+    ],
+)
+def test_what_a_client_adds_between_a_reverts_reply_and_its_notification_is_kept(chat, method, params):
+    turns = [chat.play(item) for item in (A, B)]
+    chat.reply(chat.request("thread/revert", beforeTurnId=turns[1]))
+    chat.request(method, **params)
+    chat.notify("thread/reverted")
+    assert (chat.history, incomplete(chat)) == ([A, C], [])
+
+
+def test_a_fork_between_a_reverts_reply_and_its_notification_begins_at_the_cut(chat):
+    turns = [chat.play(item) for item in (A, B)]
+    chat.reply(chat.request("thread/revert", beforeTurnId=turns[1]))
+    chat.request("thread/fork")
+    chat.notify("thread/reverted")
+    chat.fold({"method": "thread/started", "params": {"thread": {"id": "fork", "forkedFromId": chat.thread}}})
+    assert (chat.of("timeline.started", "parent_position"), incomplete(chat)) == ([1], [])
+
+
+def test_a_revert_between_anothers_reply_and_notification_waits_for_its_own(chat):
+    turns = [chat.play(item) for item in (A, B, C)]
+    chat.reply(chat.request("thread/revert", beforeTurnId=turns[2]))
+    second = chat.request("thread/revert", beforeTurnId=turns[1])
+    chat.notify("thread/reverted")
+    assert chat.history == [A, B]
+    chat.reply(second)
+    chat.notify("thread/reverted")
+    assert (chat.history, incomplete(chat)) == ([A], [])
+
+
+def test_a_revert_whose_server_died_after_the_reply_takes_effect_at_the_next_turn(chat):
+    turns = [chat.play(item) for item in (A, B)]
+    chat.reply(chat.request("thread/revert", beforeTurnId=turns[1]))
+    chat.request("turn/start")
+    assert chat.history == [A]
+    revert(chat, chat.play(C))
+    assert (chat.history, incomplete(chat)) == ([A], [])
+
+
 def test_an_item_that_comes_again_after_a_revert_is_new(chat):
     revert(chat, chat.play(assistant("ok", id="msg_1")))
     chat.play(assistant("ok", id="msg_1"))

@@ -84,6 +84,10 @@ class ThreadState(Stored):
     turns_to_expect: int = 0
     """How many more turn ends the expected echoes outlive."""
     revert_before: str | None = None
+    revert_confirmed: bool = False
+    """The server has replied that the revert is made, and has yet to send `thread/reverted`."""
+    reverted_early: bool = False
+    """A revert has taken effect ahead of its `thread/reverted`."""
 
 
 class ClientRequest(Stored, eq=False):

@@ -10,8 +10,25 @@ from itemfold.core.timeline import Timeline
 from itemfold.wire.events import ItemsRetracted, RetractReason
 
 
-def revert(session: Session, thread: Thread) -> None:
-    before, thread.state.revert_before = thread.state.revert_before, None
+def note_reverted(session: Session, thread: Thread) -> None:
+    state = thread.state
+    # A later revert's notification comes only after that one's reply.
+    if state.revert_confirmed or not state.reverted_early:
+        _revert(session, thread)
+    state.reverted_early = False
+
+
+def apply_confirmed_reverts(session: Session) -> None:
+    """The reply comes before `thread/reverted`, so a client can act on the shorter history ahead of it."""
+    for thread in session.active.values():
+        if thread.state.revert_confirmed:
+            _revert(session, thread)
+            thread.state.reverted_early = True
+
+
+def _revert(session: Session, thread: Thread) -> None:
+    state = thread.state
+    before, state.revert_before, state.revert_confirmed = state.revert_before, None, False
     if before is None:
         session.mark_incomplete(thread.timeline.name, "revert_without_request")
     else:

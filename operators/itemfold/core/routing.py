@@ -20,6 +20,8 @@ from itemfold.wire.events import Origin
 
 REPLAY_TURN_PREFIX = "auto-compact-"
 
+Rule = Callable[[Session, Incoming], None]
+
 
 def _raw_item(session: Session, incoming: Incoming) -> None:
     params, copy = incoming.params, incoming.copies[0]
@@ -65,7 +67,7 @@ def _thread_closed(session: Session, incoming: Incoming) -> None:
 
 def _thread_reverted(session: Session, incoming: Incoming) -> None:
     thread = threads.use_thread(session, incoming.params.thread_id)
-    retractions.revert(session, thread)
+    retractions.note_reverted(session, thread)
     threads.release_if_idle(session, thread)
 
 
@@ -133,15 +135,21 @@ def _reply(session: Session, incoming: Incoming) -> None:
 
 
 def _replied(session: Session, request: ClientRequest, *, succeeded: bool) -> None:
-    if succeeded != (request.method == "thread/rollback") or request.method == "thread/fork":
-        return
-    thread = threads.use_thread(session, session.rows[request.thread].provider_id)
-    if request.method == "thread/rollback":
-        retractions.roll_back(session, thread, request.count or 0)
-    elif request.method == "thread/revert":
-        thread.state.revert_before = None
-    else:
-        injections.cancel(session, thread, request)
+    provider_id = session.rows[request.thread].provider_id
+    match request.method, succeeded:
+        case "thread/revert", True if (thread := session.active.get(provider_id)) and thread.state.revert_before:
+            thread.state.revert_confirmed = True
+        case "thread/revert", False:
+            thread = threads.use_thread(session, provider_id)
+            thread.state.revert_before, thread.state.revert_confirmed = None, False
+        case "thread/rollback", True:
+            thread = threads.use_thread(session, provider_id)
+            retractions.roll_back(session, thread, request.count or 0)
+        case "thread/inject_items", False:
+            thread = threads.use_thread(session, provider_id)
+            injections.cancel(session, thread, request)
+        case _:
+            return
     threads.release_if_idle(session, thread)
 
 
@@ -174,7 +182,17 @@ def _tool_result(session: Session, incoming: Incoming) -> None:
     waiting.fold_result(session, incoming.params)
 
 
-RULES: dict[str, Callable[[Session, Incoming], None]] = {
+def _after_reverts(rule: Rule) -> Rule:
+    """For what a client does to a history."""
+
+    def apply(session: Session, incoming: Incoming) -> None:
+        retractions.apply_confirmed_reverts(session)
+        rule(session, incoming)
+
+    return apply
+
+
+RULES: dict[str, Rule] = {
     "rawResponseItem/completed": _raw_item,
     "rawResponse/completed": _raw_response,
     "thread/tokenUsage/updated": _token_usage,
@@ -183,15 +201,15 @@ RULES: dict[str, Callable[[Session, Incoming], None]] = {
     "thread/reverted": _thread_reverted,
     "model/rerouted": _model_rerouted,
     "serverRequest/resolved": _request_resolved,
-    "turn/start": _start_turn,
-    "thread/inject_items": _inject,
-    "thread/revert": _revert,
+    "turn/start": _after_reverts(_start_turn),
+    "thread/inject_items": _after_reverts(_inject),
+    "thread/revert": _after_reverts(_revert),
     "thread/rollback": _rollback,
-    "thread/fork": _fork,
+    "thread/fork": _after_reverts(_fork),
     REPLY: _reply,
-    "harness/item": _harness_item,
-    "harness/snapshot": _snapshot,
-    "harness/historyReplaced": _history_replaced,
+    "harness/item": _after_reverts(_harness_item),
+    "harness/snapshot": _after_reverts(_snapshot),
+    "harness/historyReplaced": _after_reverts(_history_replaced),
     "harness/toolResult": _tool_result,
 }
 """Any other method that gets this far is activity, or closes the session."""

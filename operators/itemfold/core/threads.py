@@ -126,7 +126,8 @@ def note_replay(session: Session, thread: Thread) -> None:
 def release_if_idle(session: Session, thread: Thread) -> None:
     """Between turns, a thread that has had no replay needs nothing but its row in the index."""
     state = thread.state
-    busy = state.turn or state.revert_before or thread.replay.bits.values or injections.is_expecting(session, thread)
+    reverting = state.revert_before or state.reverted_early
+    busy = state.turn or reverting or thread.replay.bits.values or injections.is_expecting(session, thread)
     if not busy:
         _deactivate(session, thread)
 
