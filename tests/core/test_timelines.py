@@ -81,10 +81,10 @@ def test_a_fork_begins_where_its_request_says(chat, cut, position):
     assert incomplete(chat) == ([] if position else ["unknown_fork_point"])
 
 
-def test_a_revert_takes_effect_at_its_notification(chat):
+def test_a_revert_takes_effect_once_at_its_reply(chat):
     turns = [chat.play(item) for item in (A, B, C)]
     chat.reply(chat.request("thread/revert", beforeTurnId=turns[1]))
-    assert chat.history == [A, B, C]
+    assert chat.history == [A]
     chat.notify("thread/reverted")
     assert (chat.history, chat.of("items.retracted", "reason")) == ([A], ["revert"])
 
@@ -126,7 +126,7 @@ def test_a_revert_between_anothers_reply_and_notification_waits_for_its_own(chat
     assert (chat.history, incomplete(chat)) == ([A], [])
 
 
-def test_a_revert_whose_server_died_after_the_reply_takes_effect_at_the_next_turn(chat):
+def test_a_revert_whose_server_died_after_the_reply_does_not_hinder_the_next(chat):
     turns = [chat.play(item) for item in (A, B)]
     chat.reply(chat.request("thread/revert", beforeTurnId=turns[1]))
     chat.request("turn/start")

@@ -29,8 +29,8 @@ def forgetful_model(shown):
     return [reasoning("thinking"), call("lookup", {"q": word})]
 
 
-def fetch_history(cache, session, after_turn):
-    query = urllib.parse.urlencode({"after_turn": after_turn, "wait_ms": 30_000})
+def fetch_history(cache, session, after_turn, **more):
+    query = urllib.parse.urlencode({"after_turn": after_turn, "wait_ms": 30_000, **more})
     status, body, _ = cache.get(f"/v1/sessions/{session}/history?{query}")
     assert status == 200, body
     return json.loads(body)
@@ -67,10 +67,11 @@ def conversation(shown):
 
 def _is_context(item):
     if item["type"] != "message":
-        return False
-    return item["role"] == "developer" or item["content"][0]["text"].startswith("<environment_context>")
+        return item["type"] in ("additional_tools", "configuration_update")
+    text = item["content"][0]["text"]
+    return (item["role"] == "developer" and "<turn_aborted>" not in text) or text.startswith("<environment_context>")
 
 
 def _unstamped(item):
     stamps = {"internal_chat_message_metadata_passthrough", "id" if MINTED_ID.fullmatch(item.get("id", "")) else None}
-    return {name: value for name, value in item.items() if name not in stamps}
+    return {name: value for name, value in item.items() if name not in stamps and value is not None}

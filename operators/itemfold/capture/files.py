@@ -3,17 +3,25 @@
 import re
 import sys
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO, cast
 
 import msgspec
 
-from itemfold.capture.rollouts.entries import Header, NumberedLine, Rollout, read_header
-from itemfold.capture.rollouts.families import read_rollouts
+from itemfold.capture.layouts import LINES_TO_JUDGE_BY, is_object, other_layout
+from itemfold.capture.rollouts.entries import (
+    Header,
+    NumberedLine,
+    Rollout,
+    read_bare_header,
+    read_header,
+    stand_in_header,
+)
+from itemfold.capture.rollouts.families import Report, read_rollouts
 from itemfold.errors import ItemfoldError
 from itemfold.wire.records import MAX_RECORD_BYTES, Defect, Line, Record
 
@@ -56,37 +64,95 @@ def read_records(
     session: str | None = None,
     max_record_bytes: int = MAX_RECORD_BYTES,
     opener: Opener = open_binary,
+    *,
+    sessions: Mapping[str, str] | None = None,
+    report: Report | None = None,
 ) -> Iterator[Record]:
     """Stream the files' records: the rollouts' first, and then the others' in the order given.
 
-    Bare lines belong to `session`, or else to their file's name. A fork is opened while its parent is still open.
+    Bare lines belong to `session`, or else to their file's name. `sessions` has those of rollouts, by thread.
+    With a `report`, a file that cannot be read is noted there, and does not raise.
     """
-    lines = partial(_file_lines, limit=max_record_bytes + LINE_HEADROOM)
+    lines = partial(file_lines, limit=max_record_bytes + LINE_HEADROOM)
+    read = partial(read_rollouts, session=session, sessions=sessions or {}, report=report, limit=max_record_bytes)
     rollouts, others = [], []
     for path in paths:
-        if path != STDIN and path.is_file() and (header := _header_of(next(lines(path, open_binary), None))):
+        if header := _header_of(path, lines):
             rollouts.append(Rollout(header, _source(path), partial(lines, path, opener)))
         else:
-            others.append(_stream_records(lines(path, opener), _source(path), session))
-    for offset, record in enumerate(chain(read_rollouts(rollouts, session), *others)):
-        # Public ids depend on the offset, so it counts records: blank lines must not move it.
-        record.offset = offset
+            others.append(_reported(_other_records(lines(path, opener), _source(path), session, read), report))
+    # Public ids depend on the offset, so it counts records: blank lines and new kinds of record must not move it.
+    offset = 0
+    for record in chain(read(rollouts), *others):
+        record.offset, offset = offset, offset + record.offset
         yield record
 
 
-def _header_of(first: NumberedLine | None) -> Header | None:
-    return read_header(first[1]) if first else None
+def _header_of(path: Path, lines: Callable[[Path, Opener], Iterator[NumberedLine]]) -> Header | None:
+    with suppress(OSError):  # It comes again when the file is read.
+        first = next(lines(path, open_binary), None) if path != STDIN and path.is_file() else None
+        return read_header(first[1]) if first else None
+    return None
 
 
-def _stream_records(rest: Iterator[NumberedLine], source: str, session: str | None) -> Iterator[Record]:
-    first = next(rest, None)
-    lines = chain([first] if first else [], rest)
-    if header := _header_of(first):  # From a pipe, which could not be looked at beforehand.
-        yield from read_rollouts([Rollout(header, source, lambda: lines)], session)
+def _reported(records: Iterator[Record], report: Report | None) -> Iterator[Record]:
+    try:
+        yield from records
+    except (OSError, ItemfoldError) as error:
+        if report is None:
+            raise
+        report.bad_files.append(str(error))
+
+
+def _other_records(
+    rest: Iterator[NumberedLine], source: str, session: str | None, read: Callable[[list[Rollout]], Iterator[Record]]
+) -> Iterator[Record]:
+    """Each record's `offset` is how far it moves those that follow."""
+    start = list(islice(rest, 1))
+    if not start:
         return
+    first = start[0][1]
+    if header := read_header(first):  # From a pipe, which could not be looked at beforehand.
+        yield from read([Rollout(header, source, lambda: chain(start, rest))])
+        return
+    if not is_object(first):
+        start += islice(rest, LINES_TO_JUDGE_BY)
+        if layout := other_layout(start):
+            raise ItemfoldError(f"{source} is not JSON Lines: {layout}")
+    lines = chain(start, rest)
+    if header := read_bare_header(first):
+        yield from _one_offset_a_line(Rollout(header, source, lambda: lines, is_bare=True), read)
+    elif header := stand_in_header(Path(source).name, (line for _, line, _ in start)):
+        gone = [(1, b"", None)] if is_object(first) else []
+        yield from _one_offset_a_line(Rollout(header, source, lambda: chain(gone, lines)), read)
+    else:
+        yield from _stream_records(lines, source, session)
+
+
+def _one_offset_a_line(rollout: Rollout, read: Callable[[list[Rollout]], Iterator[Record]]) -> Iterator[Record]:
+    """Version 0.1 made a dead letter of each line of such a file, and the ids of later files count on that."""
+    count, numbered = 0, rollout.lines()
+
+    def counted() -> Iterator[NumberedLine]:
+        nonlocal count
+        for line in numbered:
+            count += bool(line[1])
+            yield line
+
+    rollout.lines, previous = counted, None
+    for record in read([rollout]):
+        if previous:
+            yield previous
+        previous, record.offset = record, 0
+    if previous:
+        previous.offset = count
+        yield previous
+
+
+def _stream_records(lines: Iterator[NumberedLine], source: str, session: str | None) -> Iterator[Record]:
     session = session or Path(source.removesuffix(".zst")).stem
     for number, line, defect in lines:
-        record = Record(session, line, 0, None, source, None, number)
+        record = Record(session, line, 1, None, source, None, number)
         if defect:
             record.defect = defect
             _salvage_session(record, line)
@@ -95,7 +161,7 @@ def _stream_records(rest: Iterator[NumberedLine], source: str, session: str | No
         yield record
 
 
-def _file_lines(path: Path, opener: Opener, limit: int) -> Iterator[NumberedLine]:
+def file_lines(path: Path, opener: Opener, limit: int) -> Iterator[NumberedLine]:
     with opener(path) as file:
         yield from (_compressed_lines if path.suffix == ".zst" else read_lines)(file, limit)
 

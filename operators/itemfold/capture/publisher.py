@@ -14,10 +14,12 @@ from typing import Any, Self
 from msgspec.json import encode
 
 from itemfold.capture.courier import SESSION_CLOSED
+from itemfold.capture.following.follower import Follower
+from itemfold.capture.following.notes import Notes
 from itemfold.capture.sessions import ThreadSessions
 from itemfold.capture.sinks import FileSink, KafkaSink
 from itemfold.capture.spool import MAX_SPOOL_BYTES
-from itemfold.capture.traffic import INJECTION, RAW_ITEM, UNREADABLE, Selected, Traffic, split_injection
+from itemfold.capture.traffic import INJECTION, UNREADABLE, Selected, Traffic, loss_marker, split_injection
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.wire.records import MAX_RECORD_BYTES, Direction, Record
@@ -45,8 +47,12 @@ class Publisher:
         spool_dir: Path | None = None,
         max_spool_bytes: int = MAX_SPOOL_BYTES,
         max_record_bytes: int = MAX_RECORD_BYTES,
+        rollouts: bool = True,
     ) -> None:
-        """`session` is that of the observed traffic. Without it, each top-level thread is a session."""
+        """`session` is that of the observed traffic. Without it, each top-level thread is a session.
+
+        With `rollouts`, what the server does not send is read from its files.
+        """
         self._session = session if session is None else _checked(session)
         self._max_record_bytes = max_record_bytes
         self._connection = str(uuid.uuid4())
@@ -62,6 +68,8 @@ class Publisher:
             if isinstance(destination, Connection)
             else FileSink(destination)
         )
+        self._follower = Follower(self._store_or_mark, Notes(self._sink.notes), max_record_bytes, reads_files=rollouts)
+        self._follower.pick_up()
 
     def observe(self, direction: Direction, line: bytes) -> None:
         """Publish what the operator uses of a line that the client or the server sent.
@@ -71,11 +79,13 @@ class Publisher:
         with self._lock:
             if self._closed or not (message := self._traffic.select(direction, line)):
                 return
+            if self._traffic.codex_home:
+                self._follower.note_home(self._traffic.codex_home)
             if self._session:
-                self._store_or_mark(self._session, message)
+                self._publish(self._session, message)
             else:
                 for session, placed in self._sessions.place(message, self._traffic.opening_thread):
-                    self._store_or_mark(session, placed)
+                    self._publish(session, placed)
 
     def item(self, session: str, item: Item, *, thread_id: str | None = None) -> None:
         """State an item, such as a tool's output. The provider's copies never override it."""
@@ -96,6 +106,8 @@ class Publisher:
 
     def session_closed(self, session: str) -> None:
         """Have the operator and the cache forget the session."""
+        with self._lock:
+            self._follower.forget(session)
         self._state(session, SESSION_CLOSED)
 
     def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
@@ -109,7 +121,8 @@ class Publisher:
                 return
             self._closed = True
             for session, message in self._sessions.release_all():
-                self._store_or_mark(session, message)
+                self._publish(session, message)
+            self._follower.close()
             self._end_gaps()
         self.flush(seconds)
         self._sink.close()
@@ -127,6 +140,13 @@ class Publisher:
             if self._closed:
                 raise ItemfoldError("the publisher is closed")
             self._store(_checked(session), "client", [value])
+
+    def _publish(self, session: str | None, message: Selected) -> None:
+        try:
+            self._follower.before(session, message)
+        finally:
+            self._store_or_mark(session, message)
+        self._follower.after(message)
 
     def _store_or_mark(self, session: str | None, message: Selected) -> None:
         try:
@@ -146,7 +166,7 @@ class Publisher:
         for index, part in enumerate(parts):
             if len(part) > limit:
                 log.error("dropping %d bytes of %s, past --max-record-bytes", len(part), message.method or "a reply")
-                parts[index] = _loss_marker(message.thread, "too large")
+                parts[index] = loss_marker(message.thread, "too large")
         return parts
 
     def _store(self, session: str | None, direction: Direction, values: list[bytes]) -> None:
@@ -168,7 +188,7 @@ class Publisher:
         with suppress(OSError, sqlite3.Error):
             for (session, thread), marked in self._gaps.items():
                 if not marked:
-                    self._append(session, "server", [_loss_marker(thread, "could not be stored")])
+                    self._append(session, "server", [loss_marker(thread, "could not be stored")])
                     self._gaps[session, thread] = True
 
     def _end_gaps(self) -> None:
@@ -181,11 +201,6 @@ class Publisher:
 
 def _harness(name: str, thread_id: str | None, **params: object) -> bytes:
     return encode({"method": f"harness/{name}", "params": params | ({"threadId": thread_id} if thread_id else {})})
-
-
-def _loss_marker(thread: str | None, why: str) -> bytes:
-    """An item cut short. The operator makes a dead letter of it, and marks the history as incomplete."""
-    return encode({"method": RAW_ITEM, "params": {"threadId": thread, "lostByPublisher": why}}).removesuffix(b"}}")
 
 
 def _checked(session: str) -> str:

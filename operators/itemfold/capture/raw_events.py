@@ -40,4 +40,4 @@ class RawEventsWarning:
     def check(self, line: bytes) -> None:
         if not self._warned and with_raw_events(line) != line:
             self._warned = True
-            log.warning("the client leaves raw events off, so its histories will have no items: pass --raw-events")
+            log.warning("with --no-rollouts and no raw events, histories will have no items: pass --raw-events")

@@ -9,7 +9,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from itemfold.capture.courier import LINGER_SECONDS, Courier
-from itemfold.capture.spool import Spool, spool_folder
+from itemfold.capture.spool import NOTES, Spool, spool_folder
 from itemfold.kafka.connection import Connection
 from itemfold.wire.records import Record
 
@@ -21,6 +21,7 @@ class KafkaSink:
         connection.client_options()  # Bad TLS files should fail now, not in the background.
         self._spool = Spool(spool_folder(connection, spool_dir), max_spool_bytes)
         self._courier = Courier(self._spool, connection)
+        self.notes: Path | None = self._spool.folder / NOTES
 
     def is_full(self) -> bool:
         return self._spool.is_full()
@@ -45,6 +46,8 @@ class KafkaSink:
 
 class FileSink:
     """Appends, so that a session's taps can share one recording."""
+
+    notes: Path | None = None
 
     def __init__(self, path: Path) -> None:
         self._file = open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115

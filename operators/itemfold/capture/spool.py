@@ -22,6 +22,8 @@ from itemfold.wire.records import Record
 FORMAT = 1
 MAX_SPOOL_BYTES = 1024 * 1024 * 1024
 BUSY_SECONDS = 5
+NOTES = "turns"
+"""The folder, beside the queue, with a note for each turn that is running."""
 
 SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;

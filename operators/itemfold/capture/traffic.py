@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 
-from itemfold.wire.methods import NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
+from itemfold.wire.methods import ELICITATION, NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
 from itemfold.wire.records import Direction
 
 log = logging.getLogger("itemfold")
@@ -20,7 +20,7 @@ THREAD_OPENERS = OPENING_REQUESTS | {"thread/fork"}
 UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 KEPT_PARAMS = {
-    "turn/start": ("threadId", "model"),
+    "turn/start": ("threadId", "model", "serviceTier", "serviceTierForTurn"),
     "thread/fork": ("threadId", "lastTurnId", "beforeTurnId"),
 }
 """These requests can also carry configuration, and so tokens."""
@@ -44,18 +44,57 @@ class Thread(Struct, rename="camel", omit_defaults=True):
     source: Any = None
     model: str | None = None
     status: Any = None
+    agent_role: str | None = None
+    agent_nickname: str | None = None
 
     @property
     def parent(self) -> str | None:
         return self.parent_thread_id or spawned_by(self.source) or self.forked_from_id
 
 
-class Opened(Struct, omit_defaults=True):
+class Opened(Struct, rename="camel", omit_defaults=True):
     thread: Thread | None = None
     model: str | None = None
+    service_tier: str | None = None
+
+
+class _Settings(Struct, rename="camel", omit_defaults=True):
+    model: str | None = None
+    service_tier: str | None = None
+
+
+class _SettingsUpdated(Struct, rename="camel"):
+    thread_id: str
+    thread_settings: _Settings
+
+
+class _Mode(Struct, omit_defaults=True):
+    settings: _Settings | None = None
+
+
+class _TurnOptions(Struct, rename="camel", omit_defaults=True):
+    collaboration_mode: _Mode | None = None
+    additional_context: dict[str, Any] | None = None
+
+
+class _Stored(Struct):
+    path: str | UnsetType | None = UNSET
+
+
+class _Local(Struct, rename="camel"):
+    """What a reply says about this machine. It is used, and never published."""
+
+    thread: _Stored | None = None
+    codex_home: str | None = None
+
+
+class _Named(Struct):
+    id: Any = None
 
 
 class _Item(Struct, rename="camel"):
+    type: Any = None
+    id: Any = None
     receiver_thread_ids: list[str] | None = None
     agent_thread_id: str | None = None
 
@@ -63,6 +102,21 @@ class _Item(Struct, rename="camel"):
 class _Subject(Struct, rename="camel"):
     thread_id: str | None = None
     item: _Item | None = None
+    turn_id: Any = None
+    turn: _Named | None = None
+    call_id: Any = None
+    item_id: Any = None
+    experimental_raw_events: Any = None
+
+
+class Opening(Struct):
+    """How a thread was opened, or went on in a new file."""
+
+    method: str
+    path: str | UnsetType | None
+    """Its rollout. None for an ephemeral thread."""
+    wants_raw_events: bool = False
+    is_idle: bool = False
 
 
 class Selected(Struct):
@@ -76,6 +130,12 @@ class Selected(Struct):
     """Whether it introduces its thread, with `parent` if that has one."""
     parent: str | None = None
     children: tuple[str, ...] = ()
+    turn: str | None = None
+    view: str | None = None
+    """The type of the item that it shows."""
+    call: str | None = None
+    """The id of that item, or of the call that a request is about."""
+    opening: Opening | None = None
 
 
 def spawned_by(source: Any) -> str | None:
@@ -92,8 +152,9 @@ class Traffic:
     """Remembers each side's open requests, since only its request says what a reply is."""
 
     def __init__(self) -> None:
-        self._client_requests: dict[RequestId, tuple[str, str | None]] = {}
-        self._server_requests: dict[RequestId, str | None] = {}
+        self._client_requests: dict[RequestId, tuple[str, _Subject]] = {}
+        self._server_requests: dict[RequestId, tuple[str, str | None]] = {}
+        self.codex_home: str | None = None
 
     @property
     def opening_thread(self) -> bool:
@@ -117,17 +178,24 @@ class Traffic:
         if method is None:
             if message.id not in self._server_requests:
                 return None
-            return Selected("client", line, None, self._server_requests.pop(message.id))
-        if message.id is None or not (method in TRACKED_REQUESTS or method in OPENING_REQUESTS):
+            asked, thread = self._server_requests.pop(message.id)
+            if asked == ELICITATION and message.result:  # What a person filled in may be a password.
+                action = msgspec.json.decode(message.result, type=dict[str, Raw]).get("action")
+                line = encode({"id": message.id, "result": {"action": action}})
+            return Selected("client", line, None, thread)
+        if message.id is None or not (
+            method in TRACKED_REQUESTS or method in OPENING_REQUESTS or method == "initialize"
+        ):
             return None
-        thread = _subject(message).thread_id
-        self._client_requests[message.id] = method, thread
+        subject = _subject(message)
+        self._client_requests[message.id], thread = (method, subject), subject.thread_id
         if method in OPENING_REQUESTS or thread is None:
             return None
         if kept := KEPT_PARAMS.get(method):
             params = msgspec.json.decode(message.params, type=dict[str, Raw])
             trimmed = {name: params[name] for name in kept if name in params}
-            line = encode({"id": message.id, "method": method, "params": trimmed})
+            more = _turn_options(message) if method == "turn/start" else {}
+            line = encode({"id": message.id, "method": method, "params": trimmed | more})
         return Selected("client", line, method, thread)
 
     def _from_server(self, message: Message, line: bytes) -> Selected | None:
@@ -140,24 +208,60 @@ class Traffic:
             return _announcement(message, opened)
         if method not in NOTIFICATIONS and not is_activity(method, has_id=message.id is not None):
             return None
+        if method == "thread/settings/updated":
+            message.params = Raw(encode(msgspec.json.decode(message.params, type=_SettingsUpdated)))
+            line = encode(message)
         subject = _subject(message)
+        selected = Selected("server", line, method, subject.thread_id, children=_children(subject.item))
+        selected.turn = _text(subject.turn_id or (subject.turn and subject.turn.id))
         if message.id is not None:
-            self._server_requests[message.id] = subject.thread_id
-        return Selected("server", line, method, subject.thread_id, children=_children(subject.item))
+            self._server_requests[message.id] = method, subject.thread_id
+            selected.call = _text(subject.call_id or subject.item_id)
+        elif subject.item and method != RAW_ITEM:
+            selected.view, selected.call = _text(subject.item.type), _text(subject.item.id)
+        return selected
 
     def _reply(self, reply: Message) -> Selected | None:
         if reply.id not in self._client_requests:
             return None
-        method, thread = self._client_requests.pop(reply.id)
+        method, request = self._client_requests.pop(reply.id)
+        thread, local = request.thread_id, _local(reply)
+        self.codex_home = local.codex_home or self.codex_home
+        opening = local.thread and Opening(method, local.thread.path, request.experimental_raw_events is True)
         if method in THREAD_OPENERS and reply.result:
             opened = msgspec.json.decode(reply.result, type=Opened)
             reply.result = Raw(encode(opened))
-            return _announcement(reply, opened)
+            if (selected := _announcement(reply, opened)) and opening and opened.thread:
+                selected.opening, opening.is_idle = opening, opened.thread.status == {"type": "idle"}
+            return selected
         if method in OPENING_REQUESTS or thread is None:
             return None
         # An error's text can quote the request, and the result of a revert repeats the whole thread.
         outcome = {"result": {}} if reply.result else {"error": {"code": _error_code(reply), "message": ""}}
-        return Selected("server", encode({"id": reply.id, **outcome}), None, thread)
+        return Selected("server", encode({"id": reply.id, **outcome}), None, thread, opening=opening or None)
+
+
+def _text(value: Any) -> str | None:
+    return value if type(value) is str else None
+
+
+def _local(reply: Message) -> _Local:
+    try:
+        return msgspec.json.decode(reply.result or b"{}", type=_Local)
+    except msgspec.ValidationError:
+        return _Local()
+
+
+def _turn_options(request: Message) -> dict[str, Any]:
+    """The model of a collaboration mode, and the names under which the client gives context."""
+    try:
+        options = msgspec.json.decode(request.params, type=_TurnOptions)
+    except msgspec.ValidationError:
+        return {}
+    if options.additional_context:
+        options.additional_context = dict.fromkeys(options.additional_context)
+    kept: dict[str, Any] = msgspec.to_builtins(options)
+    return kept
 
 
 def _subject(message: Message) -> _Subject:
@@ -204,3 +308,8 @@ def split_injection(line: bytes, limit: int) -> Iterator[bytes]:
         items.append(item)
         size += len(item) + len(",")
     yield part(items)
+
+
+def loss_marker(thread: str | None, why: str) -> bytes:
+    """An item cut short. The operator makes a dead letter of it, and marks the history as incomplete."""
+    return encode({"method": RAW_ITEM, "params": {"threadId": thread, "lostByPublisher": why}}).removesuffix(b"}}")

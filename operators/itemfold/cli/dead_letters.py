@@ -12,6 +12,7 @@ from itemfold.kafka.connection import Connection
 from itemfold.kafka.dead_letters import read_dead_letters
 from itemfold.wire.events import DeadLetter
 from itemfold.wire.records import DeadLetterReason
+from itemfold.wire.tolerant import TolerantDecoder
 
 
 @click.command("dead-letters")
@@ -42,11 +43,13 @@ def dead_letters(
 
 async def _visit(connection: Connection, show: Callable[[DeadLetter], None]) -> int:
     """Show each dead letter, and return how many records were something else."""
-    unreadable = 0
+    unreadable, decoder = 0, TolerantDecoder[DeadLetter | None](DeadLetter)
     async for record in read_dead_letters(connection):
         try:
-            letter = msgspec.json.decode(record.value or b"", type=DeadLetter)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            letter = decoder.decode(record.value or b"")
+        except (ValueError, RecursionError):
+            letter = None
+        if not isinstance(letter, DeadLetter):
             unreadable += 1
             place = f"{record.topic}/{record.partition}@{record.offset}"
             click.echo(f"{place} is not a dead letter that this version of itemfold can read", err=True)

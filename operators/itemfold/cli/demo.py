@@ -7,8 +7,8 @@ import click
 from itemfold.capture.files import read_records
 from itemfold.cli.options import printable
 from itemfold.cli.summary import describe, summarise
-from itemfold.core.copies import text_of
 from itemfold.core.folder import Folder
+from itemfold.wire.context import text_of
 from itemfold.wire.events import ItemAdded
 
 INTRODUCTION = """\

@@ -8,7 +8,9 @@ from typing import BinaryIO
 import click
 
 from itemfold.capture.files import STDIN, expand, read_records
+from itemfold.capture.rollouts.families import Report
 from itemfold.cli.fold_options import fold_options
+from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions
 from itemfold.cli.options import DIRECTORY, printable, setting
 from itemfold.cli.progress import reading_progress
 from itemfold.cli.summary import describe, summarise
@@ -25,7 +27,7 @@ BATCH_BYTES = 64 * 1024
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path))
+@input_options
 @setting("--out", type=DIRECTORY, required=True, help="Where to write items.jsonl and the other outputs.")
 @setting("--session", help="The session of bare lines. By default, their file's name.")
 @click.option("--explain", is_flag=True, help="Print each record's verdict and the rule behind it.")
@@ -33,6 +35,8 @@ BATCH_BYTES = 64 * 1024
 @fold_options
 def fold(
     files: tuple[Path, ...],
+    pairs: tuple[str, ...],
+    threads_file: Path | None,
     out: Path,
     session: str | None,
     explain: bool,
@@ -42,23 +46,26 @@ def fold(
 ) -> None:
     """Fold FILES with no broker: messages, Codex rollouts, folders of them, or - for standard input.
 
-    Exits 0 when all is well, 1 after finishing if a line was rejected, and 2 if it could not run.
+    Exits 0 when all is well, 1 after finishing if a line or a file was rejected, and 2 if it could not run.
     """
-    paths = expand(files)
+    paths, sessions, report = expand(files), thread_sessions(pairs, threads_file), Report()
     folder = StoredFolder(settings, cache_rows=cache_rows, log_changes=False)
     # The state is large and has no cycles, so the collector would only walk it again and again.
     gc.set_threshold(100_000)
     with closing(folder), ExitStack() as stack:
         outputs = _open_outputs(out, paths, stack)
         opener = stack.enter_context(reading_progress(paths, wanted=not explain))
-        records = read_records(paths, session, settings.max_record_bytes, opener)
+        records = read_records(paths, session, settings.max_record_bytes, opener, sessions=sessions, report=report)
         # An explanation of a live stream must not wait for more of it.
         batches = _batches(records, 0 if explain else BATCH_BYTES)
         rejected = _fold_all(folder, batches, outputs, explain=explain, explain_on_stderr=as_json)
     summary = summarise(folder.take_counts(), folder.gauges)
+    summary |= {"unknown_lines": dict(report.unknown_lines), "bad_files": len(report.bad_files)}
     click.echo(encode(summary) if as_json else describe(summary))
+    report_bad_files(report)
     if rejected:
         click.echo(f"Rejected {rejected:,}: see {printable(str(out / 'dead-letters.jsonl'))}", err=True)
+    if rejected or report.bad_files:
         sys.exit(1)
 
 

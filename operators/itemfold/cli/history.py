@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import get_args
 
 import click
 import msgspec
@@ -7,7 +8,7 @@ from itemfold.capture.files import read_lines
 from itemfold.cli.options import printable
 from itemfold.errors import ItemfoldError
 from itemfold.replay.database import open_database
-from itemfold.replay.history import Reader, Unknown
+from itemfold.replay.history import Reader, Repairs, Unknown, View
 from itemfold.replay.store import CACHED_TOPICS, CachedTopic, Store, Unreadable, decode_event
 from itemfold.wire.events import MAIN
 
@@ -18,14 +19,28 @@ MAX_EVENT_BYTES = 1024**3
 @click.argument("directory", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--session", required=True, metavar="ID", help="The session to print.")
 @click.option("--timeline", default=MAIN, show_default=True, help="A branch, as timeline.started names it.")
-def history(directory: Path, session: str, timeline: str) -> None:
+@click.option(
+    "--view",
+    type=click.Choice(get_args(View)),
+    default="all",
+    show_default=True,
+    help="Everything that was said, or what the model sees after its last compaction.",
+)
+@click.option(
+    "--repairs",
+    type=click.Choice(get_args(Repairs)),
+    default="openai",
+    show_default=True,
+    help="Repaired for the Responses API, or exactly as it was.",
+)
+def history(directory: Path, session: str, timeline: str, view: View, repairs: Repairs) -> None:
     """Print a session's history from the output of `fold`, as the cache would serve it."""
     with open_database() as database:
         store = Store(database)
         for topic in CACHED_TOPICS:
             _load(store, topic, directory / f"{topic}.jsonl", session)
         try:
-            found = Reader(database).history(session, timeline)
+            found = Reader(database).history(session, timeline, view=view, repairs=repairs)
         except Unknown as unknown:
             wanted = f"timeline '{timeline}' in" if unknown.what == "timeline" else "open"
             raise ItemfoldError(printable(f"{directory} has no {wanted} session '{session}'")) from None

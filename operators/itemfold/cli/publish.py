@@ -6,6 +6,8 @@ import click
 
 from itemfold.capture.files import expand, read_records
 from itemfold.capture.raw_topic import raw_topic
+from itemfold.capture.rollouts.families import Report
+from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions, unknown_lines
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import max_record_bytes_option, printable, setting
 from itemfold.kafka.connection import Connection
@@ -23,20 +25,31 @@ class Tally:
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path))
+@input_options
 @setting("--session", help="The session of bare lines and rollouts. By default, the file's name or first thread.")
 @max_record_bytes_option
 @kafka_options
-def publish(connection: Connection, files: tuple[Path, ...], session: str | None, max_record_bytes: int) -> None:
+def publish(
+    connection: Connection,
+    files: tuple[Path, ...],
+    pairs: tuple[str, ...],
+    threads_file: Path | None,
+    session: str | None,
+    max_record_bytes: int,
+) -> None:
     """Load recordings, Codex rollouts or folders of them into the raw topic. `-` is standard input.
 
-    Exits 1, after finishing, if a line could not be sent as it is.
+    Exits 1, after finishing, if a line or a file could not be sent as it is.
     """
-    records = read_records(expand(files), session, max_record_bytes)
+    sessions, report = thread_sessions(pairs, threads_file), Report()
+    records = read_records(expand(files), session, max_record_bytes, sessions=sessions, report=report)
     tally = run_async(_publish(connection, records, max_record_bytes))
     rejected = f", rejected {tally.rejected:,}" if tally.rejected else ""
     click.echo(f"published {tally.published:,} records to {connection.topic(RAW)}{rejected}")
-    if tally.rejected:
+    if report.unknown_lines:
+        click.echo(f"left out lines of unknown types: {unknown_lines(report.unknown_lines)}")
+    report_bad_files(report)
+    if tally.rejected or report.bad_files:
         raise SystemExit(1)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any, get_args
 
+from itemfold.cli.inputs import unknown_lines
 from itemfold.core.output import Counts, Gauges
 from itemfold.wire.events import ItemClass
 from itemfold.wire.vocabulary import EchoReason, Verdict
@@ -42,7 +43,10 @@ def describe(summary: dict[str, Any]) -> str:
         f"{'Bytes saved':<15}{saved:>11,}  of {total:,} read ({saved / max(total, 1):.0%})",
     ]
     rare = {"Results": "results", "Dead letters": "dead_letters", "Incomplete": "incomplete"}
-    return "\n".join(lines + [_line(title, summary[key]) for title, key in rare.items() if summary[key]])
+    lines += [_line(title, summary[key]) for title, key in rare.items() if summary[key]]
+    if unknown := summary.get("unknown_lines"):
+        lines.append(f"{'Unknown lines':<15}{sum(unknown.values()):>11,}  {unknown_lines(unknown)}")
+    return "\n".join(lines)
 
 
 def _line(title: str, counts: dict[str, int]) -> str:

@@ -7,7 +7,7 @@ from itemfold.capture.courier import drain as drain_spool
 from itemfold.capture.publisher import FLUSH_SECONDS, Publisher
 from itemfold.capture.raw_events import RawEventsWarning, with_raw_events
 from itemfold.capture.relay import exit_as, relay
-from itemfold.capture.spool import MAX_SPOOL_BYTES, Spool, spool_folder
+from itemfold.capture.spool import MAX_SPOOL_BYTES, NOTES, Spool, spool_folder
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import DIRECTORY, max_record_bytes_option, printable, setting
 from itemfold.kafka.connection import Connection
@@ -18,6 +18,9 @@ from itemfold.kafka.connection import Connection
 @setting("--session", help="The conversation's id. By default, each top-level thread is a session.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Append to this file, not to Kafka.")
 @setting("--raw-events", is_flag=True, help="Turn raw events on for a client that does not ask for them.")
+@setting(
+    "--no-rollouts", is_flag=True, help="Read none of Codex's files. Threads without raw events then give no items."
+)
 @setting("--spool-dir", type=DIRECTORY, help="Where events wait for Kafka. By default, ~/.local/state/itemfold/spool.")
 @setting(
     "--max-spool-bytes", type=click.IntRange(min=65536), default=MAX_SPOOL_BYTES, help="Past it, events are dropped."
@@ -32,6 +35,7 @@ def tap(
     session: str | None,
     out: Path | None,
     raw_events: bool,
+    no_rollouts: bool,
     spool_dir: Path | None,
     max_spool_bytes: int,
     flush_seconds: float,
@@ -45,7 +49,7 @@ def tap(
     if drain == bool(command):
         raise click.UsageError("give either the server's command, as in `-- codex app-server`, or --drain")
     if drain:
-        _drain(connection, spool_dir)
+        _drain(connection, spool_dir, rollouts=not no_rollouts)
         return
     publisher = Publisher(
         out or connection,
@@ -53,12 +57,14 @@ def tap(
         spool_dir=spool_dir,
         max_spool_bytes=max_spool_bytes,
         max_record_bytes=max_record_bytes,
+        rollouts=not no_rollouts,
     )
     warning = RawEventsWarning()
 
     def from_client(line: bytes) -> None:
         publisher.observe("client", line)
-        warning.check(line)
+        if no_rollouts:
+            warning.check(line)
 
     try:
         edit = with_raw_events if raw_events else None
@@ -68,10 +74,12 @@ def tap(
     exit_as(status)
 
 
-def _drain(connection: Connection, spool_dir: Path | None) -> None:
+def _drain(connection: Connection, spool_dir: Path | None, *, rollouts: bool) -> None:
     spool = Spool(spool_folder(connection, spool_dir))
     try:
         waiting = spool.count()
+        if rollouts and any((spool.folder / NOTES).glob("*.json")):
+            Publisher(connection, spool_dir=spool_dir).close()  # It begins by finishing the turns of killed taps.
         run_async(drain_spool(spool, connection))
     finally:
         spool.close()

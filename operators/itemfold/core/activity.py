@@ -5,27 +5,83 @@ Only the fields that wire/messages.py names are touched. Users' text and tools' 
 
 from typing import Any
 
-from itemfold.core import threads, turns
-from itemfold.core.links import Linker
-from itemfold.core.progress import Turn
+from itemfold.core import compactions, gaps, reviews, threads, turns
+from itemfold.core.classes import note_hook
+from itemfold.core.links import ASYNC_MESSAGE, Linker
+from itemfold.core.pages import Pages
+from itemfold.core.progress import Place, ThreadState, Turn
 from itemfold.core.reading import Incoming
+from itemfold.core.replay import Replay
 from itemfold.core.rows import Request
 from itemfold.core.session import Session, Thread
+from itemfold.core.timeline import Timeline
+from itemfold.core.views import MESSAGE_VIEWS, VIEWS_OF_RAW_ITEMS
 from itemfold.core.waiting import settle, wait_for_answer
 from itemfold.wire.events import Activity
-from itemfold.wire.messages import AnyActivity, TurnInfo, View
+from itemfold.wire.messages import MAX_ID_LENGTH, AnyActivity, TurnInfo, View
+from itemfold.wire.methods import ELICITATION
 
 
 def fold_activity(session: Session, incoming: Incoming) -> None:
-    method, ids, params = incoming.method, incoming.params, incoming.message.params or {}
+    method, ids = incoming.method, incoming.params
+    thread = _thread_of(session, method, ids.thread_id or "")
     if method == "turn/started":
-        threads.branch_if_concurrent(session, ids.thread_id)
-    thread = threads.use_thread(session, ids.thread_id or "")
+        _start_turn(session, thread, incoming)
+        return
     turn = _turn_of(session, thread, method, ids)
-    linker = Linker(session, thread, turn)
+    if turn.review and ids.item and ids.item.type == reviews.EXITED:
+        reviews.end_review(session, thread, turn)
+    if method == "turn/completed":
+        _complete_turn(session, thread, turn, incoming)
+    else:
+        pass_on(session, thread, turn, incoming)
+    if thread.state.turn is None and thread.row.timeline:
+        threads.release_if_idle(session, thread)
 
+
+def _thread_of(session: Session, method: str, provider_id: str) -> Thread:
+    if method == "turn/started":
+        threads.branch_if_concurrent(session, provider_id)
+    elif method.startswith("hook/") and (row := threads.thread_row(session, provider_id)).timeline is None:
+        # A sub-agent's hooks can run before its parent names it, so they say nothing about its timeline.
+        return Thread(row, ThreadState(row.row, Place()), Replay(Timeline(""), Place(), Pages()))
+    return threads.use_thread(session, provider_id)
+
+
+def _start_turn(session: Session, thread: Thread, incoming: Incoming) -> None:
+    provider_id = incoming.params.turn_id or incoming.params.turn.id
+    known = session.turn_rows.get((thread.row.row, provider_id))
+    was_told = known is not None and known.unheard
+    reviewed = next((t for t in (thread.state.turn, thread.state.aside) if t and t.review == "entered"), None)
+    if reviewed and session.rows[reviewed.row].provider_id != provider_id:
+        speaker, turn = reviews.start_review(session, thread, reviewed, provider_id)
+    else:
+        speaker, turn = thread, turns.start_turn(session, thread, provider_id)
+    if not was_told:
+        _emit(Linker(session, speaker, turn), thread, turn, incoming)
+    if speaker.row.source == "nowhere" and gaps.expects_raw_items(session, speaker, turn):
+        gaps.mark_gap(session, speaker, turn)
+
+
+def _complete_turn(session: Session, thread: Thread, turn: Turn, incoming: Incoming) -> None:
+    row, ended = session.rows[turn.row], incoming.params.turn
+    if turn.reviewer is not None:
+        reviews.end_review(session, thread, turn, ended.status)
+    if not (row.completed and row.whole):
+        pass_on(session, thread, turn, incoming)
+    turns.complete_turn(session, thread, turn, ended.status, ended.error)
+
+
+def pass_on(session: Session, thread: Thread, turn: Turn, incoming: Incoming) -> None:
+    _emit(Linker(session, *reviews.speaker(session, thread, turn)), thread, turn, incoming)
+
+
+def _emit(linker: Linker, thread: Thread, turn: Turn, incoming: Incoming) -> None:
+    session, method, ids, params = linker.session, incoming.method, incoming.params, incoming.message.params or {}
     request = None
-    if incoming.message.id is not None and (ids.call_id is not None or ids.item_id is not None):
+    if incoming.message.id is not None and (
+        method == ELICITATION or ids.call_id is not None or ids.item_id is not None
+    ):
         request = _issue_request(linker, incoming)
         if request is None:
             session.output.rules.append("this request has been issued already")
@@ -37,32 +93,48 @@ def fold_activity(session: Session, incoming: Incoming) -> None:
     if ids.item_id is not None:
         named = request if ids.call_id is None else None
         params["itemId"] = named.public_call_id if named else _mention(linker, method, ids.item_id, params)
-    if ids.call_id is not None:
-        params["callId"] = request.public_call_id if request else _mention(linker, method, ids.call_id, params)
+    if request and (ids.call_id is not None or method == ELICITATION):
+        params["callId"] = request.public_call_id
+    elif ids.call_id is not None:
+        params["callId"] = _mention(linker, method, ids.call_id, params)
     if ids.target_item_id is not None:
         params["targetItemId"] = _mention(linker, method, ids.target_item_id, params)
+    if ids.review_id is not None:
+        params["reviewId"] = linker.apart("item", "approvalReview", ids.review_id).public_id
     if ids.item:
         _replace_in_item(linker, method, ids.item, params["item"])
     if ids.turn:
-        _replace_in_turn(linker, ids.turn, params["turn"])
+        _replace_in_turn(linker, turn, ids.turn, params["turn"])
     if ids.run and ids.run.id is not None:
         # A hook's id has the provider's call id inside it.
         link = linker.started if method == "hook/started" else linker.completed
         params["run"]["id"] = link("hook", ids.run.id, {}).public_id
-
+    if method == "hook/completed" and ids.run:
+        note_hook(linker.turn, params["run"])
+    elif ids.item and not incoming.message.rollout:
+        _note_view(linker, ids.item.type, has_ended=method == "item/completed", is_backfill=incoming.is_backfill)
     session.emit("activity", Activity(method=method, params=params, request_id=request.row if request else None))
-    if method == "turn/completed":
-        turns.complete_turn(session, thread, turn, ids.turn.status)
-    if thread.state.turn is None:
-        threads.release_if_idle(session, thread)
+
+
+def _note_view(linker: Linker, view_type: str, *, has_ended: bool, is_backfill: bool) -> None:
+    session, thread, turn = linker.session, linker.thread, linker.turn
+    if view_type == compactions.VIEW:
+        turn.compacting, turn.compactions = not has_ended, turn.compactions or 0
+        if has_ended:
+            compactions.note_shown_compaction(session, thread, turn)
+    elif view_type == reviews.ENTERED and turn.review is None:
+        turn.review = "entered"
+    elif view_type in VIEWS_OF_RAW_ITEMS and not is_backfill:
+        turn.compacting &= view_type not in MESSAGE_VIEWS  # A summary is never shown.
+        # A prompt comes raw before it is shown, and anything else before the next thing starts.
+        if (view_type == "userMessage") if has_ended else not turn.has_raw_items:
+            gaps.check_views(session, thread, turn)
 
 
 def _turn_of(session: Session, thread: Thread, method: str, ids: AnyActivity) -> Turn:
     provider_id = ids.turn.id if ids.turn and ids.turn_id is None else ids.turn_id
     if provider_id is None:
         return thread.state.turn or Turn(turns.turn_row(session, thread.row, "").row)
-    if method == "turn/started":
-        return turns.start_turn(session, thread, provider_id)
     if method.startswith("hook/") and thread.state.turn is None:
         # Hooks also run between turns, under ids that no `turn/completed` will end.
         return Turn(turns.turn_row(session, thread.row, provider_id).row)
@@ -85,6 +157,11 @@ def _issue_request(linker: Linker, incoming: Incoming) -> Request | None:
     assert rpc_id is not None
     call_id = ids.item_id if ids.call_id is None else ids.call_id
     earlier = session.requests_by_rpc_id.get((turn.row, rpc_id))
+    if incoming.method == ELICITATION:
+        if earlier and earlier.method == ELICITATION:
+            return None
+        link = linker.eliciting_call(params)
+        return _wait(linker, incoming, link.public_id, link.provider_id)
     if earlier and (earlier.call_id, earlier.method) != (call_id, incoming.method):
         earlier = None
     if earlier and earlier.state == "waiting":
@@ -92,7 +169,12 @@ def _issue_request(linker: Linker, incoming: Incoming) -> Request | None:
     public_call_id = linker.requested(view_type, call_id, params)
     if earlier and public_call_id in (None, earlier.public_call_id):
         return None
-    public_call_id = public_call_id or linker.new_call(view_type, call_id, params)
+    return _wait(linker, incoming, public_call_id or linker.new_call(view_type, call_id, params), call_id)
+
+
+def _wait(linker: Linker, incoming: Incoming, public_call_id: str, call_id: str) -> Request:
+    session, turn, rpc_id = linker.session, linker.turn, incoming.message.id
+    assert rpc_id is not None
     request = Request(
         len(session.rows), turn.row, rpc_id, incoming.connection, incoming.method, public_call_id, call_id
     )
@@ -104,9 +186,10 @@ def _issue_request(linker: Linker, incoming: Incoming) -> Request | None:
     return request
 
 
-def _replace_in_turn(linker: Linker, ids: TurnInfo, turn: dict[str, Any]) -> None:
+def _replace_in_turn(linker: Linker, current: Turn, ids: TurnInfo, turn: dict[str, Any]) -> None:
     session, thread = linker.session, linker.thread.row
-    turn["id"] = session.turn_id(turns.turn_row(session, thread, ids.id))
+    row = session.rows[current.row]
+    turn["id"] = session.turn_id(row if row.provider_id == ids.id else turns.turn_row(session, thread, ids.id))
     if (root_id := ids.root_turn_id) is not None:
         # A sub-agent's root turn is another thread's.
         root = session.turn_rows.get((thread.row, root_id)) or session.turn_rows.get((None, root_id))
@@ -117,17 +200,16 @@ def _replace_in_turn(linker: Linker, ids: TurnInfo, turn: dict[str, Any]) -> Non
 
 def _replace_in_item(linker: Linker, method: str, ids: View, item: dict[str, Any]) -> None:
     session, turn = linker.session, linker.turn
-    if ids.type == "contextCompaction" and method:
-        turn.compacting = method == "item/started"
+    view_type = ASYNC_MESSAGE if ids.delivery == "async" else ids.type
     if ids.id is not None:
         if method == "item/started":
-            link = linker.started(ids.type, ids.id, item)
+            link = linker.started(view_type, ids.id, item)
         elif method == "item/completed":
-            link = linker.completed(ids.type, ids.id, item)
+            link = linker.completed(view_type, ids.id, item)
             if turn.waiting:
                 settle(session, turn, "resolved", lambda request: request.public_call_id == link.public_id)
         else:
-            link = linker.mentioned(ids.type, ids.id, item)
+            link = linker.mentioned(view_type, ids.id, item)
         item["id"] = link.public_id
     _replace_threads(linker, ids, item)
     for index, fragment in enumerate(ids.fragments or ()):
@@ -140,9 +222,9 @@ def _replace_threads(linker: Linker, ids: View, item: dict[str, Any]) -> None:
     if ids.sender_thread_id is not None:
         item["senderThreadId"] = _public_thread(session, ids.sender_thread_id)
     if ids.receiver_thread_ids:
-        item["receiverThreadIds"] = [_public_agent(linker, agent) for agent in ids.receiver_thread_ids]
+        item["receiverThreadIds"] = [_public_agent(linker, ids, agent) for agent in ids.receiver_thread_ids]
     if ids.agent_thread_id is not None:
-        item["agentThreadId"] = _public_agent(linker, ids.agent_thread_id)
+        item["agentThreadId"] = _public_agent(linker, ids, ids.agent_thread_id)
     if ids.agents_states:
         item["agentsStates"] = {_public_thread(session, agent): state for agent, state in ids.agents_states.items()}
     if ids.memory_citation and (cited := ids.memory_citation.thread_ids):
@@ -153,9 +235,18 @@ def _public_thread(session: Session, provider_id: str) -> str:
     return session.thread_id(threads.thread_row(session, provider_id))
 
 
-def _public_agent(linker: Linker, provider_id: str) -> str:
+def _public_agent(linker: Linker, view: View, provider_id: str) -> str:
     session = linker.session
     row = threads.thread_row(session, provider_id)
+    if row.timeline is None or row.model is None:
+        row.model = _label(view.model) or row.model
+        session.changed(row)
     if row.timeline is None:
-        threads.start_branch(session, row, "sub_agent", linker.thread.row)
+        if row.source == "wire" and session.rows[linker.turn.row].gap and not linker.turn.has_raw_items:
+            row.source = "nowhere"
+        threads.start_branch(session, row, "sub_agent", linker.thread.row, name=_label(view.agent_path))
     return session.thread_id(row)
+
+
+def _label(value: Any) -> str | None:
+    return value if type(value) is str and 0 < len(value) <= MAX_ID_LENGTH else None

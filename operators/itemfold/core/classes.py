@@ -1,42 +1,96 @@
-"""Items that are no part of the history: Codex's own context, and trajectory."""
+"""Telling Codex's own context from history. Context is what a new thread would add again by itself."""
 
-from itemfold.core.copies import Copy, text_of
+from itemfold.core.copies import Copy
 from itemfold.core.items import Arrival, add, drop
-from itemfold.core.sameness import METADATA
+from itemfold.core.progress import Turn, push
+from itemfold.core.session import Session
+from itemfold.core.views import text_checksum
+from itemfold.wire import context
+from itemfold.wire.context import CONTEXT_TYPES, HOOK_NOTE_KIND, UNKNOWN_KIND
+from itemfold.wire.messages import MAX_ID_LENGTH
+from itemfold.wire.vocabulary import ITEM_TYPES
 
-TRAJECTORY_TYPES = frozenset({"compaction", "compaction_summary", "compaction_trigger", "context_compaction", "other"})
 
-_CONTEXT_MARKERS = ("<environment_context>", "# AGENTS.md instructions")
-
-
-def looks_like_context(copy: Copy, *, supplied: bool) -> bool:
-    """`supplied` says that the harness gave the item, which makes its developer and system messages history."""
+def is_context(
+    session: Session, copy: Copy, *, supplied: bool, opening: bool = False, turn: Turn | None = None
+) -> bool:
+    """`supplied` says that the harness gave the item, and `opening` that its thread has had no prompt yet."""
     if copy.type != "message":
+        if copy.type in ITEM_TYPES:
+            return copy.type in CONTEXT_TYPES
+        return copy.instructs() and _are_context_kinds(session, [f"type {copy.type}"], opening)
+    item, instructs = copy.item, copy.instructs()
+    if not instructs and item.get("role") != "user":
         return False
-    role = copy.item.get("role")
-    if role == "user":
-        return _is_made_of_context_parts(copy) and not _was_typed(copy)
-    return not supplied and role in ("developer", "system") and not _was_typed(copy)
-
-
-def _is_made_of_context_parts(copy: Copy) -> bool:
-    parts = copy.item.get("content")
-    if type(parts) is not list or not parts:
+    all_kinds = context.kinds_of(item)
+    kinds = [kind for kind in all_kinds if kind != UNKNOWN_KIND]
+    if any(map(context.is_history_kind, kinds)) or (instructs and _take_hook_note(turn, copy)):
         return False
-    return all(text_of([part]).lstrip().startswith(_CONTEXT_MARKERS) for part in parts)
+    if HOOK_NOTE_KIND in kinds:
+        return not supplied and _follows_start_hook(turn)
+    if kinds and (instructs or kinds == all_kinds) and _are_context_kinds(session, kinds, opening):
+        return True
+    if not instructs:
+        return context.reads_like_context(item)
+    is_the_applications = context.opening_tag(item) in session.head.application_tags
+    return not (supplied or all_kinds or context.is_one_off(item) or is_the_applications)
 
 
-def _was_typed(copy: Copy) -> bool:
-    metadata = copy.item.get(METADATA)
-    kinds = metadata.get("content_item_kinds") if type(metadata) is dict else None
-    return type(kinds) is list and "user.text" in kinds
+def _are_context_kinds(session: Session, kinds: list[str], opening: bool) -> bool:
+    """A kind that nobody has listed is context if it opens a thread, and from then on."""
+    learned = session.head.context_kinds
+    unlisted = [kind for kind in dict.fromkeys(kinds) if not context.is_context_kind(kind) and kind not in learned]
+    for kind in unlisted if opening else ():
+        push(learned, kind[:MAX_ID_LENGTH])
+    return opening or not unlisted
+
+
+def _take_hook_note(turn: Turn | None, copy: Copy) -> bool:
+    if turn and turn.notes and (checksum := text_checksum(copy.item.get("content"))) in turn.notes:
+        turn.notes.remove(checksum)
+        return True
+    return False
+
+
+def _follows_start_hook(turn: Turn | None) -> bool:
+    """A rollout shows no hooks, but the notes of all others come after the turn's prompt."""
+    if turn is None:
+        return True
+    return not turn.prompted if turn.after_start_hook is None else turn.after_start_hook
+
+
+def note_hook(turn: Turn, run: dict[str, object]) -> None:
+    turn.after_start_hook = run.get("eventName") in ("sessionStart", "subagentStart")
+    entries = run.get("entries")
+    for entry in entries if type(entries) is list and not turn.after_start_hook else ():
+        if type(entry) is dict and entry.get("kind") == "context":
+            push(turn.notes, text_checksum([entry]))
+
+
+def note_application_tags(session: Session, tags: list[str]) -> None:
+    for tag in tags:
+        if tag not in session.head.application_tags:
+            push(session.head.application_tags, tag)
 
 
 def is_known_context(at: Arrival, copy: Copy) -> bool:
-    if not looks_like_context(copy, supplied=False):
+    """Context stays context when it comes back without the signs that it first had."""
+    if copy.call_id is not None or copy.is_from_model():
         return False
     known = at.session.unplaced.get(copy.digest)
-    return known is not None and known.item_class == "context"
+    if known is None or known.item_class != "context" or any(map(context.is_history_kind, context.kinds_of(copy.item))):
+        return False
+    # A hook's note, or a typed prompt, can read exactly like it.
+    return not at.timeline.has_content(copy.digest, None)
+
+
+def is_supplied_context(at: Arrival, copy: Copy) -> bool:
+    """For what a harness gives. It may be a typed prompt, come back without the metadata that said so."""
+    if is_known_context(at, copy):
+        return True
+    if not is_context(at.session, copy, supplied=True):
+        return False
+    return not at.timeline.has_content(copy.digest, None)
 
 
 def fold_context(at: Arrival, copy: Copy) -> None:

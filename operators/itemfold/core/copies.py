@@ -5,9 +5,11 @@ from enum import IntEnum
 from typing import Any
 from zlib import crc32
 
-from itemfold.core.sameness import METADATA, Content, digest_of, encode_sorted
+from itemfold.core.sameness import Content, digest_of, encode_sorted
+from itemfold.wire.context import METADATA, text_of
 from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.messages import MAX_ID_LENGTH, Item
+from itemfold.wire.repairs import is_aborted_output
 
 _MINTED = re.compile(r"_[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _MINTED_LENGTH = 37
@@ -33,12 +35,6 @@ def is_issued(item_id: str | None) -> bool:
 
 def ids_conflict(one: str | None, other: str | None) -> bool:
     return one != other and is_issued(one) and is_issued(other)
-
-
-def text_of(parts: Any) -> str:
-    if type(parts) is not list:
-        return parts if type(parts) is str else ""
-    return "".join([part["text"] for part in parts if type(part) is dict and type(part.get("text")) is str])
 
 
 class Copy:
@@ -110,6 +106,13 @@ class Copy:
         """How many parts of a message are not text, such as images."""
         parts = self.item.get("content")
         return len([p for p in parts if type(p) is dict and "text" not in p]) if type(parts) is list else 0
+
+    def instructs(self) -> bool:
+        return self.item.get("role") in ("developer", "system")
+
+    def is_repair(self) -> bool:
+        """Whether it is an output that the cache made up. None of those has an id of the provider's."""
+        return self.kind is OUTPUT and is_aborted_output(self.item) and not is_issued(self.id)
 
     def is_from_model(self) -> bool:
         if self.type == "message":

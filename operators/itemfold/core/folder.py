@@ -5,12 +5,11 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from itemfold.core import dead_letters, redelivery, threads
-from itemfold.core.activity import fold_activity
 from itemfold.core.ids import derive_epoch
 from itemfold.core.output import Counts, Gauges, Outcome, Output
 from itemfold.core.progress import Head
 from itemfold.core.reading import REPLY, Incoming, Unused, checked_value, has_usable_headers, read
-from itemfold.core.routing import RULES
+from itemfold.core.routing import route
 from itemfold.core.session import Session
 from itemfold.core.settings import Settings
 from itemfold.core.streaks import Delta, may_be_delta, start_streak
@@ -86,7 +85,7 @@ class Folder:
                 self._close(session, "closed")
         else:
             current = session or self._new_session(session_id, record)
-            RULES.get(incoming.method, fold_activity)(current, incoming)
+            route(current, incoming)
             current.streak = start_streak(value, incoming.message) if is_fragment(incoming.method) else None
             if session or self._open_unless_stray(current):
                 self._note_arrival(current, record)
@@ -133,7 +132,7 @@ class Folder:
         if record.sequence is None or record.connection is None:
             return False
         row = session.connections.get(record.connection)
-        if row is None or record.sequence > row.highest or redelivery.was_missing(row, record.sequence):
+        if row is None or record.sequence > row.highest or redelivery.was_missing(session, row, record.sequence):
             return False
         self._output.counts["redeliveries",] += 1
         return True

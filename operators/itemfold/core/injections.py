@@ -1,6 +1,6 @@
 """`thread/inject_items`, and the echoes that it leads the server to send."""
 
-from itemfold.core.classes import is_known_context, looks_like_context
+from itemfold.core.classes import is_context, is_supplied_context
 from itemfold.core.copies import Copy
 from itemfold.core.held import close_calls, park, unpark
 from itemfold.core.items import Arrival, difference, drop
@@ -22,11 +22,10 @@ def inject(session: Session, thread: Thread, request: ClientRequest, copies: lis
     for copy in copies:
         # As it was sent: folding may put a provider's call id back, and the server echoes what it was given.
         due = Expected(copy.type, copy.id, copy.call_id, 0 if copy.call_id else copy.gist())
-        if looks_like_context(copy, supplied=True) or is_known_context(at, copy):
+        if is_supplied_context(at, copy):
             fold_replayed(at, thread.replay, copy)
-            if is_known_context(at, copy):
-                continue
-        elif during_turn:
+            continue
+        if during_turn:
             due.parked = park(session, copy)
         elif entry := fold_replayed(at, thread.replay, copy):
             due.entry = entry.row
@@ -46,7 +45,7 @@ def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_repla
     if pages is None:
         return False
     state, expected = thread.state, pages.values
-    reach = LOOK_AHEAD if in_replay and not looks_like_context(copy, supplied=False) else 1
+    reach = LOOK_AHEAD if in_replay and not is_context(session, copy, supplied=False) else 1
     for index in range(state.next_expected, len(expected)):
         due = expected[index]
         if due.cancelled:

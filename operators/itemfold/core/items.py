@@ -1,12 +1,14 @@
 """The three things that can happen to a copy: it is added, it revises an item, or it is dropped as an echo."""
 
+from typing import Any
+
 from msgspec import Struct
 
-from itemfold.core.copies import CALL, OUTPUT, Copy
+from itemfold.core.copies import CALL, OUTPUT, USER, Copy
 from itemfold.core.rows import Entry, TurnRow
-from itemfold.core.sameness import METADATA
 from itemfold.core.session import Session
 from itemfold.core.timeline import Timeline, by_call_id, by_id
+from itemfold.wire.context import METADATA, reads_like_context
 from itemfold.wire.events import ItemAdded, ItemClass, ItemEvent, ItemRevised, Origin
 from itemfold.wire.vocabulary import ITEM_TYPES, OTHER_ITEM_TYPE, EchoReason
 
@@ -42,7 +44,7 @@ def add(
     public_call_id = None
     if answers:
         public_call_id = answers.public_call_id
-    elif copy.kind is CALL and shown_as:
+    elif copy.call_id is not None and shown_as:
         public_call_id, shown_as = shown_as, None
     elif copy.call_id is not None:
         public_call_id = session.assign("call", copy.call_id, thread, turn, digest)
@@ -65,6 +67,8 @@ def add(
         response_id,
         at.live_thread,
         at.stated,
+        instructs=copy.instructs(),
+        typed=is_history and copy.kind is USER and reads_like_context(copy.item),
     )
     session.add(entry)
     session.output.counts["items", item_class, _type_label(copy)] += 1
@@ -83,6 +87,11 @@ def _note_reused_ids(at: Arrival, copy: Copy) -> None:
 
 def is_equal(entry: Entry, copy: Copy) -> bool:
     return entry.digest == copy.digest and entry.call_id == copy.call_id
+
+
+def has_same_role(entry: Entry, copy: Copy) -> bool:
+    """A question and its answer are two items, even under one id."""
+    return entry.kind is copy.kind and entry.instructs == copy.instructs()
 
 
 def is_same(entry: Entry, copy: Copy) -> bool:
@@ -132,14 +141,18 @@ def drop(session: Session, copy: Copy, reason: EchoReason, rule: str) -> None:
     output.counts["suppressed_bytes", reason] += copy.size
 
 
-def emit_item(at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy, rule: str) -> None:
-    session = at.session
+def under_public_ids(entry: Entry, copy: Copy) -> dict[str, Any]:
     item = copy.item.copy()
     item.pop(METADATA, None)
     if copy.id is not None:
         item["id"] = entry.public_id
     if copy.call_id is not None:
         item["call_id"] = entry.public_call_id
+    return item
+
+
+def emit_item(at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy, rule: str) -> None:
+    session = at.session
     event = event_type(
         timeline=entry.timeline,
         position=entry.position,
@@ -151,7 +164,8 @@ def emit_item(at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy
         turn_id=None if entry.turn is None else session.turn_id(session.rows[entry.turn]),
         response_id=entry.response_id,
         orphan=entry.kind is OUTPUT and at.timeline.call_with(entry.public_call_id) is None,
-        item=item,
+        typed=entry.typed,
+        item=under_public_ids(entry, copy),
     )
     session.output.kept = True
     session.output.rules.append(rule)

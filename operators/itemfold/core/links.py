@@ -9,7 +9,15 @@ from itemfold.core.rows import Link
 from itemfold.core.sameness import digest_of
 from itemfold.core.session import Session, Thread
 from itemfold.core.timeline import by_call_id, by_id
-from itemfold.core.views import HOSTED_TOOL_VIEWS, MESSAGE_VIEWS, TOOL_VIEWS, VIEWS_OF_RAW_ITEMS, text_checksum
+from itemfold.core.views import (
+    HOSTED_TOOL_VIEWS,
+    MESSAGE_VIEWS,
+    TOOL_VIEWS,
+    VIEWS_OF_RAW_ITEMS,
+    take_unshown,
+    text_checksum,
+)
+from itemfold.wire.context import text_of
 
 Stage = Literal["mentioned", "started", "completed"]
 Asking = Literal["unasked", "waiting", "answered"]
@@ -22,7 +30,10 @@ _RAW_TYPE_OF_VIEW = {
     "imageGeneration": "image_generation_call",
     "functionCallOutput": "function_call_output",
 }
-_NEVER_CALLS = MESSAGE_VIEWS | HOSTED_TOOL_VIEWS | {"hook", "plan"}
+ASYNC_MESSAGE = "asyncMessage"
+"""An `agentMessage` that a tool shows under its call id. No raw message follows it."""
+
+_NEVER_CALLS = MESSAGE_VIEWS | HOSTED_TOOL_VIEWS | {"hook", "plan", ASYNC_MESSAGE}
 _MAX_RUNNING_UNDER_ONE_ID = 16
 
 
@@ -77,6 +88,24 @@ class Linker:
 
     def new_call(self, view_type: str, view_id: str, params: dict[str, Any]) -> str:
         return self._new_link(view_type, view_id, params, "mentioned", is_call=True).public_id
+
+    def eliciting_call(self, params: dict[str, Any]) -> Link:
+        """An elicitation names no call. It is from an MCP tool that is running, or else from its server alone."""
+        session, meta = self.session, params.get("_meta")
+        meta = meta if type(meta) is dict else {}
+        wanted = _signature({"tool": meta.get("tool_name"), "arguments": meta.get("tool_params", {})})
+        calls = [link for link in session.by_turn().links[self.turn.row] if link.type == "mcpToolCall"]
+        running = [link for link in calls if link.stage != "completed"]
+        running.sort(key=lambda link: (link.signature != wanted, self._asking(link) != "unasked"))
+        return running[0] if running else self.apart("call", "elicitation", "")
+
+    def apart(self, kind: Literal["call", "item"], view_type: str, view_id: str) -> Link:
+        """For what has an id of its own, but is no item."""
+        links = self.session.links.get((self.turn.row, view_id), ()) if view_id else ()
+        if known := next((link for link in links if link.type == view_type), None):
+            return known
+        public_id = self.session.assign_apart(kind, view_id or None, self.session.rows[self.turn.row])
+        return self._add(view_type, view_id, public_id, {}, "completed")
 
     def _asking(self, link: Link) -> Asking:
         requests = self.session.requests_by_call.get(link.public_id)
@@ -146,18 +175,38 @@ class Linker:
 
     def _raw_item_that_came_first(self, view_type: str, view_id: str, view: dict[str, Any]) -> str | None:
         turn, timeline = self.turn, self.thread.timeline
-        if view_type == "userMessage" and turn.prompts:
-            checksum = text_checksum(view.get("content"))
-            prompt = next((prompt for prompt in turn.prompts if prompt[1] == checksum), turn.prompts[-1])
-            turn.prompts.remove(prompt)
-            return str(self.session.rows[prompt[0]].public_id)
+        if view_type == "userMessage":
+            return self._prompt_that_came_first(view)
         if (turn.row, view_id) in self.session.links:
-            return None
+            return take_unshown(self.session, turn, view_type)
         if view_type in _RAW_TYPE_OF_VIEW:
             entry = timeline.latest(by_id, (_RAW_TYPE_OF_VIEW[view_type], view_id))
-            return entry.public_id if entry and entry.turn == turn.row else None
+            if entry is None or entry.turn != turn.row:
+                return take_unshown(self.session, turn, view_type)
+            if entry.row in turn.unshown:
+                turn.unshown.remove(entry.row)
+            return entry.public_id
         call = None if view_type in _NEVER_CALLS else timeline.latest(by_call_id, view_id)
         return call.public_call_id if call and call.turn == turn.row else None
+
+    def _prompt_that_came_first(self, view: dict[str, Any]) -> str | None:
+        turn, parts = self.turn, view.get("content")
+        checksum = text_checksum(parts)
+        if not any(prompt[1] == checksum for prompt in turn.prompts) and type(parts) is list:
+            self._keep_if_taken_for_context(parts)
+        if not turn.prompts:
+            return take_unshown(self.session, turn, "userMessage")
+        prompt = next((prompt for prompt in turn.prompts if prompt[1] == checksum), turn.prompts[-1])
+        turn.prompts.remove(prompt)
+        return str(self.session.rows[prompt[0]].public_id)
+
+    def _keep_if_taken_for_context(self, parts: list[Any]) -> None:
+        """Before 0.169, only its view shows that a person typed what reads like context."""
+        content = [{"type": "input_text", "text": text_of([part])} for part in parts]
+        copy = Copy({"type": "message", "role": "user", "content": content})
+        known = self.session.unplaced.get(copy.digest) if self.turn.has_raw_items and not self.turn.unshown else None
+        if known and known.item_class == "context":
+            Live(self.session, self.thread, self.turn).fold_message(copy)
 
     def _add(self, view_type: str, view_id: str, public_id: str, view: dict[str, Any], stage: Stage) -> Link:
         session = self.session

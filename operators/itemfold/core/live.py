@@ -1,57 +1,86 @@
 """Folding raw items as they happen. Live, content alone never makes an echo."""
 
-from itemfold.core.classes import TRAJECTORY_TYPES, fold_context, looks_like_context
+from itemfold.core.classes import fold_context, is_context
 from itemfold.core.copies import CALL, OUTPUT, USER, Copy, ids_conflict
+from itemfold.core.gaps import check_media
 from itemfold.core.held import close_call, hold_call, oldest_call, open_call, unpark
-from itemfold.core.items import Arrival, add, difference, drop, is_equal, restate
-from itemfold.core.progress import OpenCall, Turn
-from itemfold.core.responses import current_response
+from itemfold.core.items import Arrival, add, difference, drop, has_same_role, is_equal, restate
+from itemfold.core.progress import OpenCall, Turn, push
+from itemfold.core.responses import current_response, has_counted
 from itemfold.core.rows import Entry
 from itemfold.core.session import Session, Thread
 from itemfold.core.timeline import by_call_id, by_content, by_id, by_id_and_content
-from itemfold.core.views import await_view, take_view
+from itemfold.core.views import await_view, shown_call, take_view
 from itemfold.core.waiting import note_output
+from itemfold.wire.context import TRAJECTORY_TYPES, is_prompt
+from itemfold.wire.messages import Telling
 
 
 class Live:
-    """One turn of one thread, taking raw items."""
+    """One turn of one thread, taking raw items. One that a rollout `told` is a line of its own, so never a copy."""
 
-    __slots__ = ("at", "session", "thread", "timeline", "turn")
+    __slots__ = ("at", "session", "thread", "timeline", "told", "turn")
 
-    def __init__(self, session: Session, thread: Thread, turn: Turn) -> None:
+    def __init__(self, session: Session, thread: Thread, turn: Turn, told: Telling | None = None) -> None:
+        self.told = told
         self.session, self.thread, self.turn, self.timeline = session, thread, turn, thread.timeline
         row = thread.row
         self.at = Arrival(session, thread.timeline, "provider", row.provider_id, session.rows[turn.row], row.row)
 
     def fold(self, copy: Copy) -> None:
-        self.turn.has_raw_items = True
         if copy.kind is CALL:
             self._fold_call(copy)
         elif copy.kind is OUTPUT:
             self._fold_output(copy)
-        elif looks_like_context(copy, supplied=False):
+        elif self.is_context(copy):
             fold_context(self.at, copy)
-        elif copy.type in TRAJECTORY_TYPES or (self.turn.compacting and copy.is_from_model()):
+        elif copy.type in TRAJECTORY_TYPES or (self._is_compacting() and copy.is_from_model()):
             self._fold_trajectory(copy)
         else:
-            self._fold_message(copy)
+            self.fold_message(copy)
 
-    def _fold_message(self, copy: Copy) -> None:
-        shown_as = take_view(self.session, self.turn, copy)
+    def is_context(self, copy: Copy) -> bool:
+        if self.told and self.told.typed:
+            return False
+        return is_context(self.session, copy, supplied=False, opening=self.thread.row.opening, turn=self.turn)
+
+    def _is_compacting(self) -> bool:
+        return self.told.summary if self.told else self.turn.compacting
+
+    def fold_message(self, copy: Copy) -> Entry:
+        turn = self.turn
+        shown_as = self._take_view(copy)
         if not shown_as and (known := self._with_same_id(copy)):
             restate(self.at, known, copy, "live: known id")
-            return
+            return known
         entry = self._add(copy, "live: new item", shown_as=shown_as)
-        if copy.kind is USER and not shown_as:
-            await_view(self.turn, entry, copy)
+        if copy.kind is USER:
+            turn.compacting = False  # One that failed never says so.
+            if not shown_as:
+                await_view(turn, entry, copy)
+            if not self.told:
+                check_media(self.session, self.thread, turn, copy)
+        elif not shown_as and not copy.id and (self.told or turn.review == "over") and copy.is_from_model():
+            push(turn.unshown, entry.row)
+        return entry
+
+    def _take_view(self, copy: Copy) -> str | None:
+        return take_view(self.session, self.turn, copy, late=self.told is not None)
+
+    def _response(self, copy: Copy) -> str | None:
+        if not copy.is_from_model() or (self.told and has_counted(self.session.rows[self.turn.row], self.told)):
+            return None
+        if self.turn.review == "over" and self.turn.response_id is None:
+            return None  # Codex itself words a review's result.
+        return current_response(self.session, self.thread, self.turn)
 
     def _fold_trajectory(self, copy: Copy) -> None:
-        shown_as = take_view(self.session, self.turn, copy)
+        shown_as = self._take_view(copy)
         known = self.session.unplaced.get(copy.digest)
-        if known and copy.id and known.provider_id == copy.id and not shown_as and not self.turn.compacting:
+        if known and copy.id and known.provider_id == copy.id and not shown_as and not self._is_compacting():
             drop(self.session, copy, difference(known, copy), "live: known id")
         else:
-            response_id = current_response(self.session, self.thread, self.turn) if copy.is_from_model() else None
+            response_id = self._response(copy)
             add(self.at, copy, "trajectory", item_class="trajectory", response_id=response_id, shown_as=shown_as)
 
     def _fold_call(self, copy: Copy) -> None:
@@ -67,12 +96,12 @@ class Live:
         elif not self.session.head.reuses_ids and (earlier := self._repeated_call(copy)):
             self._hold(earlier, copy, "repeats a call of an earlier response")
         else:
-            shown_as = take_view(self.session, self.turn, copy)
+            shown_as = self._take_view(copy)
             self._open(self._add(copy, "live: new call", shown_as=shown_as)).shown = shown_as is not None
 
     def _twin_in_open_response(self, copy: Copy) -> Entry | None:
         turn = self.turn
-        if turn.response_id is None or turn.after_output or not copy.call_id:
+        if turn.response_id is None or turn.after_output or not copy.call_id or self.told:
             return None
         for call in turn.calls:
             if call.call_id == copy.call_id and call.response_id == turn.response_id and call.parked is None:
@@ -97,7 +126,7 @@ class Live:
         return call if in_this_turn else None
 
     def _repeated_call(self, copy: Copy) -> Entry | None:
-        if not copy.call_id or not self.timeline.positions(by_call_id, copy.call_id):
+        if not copy.call_id or self.told or not self.timeline.positions(by_call_id, copy.call_id):
             return None
         known = self._with_same_id(copy)
         if known and is_equal(known, copy):
@@ -138,8 +167,9 @@ class Live:
         call: Entry | None = session.rows[waiting.entry] if waiting else self.timeline.oldest_unanswered(copy.call_id)
         if call is None and copy.call_id:
             call = self.timeline.latest(by_call_id, copy.call_id)
-        if call is None:
-            self._add(copy, "live: an output with no call")
+        shown_as = None if call and call.turn == turn.row else shown_call(session, turn, copy.call_id)
+        if call is None or (shown_as and not waiting):
+            self._add(copy, "live: an output with no call", shown_as=shown_as)
         elif self.timeline.is_answered(call):
             self._fold_output_of_answered_call(call, copy)
         else:
@@ -164,17 +194,17 @@ class Live:
         equal = next((output for output in outputs if is_equal(output, copy)), None)
         if stated := next((output for output in outputs if output.stated), None):
             restate(self.at, stated, copy, "live: the harness stated this output")
-        elif copy.id or (copy.type == "custom_tool_call_output" and equal is None):
+        elif copy.id or self.told or (copy.type == "custom_tool_call_output" and equal is None):
             self._add(copy, "live: a further output", answers=call)
         else:
             restate(self.at, equal or outputs[-1], copy, "live: its call is answered")
 
     def _with_same_id(self, copy: Copy) -> Entry | None:
-        latest = self.timeline.latest(by_id, (copy.type, copy.id)) if copy.id else None
+        latest = self.timeline.latest(by_id, (copy.type, copy.id)) if copy.id and not self.told else None
         if latest is None or is_equal(latest, copy):
             return latest
         equal = self.timeline.latest(by_id_and_content, (copy.id, copy.digest, copy.call_id))
-        return equal or (latest if latest.kind is copy.kind else None)
+        return equal or (latest if has_same_role(latest, copy) else None)
 
     def _add(
         self,
@@ -185,9 +215,13 @@ class Live:
         shown_as: str | None = None,
         response_id: str | None = None,
     ) -> Entry:
-        if response_id is None and copy.is_from_model():
-            response_id = current_response(self.session, self.thread, self.turn)
+        response_id = response_id or self._response(copy)
         entry = add(self.at, copy, rule, answers=answers, response_id=response_id, shown_as=shown_as)
+        if not self.turn.prompted and (copy.is_from_model() or copy.type == "agent_message" or is_prompt(copy.item)):
+            self.turn.prompted = True
+            if self.thread.row.opening:
+                self.thread.row.opening = False
+                self.session.changed(self.thread.row)
         place = self.thread.state.place
         place.last_match = place.last_live = len(self.timeline.entries) - 1
         place.after_new = False

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from itemfold.core.copies import CALL, OUTPUT, USER, Copy, ids_conflict, is_issued
-from itemfold.core.items import is_equal
+from itemfold.core.items import has_same_role, is_equal
 from itemfold.core.replay import Replay
 from itemfold.core.rows import Entry
 from itemfold.core.timeline import (
@@ -51,6 +51,8 @@ def _with_same_id(replay: Replay, copy: Copy, reuses_ids: bool) -> Entry | None:
         return entry
     if equal := replay.find(by_id_and_content, (copy.id, copy.digest, copy.call_id), anywhere=True):
         return equal
+    if not has_same_role(entry, copy):
+        return None
     # Where ids come again, an id alone is too little to let one item overwrite another.
     return entry if entry.call_id == copy.call_id and (not reuses_ids or replay.is_next(entry)) else None
 
@@ -128,3 +130,8 @@ def earlier_exchange(timeline: Timeline, call: Entry, output: Copy) -> Entry | N
         if answered and answered.digest == call.digest:
             return timeline.entries[position]
     return None
+
+
+def is_repair(timeline: Timeline, call: Entry | None, output: Copy) -> bool:
+    """Whether the cache made this output up. It does so only for a call that has none."""
+    return output.is_repair() and not (call and any(is_equal(known, output) for known in timeline.outputs_of(call)))

@@ -1,6 +1,6 @@
 """What a session keeps only while something is under way. Stored by position, like the index's rows."""
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from msgspec import Struct, field
 
@@ -18,7 +18,7 @@ def push(values: list[Value], value: Value) -> Value | None:
     return values.pop(0) if len(values) > MAX_OPEN else None
 
 
-class Stored(Struct, array_like=True, gc=False):
+class Stored(Struct, array_like=True, omit_defaults=True, gc=False):
     pass
 
 
@@ -53,6 +53,26 @@ class Turn(Stored):
     shown: list[int] = field(default_factory=list)
     """Links whose raw item has not come."""
     waiting: list[int] = field(default_factory=list)
+    prompted: bool = False
+    response_repeat: int = 0
+    """How many earlier responses of the turn had the usage of the open one."""
+    service_tier: str | None = None
+    followed: bool = False
+    """A tap reads its items and usage from the rollout."""
+    reported_usage: list[Usage] = field(default_factory=list)
+    """What the wire says of a followed turn, in case its rollout fails."""
+    unshown: list[int] = field(default_factory=list)
+    """Items with no id that came ahead of their views."""
+    notes: list[int] = field(default_factory=list)
+    """Checksums of the notes that hooks have added, other than at the start of a session."""
+    after_start_hook: bool | None = None
+    """Whether the latest hook ran at the start of a session. None before any hook."""
+    compactions: int | None = None
+    """How many the wire has shown to complete. None until one starts."""
+    lacks_media: bool = False
+    review: Literal["entered", "running", "over"] | None = None
+    reviewer: int | None = None
+    """The thread that stands for an inline review."""
 
 
 class Place(Stored):
@@ -85,9 +105,10 @@ class ThreadState(Stored):
     """How many more turn ends the expected echoes outlive."""
     revert_before: str | None = None
     revert_confirmed: bool = False
-    """The server has replied that the revert is made, and has yet to send `thread/reverted`."""
     reverted_early: bool = False
-    """A revert has taken effect ahead of its `thread/reverted`."""
+    """Only version 0.1 set these two, between a revert's reply and its `thread/reverted`."""
+    aside: Turn | None = None
+    """A turn other than the open one, while it is being told again."""
 
 
 class ClientRequest(Stored, eq=False):
@@ -101,6 +122,9 @@ class ClientRequest(Stored, eq=False):
     """The turns of a rollback, the position of a fork, or the items of an injection."""
     first_expected: int = 0
     last_match: int = -1
+    undone_compactions: list[str] = field(default_factory=list)
+    earlier_settings: tuple[str | None, str | None] | None = None
+    """The model and tier to go back to if a turn is refused."""
 
 
 class Head(Stored):
@@ -112,3 +136,7 @@ class Head(Stored):
     seq: dict[str, int] = field(default_factory=lambda: {"items": 0, "identities": 0, "activity": 0, "results": 0})
     threads: dict[int, ThreadState] = field(default_factory=dict)
     requests: list[ClientRequest] = field(default_factory=list)
+    context_kinds: list[str] = field(default_factory=list)
+    """Unlisted kinds that have opened a thread."""
+    application_tags: list[str] = field(default_factory=list)
+    """The tags under which the client has given context of its own."""

@@ -12,6 +12,7 @@ from itemfold.wire.messages import (
     MAX_ID_LENGTH,
     PARAMS,
     AnyActivity,
+    Compacted,
     HarnessItem,
     HarnessItems,
     InjectItems,
@@ -19,7 +20,7 @@ from itemfold.wire.messages import (
     RawItem,
     ThreadOpened,
 )
-from itemfold.wire.methods import is_activity, is_fragment
+from itemfold.wire.methods import BACKFILL_CONNECTION, is_activity, is_fragment
 from itemfold.wire.records import Record
 
 MAX_SEQUENCE = 2**63 - 1
@@ -29,7 +30,7 @@ _EVENT_HEADROOM = 16 * 1024
 """Room in an output record for the event's own fields, its key and its headers."""
 _GROWTH_PER_ID = 40
 _IDS_OUTSIDE_LISTS = 8
-_CARRY_ITEMS = frozenset({RawItem, HarnessItem, InjectItems, HarnessItems})
+_CARRY_ITEMS = frozenset({RawItem, HarnessItem, InjectItems, HarnessItems, Compacted})
 
 Shaped = TypeVar("Shaped")
 
@@ -43,6 +44,11 @@ class Incoming(msgspec.Struct, gc=False):
     copies: list[Copy]
     direction: str | None
     connection: str | None
+
+    @property
+    def is_backfill(self) -> bool:
+        """Also true of what version 0.1 made of a rollout, which does not say its place there."""
+        return self.connection is not None and self.connection.startswith(BACKFILL_CONNECTION)
 
 
 class Unused(msgspec.Struct, gc=False):
@@ -111,12 +117,16 @@ def _read_reply(record: Record, message: Message, fields: dict[str, Any]) -> Inc
 def _copies(params: Any, record_size: int) -> list[Copy]:
     if type(params) is RawItem or type(params) is HarnessItem:
         return [Copy(params.item, record_size)]
-    return [Copy(item) for item in params.items]
+    return [Copy(item) for item in params.items or ()]
 
 
 def _check_events_fit(incoming: Incoming, record_size: int, limit: int) -> None:
     if isinstance(incoming.params, AnyActivity):
         needed = record_size + _GROWTH_PER_ID * _count_ids(incoming.params)
+    elif isinstance(incoming.params, Compacted):
+        needed = 0
+        if record_size + 4 * _GROWTH_PER_ID * len(incoming.copies) + _EVENT_HEADROOM > limit:
+            incoming.params.items = None  # The compaction is still known to have happened.
     elif incoming.copies:
         needed = max(len(jsontext.encode(copy.item)) for copy in incoming.copies)
     else:

@@ -1,13 +1,20 @@
 """Records that a publisher sent twice, known by their connection and sequence."""
 
+from bisect import bisect_left
+
+from itemfold.core.pages import PAGE_SIZE, Pages, Table
 from itemfold.core.rows import ConnectionRow
 from itemfold.core.session import Session
 
 MAX_GAPS = 16
-"""Gaps are normal, as sessions share a connection. The latest are kept, so a record a little late is not lost."""
+"""Gaps are normal, as sessions share a connection. The latest are kept in the row, and the rest as bits."""
+
+_WORD_BITS = 60
 
 
-def was_missing(row: ConnectionRow, sequence: int) -> bool:
+def was_missing(session: Session, row: ConnectionRow, sequence: int) -> bool:
+    if row.older[0] <= sequence < row.older[1]:
+        return not _OlderSequences(session, row).has(sequence)
     return any(start <= sequence < end for start, end in row.gaps)
 
 
@@ -16,9 +23,47 @@ def note_sequence(session: Session, connection: str, sequence: int) -> None:
     if sequence > row.highest:
         if sequence > row.highest + 1:
             row.gaps.append((row.highest + 1, sequence))
-            del row.gaps[:-MAX_GAPS]
         row.highest = sequence
+    elif sequence < row.older[1]:
+        _OlderSequences(session, row).add(sequence)
     else:
         halves = (((start, min(end, sequence)), (max(start, sequence + 1), end)) for start, end in row.gaps)
-        row.gaps = [(start, end) for pair in halves for start, end in pair if start < end][-MAX_GAPS:]
+        row.gaps = [(start, end) for pair in halves for start, end in pair if start < end]
+    if len(row.gaps) > MAX_GAPS:
+        _move_oldest_gap(session, row)
     session.changed(row)
+
+
+def _move_oldest_gap(session: Session, row: ConnectionRow) -> None:
+    start, end = row.gaps.pop(0)
+    first, seen_from = row.older if row.older[1] else (start, start)
+    older = _OlderSequences(session, row)
+    for sequence in range(seen_from, start):
+        older.add(sequence)
+    row.older = first, end
+
+
+class _OlderSequences:
+    """A sparse set of bits: the number of a word and then the word, for those that have any bit set."""
+
+    def __init__(self, session: Session, row: ConnectionRow) -> None:
+        self._pages: Pages[int] = session.table(Table.HOLDS, row.row)
+
+    def _find(self, word: int) -> tuple[int, bool]:
+        values = self._pages.values
+        index = 2 * bisect_left(range(0, len(values), 2), word, key=values.__getitem__)
+        return index, index < len(values) and values[index] == word
+
+    def has(self, sequence: int) -> bool:
+        word, bit = divmod(sequence, _WORD_BITS)
+        index, found = self._find(word)
+        return found and self._pages.values[index + 1] >> bit & 1 == 1
+
+    def add(self, sequence: int) -> None:
+        word, bit = divmod(sequence, _WORD_BITS)
+        pages, (index, found) = self._pages, self._find(word)
+        if not found:
+            pages.values[index:index] = word, 0
+            pages.changed.update(range(index // PAGE_SIZE, (len(pages.values) - 1) // PAGE_SIZE + 1))
+        pages.values[index + 1] |= 1 << bit
+        pages.touch(index)

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from itemfold.core import originals
-from itemfold.core.classes import TRAJECTORY_TYPES, fold_context, is_known_context, looks_like_context
+from itemfold.core.classes import fold_context, is_supplied_context
 from itemfold.core.copies import CALL, OUTPUT, USER, Copy
 from itemfold.core.items import Arrival, add, emit_item, is_same, take_content
 from itemfold.core.pages import Pages
@@ -12,9 +12,8 @@ from itemfold.core.replay import Replay
 from itemfold.core.replayed import fold_replayed_trajectory
 from itemfold.core.retractions import retract
 from itemfold.core.rows import Entry
-from itemfold.core.timeline import by_content
+from itemfold.wire.context import TRAJECTORY_TYPES
 from itemfold.wire.events import ItemAdded
-from itemfold.wire.repairs import is_aborted_output
 
 
 def replace_history(at: Arrival, copies: list[Copy]) -> None:
@@ -35,21 +34,19 @@ def replace_history(at: Arrival, copies: list[Copy]) -> None:
             replay.place.after_new = True
         known.append(entry)
 
-    retract(at.session, at.timeline, 0, 0, "replaced")
+    retract(at.session, at.timeline, 0, None, "replaced")
     placed: dict[int, Entry] = {}
     for index, (copy, entry) in enumerate(zip(history, known, strict=True)):
         if entry:
             placed[index] = _put_back(at, entry, copy)
-        elif not (copy.kind is OUTPUT and is_aborted_output(copy.item)):
+        elif not copy.is_repair():
             call = placed[call_of[index]] if index in call_of else None
             placed[index] = add(at, copy, "replacement: new item", answers=call)
     _move_threads_to_the_end(at)
 
 
 def _fold_if_not_history(at: Arrival, replay: Replay, copy: Copy) -> bool:
-    is_context = looks_like_context(copy, supplied=True) or is_known_context(at, copy)
-    # A prompt that only looks like context comes back without the metadata that said who typed it.
-    if is_context and not at.timeline.positions(by_content, (copy.digest, copy.call_id)):
+    if is_supplied_context(at, copy):
         fold_context(at, copy)
         return True
     return copy.type in TRAJECTORY_TYPES and fold_replayed_trajectory(at, replay, copy) is not None
@@ -73,7 +70,7 @@ def _pair_outputs(history: list[Copy]) -> dict[int, int]:
 
 
 def _find_output(replay: Replay, call: Entry | None, copy: Copy) -> Entry | None:
-    if call is None or is_aborted_output(copy.item):
+    if call is None or originals.is_repair(replay.timeline, call, copy):
         return None
     entry = originals.next_output(replay, call, copy)
     return entry if entry and entry.public_call_id == call.public_call_id else None
@@ -102,7 +99,7 @@ def _move_threads_to_the_end(at: Arrival) -> None:
     session, last = at.session, len(at.timeline.entries) - 1
     for row in session.thread_rows.values():
         if row.timeline == at.timeline.name and not row.fresh:
-            row.last_position = last
+            row.last_position, row.replaced = last, True
             session.changed(row)
             if thread := session.active.get(row.provider_id):
                 thread.state.place.last_match = thread.state.place.last_live = last

@@ -51,6 +51,14 @@ class Replay:
             self.bits.touch(word)
         self._held_runs.clear()
 
+    def start_over(self) -> None:
+        for word in range(len(self.bits.values)):
+            self.bits.values[word] = 0
+            self.bits.touch(word)
+        self._held_runs.clear()
+        self.place.last_match = self.place.last_live = -1
+        self.place.after_new = False
+
     def match(self, entry: Entry) -> None:
         assert entry.position is not None
         self.hold(entry)

@@ -1,15 +1,17 @@
 """Folding the items of a replay: an injection, items under `auto-compact-N`, or a snapshot."""
 
 from itemfold.core import originals
-from itemfold.core.classes import TRAJECTORY_TYPES, fold_context, is_known_context, looks_like_context
+from itemfold.core.classes import fold_context, is_context, is_known_context
+from itemfold.core.compactions import note_foreign_compaction, take_summary
 from itemfold.core.copies import CALL, OUTPUT, USER, Copy, ids_conflict
 from itemfold.core.held import close_call, close_calls, hold_call, oldest_call, open_call, unpark
 from itemfold.core.items import Arrival, add, difference, drop, is_equal, restate
+from itemfold.core.pages import Table
 from itemfold.core.progress import OpenCall
 from itemfold.core.replay import Replay
 from itemfold.core.rows import Entry
 from itemfold.core.timeline import by_call_id
-from itemfold.wire.repairs import is_aborted_output
+from itemfold.wire.context import TRAJECTORY_TYPES
 
 
 def fold_replayed(at: Arrival, replay: Replay, copy: Copy) -> Entry | None:
@@ -17,6 +19,8 @@ def fold_replayed(at: Arrival, replay: Replay, copy: Copy) -> Entry | None:
     if is_known_context(at, copy):
         fold_context(at, copy)
         return None
+    if at.timeline.summaries and (summary := take_summary(at, replay, copy)):
+        return summary
     named_call = originals.take_public_call_id(at.timeline, copy)
     if copy.kind is OUTPUT:
         return _fold_output(at, replay, copy, named_call)
@@ -24,7 +28,7 @@ def fold_replayed(at: Arrival, replay: Replay, copy: Copy) -> Entry | None:
         return _matched(at, replay, copy, named_call, "public call id")
     if match := originals.find_original(replay, copy, reuses_ids=at.session.head.reuses_ids):
         return _matched(at, replay, copy, *match)
-    if looks_like_context(copy, supplied=at.origin == "harness"):
+    if is_context(at.session, copy, supplied=at.origin == "harness", opening=_is_opening(at, replay)):
         fold_context(at, copy)
         return None
     if earlier := originals.earlier_copy(replay, copy):
@@ -32,6 +36,13 @@ def fold_replayed(at: Arrival, replay: Replay, copy: Copy) -> Entry | None:
     if trajectory := fold_replayed_trajectory(at, replay, copy):
         return trajectory
     return _append(at, replay, copy)
+
+
+def _is_opening(at: Arrival, replay: Replay) -> bool:
+    """The server adds its context ahead of the echoes. Without the request, only that order tells them apart."""
+    if at.origin == "harness" or replay.thread is None or not at.session.rows[replay.thread].opening:
+        return False
+    return (Table.EXPECTED, replay.thread) in at.session.tables or not replay.bits.values
 
 
 def _matched(at: Arrival, replay: Replay, copy: Copy, entry: Entry, rule: str) -> Entry:
@@ -77,7 +88,9 @@ def fold_replayed_trajectory(at: Arrival, replay: Replay, copy: Copy) -> Entry |
         return known
     if copy.type not in TRAJECTORY_TYPES:
         return None
-    replay.place.after_new |= copy.type != "other"
+    replay.place.after_new |= copy.type not in ("other", "ghost_snapshot")
+    if copy.type == "compaction":
+        note_foreign_compaction(at)
     return add(at, copy, "replay: new trajectory", item_class="trajectory")
 
 
@@ -91,7 +104,7 @@ def _fold_output(at: Arrival, replay: Replay, copy: Copy, named_call: Entry | No
     call: Entry | None = session.rows[waiting.entry] if waiting else named_call
     if waiting:
         close_call(session, calls, waiting)
-    if is_aborted_output(copy.item):
+    if not replay.is_snapshot and originals.is_repair(at.timeline, call, copy):
         drop(session, copy, "identical", "replay: a repair's aborted output")
         return None
     if match := originals.find_original(replay, copy, reuses_ids=session.head.reuses_ids):

@@ -9,10 +9,10 @@ from typing import Literal
 from msgspec import Struct
 
 from itemfold.core.copies import Kind
-from itemfold.wire.events import ItemClass
+from itemfold.wire.events import ItemClass, Usage
 
 
-class Row(Struct, array_like=True, tag_field="tag", gc=False):
+class Row(Struct, array_like=True, omit_defaults=True, tag_field="tag", gc=False):
     row: int
 
 
@@ -39,6 +39,20 @@ class Entry(Row, tag=0):
     stated: bool
     """Whether `harness/item` gave it."""
     revision: int = 0
+    step: int | None = None
+    """Its index in its turn, once a rollout has told it."""
+    unheard: bool = False
+    """A rollout told it, and the wire has not."""
+    instructs: bool = False
+    """It is a developer or system message."""
+    typed: bool = False
+    """It reads like context, but a person typed it."""
+    stands_for: int | None = None
+    """Set if only a compaction's result holds it: how many of the timeline's items a replay has passed with it."""
+
+
+Source = Literal["wire", "rollout", "nowhere"]
+"""Where a thread's items are expected from."""
 
 
 class ThreadRow(Row, tag=1):
@@ -52,6 +66,21 @@ class ThreadRow(Row, tag=1):
     """It has had no turn and no replay, so a replay now would be a rebuild."""
     last_position: int = -1
     total_tokens: int | None = None
+    opening: bool = False
+    """It has had no prompt yet."""
+    injected: bool = True
+    """The wire showed a replay before its first turn. Assumed of a thread that version 0.1 stored."""
+    connection: int | None = None
+    """A checksum of the connection on which it was last opened."""
+    service_tier: str | None = None
+    tier_for_next_turn: str | None = None
+    source: Source = "wire"
+    told: bool = False
+    """A rollout has told something of it."""
+    replaced: bool = False
+    """Its timeline was replaced after it had begun."""
+    reverted_early: bool = False
+    """A revert has taken effect at its reply, ahead of its `thread/reverted`."""
 
 
 class TurnRow(Row, tag=2):
@@ -61,6 +90,30 @@ class TurnRow(Row, tag=2):
     position: int | None = None
     """Where its items begin. None before it opens, and once that place is gone."""
     completed: bool = False
+    responses: bytes | None = None
+    """A mark for each response that has been counted. None in a turn that version 0.1 stored."""
+    injected: bool = True
+    """The wire showed a replay between this turn and the next."""
+    gap: bool = False
+    """Its items are known to be missing."""
+    gone: bool = False
+    """It was taken back."""
+    run: int = 0
+    """How many earlier turns of its thread had the same id."""
+    usage: Usage | None = None
+    """What it had used when it was let go without an end."""
+    unheard: bool = False
+    """A rollout told of it, and the wire has not."""
+    told: int = 0
+    """How many items a rollout has told, with none left out, of it and of the pause after it."""
+    whole: bool = False
+    """A rollout has told all of it."""
+    unheard_responses: bytes = b""
+    counted_unmarked: int = 0
+    """How many responses version 0.1 counted."""
+    out_of_order: bool = False
+    unheard_cut: bool = False
+    """A backfill took the history back to before this turn, and the wire has not."""
 
 
 class Link(Row, tag=3):
@@ -94,6 +147,8 @@ class ConnectionRow(Row, tag=5):
     highest: int
     gaps: list[tuple[int, int]]
     """The latest ranges of sequences below the highest that have not been seen, each from and up to."""
+    older: tuple[int, int] = (0, 0)
+    """The range in which there are older gaps. A table has what was seen there."""
 
 
 AnyRow = Entry | ThreadRow | TurnRow | Link | Request | ConnectionRow

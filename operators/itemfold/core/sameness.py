@@ -7,9 +7,8 @@ from typing import Any
 
 import msgspec
 
+from itemfold.wire.context import METADATA
 from itemfold.wire.jsontext import MAX_DEPTH, is_too_deep
-
-METADATA = "internal_chat_message_metadata_passthrough"
 
 _IDENTITY = frozenset({"id", "call_id", METADATA})
 _STRIPPED_FROM_ITEMS = ("status", "phase")

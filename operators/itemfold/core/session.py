@@ -4,8 +4,10 @@ Only `head` and `tables` are stored. Everything else is derived from them, in th
 added as when the session is loaded, so that saving and restoring changes no output.
 """
 
+from bisect import insort
 from typing import Any, TypeVar
 
+from itemfold.core.by_turn import ByTurn
 from itemfold.core.ids import derive_id
 from itemfold.core.output import Output
 from itemfold.core.pages import PAGE_SIZE, Pages, Table
@@ -15,6 +17,9 @@ from itemfold.core.rows import ConnectionRow, Entry, Link, Request, Row, ThreadR
 from itemfold.core.streaks import Streak
 from itemfold.core.timeline import Timeline
 from itemfold.wire.events import IdentityAssigned, IdKind, IncompleteReason, SessionEvent, TimelineIncomplete, Topic
+
+COMPACTION = "(compaction)"
+"""The type of the link that stands for a compaction."""
 
 TableKey = tuple[Table, int]
 SomeRow = TypeVar("SomeRow", bound=Row)
@@ -55,6 +60,7 @@ class Session:
         self.connections: dict[str, ConnectionRow] = {}
         self.active: dict[str, Thread] = {}
         self.streak: Streak | None = None
+        self._by_turn: ByTurn | None = None
         self._derive_from_stored()
 
     def _derive_from_stored(self) -> None:
@@ -78,10 +84,14 @@ class Session:
         if type(row) is Entry:
             if row.position is not None:
                 self.timeline(row.timeline).entries.append(row)
+            elif row.stands_for is not None:
+                self.timeline(row.timeline).summaries.setdefault(row.digest, []).append(row)
             elif row.item_class != "history":
                 self.unplaced[row.digest] = row
         elif type(row) is Link:
             self.links.setdefault((row.turn, row.provider_id), []).append(row)
+            if row.type == COMPACTION:
+                self.timeline(self.rows[self.rows[row.turn].thread].timeline).compactions.append(row)
         elif type(row) is TurnRow:
             self.turn_rows[row.thread, row.provider_id] = self.turn_rows[None, row.provider_id] = row
             if timeline := self.rows[row.thread].timeline:
@@ -93,6 +103,19 @@ class Session:
             self.thread_rows[row.provider_id] = row
         elif type(row) is ConnectionRow:
             self.connections[row.name] = row
+
+    def by_turn(self) -> ByTurn:
+        """Built on first use, as only a session with rollouts needs it."""
+        self._by_turn = self._by_turn or ByTurn(self.rows)
+        return self._by_turn.up_to_date()
+
+    def place(self, thread: ThreadRow, timeline: str) -> None:
+        """Put a thread on a timeline, with any turns that were mentioned before."""
+        thread.timeline = timeline
+        self.changed(thread)
+        for row in self.rows[thread.row :]:
+            if type(row) is TurnRow and row.thread == thread.row:
+                insort(self.timeline(timeline).turns, row, key=lambda turn: turn.row)
 
     def timeline(self, name: str) -> Timeline:
         timeline = self.timelines.get(name)
@@ -156,6 +179,13 @@ class Session:
     ) -> str:
         public_id = self.mint(f"{kind} {thread} {turn} {provider_id} {content.hex()}")
         self.announce(kind, public_id, provider_id, thread, turn)
+        return public_id
+
+    def assign_apart(self, kind: IdKind, provider_id: str | None, turn: TurnRow | None) -> str:
+        """An id for the next row, of a sort that version 0.1 did not give. It must not move the ids that follow."""
+        thread_id, turn_id = (self.rows[turn.thread].provider_id, turn.provider_id) if turn else (None, None)
+        public_id = derive_id(self.head.epoch, 0, f"{len(self.rows)} {kind} {thread_id} {turn_id} {provider_id}")
+        self.announce(kind, public_id, provider_id, thread_id, turn_id)
         return public_id
 
     def thread_id(self, row: ThreadRow) -> str:

@@ -1,21 +1,23 @@
 """Items that the harness states itself. Its calls and outputs have the last word over a provider's copies."""
 
-from itemfold.core.classes import TRAJECTORY_TYPES, fold_context, is_known_context, looks_like_context
+from itemfold.core.classes import fold_context, is_supplied_context
 from itemfold.core.copies import CALL, OUTPUT, Copy, ids_conflict
 from itemfold.core.held import close_call, oldest_call
-from itemfold.core.items import Arrival, add, is_equal, restate
+from itemfold.core.items import Arrival, add, has_same_role, is_equal, restate
 from itemfold.core.originals import take_public_call_id
 from itemfold.core.progress import Turn
 from itemfold.core.rows import Entry
-from itemfold.core.timeline import Timeline, by_call_id, by_id
+from itemfold.core.timeline import Timeline, by_call_id, by_id, by_public_call_id
+from itemfold.core.views import shown_call
 from itemfold.core.waiting import note_output
+from itemfold.wire.context import TRAJECTORY_TYPES
 
 
 def fold_stated(at: Arrival, turn: Turn | None, copy: Copy) -> None:
     timeline = at.timeline
     named_call = take_public_call_id(timeline, copy)
     known = timeline.latest(by_id, (copy.type, copy.id)) if copy.id else None
-    if looks_like_context(copy, supplied=True) or is_known_context(at, copy):
+    if is_supplied_context(at, copy):
         fold_context(at, copy)
     elif copy.type in TRAJECTORY_TYPES:
         add(at, copy, "harness: trajectory", item_class="trajectory")
@@ -31,7 +33,7 @@ def fold_stated(at: Arrival, turn: Turn | None, copy: Copy) -> None:
 
 def _is_copy_of(at: Arrival, known: Entry, copy: Copy) -> bool:
     """A known id makes a copy, unless it may be a reused one that begins or answers another exchange."""
-    if known.call_id != copy.call_id:
+    if known.call_id != copy.call_id or not (is_equal(known, copy) or has_same_role(known, copy)):
         return False
     if is_equal(known, copy) and not at.session.head.reuses_ids:
         return True
@@ -62,6 +64,9 @@ def _call_restated(timeline: Timeline, copy: Copy) -> Entry | None:
 
 def _fold_output(at: Arrival, turn: Turn | None, copy: Copy, call: Entry | None) -> None:
     timeline, session = at.timeline, at.session
+    if call is None and (shown_as := shown_call(session, turn, copy.call_id)):
+        _fold_output_of_unseen_call(at, turn, copy, shown_as)
+        return
     if call is None:
         waiting = oldest_call([call for call in turn.calls if call.parked is None], copy.call_id) if turn else None
         call = session.rows[waiting.entry] if waiting else timeline.oldest_unanswered(copy.call_id)
@@ -74,6 +79,16 @@ def _fold_output(at: Arrival, turn: Turn | None, copy: Copy, call: Entry | None)
         note_output(session, turn, call.public_call_id, "answered_directly")
         for waiting in [waiting for waiting in turn.calls if waiting.entry == call.row and waiting.parked is None]:
             close_call(session, turn.calls, waiting)
+
+
+def _fold_output_of_unseen_call(at: Arrival, turn: Turn | None, copy: Copy, public_call_id: str) -> None:
+    """An earlier call with the same id has nothing to do with it."""
+    if known := at.timeline.latest(by_public_call_id, public_call_id):
+        restate(at, known, copy, "harness: restates an output")
+    else:
+        add(at, copy, "harness: answers a call that never came raw", shown_as=public_call_id)
+    if turn:
+        note_output(at.session, turn, public_call_id, "answered_directly")
 
 
 def _fold_output_of_answered(at: Arrival, copy: Copy, calls: list[Entry]) -> None:

@@ -4,7 +4,7 @@ from bisect import insort
 from collections.abc import Callable, Hashable, Sequence
 
 from itemfold.core.copies import CALL, OUTPUT, is_issued
-from itemfold.core.rows import Entry, TurnRow
+from itemfold.core.rows import Entry, Link, TurnRow
 
 KeyOf = Callable[[Entry], Hashable]
 """A way to look entries up. It gives None for an entry that cannot be found this way."""
@@ -48,12 +48,15 @@ class _Lookup(dict[Hashable, list[int]]):
 class Timeline:
     """Lookups are built when first used and brought up to date on each use, so unused ones cost nothing."""
 
-    __slots__ = ("_lookups", "edits", "entries", "name", "turns")
+    __slots__ = ("_lookups", "compactions", "edits", "entries", "name", "summaries", "turns")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.entries: list[Entry] = []
         self.turns: list[TurnRow] = []
+        self.compactions: list[Link] = []
+        self.summaries: dict[bytes, list[Entry]] = {}
+        """What only a compaction's result holds, by digest."""
         self.edits = 0
         """Counts changes other than appends, for whoever remembers something about positions."""
         self._lookups: dict[KeyOf, _Lookup] = {}
@@ -96,6 +99,9 @@ class Timeline:
                 break
             oldest = call
         return oldest
+
+    def has_content(self, digest: bytes, call_id: str | None) -> bool:
+        return bool(self.positions(by_content, (digest, call_id)))
 
     def set_digest(self, entry: Entry, digest: bytes) -> None:
         self.edits += 1

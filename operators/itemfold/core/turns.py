@@ -1,69 +1,132 @@
-"""A thread has at most one open turn. An event of any other turn gets a stand-in that is not kept."""
+"""A thread has at most one open turn, and one that is being told again. Any other gets a stand-in that is not kept."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from itemfold.core import injections
+from itemfold.core import gaps, injections
 from itemfold.core.held import close_calls
-from itemfold.core.progress import Turn
-from itemfold.core.responses import end_response
+from itemfold.core.progress import MAX_OPEN, Turn
+from itemfold.core.responses import end_response, end_responses
 from itemfold.core.rows import ThreadRow, TurnRow
 from itemfold.core.session import Session, Thread
-from itemfold.core.views import lacks_raw_items
+from itemfold.core.views import views_without_items
 from itemfold.core.waiting import settle
-from itemfold.wire.events import TurnCompleted
+from itemfold.wire.events import TurnCompleted, TurnError
+
+MAX_ERROR_CHARACTERS = 2000
 
 
 def turn_row(session: Session, thread: ThreadRow, provider_id: str) -> TurnRow:
-    known = session.turn_rows.get((thread.row, provider_id))
-    return known or session.add(TurnRow(len(session.rows), thread.row, provider_id))
+    return session.turn_rows.get((thread.row, provider_id)) or new_turn_row(session, thread, provider_id, 0)
+
+
+def new_turn_row(session: Session, thread: ThreadRow, provider_id: str, run: int) -> TurnRow:
+    return session.add(TurnRow(len(session.rows), thread.row, provider_id, responses=b"", injected=False, run=run))
 
 
 def turn_for(session: Session, thread: Thread, provider_id: str) -> Turn:
-    """The turn that an event names. Where `turn/started` was missed, the event opens it."""
+    """The turn that an event on the wire names. Where `turn/started` was missed, the event opens it."""
     turn = thread.state.turn
-    if turn and session.rows[turn.row].provider_id == provider_id:
+    if turn and (row := session.rows[turn.row]).provider_id == provider_id and not row.unheard:
         return turn
-    row = turn_row(session, thread.row, provider_id)
+    row, aside = turn_row(session, thread.row, provider_id), thread.state.aside
+    if row.unheard:
+        return _hear(session, thread, row)
+    if aside and aside.row == row.row:
+        return aside
     if row.completed or (turn and (turn.announced or row.row < turn.row)):
         return Turn(row.row)
-    return _open(session, thread, row)
+    return open_turn(session, thread, row)
 
 
 def start_turn(session: Session, thread: Thread, provider_id: str) -> Turn:
     row, turn = turn_row(session, thread.row, provider_id), thread.state.turn
+    if row.unheard:
+        return _hear(session, thread, row)
     if row.completed:
-        row = session.add(TurnRow(len(session.rows), thread.row.row, provider_id))
+        row = new_turn_row(session, thread.row, provider_id, row.run + 1)
     if turn is None or turn.row != row.row:
-        turn = _open(session, thread, row)
+        turn = open_turn(session, thread, row)
     turn.announced = True
     return turn
 
 
-def _open(session: Session, thread: Thread, row: TurnRow) -> Turn:
+def _hear(session: Session, thread: Thread, row: TurnRow) -> Turn:
+    """The wire comes to a turn that a rollout told first."""
+    row.unheard = False
+    session.changed(row)
+    turn = thread.state.turn
+    if turn is None or turn.row != row.row:
+        turn = revisit(session, thread, row) if row.completed else open_turn(session, thread, row)
+    entries = session.by_turn().entries[row.row]
+    spoken = (entry for entry in entries if entry.position is not None or row.gone)
+    turn.unshown = [e.row for e in spoken if e.type in ("message", "reasoning") and not e.instructs][:MAX_OPEN]
+    turn.prompts, turn.announced, turn.followed = [], True, thread.row.source == "rollout"
+    return turn
+
+
+def open_turn(session: Session, thread: Thread, row: TurnRow) -> Turn:
     if thread.state.turn:
         release_turn(session, thread, "turn_ended")
         injections.note_turn_end(session, thread)
-    if row.position is None:
+    put_aside_away(session, thread)
+    if row.position is None and not row.gone:
         row.position = len(thread.timeline.entries)
         session.changed(row)
-    if thread.row.fresh:
-        thread.row.fresh = False
-        session.changed(thread.row)
-    thread.state.turn = Turn(row.row, total_tokens=thread.row.total_tokens)
+    own = thread.row
+    turn = thread.state.turn = Turn(row.row, model=own.model, usage=row.usage, total_tokens=own.total_tokens)
+    turn.service_tier = own.tier_for_next_turn or own.service_tier
+    turn.followed = own.source == "rollout" and not row.unheard
+    if own.fresh or own.tier_for_next_turn:
+        own.fresh, own.tier_for_next_turn = False, None
+        session.changed(own)
     session.output.gauges.open_turns += 1
-    return thread.state.turn
+    return turn
 
 
-def complete_turn(session: Session, thread: Thread, turn: Turn, status: str | None) -> None:
+def revisit(session: Session, thread: Thread, row: TurnRow) -> Turn:
+    """Take up a turn that is not the open one, with the views that still wait for their items."""
+    aside = thread.state.aside
+    if aside is None or aside.row != row.row:
+        put_aside_away(session, thread)
+        shown = [link.row for link in views_without_items(session, row.row)[:MAX_OPEN]]
+        aside = thread.state.aside = Turn(row.row, usage=row.usage, shown=shown)
+        aside.prompted = bool(session.by_turn().entries[row.row])
+        aside.total_tokens = thread.row.total_tokens
+    return aside
+
+
+def put_aside_away(session: Session, thread: Thread) -> None:
+    if aside := thread.state.aside:
+        end_response(session, thread, aside)
+        _keep_usage(session, aside)
+        close_calls(session, aside.calls)
+        thread.state.aside = None
+        if aside.total_tokens != thread.row.total_tokens and aside.announced:
+            thread.row.total_tokens = aside.total_tokens
+            session.changed(thread.row)
+
+
+def _keep_usage(session: Session, turn: Turn) -> None:
+    row: TurnRow = session.rows[turn.row]
+    if not row.completed and turn.usage != row.usage:
+        row.usage = turn.usage
+        session.changed(row)
+
+
+def complete_turn(session: Session, thread: Thread, turn: Turn, status: str | None, error: Any = None) -> None:
     row = session.rows[turn.row]
-    if row.completed:
-        return
+    was_completed, row.completed, row.usage = row.completed, True, None
+    if not was_completed:
+        session.changed(row)
     if turn is thread.state.turn:
-        end_response(session, thread, turn, confirmed=status == "completed")
+        end_responses(session, thread, turn, confirmed=status == "completed")
         release_turn(session, thread, "turn_ended")
         injections.note_turn_end(session, thread)
-    row.completed = True
-    session.changed(row)
+    elif turn is thread.state.aside:
+        end_response(session, thread, turn, confirmed=status == "completed")
+        put_aside_away(session, thread)
+    if was_completed:
+        return
     event = TurnCompleted(
         timeline=thread.timeline.name,
         thread_id=session.thread_id(thread.row),
@@ -71,8 +134,20 @@ def complete_turn(session: Session, thread: Thread, turn: Turn, status: str | No
         status=status,
         model=turn.model or thread.row.model,
         usage=turn.usage,
+        service_tier=turn.service_tier,
+        error=_cause(error),
     )
     session.emit("items", event)
+
+
+def _cause(error: Any) -> TurnError | None:
+    if type(error) is not dict:
+        return None
+    code, message = error.get("codexErrorInfo"), error.get("message")
+    if type(code) is dict:  # A cause with details, such as an HTTP status, is their key.
+        code = next(iter(code), None)
+    code, message = (text[:MAX_ERROR_CHARACTERS] if type(text) is str else None for text in (code, message))
+    return TurnError(code, message)
 
 
 def release_turn(session: Session, thread: Thread, why: Literal["turn_ended", "thread_ended"]) -> None:
@@ -80,9 +155,11 @@ def release_turn(session: Session, thread: Thread, why: Literal["turn_ended", "t
     turn = thread.state.turn
     if turn is None:
         return
-    end_response(session, thread, turn)
-    if lacks_raw_items(session, turn):
-        session.mark_incomplete(thread.timeline.name, "missing_raw_items", turn)
+    if turn.reviewer is not None and (reviewer := session.active.get(session.rows[turn.reviewer].provider_id)):
+        release_turn(session, reviewer, why)
+    end_responses(session, thread, turn)
+    _keep_usage(session, turn)
+    gaps.check_end(session, thread, turn)
     settle(session, turn, why, lambda _: True)
     close_calls(session, turn.calls)
     close_calls(session, thread.state.place.calls)

@@ -2,10 +2,11 @@
 
 from zlib import crc32
 
-from itemfold.core.copies import CALL, USER, Copy, text_of
+from itemfold.core.copies import CALL, USER, Copy
 from itemfold.core.progress import Turn, push
 from itemfold.core.rows import Entry, Link
 from itemfold.core.session import Session
+from itemfold.wire.context import is_one_off, text_of, was_typed
 
 MESSAGE_VIEWS = frozenset({"userMessage", "agentMessage", "reasoning"})
 TOOL_VIEWS = frozenset(
@@ -17,21 +18,24 @@ VIEWS_OF_RAW_ITEMS = MESSAGE_VIEWS | TOOL_VIEWS | HOSTED_TOOL_VIEWS
 _VIEW_OF_TYPE = {"reasoning": "reasoning", "web_search_call": "webSearch", "image_generation_call": "imageGeneration"}
 
 
-def take_view(session: Session, turn: Turn, copy: Copy) -> str | None:
-    """The public id under which the turn has just shown this item or call, if it has."""
+def take_view(session: Session, turn: Turn, copy: Copy, *, late: bool = False) -> str | None:
+    """The public id under which the turn has shown this item or call. From a rollout, it can come `late`."""
     if not turn.shown:
         return None
     shown: list[Link] = [session.rows[row] for row in turn.shown]
-    link = _view_of_call(shown, copy) if copy.kind is CALL else _view_of_item(shown, copy)
+    link = _view_of_call(shown, copy, late) if copy.kind is CALL else _view_of_item(shown, copy)
     if link is None:
         return None
     turn.shown.remove(link.row)
+    if late and copy.kind is USER:
+        copy.id = None  # The server minted it, and will mint another.
+        copy.item.pop("id", None)
     # The view's mapping is out already, and would be wrong for a raw item that has another id.
     return link.public_id if copy.kind is CALL or not copy.id or copy.id == link.provider_id else None
 
 
-def _view_of_call(shown: list[Link], copy: Copy) -> Link | None:
-    running = (link for link in shown if link.type in TOOL_VIEWS and link.stage != "completed")
+def _view_of_call(shown: list[Link], copy: Copy, late: bool) -> Link | None:
+    running = (link for link in shown if link.type in TOOL_VIEWS and (late or link.stage != "completed"))
     return next((link for link in running if link.provider_id == copy.call_id), None)
 
 
@@ -52,7 +56,33 @@ def _view_of_item(shown: list[Link], copy: Copy) -> Link | None:
 def _view_type(copy: Copy) -> str | None:
     if copy.type != "message":
         return _VIEW_OF_TYPE.get(copy.type)
-    return "userMessage" if copy.kind is USER else "agentMessage" if copy.is_from_model() else None
+    if copy.kind is USER:
+        return "userMessage" if was_typed(copy.item) or not is_one_off(copy.item) else None
+    return "agentMessage" if copy.is_from_model() else None
+
+
+def shown_call(session: Session, turn: Turn | None, call_id: str | None) -> str | None:
+    """The public id of a call that the turn has shown, and that never came raw."""
+    shown = (session.rows[row] for row in reversed(turn.shown if turn else ()))
+    return next((link.public_id for link in shown if link.provider_id == call_id and link.type in TOOL_VIEWS), None)
+
+
+def take_unshown(session: Session, turn: Turn, view_type: str) -> str | None:
+    """The public id of an item that came ahead of its view, and has no id to be found by."""
+    for row in turn.unshown:
+        entry: Entry = session.rows[row]
+        if _VIEW_OF_TYPE.get(entry.type, "userMessage" if entry.kind is USER else "agentMessage") == view_type:
+            turn.unshown.remove(row)
+            return entry.public_id
+    return None
+
+
+def views_without_items(session: Session, turn_row: int) -> list[Link]:
+    """What `Turn.shown` held, for a turn that has been let go."""
+    by_turn = session.by_turn()
+    entries = by_turn.entries[turn_row]
+    taken = {entry.public_id for entry in entries} | {entry.public_call_id for entry in entries}
+    return [link for link in by_turn.links[turn_row] if link.type in VIEWS_OF_RAW_ITEMS and link.public_id not in taken]
 
 
 def text_checksum(parts: object) -> int:
@@ -69,8 +99,9 @@ def lacks_raw_items(session: Session, turn: Turn) -> bool:
 
     A tool counts only in a turn with no raw items at all, as code mode shows commands that have none.
     """
+    has_items = turn.has_raw_items or session.rows[turn.row].told
     for row in turn.shown:
         link = session.rows[row]
-        if link.stage == "completed" and (link.type not in TOOL_VIEWS or not turn.has_raw_items):
+        if link.stage == "completed" and (link.type not in TOOL_VIEWS or not has_items):
             return True
     return False

@@ -10,7 +10,7 @@ from itemfold.core.timeline import by_call_id
 from itemfold.wire.events import RejectReason, ResultAccepted, ResultRejected
 from itemfold.wire.messages import ToolResult
 
-_ANSWER_FIELDS = frozenset({"contentItems", "success", "decision", "answers", "permissions"})
+_ANSWER_FIELDS = frozenset({"contentItems", "success", "decision", "answers", "permissions", "action"})
 
 
 def wait_for_answer(session: Session, turn: Turn, request: Request) -> None:

@@ -83,6 +83,10 @@ class OperatorMetrics(Catalogue):
             "Times a timeline was marked incomplete.",
             reason=get_args(IncompleteReason),
         )
+        self.gaps_filled = counter("gaps_filled", "Times the last of a timeline's missing items came.")
+        self.compactions = counter(
+            "compactions", "Compactions: shown without their result, or captured.", stage=("shown", "captured")
+        )
         self.sessions_closed = counter("sessions_closed", "Sessions forgotten.", reason=get_args(CloseReason))
 
         self.sessions = gauge("sessions", "Open sessions.", "partition")

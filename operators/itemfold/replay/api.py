@@ -5,7 +5,9 @@ import hashlib
 import hmac
 import ipaddress
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, get_args
 
 import msgspec
 from aiohttp import web
@@ -14,13 +16,13 @@ from aiohttp.typedefs import Handler
 from itemfold.observe.http import add_service_routes
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
-from itemfold.replay.history import CacheReason, History, Reader, Unknown
+from itemfold.replay.history import CacheReason, History, Reader, Repairs, Unknown, View
 from itemfold.replay.openapi import DEFAULT_WAIT_MS, MAX_WAIT_MS, Problem, description
 from itemfold.replay.progress import Progress
 from itemfold.wire.events import MAIN
 
 OPEN_PATHS = frozenset({"/metrics", "/healthz", "/readyz"})
-HISTORY_PARAMETERS = ("timeline", "after_turn", "wait_ms")
+HISTORY_PARAMETERS = ("timeline", "after_turn", "wait_ms", "view", "repairs")
 MAX_URL_BYTES = 32 * 1024
 """Room for the longest session id and turn id, percent-encoded."""
 
@@ -84,21 +86,31 @@ class Api:
         if not re.fullmatch(r"[0-9]{1,6}", wait_ms) or int(wait_ms) > MAX_WAIT_MS:
             return _problem(400, "bad_request", f"wait_ms is a whole number from 0 to {MAX_WAIT_MS}")
         session, timeline, turn = request.match_info["id"], query.get("timeline", MAIN), query.get("after_turn")
+        choices: dict[str, Any] = {}
+        for name, allowed in (("view", get_args(View)), ("repairs", get_args(Repairs))):
+            choices[name] = query.get(name, allowed[0])
+            if choices[name] not in allowed:
+                return _problem(400, "bad_request", f"{name} is {' or '.join(allowed)}")
+
+        def build() -> History:
+            with self._metrics.history_duration.time():
+                return self._reader.history(session, timeline, self._doubts(session, turn), **choices)
+
         try:
-            history = await self._after(turn, session, timeline, int(wait_ms)) if turn is not None else None
-            history = history or self._build(session, timeline, self._doubts(session, turn))
+            history = await self._after(turn, session, build, int(wait_ms)) if turn is not None else None
+            history = history or build()
         except Unknown as unknown:
             return self._not_found(unknown)
         self._metrics.histories.labels(history.verdict).inc()
         return _tagged(request, msgspec.json.encode(history))
 
-    async def _after(self, turn: str, session: str, timeline: str, wait_ms: int) -> History | None:
+    async def _after(self, turn: str, session: str, build: Callable[[], History], wait_ms: int) -> History | None:
         """The history, once the turn and every mapping that can still come have arrived. None at the deadline."""
         with suppress(TimeoutError):
             async with asyncio.timeout(wait_ms / 1000):
                 while True:
                     if not self._doubts(session, turn):
-                        history = self._build(session, timeline, [])
+                        history = build()
                         if "missing_mapping" not in history.reasons or "sequence_gap" in history.reasons:
                             return history
                     await self._progress.changed(session)
@@ -109,10 +121,6 @@ class Api:
         if turn is not None and not self._reader.has_completed(session, turn):
             doubts.append("turn_not_arrived")
         return doubts
-
-    def _build(self, session: str, timeline: str, doubts: list[CacheReason]) -> History:
-        with self._metrics.history_duration.time():
-            return self._reader.history(session, timeline, doubts)
 
     async def _identity(self, request: web.Request) -> web.Response:
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from itemfold.errors import ItemfoldError
 
 FILE_NAME = "cache.sqlite"
-VERSION = 1
+VERSION = 2
 
 PAGE_BYTES = 512
 """Also the padding in front of each item, which keeps its text on overflow pages.
@@ -76,6 +76,26 @@ WHEN NOT EXISTS (SELECT 1 FROM places WHERE item = old.item)
 BEGIN DELETE FROM items WHERE id = old.item; END;
 """
 
+TO_FORMAT_2 = """
+ALTER TABLE items ADD COLUMN typed INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE flaws ADD COLUMN inherited INTEGER NOT NULL DEFAULT 0;
+UPDATE flaws SET inherited = 1 WHERE timeline IN (SELECT timeline FROM places WHERE position < 0);
+CREATE TABLE compactions (
+    id INTEGER PRIMARY KEY,
+    timeline INTEGER NOT NULL REFERENCES timelines ON DELETE CASCADE, name TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    result INTEGER, -- A row of `items` with the whole replacement as its body. Null until it is captured.
+    UNIQUE (timeline, name)
+);
+CREATE INDEX compactions_by_result ON compactions (result);
+CREATE TRIGGER release_result AFTER DELETE ON compactions
+WHEN NOT EXISTS (SELECT 1 FROM compactions WHERE result = old.result)
+BEGIN DELETE FROM items WHERE id = old.result; END;
+"""
+
+STEPS = (SCHEMA, TO_FORMAT_2)
+"""What takes each format to the next. A new database goes through all of them."""
+
 SETTINGS = f"""
 PRAGMA page_size = {PAGE_BYTES};
 PRAGMA locking_mode = EXCLUSIVE;
@@ -115,8 +135,8 @@ def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
     (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > VERSION:
         raise ItemfoldError(f"{path} has format {version}, and this itemfold reads up to {VERSION}. Upgrade itemfold")
-    if not version:
-        database.executescript(f"BEGIN; {SCHEMA} PRAGMA user_version = {VERSION}; COMMIT;")
+    if version < VERSION:
+        database.executescript(f"BEGIN; {''.join(STEPS[version:])} PRAGMA user_version = {VERSION}; COMMIT;")
     empty_log(database)
 
 

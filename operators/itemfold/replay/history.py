@@ -7,8 +7,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from itemfold.replay.repairs import Entry, RepairReason, repair
-from itemfold.wire.events import MAIN, IdKind, IncompleteReason
-from itemfold.wire.jsontext import decode_object
+from itemfold.wire.context import was_wrongly_history
+from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
+from itemfold.wire.jsontext import decode_object, decoder
 
 CacheReason = Literal[
     "sequence_gap",
@@ -17,16 +18,27 @@ CacheReason = Literal[
     "overlapping_epochs",
     "cache_behind",
     "turn_not_arrived",
+    "compaction_not_captured",
 ]
 Reason = IncompleteReason | CacheReason | RepairReason
+View = Literal["all", "model"]
+Repairs = Literal["openai", "none"]
+
+_FROM_THE_START = -(2**63)
+_decode_replacement = decoder(list[ReplacementItem])
+
+_LAST_COMPACTION = """
+SELECT position, body FROM compactions LEFT JOIN items ON items.id = result
+WHERE timeline = ? ORDER BY position DESC, compactions.id DESC LIMIT 1
+"""
 
 _ITEMS = """
-SELECT body, items.call_id, response_id,
+SELECT body, typed, items.call_id, response_id,
        item.public_id IS NOT NULL, item.provider_id, call.public_id IS NOT NULL, call.provider_id
 FROM places JOIN items ON items.id = places.item
 LEFT JOIN identities item ON item.public_id = items.item_id
 LEFT JOIN identities call ON call.public_id = items.call_id
-WHERE timeline = ? ORDER BY position
+WHERE timeline = ? AND position >= ? ORDER BY position
 """
 
 # A provider's turn id can come again in another thread. It then means the latest such turn.
@@ -67,7 +79,14 @@ class Reader:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._execute = database.execute
 
-    def history(self, session: str, timeline: str = MAIN, doubts: Iterable[CacheReason] = ()) -> History:
+    def history(
+        self,
+        session: str,
+        timeline: str = MAIN,
+        doubts: Iterable[CacheReason] = (),
+        view: View = "all",
+        repairs: Repairs = "openai",
+    ) -> History:
         """Raises Unknown. `doubts` are the caller's own reasons to call the history incomplete."""
         epochs = self._epochs(session)
         if not epochs:
@@ -86,13 +105,34 @@ class Reader:
             flaws.add("overlapping_epochs")
         if identities_gap and not replaced:
             flaws.add("sequence_gap")
-        entries = [_restore_ids(row, flaws) for row in self._execute(_ITEMS, (timeline_id,))]
-        repairs = repair(entries)
+        start, entries = self._last_compaction(timeline_id, flaws) if view == "model" else (_FROM_THE_START, [])
+        for body, typed, *ids in self._execute(_ITEMS, (timeline_id, start)):
+            item = decode_object(body)
+            if typed or not was_wrongly_history(item):
+                entries.append(_restore_ids(item, ids, flaws))
+        repaired = repair(entries) if repairs == "openai" else []
         return History(
             items=[entry.item for entry in entries],
-            verdict="incomplete" if flaws else "repaired" if repairs else "complete",
-            reasons=[*sorted(flaws), *repairs],
+            verdict="incomplete" if flaws else "repaired" if repaired else "complete",
+            reasons=[*sorted(flaws), *repaired],
         )
+
+    def _last_compaction(self, timeline: int, flaws: set[Reason]) -> tuple[int, list[Entry]]:
+        """Where it was made, and its result. Without the result, the whole history is the best there is."""
+        position, body = self._execute(_LAST_COMPACTION, (timeline,)).fetchone() or (_FROM_THE_START, b"[]")
+        if body is None:
+            flaws.add("compaction_not_captured")
+            return _FROM_THE_START, []
+        return position, [
+            _restore_ids(
+                part.item, [part.call_id, None, *self._mapping(part.item_id), *self._mapping(part.call_id)], flaws
+            )
+            for part in _decode_replacement(body)
+        ]
+
+    def _mapping(self, public_id: str | None) -> tuple[bool, str | None]:
+        row = self._execute("SELECT provider_id FROM identities WHERE public_id = ?", (public_id,)).fetchone()
+        return row is not None, row and row[0]
 
     def has_completed(self, session: str, turn: str) -> bool:
         """Whether the end of the turn with this id, public or the provider's, has been stored."""
@@ -120,9 +160,8 @@ class Reader:
         ).fetchall()
 
 
-def _restore_ids(row: tuple[Any, ...], flaws: set[Reason]) -> Entry:
-    body, call, response, item_is_mapped, provider_id, call_is_mapped, provider_call_id = row
-    item = decode_object(body)
+def _restore_ids(item: dict[str, Any], ids: list[Any], flaws: set[Reason]) -> Entry:
+    call, response, item_is_mapped, provider_id, call_is_mapped, provider_call_id = ids
     if not item_is_mapped or (call and not call_is_mapped):
         flaws.add("missing_mapping")
     if provider_id is None:

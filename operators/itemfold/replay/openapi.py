@@ -1,11 +1,11 @@
 """The OpenAPI description of the cache's routes."""
 
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
-from itemfold.replay.history import History, Identity
+from itemfold.replay.history import History, Identity, Repairs, View
 from itemfold.wire.events import MAIN
 
 DEFAULT_WAIT_MS = 10_000
@@ -42,6 +42,8 @@ def description() -> dict[str, Any]:
             _parameter("timeline", "query", "A branch, as timeline.started names it.", TEXT | {"default": MAIN}),
             _parameter("after_turn", "query", "Wait for this turn's end. Its public id or the provider's.", TEXT),
             _parameter("wait_ms", "query", "How long after_turn may wait.", wait),
+            _parameter("view", "query", "All that was said, or what the model sees after compacting.", _one_of(View)),
+            _parameter("repairs", "query", "Repaired for the Responses API, or as it was.", _one_of(Repairs)),
         ],
         "responses": {"200": _json("The history. Check its verdict.", history), **failures},
     }
@@ -64,6 +66,10 @@ def description() -> dict[str, Any]:
         },
         "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
     }
+
+
+def _one_of(words: Any) -> dict[str, Any]:
+    return TEXT | {"enum": list(get_args(words)), "default": get_args(words)[0]}
 
 
 def _parameter(name: str, place: str, meaning: str, schema: dict[str, Any]) -> dict[str, Any]:

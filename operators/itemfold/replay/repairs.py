@@ -13,15 +13,40 @@ from itemfold.wire.repairs import aborted_output
 
 RepairReason = Literal[
     "orphan_output",
+    "unanswerable_call",
+    "refused_reasoning_id",
+    "refused_item_id",
     "stranded_reasoning",
     "repeated_reasoning_id",
     "repeated_item_id",
     "unanswered_call",
     "long_call_id",
+    "empty_call_id",
     "ambiguous_call_id",
 ]
 
-MAX_CALL_ID_LENGTH = 64
+MAX_ID_LENGTH = 64
+ID_PREFIXES = {
+    "message": "msg",
+    "agent_message": "amsg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "local_shell_call": "lsh",
+    "tool_search_call": "tsc",
+    "tool_search_output": "tso",
+    "web_search_call": "ws",
+    "image_generation_call": "ig",
+    "compaction": "cmp",
+}
+STRICT_TYPES = frozenset({"message", "reasoning", "function_call", "custom_tool_call"})
+"""These have only ever had one prefix. Of other types, an id is refused if its prefix is known to be another's."""
+HOSTED_TYPES = frozenset(
+    {"web_search_call", "image_generation_call", "file_search_call", "code_interpreter_call", "mcp_call"}
+)
+"""The calls that the provider runs, which have no output."""
 ANSWERABLE_TYPES = frozenset({"function_call", "custom_tool_call", "local_shell_call", "tool_search_call"})
 """The calls for which an output can be made up."""
 
@@ -61,6 +86,40 @@ def _drop_orphan_outputs(entries: list[Entry]) -> bool:
     return _keep(entries, kept)
 
 
+def _drop_unanswerable_calls(entries: list[Entry]) -> bool:
+    """No output can be made up for a `computer_call`, or for a type of call that comes later."""
+    answered = {entry.call for entry in entries if entry.is_output}
+
+    def needs_an_output(entry: Entry) -> bool:
+        is_unknown_call = entry.type.endswith("_call") and entry.type not in ANSWERABLE_TYPES | HOSTED_TYPES
+        return entry.call is not None and entry.call not in answered and is_unknown_call
+
+    return _keep(entries, [entry for entry in entries if not needs_an_output(entry)])
+
+
+def _has_refused_id(entry: Entry) -> bool:
+    """Codex itself leaves out an id that has no prefix."""
+    item_id = entry.item.get("id")
+    if item_id is None:
+        return False
+    prefix, has_prefix, _ = item_id.partition("_")
+    is_foreign = entry.type in STRICT_TYPES or prefix == "item" or prefix in ID_PREFIXES.values()
+    is_misfit = bool(has_prefix) and is_foreign and prefix != ID_PREFIXES.get(entry.type, prefix)
+    return is_misfit or not 0 < len(item_id) <= MAX_ID_LENGTH
+
+
+def _drop_reasoning_with_refused_ids(entries: list[Entry]) -> bool:
+    """It is another provider's, and the API takes reasoning under no id but its own."""
+    return _keep(entries, [entry for entry in entries if entry.type != "reasoning" or not _has_refused_id(entry)])
+
+
+def _remove_refused_ids(entries: list[Entry]) -> bool:
+    refused = [entry for entry in entries if _has_refused_id(entry)]
+    for entry in refused:
+        del entry.item["id"]
+    return bool(refused)
+
+
 def _drop_stranded_reasoning(entries: list[Entry]) -> bool:
     kept: list[Entry] = []
     for entry in reversed(entries):
@@ -92,7 +151,7 @@ def _remove_repeated_ids(entries: list[Entry]) -> bool:
     seen = {entry.item.get("id") for entry in entries if entry.type == "reasoning"}
     changed = False
     for entry in entries:
-        if entry.type != "reasoning" and (item_id := entry.item.get("id")):
+        if entry.type != "reasoning" and "_" in (item_id := entry.item.get("id") or ""):
             if item_id in seen:
                 del entry.item["id"]
                 changed = True
@@ -122,8 +181,12 @@ def _abort_unanswered_calls(entries: list[Entry]) -> bool:
 
 
 def _shorten_call_ids(entries: list[Entry]) -> bool:
-    long = {entry.call for entry in entries if entry.call and len(entry.item["call_id"]) > MAX_CALL_ID_LENGTH}
+    long = {entry.call for entry in entries if entry.call and len(entry.item["call_id"]) > MAX_ID_LENGTH}
     return _use_public_ids(entries, long)
+
+
+def _fill_empty_call_ids(entries: list[Entry]) -> bool:
+    return _use_public_ids(entries, {entry.call for entry in entries if entry.call and not entry.item["call_id"]})
 
 
 def _separate_ambiguous_calls(entries: list[Entry]) -> bool:
@@ -158,11 +221,15 @@ def _use_public_ids(entries: list[Entry], calls: set[str]) -> bool:
 
 RULES: dict[RepairReason, Rule] = {
     "orphan_output": _drop_orphan_outputs,
+    "unanswerable_call": _drop_unanswerable_calls,
+    "refused_reasoning_id": _drop_reasoning_with_refused_ids,
+    "refused_item_id": _remove_refused_ids,
     "stranded_reasoning": _drop_stranded_reasoning,
     "repeated_reasoning_id": _drop_repeated_reasoning,
     "repeated_item_id": _remove_repeated_ids,
     "unanswered_call": _abort_unanswered_calls,
     "long_call_id": _shorten_call_ids,
+    "empty_call_id": _fill_empty_call_ids,
     "ambiguous_call_id": _separate_ambiguous_calls,
 }
 

@@ -6,8 +6,6 @@ The two topics are read independently, so what is stored never depends on how th
 import sqlite3
 from typing import Literal
 
-import msgspec
-
 from itemfold.replay.database import empty_log
 from itemfold.replay.timelines import Timelines
 from itemfold.wire.events import (
@@ -20,19 +18,19 @@ from itemfold.wire.events import (
     SessionEvent,
     TurnCompleted,
 )
+from itemfold.wire.tolerant import TolerantDecoder
 
 CachedTopic = Literal["items", "identities"]
 CACHED_TOPICS: tuple[CachedTopic, ...] = ("items", "identities")
 
-# Raw keeps the spelling of a number such as 1.10.
-_DECODERS: dict[str, msgspec.json.Decoder[SessionEvent]] = {
-    "items": msgspec.json.Decoder(ItemsEvent, float_hook=msgspec.Raw),
-    "identities": msgspec.json.Decoder(IdentitiesEvent),
+_DECODERS: dict[str, TolerantDecoder[SessionEvent]] = {
+    "items": TolerantDecoder(ItemsEvent),
+    "identities": TolerantDecoder(IdentitiesEvent),
 }
 
 
 class Unreadable(Exception):
-    """These bytes are not an event that this version knows. The message may quote them, so it is not for logs."""
+    """These bytes are no event of any version. The message may quote them, so it is not for logs."""
 
 
 def decode_event(topic: CachedTopic, value: bytes) -> SessionEvent:
@@ -60,7 +58,7 @@ class Store:
             self._close(topic, event)
         elif self._is_closing(topic, event):
             return
-        elif isinstance(event, IdentityAssigned):
+        elif topic == "identities":
             self._add_identity(self._epoch(event), event)
         else:
             self._add_to_history(self._epoch(event), event, partition)
@@ -85,12 +83,14 @@ class Store:
         assert epoch is not None
         return epoch
 
-    def _add_identity(self, epoch: int, event: IdentityAssigned) -> None:
+    def _add_identity(self, epoch: int, event: SessionEvent) -> None:
         self._execute(
             "UPDATE epochs SET identities_gap = identities_gap OR :seq > next_identities_seq,"
             " next_identities_seq = max(next_identities_seq, :seq + 1) WHERE id = :epoch",
             {"seq": event.seq, "epoch": epoch},
         )
+        if not isinstance(event, IdentityAssigned):
+            return
         self._execute(
             "INSERT OR REPLACE INTO identities VALUES (?, ?, ?, ?, ?, ?)",
             (event.public_id, epoch, event.kind, event.provider_id, event.provider_thread_id, event.provider_turn_id),

@@ -25,6 +25,7 @@ IncompleteReason = Literal[
     "unknown_fork_point",
     "injection_not_echoed",
     "input_gap",
+    "out_of_order",
 ]
 RejectReason = Literal[
     "provider_id",
@@ -60,6 +61,8 @@ class ItemEvent(SessionEvent, kw_only=True):
     turn_id: str | None
     response_id: str | None
     orphan: bool
+    typed: bool = False
+    """It reads like Codex's own context, but a person typed it."""
     item: dict[str, Any]
 
 
@@ -80,20 +83,25 @@ class ItemsRetracted(SessionEvent, tag="items.retracted", kw_only=True):
     timeline: str
     position: int
     reason: RetractReason
+    undone_compactions: list[str] = field(default_factory=list)
 
 
 class Usage(Struct, gc=False):
-    """Token counts. Cached tokens are part of the input, and reasoning tokens part of the output."""
+    """Token counts. Cached and cache-written tokens are part of the input, and reasoning tokens part of the output."""
 
     input_tokens: int = 0
     cached_input_tokens: int = 0
     output_tokens: int = 0
     reasoning_output_tokens: int = 0
     total_tokens: int = 0
+    cache_write_input_tokens: int = 0
 
 
 class ResponseCompleted(SessionEvent, tag="response.completed", kw_only=True):
-    """One model reply has ended. The status is `incomplete` where the server never confirmed it."""
+    """One model reply has ended. The status is `incomplete` where the server never confirmed it.
+
+    `key` is the same wherever the response comes again, in any session or epoch.
+    """
 
     timeline: str
     thread_id: str
@@ -102,6 +110,15 @@ class ResponseCompleted(SessionEvent, tag="response.completed", kw_only=True):
     status: Literal["completed", "incomplete"]
     model: str | None
     usage: Usage | None
+    service_tier: str | None = None
+    key: str | None = None
+
+
+class TurnError(Struct, gc=False):
+    """Why a turn failed: Codex's name for the cause, and its message."""
+
+    code: str | None
+    message: str | None
 
 
 class TurnCompleted(SessionEvent, tag="turn.completed", kw_only=True):
@@ -113,6 +130,8 @@ class TurnCompleted(SessionEvent, tag="turn.completed", kw_only=True):
     status: str | None
     model: str | None
     usage: Usage | None
+    service_tier: str | None = None
+    error: TurnError | None = None
 
 
 class TimelineStarted(SessionEvent, tag="timeline.started", kw_only=True):
@@ -125,6 +144,10 @@ class TimelineStarted(SessionEvent, tag="timeline.started", kw_only=True):
     reason: BranchReason
     parent: str | None
     parent_position: int | None
+    role: str | None = None
+    name: str | None = None
+    undone_compactions: list[str] = field(default_factory=list)
+    """The parent's compactions that came after the fork's starting point."""
 
 
 class TimelineIncomplete(SessionEvent, tag="timeline.incomplete", kw_only=True):
@@ -133,6 +156,34 @@ class TimelineIncomplete(SessionEvent, tag="timeline.incomplete", kw_only=True):
     timeline: str
     reason: IncompleteReason
     turn_id: str | None
+
+
+class TimelineFilled(SessionEvent, tag="timeline.filled", kw_only=True):
+    """The timeline's own gaps with this reason are filled. One that a fork inherited stays."""
+
+    timeline: str
+    reason: IncompleteReason
+
+
+class ReplacementItem(Struct, gc=False):
+    """An item of a compaction's result, under public ids."""
+
+    item_id: str
+    call_id: str | None
+    item: dict[str, Any]
+
+
+class TimelineCompacted(SessionEvent, tag="timeline.compacted", kw_only=True):
+    """From here on, the model sees `items` in place of all before `position`. The history itself stays as it is.
+
+    `items` is null while they have not been captured. They may follow under the same `compaction_id`.
+    """
+
+    timeline: str
+    compaction_id: str
+    position: int
+    turn_id: str | None
+    items: list[ReplacementItem] | None
 
 
 class SessionClosed(SessionEvent, tag="session.closed", kw_only=True):
@@ -209,6 +260,8 @@ ItemsEvent = (
     | TurnCompleted
     | TimelineStarted
     | TimelineIncomplete
+    | TimelineFilled
+    | TimelineCompacted
     | SessionClosed
 )
 IdentitiesEvent = IdentityAssigned | SessionClosed

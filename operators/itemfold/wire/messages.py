@@ -1,6 +1,6 @@
 """The parts of each input message that the rules read. Any other field is allowed."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -17,6 +17,32 @@ class Shape(Struct, rename="camel", kw_only=True, gc=False):
     pass
 
 
+class Telling(Shape, kw_only=True, omit_defaults=True):
+    """Where in a rollout a message comes from. Whoever reads that rollout finds the same place."""
+
+    by: Literal["backfill", "catch_up", "follower"]
+    """A tap catches up with a thread's past as it opens, and is its follower from then on."""
+    turn: Id = ""
+    """The turn that it is in or follows. For a cut, the earliest turn taken back."""
+    run: Count = 0
+    """How many earlier turns of the thread had that id."""
+    index: Count = 0
+    """How many items there have been since that turn began."""
+    response: Count = 0
+    """How many of the turn's responses have ended."""
+    repeat: Count = 0
+    """For a response, how many of those had equal usage. For a compaction, how many the turn has had."""
+    model: Id | None = None
+    service_tier: Id | None = None
+    typed: bool = False
+    summary: bool = False
+    """The item is what the model wrote for a compaction."""
+    implied: bool = False
+    """The rollout has no turn events, so the turn's id is made up."""
+    review: Id | None = None
+    """The thread is a reviewer, whom the wire knows by this turn id alone."""
+
+
 class Message(Shape, kw_only=True):
     """A JSON-RPC request, notification or reply."""
 
@@ -26,6 +52,7 @@ class Message(Shape, kw_only=True):
     result: Any = None
     error: Any = None
     emitted_at_ms: Count | None = None
+    rollout: Telling | None = None
 
 
 class AboutThread(Shape, kw_only=True):
@@ -43,6 +70,7 @@ class TokenCounts(Shape, kw_only=True):
     output_tokens: Count | None = None
     reasoning_output_tokens: Count | None = None
     total_tokens: Count | None = None
+    cache_write_input_tokens: Count | None = None
 
 
 class RawResponse(AboutThread, kw_only=True):
@@ -67,6 +95,8 @@ class ThreadInfo(Shape, kw_only=True):
     parent_thread_id: Id | None = None
     model: Id | None = None
     source: Any = None
+    agent_role: Id | None = None
+    agent_nickname: Id | None = None
 
 
 class ThreadOpened(Shape, kw_only=True):
@@ -74,6 +104,36 @@ class ThreadOpened(Shape, kw_only=True):
 
     thread: ThreadInfo
     model: Id | None = None
+    service_tier: Id | None = None
+
+
+class ModelSettings(Shape, kw_only=True):
+    model: Id | None = None
+    service_tier: Id | None = None
+
+
+class SettingsUpdated(AboutThread, kw_only=True):
+    thread_settings: ModelSettings
+
+
+class CollaborationMode(Shape, kw_only=True):
+    settings: ModelSettings | None = None
+
+
+class Following(AboutThread, kw_only=True):
+    """The thread sends no raw items. `found` says whether the tap will read them from its rollout."""
+
+    found: bool
+
+
+class CaughtUp(AboutThread, kw_only=True):
+    """A rollout ends, for now, in the middle of a turn."""
+
+
+class Compacted(AboutThread, kw_only=True):
+    """A compaction's replacement history, or null where the rollout has none that can be sent."""
+
+    items: list[Item] | None = None
 
 
 class ModelRerouted(AboutThread, kw_only=True):
@@ -103,6 +163,10 @@ class Fork(AboutThread, kw_only=True):
 
 class StartTurn(AboutThread, kw_only=True):
     model: Id | None = None
+    service_tier: Id | None = None
+    service_tier_for_turn: Id | None = None
+    collaboration_mode: CollaborationMode | None = None
+    additional_context: dict[Id, Any] | None = None
 
 
 class Citation(Shape, kw_only=True):
@@ -120,6 +184,9 @@ class View(Shape, kw_only=True):
     id: Id | None = None
     sender_thread_id: Id | None = None
     agent_thread_id: Id | None = None
+    agent_path: Any = None
+    model: Any = None
+    delivery: Any = None
     receiver_thread_ids: list[Id] | None = None
     agents_states: dict[Id, Any] | None = None
     memory_citation: Citation | None = None
@@ -131,6 +198,7 @@ class TurnInfo(Shape, kw_only=True):
     root_turn_id: Id | None = None
     status: Id | None = None
     items: list[View] | None = None
+    error: Any = None
 
 
 class HookRun(Shape, kw_only=True):
@@ -145,6 +213,7 @@ class AnyActivity(Shape, kw_only=True):
     item_id: Id | None = None
     call_id: Id | None = None
     target_item_id: Id | None = None
+    review_id: Id | None = None
     item: View | None = None
     turn: TurnInfo | None = None
     run: HookRun | None = None
@@ -186,6 +255,7 @@ PARAMS: dict[str, type[Shape]] = {
     "thread/closed": AboutThread,
     "thread/reverted": AboutThread,
     "thread/tokenUsage/updated": TokenUsageUpdated,
+    "thread/settings/updated": SettingsUpdated,
     "model/rerouted": ModelRerouted,
     "serverRequest/resolved": RequestResolved,
     "turn/started": TurnLifecycle,
@@ -197,6 +267,9 @@ PARAMS: dict[str, type[Shape]] = {
     "thread/rollback": Rollback,
     "thread/fork": Fork,
     "turn/start": StartTurn,
+    "rollout/following": Following,
+    "rollout/caughtUp": CaughtUp,
+    "rollout/compacted": Compacted,
     "harness/item": HarnessItem,
     "harness/snapshot": HarnessItems,
     "harness/historyReplaced": HarnessItems,

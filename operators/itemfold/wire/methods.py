@@ -14,16 +14,26 @@ NOTIFICATIONS = frozenset(
         "thread/closed",
         "thread/reverted",
         "thread/tokenUsage/updated",
+        "thread/settings/updated",
         "model/rerouted",
         "serverRequest/resolved",
     }
 )
 """Server notifications that a rule reads, besides those that become activity."""
 
+ELICITATION = "mcpServer/elicitation/request"
+"""How an MCP tool asks for approval, or for anything else."""
+
+REPLAY_TURN_PREFIX = "auto-compact-"
+"""How the turn id of a raw item begins if it came outside any turn."""
+
+BACKFILL_CONNECTION = "rollout:"
+"""A backfill's connection is this, followed by the thread's id."""
+
 
 def is_activity(method: str, *, has_id: bool) -> bool:
-    """Every `item/*` message, and the turn and hook notifications, but not a client's `turn/*` requests."""
-    return method.startswith("item/") or (not has_id and method.startswith(("turn/", "hook/")))
+    """Every `item/*` message, elicitations, and the turn and hook notifications, but no request of a client."""
+    return method.startswith("item/") or (method == ELICITATION if has_id else method.startswith(("turn/", "hook/")))
 
 
 def is_fragment(method: str) -> bool:

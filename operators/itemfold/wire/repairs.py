@@ -25,5 +25,5 @@ def aborted_output(call_type: str, call_id: str) -> dict[str, Any]:
 
 def is_aborted_output(output: dict[str, Any]) -> bool:
     if output["type"] == "tool_search_output":
-        return output.get("status") == "incomplete" and not output.get("tools")
+        return (output.get("status"), output.get("execution")) == ("incomplete", "client") and not output.get("tools")
     return output.get("output") == ABORTED

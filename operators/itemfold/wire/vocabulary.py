@@ -33,6 +33,8 @@ ITEM_TYPES = frozenset(
         "web_search_call",
         "image_generation_call",
         "compaction",
+        "additional_tools",
+        "configuration_update",
         OTHER_ITEM_TYPE,
     }
 )

@@ -1,6 +1,7 @@
 """Finding each version of the App Server."""
 
 import fcntl
+import os
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,13 @@ from tests.support.broker import CACHE
 
 PACKAGE = "openai-codex-cli-bin"
 BINARY = "codex_cli_bin/bin/codex"
-VERSIONS = ("0.133.0", "0.147.0", "0.169.0")
-OLDEST, NEWEST = VERSIONS[0], VERSIONS[-1]
+RECORDED = ("0.133.0", "0.147.0", "0.169.0")
+"""The versions on PyPI that wrote the sample rollouts."""
+FROM_NPM = os.environ.get("ITEMFOLD_TEST_CODEX")
+"""A later version to run in place of those. `make test-latest` sets it."""
+VERSIONS = (FROM_NPM,) if FROM_NPM else RECORDED
+OLDEST, NEWEST = RECORDED[0], VERSIONS[-1]
+WITH_THE_SDK = FROM_NPM or metadata.version(PACKAGE)
 
 
 def codex_binary(version=NEWEST):
@@ -20,6 +26,14 @@ def codex_binary(version=NEWEST):
     installed = metadata.distribution(PACKAGE)
     if installed.version == version:
         return Path(installed.locate_file(BINARY))
+    if version == FROM_NPM:
+        folder = _installed(version, "npm", "install", "--silent", f"@openai/codex@{version}", "--prefix")
+        return next(folder.glob("node_modules/@openai/codex-*/vendor/*/bin/codex"))
+    pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps")
+    return _installed(version, *pip, f"{PACKAGE}=={version}", "--target") / BINARY
+
+
+def _installed(version, *install_into):
     folder = CACHE / f"codex-{version}"
     CACHE.mkdir(exist_ok=True)
     with (CACHE / f"codex-{version}.lock").open("w") as lock:
@@ -27,7 +41,6 @@ def codex_binary(version=NEWEST):
         if not folder.exists():
             draft = CACHE / f"codex-{version}.draft"
             shutil.rmtree(draft, ignore_errors=True)
-            install = ["pip", "install", "--quiet", "--no-deps", "--target", draft, f"{PACKAGE}=={version}"]
-            subprocess.run([sys.executable, "-m", *install], check=True)
+            subprocess.run([*install_into, draft], check=True)
             draft.rename(folder)
-    return folder / BINARY
+    return folder

@@ -9,6 +9,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from tests.support.appserver.binaries import NEWEST, codex_binary
 
 WAIT_SECONDS = 90
@@ -133,6 +135,11 @@ class AppServer:
         """End the server as a client does, by closing its input. Return its exit status."""
         self.process.stdin.close()
         return self.process.wait(WAIT_SECONDS)
+
+    def kill_behind_wrapper(self):
+        """SIGKILL the server alone, and wait for its wrapper to end."""
+        psutil.Process(self.process.pid).children()[0].kill()
+        self.process.wait(WAIT_SECONDS)
 
     def kill(self):
         """SIGKILL the server and its wrapper."""

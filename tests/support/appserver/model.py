@@ -6,8 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 USAGE = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
 
+OLD_MODEL, DEFAULT_MODEL = "gpt-5.1", None
+"""Codex's default model is sent other traffic: its tools are an item, and it calls them from code."""
+
 CONFIG = """\
-model = "gpt-5.1"
 model_provider = "local"
 chatgpt_base_url = "http://127.0.0.1:{port}/"
 check_for_update_on_startup = false
@@ -37,16 +39,20 @@ def call(name, arguments, call_id="call_0", **fields):
     return {"type": "function_call", "name": name, "arguments": json.dumps(arguments), "call_id": call_id, **fields}
 
 
+def run_code(code, call_id="call_0"):
+    return {"type": "custom_tool_call", "name": "exec", "input": code, "call_id": call_id}
+
+
 class ScriptedModel:
     """`script(input)` returns the items of each response. `inputs` keeps what the model was shown."""
 
-    def __init__(self, script):
+    def __init__(self, script, name=OLD_MODEL):
         self.script = script
         self.inputs = []
         self._lock = threading.Lock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.model = self
-        self.config = CONFIG.format(port=self._server.server_port)
+        self.config = (f'model = "{name}"\n' if name else "") + CONFIG.format(port=self._server.server_port)
 
     def respond(self, request):
         with self._lock:
@@ -54,7 +60,7 @@ class ScriptedModel:
             number = len(self.inputs)
         yield "response.created", {"response": {"id": f"resp_{number}"}}
         for index, item in enumerate(self.script(request["input"])):
-            prefix = {"message": "msg", "reasoning": "rs"}.get(item["type"], "fc")
+            prefix = {"message": "msg", "reasoning": "rs", "custom_tool_call": "ctc"}.get(item["type"], "fc")
             yield "response.output_item.done", {"item": {"id": f"{prefix}_{number}_{index}", **item}}
         yield "response.completed", {"response": {"id": f"resp_{number}", "usage": USAGE}}
 

@@ -1,14 +1,16 @@
 """The parts of a rollout's lines that the translation reads."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct
 from msgspec.json import decode
 
 from itemfold.capture.traffic import UNREADABLE, spawned_by
+from itemfold.wire.messages import MAX_ID_LENGTH
 from itemfold.wire.records import Defect
 
 NumberedLine = tuple[int, bytes, Defect | None]
@@ -40,6 +42,29 @@ class Header(Struct):
     parent_thread_id: str | None = None
     source: Any = None
     history_base: HistoryBase | None = None
+    agent_role: Any = None
+    agent_nickname: Any = None
+    agent_path: Any = None
+
+    def agent(self) -> dict[str, str]:
+        """A sub-agent's role and name, as `thread/started` gives them."""
+        role, name = self.agent_role, self.agent_nickname or self.agent_path
+        match self.source:
+            case {"subagent": {"thread_spawn": dict(spawn)}}:
+                role, name = role or spawn.get("agent_role"), name or spawn.get("agent_nickname")
+            case {"subagent": {"other": kind}} | {"subagent": kind}:
+                role = role or kind
+        fields = {"agentRole": role, "agentNickname": name}
+        return {key: text for key, text in fields.items() if type(text) is str and len(text) <= MAX_ID_LENGTH}
+
+    @property
+    def is_review(self) -> bool:
+        return bool(self.source == {"subagent": "review"})
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether it is a reviewer, or another of Codex's own helpers, which has no thread on the wire."""
+        return type(self.source) is dict and "subagent" in self.source and spawned_by(self.source) is None
 
     @property
     def spawned_by(self) -> str | None:
@@ -56,6 +81,7 @@ class Counts(Struct):
     output_tokens: int = 0
     reasoning_output_tokens: int = 0
     total_tokens: int = 0
+    cache_write_input_tokens: int = 0
 
     def on_the_wire(self) -> dict[str, int]:
         return {
@@ -64,6 +90,7 @@ class Counts(Struct):
             "outputTokens": self.output_tokens,
             "reasoningOutputTokens": self.reasoning_output_tokens,
             "totalTokens": self.total_tokens,
+            "cacheWriteInputTokens": self.cache_write_input_tokens,
         }
 
 
@@ -83,15 +110,55 @@ class TokenCount(Struct):
 class UsageRecord(Struct):
     usage: Counts
     response_id: str | None = None
+    model: str | None = None
 
 
 class TurnEvent(Struct):
     turn_id: str | None = None
     error: Any = None
 
+    def error_on_the_wire(self) -> dict[str, Any]:
+        error = self.error if type(self.error) is dict else {"message": self.error}
+        code = error.get("codex_error_info")
+        code = next(iter(code), None) if type(code) is dict else code
+        camel = re.sub(r"_(\w)", lambda found: found[1].upper(), code) if type(code) is str else None
+        return {"message": error.get("message"), "codexErrorInfo": camel}
+
+
+class CompletedView(Struct):
+    item: Kind
+    turn_id: str | None = None
+
 
 class TurnContext(Struct):
     model: str | None = None
+
+
+class ThreadSettings(Struct):
+    service_tier: str | None = None
+
+
+class SettingsApplied(Struct):
+    thread_settings: ThreadSettings
+
+
+class BetweenAgents(Struct):
+    author: str
+    recipient: str
+    content: str = ""
+    encrypted_content: str | None = None
+    trigger_turn: bool = False
+    id: str | None = None
+
+    def as_item(self) -> dict[str, Any]:
+        """What Codex makes of it for the model."""
+        parts = [{"type": "input_text", "text": self.content}]
+        if self.encrypted_content is not None:
+            kind = "NEW_TASK" if self.trigger_turn else "MESSAGE"
+            parts[0]["text"] = f"Message Type: {kind}\nTask name: {self.recipient}\nSender: {self.author}\nPayload:\n"
+            parts.append({"type": "encrypted_content", "encrypted_content": self.encrypted_content})
+        item = {"type": "agent_message", "author": self.author, "recipient": self.recipient, "content": parts}
+        return item | ({"id": self.id} if self.id else {})
 
 
 class RolledBack(Struct):
@@ -100,12 +167,18 @@ class RolledBack(Struct):
 
 class Compacted(Struct):
     message: str = ""
+    replacement_history: Raw = Raw()
 
 
 class ItemHead(Struct):
     type: str
     id: str | None = None
     role: str | None = None
+    call_id: Any = None
+
+    @property
+    def is_from_model(self) -> bool:
+        return self.view is not None or self.type.endswith("_call")
 
     @property
     def view(self) -> str | None:
@@ -128,6 +201,8 @@ class Rollout(Struct):
     header: Header
     source: str
     lines: Callable[[], Iterable[NumberedLine]]
+    is_bare: bool = False
+    """It has the layout of mid-2025: a bare header, and then bare items."""
 
 
 def read_header(first_line: bytes) -> Header | None:
@@ -137,3 +212,41 @@ def read_header(first_line: bytes) -> Header | None:
         if entry.type == "session_meta":
             return decode(entry.payload, type=Header)
     return None
+
+
+class _BareHeader(Struct):
+    id: str
+    timestamp: Annotated[datetime, Meta(tz=True)]
+    method: Any = None
+    result: Any = None
+
+
+def read_bare_header(first_line: bytes) -> Header | None:
+    with suppress(*UNREADABLE):
+        bare = decode(first_line, type=_BareHeader)
+        if bare.method is None and bare.result is None:
+            return Header(bare.id, bare.timestamp)
+    return None
+
+
+_THREAD_IN_NAME = re.compile(r"rollout-.*?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+
+
+def thread_named_by(file_name: str) -> str | None:
+    found = _THREAD_IN_NAME.match(file_name)
+    return found[1] if found else None
+
+
+def stand_in_header(file_name: str, early_lines: Iterable[bytes]) -> Header | None:
+    """For a rollout whose first line is damaged or gone: it is known by those that follow."""
+    for line in early_lines:
+        with suppress(*UNREADABLE):
+            if decode(line, type=Entry).type in KNOWN_LINES:
+                return Header(thread_named_by(file_name) or file_name, datetime.fromtimestamp(0, UTC))
+    return None
+
+
+KNOWN_LINES = frozenset(
+    {"session_meta", "response_item", "event_msg", "compacted", "turn_context", "token_usage_record", "world_state"}
+    | {"inter_agent_communication", "inter_agent_communication_metadata", "security_risk_score", "realtime_item"}
+)

@@ -1,9 +1,10 @@
 """What a thread has of its parent's, so that a fork's repeated turns count once."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from itemfold.capture.rollouts.entries import Header
 
@@ -12,13 +13,21 @@ _PART_OF_A_TURN = 2**31
 
 
 class Turn(Struct):
+    """A turn, with the pause after it. A thread's opening is one with no id."""
+
     id: str
     owner: str
     """The thread that ran it."""
     ordinal: int
-    prompted: bool = False
-    typed: int = 0
-    """How many prompts a person typed in it. More than one means that it was steered."""
+    run: int = 0
+    implied: bool = False
+    items: int = 0
+    compactions: int = 0
+    responses: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    prompts: int = 0
+    """More than one means that it was steered, or that one was injected."""
+    injected: int = 0
+    """The prompts in the pause after it."""
 
 
 class Lineage:
@@ -28,21 +37,24 @@ class Lineage:
         self._turns: dict[str, Turn] = {}
         self._finished: set[str] = set()
         self._item_hashes: set[int] = set()
+        self._opening = Turn("", header.id, 0)
         self.standing: list[Turn] = []
         """The turns of its history, inherited ones too, less those that were taken back."""
         if parent and header.history_base:
             self.standing = list(parent.standing)
             self.take_back_while(lambda turn: turn.ordinal >= history_end(header))
 
-    def start_turn(self, turn_id: str, ordinal: int) -> bool:
-        """Note a turn, and return whether it is the parent's."""
-        inherited = self._parent._turns.get(turn_id) if self._parent else None
-        self._turns[turn_id] = inherited or Turn(turn_id, self._header.id, ordinal)
-        self.standing.append(self._turns[turn_id])
-        return inherited is not None
+    def start_turn(self, turn_id: str, ordinal: int, *, may_be_inherited: bool, implied: bool) -> Turn:
+        """Note a turn. Its owner says whether it is the parent's."""
+        turn = self._parent._turns.get(turn_id) if self._parent and may_be_inherited else None
+        earlier = self._turns.get(turn_id)
+        run = earlier.run + 1 if earlier and earlier.owner == self._header.id else 0
+        self._turns[turn_id] = turn = turn or Turn(turn_id, self._header.id, ordinal, run, implied)
+        self.standing.append(turn)
+        return turn
 
-    def note_typed_prompt(self, turn_id: str) -> None:
-        self._turns[turn_id].typed += 1
+    def latest_own(self) -> Turn:
+        return self.standing[-1] if self.standing and self.standing[-1].owner == self._header.id else self._opening
 
     def finish_turn(self, turn_id: str) -> None:
         self._finished.add(turn_id)
@@ -54,8 +66,10 @@ class Lineage:
         """
         digest = hash(bytes(item))
         self._item_hashes.add(digest)
-        if is_prompt and turn_id:
-            self._turns[turn_id].prompted = True
+        if is_prompt and turn_id is None:
+            self.latest_own().injected += 1
+        elif is_prompt and turn_id and self._turns[turn_id].owner == self._header.id:
+            self._turns[turn_id].prompts += 1
         return bool(self._parent and (turn_id in self._parent._finished or digest in self._parent._item_hashes))
 
     def take_back_while(self, is_gone: Callable[[Turn], bool]) -> list[Turn]:
@@ -65,16 +79,21 @@ class Lineage:
             gone.append(self.standing.pop())
         return gone
 
-    def roll_back(self, prompts: int) -> int:
-        """Codex counts only turns with a prompt, which a compaction has not. Return how many turns went."""
-        gone = 0
+    def roll_back(self, prompts: int) -> tuple[int, Turn | None]:
+        """Codex counts prompts, and a compaction or a typed command has none.
+
+        Return how many turns went, and the earliest of them if the cut is exactly at its start.
+        """
+        gone, earliest = 0, None
         while prompts > 0 and self.standing:
-            if self.standing[-1].typed > prompts:
-                return _PART_OF_A_TURN
-            turn = self.standing.pop()
-            prompts -= max(turn.prompted, turn.typed)
+            turn = self.standing[-1]
+            if turn.injected >= prompts or turn.injected + turn.prompts > prompts:
+                return _PART_OF_A_TURN, None
+            earliest = self.standing.pop()
+            prompts -= turn.injected + turn.prompts
             gone += 1
-        return gone + max(prompts, 0)
+        is_exact = earliest is not None and prompts <= 0 and earliest.owner == self._header.id
+        return gone + max(prompts, 0), earliest if is_exact else None
 
     def fork_request(self) -> dict[str, Any] | None:
         """The `thread/fork` that gives the standing turns, or None if the thread is no fork of a known one."""

@@ -2,57 +2,105 @@
 
 from typing import Any
 
+from msgspec import Struct
 from msgspec.json import encode
 
 from itemfold.capture.traffic import RAW_ITEM
+from itemfold.wire.messages import Telling
+from itemfold.wire.methods import BACKFILL_CONNECTION
 from itemfold.wire.records import Defect, Direction, Record
+
+COMPACTED = "rollout/compacted"
+
+
+class Told(Struct):
+    """A message on its way out. A held one may still learn more about itself."""
+
+    message: dict[str, Any] | bytes
+    direction: Direction
+    place: Telling | None
+    source: str
+    line: int
+    time_ms: int
+    is_extra: bool
+    """Version 0.1 sent nothing for it, so it takes no sequence: those of all other records stay as they were."""
+    defect: Defect | None = None
+    loses_item: bool = False
+    keeps_offset: bool = False
+    awaited_as: str | None = None
+    """The call id or, for a prompt, the role by which the wire is about to show it."""
+
+    @property
+    def method(self) -> str | None:
+        return self.message.get("method") if isinstance(self.message, dict) else None
+
+    def encoded(self, limit: int) -> bytes:
+        if isinstance(self.message, bytes):
+            return self.message
+        whole = self.message | {"emittedAtMs": self.time_ms} | ({"rollout": self.place} if self.place else {})
+        value = encode(whole)
+        if len(value) > limit and self.method == COMPACTED:
+            return encode(whole | {"params": self.message["params"] | {"items": None}})
+        return value
 
 
 class Outbox:
     """Records carry a connection and a sequence, so publishing a rollout again adds only what it has gained."""
 
-    def __init__(self, session: str, thread_id: str) -> None:
-        self._session = session
+    def __init__(self, thread_id: str) -> None:
         self._thread_id = thread_id
         self._sequence = 0
-        self._ready: list[Record] = []
-        self._held: list[Record] | None = None
+        self._ready: list[Told] = []
+        self._held: list[Told] | None = None
         self.source, self.line, self.time_ms = "", 1, 0
 
-    def notify(self, method: str, **params: Any) -> None:
-        self.send({"method": method, "params": {"threadId": self._thread_id, **params}})
+    def notify(self, method: str, place: Telling, *, is_extra: bool = False, **params: Any) -> Told:
+        message = {"method": method, "params": {"threadId": self._thread_id, **params}}
+        return self.send(message, place, is_extra=is_extra)
 
-    def request(self, method: str, **params: Any) -> None:
+    def request(self, method: str, place: Telling, *, is_extra: bool = False, **params: Any) -> None:
         """A client's request, and its successful reply."""
-        self.send({"id": 0, "method": method, "params": {"threadId": self._thread_id, **params}}, "client")
-        self.send({"id": 0, "result": {}})
+        request = {"id": 0, "method": method, "params": {"threadId": self._thread_id, **params}}
+        self.send(request, place, "client", is_extra=is_extra)
+        self.send({"id": 0, "result": {}}, place, is_extra=is_extra)
 
-    def send(self, message: dict[str, Any], direction: Direction = "server") -> None:
-        self.add(encode(message | {"emittedAtMs": self.time_ms}), direction)
+    def send(
+        self,
+        message: dict[str, Any] | bytes,
+        place: Telling | None,
+        direction: Direction = "server",
+        *,
+        is_extra: bool = False,
+    ) -> Told:
+        told = Told(message, direction, place, self.source, self.line, self.time_ms, is_extra)
+        (self._ready if self._held is None else self._held).append(told)
+        return told
 
-    def report_loss(self, line: bytes, defect: Defect | None) -> None:
+    def report_loss(self, line: bytes, defect: Defect | None, *, is_extra: bool = False) -> None:
         """An item cut short, with the line inside: a dead letter that marks the history as incomplete."""
         start = encode({"method": RAW_ITEM, "params": {"threadId": self._thread_id}}).removesuffix(b"}}")
-        self.add(start + b',"rolloutLine":' + line, defect=defect)
-
-    def add(self, value: bytes, direction: Direction = "server", defect: Defect | None = None) -> None:
-        record = Record(self._session, value, source=self.source, line=self.line, direction=direction, defect=defect)
-        (self._ready if self._held is None else self._held).append(record)
+        told = self.send(start + b',"rolloutLine":' + line, None, is_extra=is_extra)
+        told.defect, told.loses_item = defect, True
 
     def hold(self) -> None:
         """Keep back what follows, until `release` or `take_held`."""
         self._held = self._held or []
 
-    def take_held(self) -> list[Record]:
+    def take_held(self) -> list[Told]:
         held, self._held = self._held or [], None
         return held
 
-    def release(self, records: list[Record] | None = None) -> None:
-        self._ready += self.take_held() if records is None else records
+    def release(self, held: list[Told] | None = None) -> None:
+        self._ready += self.take_held() if held is None else held
 
-    def take(self) -> list[Record]:
+    def take(self) -> list[Told]:
         ready, self._ready = self._ready, []
-        for record in ready:
-            record.connection, record.sequence = f"rollout:{self._thread_id}", self._sequence
-            self._sequence += 1
         return ready
+
+    def as_record(self, session: str, told: Told, limit: int) -> Record:
+        record = Record(session, told.encoded(limit), source=told.source, line=told.line, direction=told.direction)
+        record.connection, record.defect = BACKFILL_CONNECTION + self._thread_id, told.defect
+        record.offset = int(told.keeps_offset or not told.is_extra)  # How far it moves those that follow.
+        if not told.is_extra:
+            record.sequence, self._sequence = self._sequence, self._sequence + 1
+        return record

@@ -29,3 +29,7 @@ class UsageLines:
         last = info.last_token_usage
         is_new = self._model_spoke if earlier is None else self._total != earlier
         return last if is_new and not self._recorded and last.input_tokens + last.output_tokens else None
+
+    def forget_total(self) -> None:
+        """An old fork counts from zero again, and may reach its parent's total."""
+        self._total = None

@@ -1,0 +1,279 @@
+"""Joining one connection's wire with its rollouts, so that each item is published ahead of the view that shows it."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import UNSET
+from msgspec.json import encode
+
+from itemfold.capture.following.home import Home
+from itemfold.capture.following.notes import Note, Notes
+from itemfold.capture.following.past import Past, Telling
+from itemfold.capture.following.thread import FollowedThread, Mode
+from itemfold.capture.rollouts.entries import Header, thread_named_by
+from itemfold.capture.rollouts.outbox import COMPACTED, Told
+from itemfold.capture.rollouts.translation import Translation
+from itemfold.capture.traffic import RAW_ITEM, Opening, Selected, loss_marker
+from itemfold.errors import ItemfoldError
+from itemfold.wire.methods import is_fragment
+
+log = logging.getLogger("itemfold")
+
+END_SECONDS = 2.0
+"""How long a turn's end, or a compaction's, may wait for its line in the file."""
+ITEM_SECONDS = 0.1
+"""The same for a prompt or a call. One that comes later is still taken."""
+
+_CALL_VIEWS = frozenset(
+    {"commandExecution", "fileChange", "mcpToolCall", "dynamicToolCall", "collabAgentToolCall", "imageView", "sleep"}
+    | {"subAgentActivity"}
+)
+_CALLS_FROM_CODE = ("exec-", "subagent-")
+"""These ids are of no call that the model made."""
+_FOLLOW_RAW_ITEMS = frozenset({"userMessage", "agentMessage", "reasoning"})
+
+Publish = Callable[[str | None, Selected], None]
+
+
+class Follower:
+    """Call `before` and `after` around each message that is published. Neither raises for a file's sake."""
+
+    def __init__(self, publish: Publish, notes: Notes, max_record_bytes: int, *, reads_files: bool) -> None:
+        self._publish, self._notes, self._max_record_bytes = publish, notes, max_record_bytes
+        self._reads_files = reads_files
+        self._home: Home | None = None
+        self._threads: dict[str, FollowedThread] = {}
+        self._helpers: dict[str, FollowedThread] = {}
+        self._seen_files: set[Path] = set()
+        self._started = time.time()
+
+    def note_home(self, folder: str) -> None:
+        if self._home is None and self._reads_files:
+            self._home = Home(Path(folder), self._max_record_bytes)
+
+    def before(self, session: str | None, message: Selected) -> None:
+        if message.thread is None or (message.method and is_fragment(message.method)):
+            return
+        thread = self._threads.get(message.thread)
+        if message.opening and message.announced:
+            self._open(session, message.thread, message.opening)
+        elif message.method == "thread/fork" and thread is None:
+            self._catch_up(self._add(message.thread, session, "followed"), has_ended=False).is_loaded = False
+        elif thread or (message.direction == "server" and self._home):
+            thread = thread or self._add_sub_agent(message.thread, session, None)
+            with self._guarded(thread):
+                self._before(thread, message)
+
+    def after(self, message: Selected) -> None:
+        thread = self._threads.get(message.thread or "")
+        if thread is None:
+            return
+        if message.method == "turn/completed" and message.turn:
+            thread.end_turn(message.turn)
+            self._notes.remove(thread.id)
+        elif message.method == "thread/closed":
+            self._finish(self._threads.pop(thread.id))
+        elif message.view == "contextCompaction" and message.method == "item/completed" and thread.mode != "followed":
+            with self._guarded(thread):
+                if self._locate(thread) and message.turn:
+                    thread.wait_for(message.turn, COMPACTED, END_SECONDS)
+                    self._send(thread, thread.take())
+
+    def _add(self, thread_id: str, session: str | None, mode: Mode) -> FollowedThread:
+        thread = self._threads[thread_id] = FollowedThread(thread_id, session, mode, self._parent_of)
+        return thread
+
+    def _open(self, session: str | None, thread_id: str, opening: Opening) -> None:
+        known = self._threads.get(thread_id)
+        if opening.path is UNSET or (known and known.is_loaded and opening.method == "thread/resume"):
+            return
+        thread = self._add(thread_id, session, "undecided" if opening.wants_raw_events else "followed")
+        thread.is_announced, thread.has_rollout = True, False
+        if not (opening.path and self._reads_files):
+            return
+        self._home = self._home or Home.around(Path(opening.path), self._max_record_bytes)
+        self._home.recent_files()
+        if not self._home.is_visible():
+            log.warning("cannot read %s, so threads without raw events will be incomplete", self._home.folder)
+        elif opening.method == "thread/resume":
+            self._catch_up(thread, has_ended=opening.is_idle)
+        if self._home.is_visible() and (opening.method != "thread/resume" or not Path(opening.path).exists()):
+            thread.has_rollout = True
+            thread.move_to(Path(opening.path), self._max_record_bytes)
+
+    def _catch_up(self, thread: FollowedThread, *, has_ended: bool) -> FollowedThread:
+        with self._guarded(thread):
+            if self._home:
+                past = Past(self._home, thread.id, self._max_record_bytes)
+                self._tell(thread.session, past.tell(has_ended=has_ended), thread.heard)
+                if past.translation and past.tail:
+                    thread.go_on_from(past.translation, past.tail)
+                    thread.has_rollout = True
+        return thread
+
+    def _add_sub_agent(self, thread_id: str, session: str | None, parent: FollowedThread | None) -> FollowedThread:
+        """Only its rollout has its role and name."""
+        thread = self._add(thread_id, session, "followed" if parent and parent.mode == "followed" else "undecided")
+        if parent and parent.has_rollout is False:
+            thread.has_rollout = False
+        with self._guarded(thread):
+            header = (
+                self._home.header(thread.tail.path) if self._locate(thread) and self._home and thread.tail else None
+            )
+            if header and header.spawned_by:
+                info = {"id": thread_id, "parentThreadId": header.spawned_by, **header.agent()}
+                started = {"method": "thread/started", "params": {"thread": info}, "rollout": {"by": "follower"}}
+                self._publish(session, Selected("server", encode(started), "thread/started", thread_id))
+                thread.is_announced = True
+        return thread
+
+    def _locate(self, thread: FollowedThread, *, anywhere: bool = False) -> bool:
+        if thread.has_rollout is None and self._home:
+            files = [file for file in self._home.recent_files() if thread_named_by(file.name) == thread.id]
+            if files := files or (self._home.files_by_thread().get(thread.id, []) if anywhere else []):
+                thread.has_rollout = True
+                thread.move_to(files[-1], self._max_record_bytes)
+        return bool(thread.has_rollout)
+
+    def _parent_of(self, header: Header) -> Translation | None:
+        parent = self._threads.get(header.parent or "")
+        if parent and self._locate(parent):
+            parent.read()
+        return parent.translation if parent else None
+
+    def _before(self, thread: FollowedThread, message: Selected) -> None:
+        method, turn = message.method or "", message.turn
+        for child in message.children:
+            if child not in self._threads and self._home:
+                self._add_sub_agent(child, thread.session, thread)
+        if method == RAW_ITEM and thread.mode != "raw":
+            thread.note_raw_item()
+        elif message.opening and message.opening.path and thread.has_rollout:
+            thread.move_to(Path(message.opening.path), self._max_record_bytes)
+        thread.has_helpers |= method.startswith("item/autoApprovalReview/") or message.view == "enteredReviewMode"
+        is_new_turn = bool(turn and turn not in thread.heard and method.startswith(("turn/", "item/")))
+        if thread.mode == "undecided" and (message.view in _FOLLOW_RAW_ITEMS or method == "turn/completed"):
+            thread.mode = "followed"
+            self._say_where_items_are(thread)
+        if thread.mode == "followed" and self._locate(thread, anywhere=is_new_turn):
+            self._read_up_to(thread, message, is_new_turn)
+        if turn and is_new_turn:
+            self._begin_turn(thread, turn, message)
+        if thread.has_helpers and (method == "turn/completed" or message.view == "exitedReviewMode"):
+            self._read_helpers()
+
+    def _begin_turn(self, thread: FollowedThread, turn: str, message: Selected) -> None:
+        thread.heard.add(turn)
+        if thread.is_reviewing:  # The reviewer's own turn.
+            return
+        thread.turn, thread.is_reviewing = turn, message.view == "enteredReviewMode"
+        if thread.mode == "followed":
+            self._say_where_items_are(thread)
+        if self._home and thread.has_rollout is not False:
+            self._notes.put(Note(thread.session, os.fsencode(self._home.folder), thread.id, turn))
+
+    def _say_where_items_are(self, thread: FollowedThread) -> None:
+        found = thread.has_rollout is not False and self._home is not None and self._home.is_visible()
+        value = encode({"method": "rollout/following", "params": {"threadId": thread.id, "found": found}})
+        self._publish(thread.session, Selected("server", value, "rollout/following", thread.id))
+
+    def _read_up_to(self, thread: FollowedThread, message: Selected, is_new_turn: bool) -> None:
+        turn, is_start = message.turn or "", message.method == "item/started"
+        is_call = message.call and not message.call.startswith(_CALLS_FROM_CODE) and not thread.is_reviewing
+        if message.method == "turn/completed":
+            thread.wait_for(turn, "end", END_SECONDS)
+        elif message.view == "contextCompaction" and not is_start:
+            thread.wait_for(turn, COMPACTED, END_SECONDS)
+        elif is_start and message.view == "userMessage" and not thread.is_reviewing:
+            thread.wait_for(turn, "user", ITEM_SECONDS)
+        elif message.call and is_call and (message.view is None or (is_start and message.view in _CALL_VIEWS)):
+            thread.wait_for(turn, message.call, ITEM_SECONDS, is_another=is_start)
+        else:
+            thread.read()
+        self._send(thread, thread.take(everything=is_new_turn and message.method == "turn/completed"))
+
+    def _read_helpers(self) -> None:
+        """A reviewer has no thread on the wire. Its file is a new one that names a known thread as its parent."""
+        for path in self._home.recent_files() if self._home else ():
+            if self._home and path not in self._seen_files and path.stat().st_mtime >= self._started - 1:
+                self._consider(path, self._home.header(path))
+        for helper in self._helpers.values():
+            with self._guarded(helper):
+                helper.read()
+                self._send(helper, helper.take(everything=True))
+
+    def _consider(self, path: Path, header: Header | None) -> None:
+        if header is None:
+            return
+        self._seen_files.add(path)
+        parent = self._threads.get(header.spawned_by or "")
+        if parent and header.is_helper and not (header.is_review and parent.mode == "raw"):
+            helper = self._helpers[header.id] = FollowedThread(header.id, parent.session, "followed", self._parent_of)
+            helper.move_to(path, self._max_record_bytes)
+
+    def forget(self, session: str) -> None:
+        """The session is closed, and nothing that is left of it may bring it back."""
+        for thread in self._threads.values():
+            if thread.session == session:
+                thread.turn = None
+                self._notes.remove(thread.id)
+
+    def close(self) -> None:
+        """The server has gone. What it wrote and never sent is in its files."""
+        for thread in list(self._threads.values()):
+            self._finish(thread)
+
+    def _finish(self, thread: FollowedThread) -> None:
+        with self._guarded(thread):
+            if thread.mode == "followed" and thread.is_loaded and self._locate(thread):
+                thread.finish()
+                self._send(thread, thread.take(everything=True))
+            if thread.has_helpers:
+                self._read_helpers()
+            if thread.turn and self._home and thread.has_rollout is not False:
+                past = Past(self._home, thread.id, self._max_record_bytes, alone=True)
+                self._tell(thread.session, past.tell_from(thread.turn))
+        self._notes.remove(thread.id)
+
+    def pick_up(self) -> None:
+        """Finish the turns of taps that were killed."""
+        for note in self._notes.abandoned() if self._reads_files else ():
+            with self._guarded(FollowedThread(note.thread, note.session, "followed", self._parent_of)):
+                home = Home(Path(os.fsdecode(note.home)), self._max_record_bytes)
+                self._tell(
+                    note.session, Past(home, note.thread, self._max_record_bytes, alone=True).tell_from(note.turn)
+                )
+
+    @contextmanager
+    def _guarded(self, thread: FollowedThread) -> Iterator[None]:
+        """Without its rollout, the operator finds that a thread's turns have no end, and marks them."""
+        try:
+            yield
+        except (OSError, ItemfoldError) as error:
+            log.warning("cannot read the rollout of the thread %r: %s", thread.id, error)
+            thread.has_rollout, thread.tail = False, None
+
+    def _tell(self, session: str | None, telling: Telling, turns: set[str] | None = None) -> None:
+        for translation, told in telling:
+            if turns is not None and told.place:
+                turns.add(told.place.turn)
+            self._publish_told(session, translation.id, told)
+
+    def _send(self, thread: FollowedThread, messages: Iterable[Told]) -> None:
+        for told in messages:
+            self._publish_told(thread.session, thread.id, told)
+
+    def _publish_told(self, session: str | None, thread_id: str, told: Told) -> None:
+        # A line that cannot be read may hold configuration, so none of it leaves the machine.
+        if told.loses_item:
+            self._publish(
+                session, Selected("server", loss_marker(thread_id, "unreadable in its rollout"), RAW_ITEM, thread_id)
+            )
+        elif isinstance(told.message, dict):
+            self._publish(
+                session, Selected(told.direction, told.encoded(self._max_record_bytes), told.method, thread_id)
+            )

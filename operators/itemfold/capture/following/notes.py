@@ -1,0 +1,60 @@
+"""A note on disk for each running turn, so that the next tap can finish what a killed one began."""
+
+import fcntl
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+
+class Note(msgspec.Struct):
+    session: str | None
+    home: bytes
+    thread: str
+    turn: str
+
+
+class Notes:
+    """A note is locked for as long as its tap lives. With no folder, or no room, none is kept."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._own: dict[str, tuple[Path, BinaryIO]] = {}
+
+    def put(self, note: Note) -> None:
+        self.remove(note.thread)
+        if self._folder is None:
+            return
+        with suppress(OSError):
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            draft = self._folder / f"{uuid.uuid4()}.draft"
+            file = draft.open("wb", buffering=0)
+            self._own[note.thread] = draft, file
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(msgspec.json.encode(note))
+            self._own[note.thread] = draft.rename(draft.with_suffix(".json")), file
+
+    def remove(self, thread: str) -> None:
+        if own := self._own.pop(thread, None):
+            with own[1], suppress(OSError):
+                own[0].unlink()
+
+    def abandoned(self) -> Iterator[Note]:
+        """Each is removed once the caller has dealt with it."""
+        for path in sorted(self._folder.glob("*.json"), key=_age) if self._folder else ():
+            with suppress(OSError), path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(file.fileno()).st_nlink:
+                    with suppress(msgspec.DecodeError):
+                        yield msgspec.json.decode(file.read(), type=Note)
+                    path.unlink()
+
+
+def _age(path: Path) -> float:
+    with suppress(OSError):
+        return path.stat().st_mtime
+    return 0
