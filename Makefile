@@ -1,9 +1,10 @@
 PYTHON ?= python3
 PORT ?= 9092
 WORKERS ?= 3
+LATEST_CODEX ?= 0.177.3
 BIN := .venv/bin
 
-.PHONY: demo demo-kafka test lint broker soak bench check-deploy
+.PHONY: demo demo-kafka test test-latest lint broker soak bench check-deploy
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,6 +31,11 @@ lint: .venv/installed-dev
 test: lint
 	@$(BIN)/python -m tests.support.broker --fetch-only
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+
+# This version is only on npm.
+test-latest: .venv/installed-dev
+	@$(BIN)/python -m tests.support.broker --fetch-only
+	ITEMFOLD_TEST_CODEX=$(LATEST_CODEX) $(BIN)/pytest -m codex --numprocesses $(WORKERS) --dist loadfile
 
 broker: .venv/installed
 	@$(BIN)/python -m tests.support.broker --port $(PORT)

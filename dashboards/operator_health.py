@@ -126,9 +126,18 @@ TROUBLE = [
     ),
     graph(
         "Incomplete timelines by reason",
-        "Histories that may lack items that the model saw.",
+        "Histories that may lack items that the model saw, and those that a rollout made whole again.",
         "cps",
-        {"{{reason}}": per_second("itemfold_incomplete_timelines_total", by="reason")},
+        {
+            "{{reason}}": per_second("itemfold_incomplete_timelines_total", by="reason"),
+            "filled": per_second("itemfold_gaps_filled_total"),
+        },
+    ),
+    graph(
+        "Compactions",
+        "Until a compaction's result is captured from its rollout, the model's view is incomplete.",
+        "cps",
+        {"{{stage}}": per_second("itemfold_compactions_total", by="stage")},
     ),
     graph(
         "Tool results by outcome",

@@ -8,6 +8,7 @@ from typing import get_args
 import msgspec
 
 from itemfold.wire import events, messages
+from itemfold.wire.methods import ELICITATION
 from itemfold.wire.records import Line
 
 DRAFT = "http://json-schema.org/draft-07/schema#"
@@ -19,6 +20,18 @@ EVENTS = {
     "results": get_args(events.ResultsEvent),
     "dead-letters": (events.DeadLetter,),
 }
+
+ADDED_LATER = {
+    "typed",
+    "undone_compactions",
+    "cache_write_input_tokens",
+    "service_tier",
+    "key",
+    "error",
+    "role",
+    "name",
+}
+"""Fields that the events of version 0.1 lack."""
 
 _ID = {"type": "string", "maxLength": messages.MAX_ID_LENGTH}
 _OPTIONAL_ID = _ID | {"type": ["string", "null"]}
@@ -42,8 +55,10 @@ def _definitions(structs):
         properties = definition["properties"]
         if properties.get("item") == {"type": "object"}:
             properties["item"] = ITEM
-        if properties.get("items") == {"type": "array", "items": {"type": "object"}}:
-            properties["items"]["items"] = ITEM
+        items = properties.get("items", {})
+        for choice in items.get("anyOf", [items]):
+            if choice == {"type": "array", "items": {"type": "object"}}:
+                choice["items"] = ITEM
     return definitions
 
 
@@ -51,7 +66,7 @@ def output(topic):
     definitions = _definitions(EVENTS[topic])
     for definition in definitions.values():
         # A struct's defaults are for the code that builds it. On the wire every field is present.
-        definition["required"] = list(definition["properties"])
+        definition["required"] = [name for name in definition["properties"] if name not in ADDED_LATER]
         for field in definition["properties"].values():
             field.pop("default", None)
     return {
@@ -78,6 +93,7 @@ def raw():
         "if": {
             "anyOf": [
                 _method({"type": "string", "pattern": "^item/"}),
+                _method({"const": ELICITATION}),
                 _method({"type": "string", "pattern": "^(turn|hook)/"}) | {"not": {"required": ["id"]}},
             ]
         },

@@ -6,8 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tests.support.appserver import NEWEST, VERSIONS, AppServer, ScriptedModel, call, reasoning, say
+from tests.support.appserver import RECORDED, AppServer, ScriptedModel, call, reasoning, say
 
+NEWEST = RECORDED[-1]
 ROLLOUTS = Path(__file__).parent / "rollouts"
 LONG_TEXT = 300
 SUMMARY = "a summary"
@@ -51,7 +52,7 @@ def converse(directory, model, version):
         fork = server.request("thread/fork", threadId=thread)["thread"]["id"]
         server.turn(fork, "in the fork")
         server.turn(server.request("thread/fork", threadId=fork)["thread"]["id"], "in the fork's fork")
-        if version != VERSIONS[0]:
+        if version != RECORDED[0]:
             early = server.request("thread/fork", threadId=thread, lastTurnId=first)["thread"]["id"]
             server.turn(early, "in the early fork")
         server.turn(thread, "after the fork")
@@ -97,5 +98,5 @@ def record(version):
 
 
 if __name__ == "__main__":
-    for version in VERSIONS:
+    for version in RECORDED:
         record(version)

@@ -10,15 +10,16 @@ from itemfold.capture.files import expand, read_records, zstd
 from itemfold.core.folder import Folder
 from itemfold.errors import ItemfoldError
 from tests.capture.support import fold, histories, label, of_type
-from tests.support.appserver import NEWEST, OLDEST, VERSIONS
+from tests.support.appserver import OLDEST, RECORDED
 
+NEWEST = RECORDED[-1]
 ROLLOUTS = Path(__file__).parent / "rollouts"
 
 OWL = ["look up owl", "reasoning", "function_call", "function_call_output", "done"]
 START = ["earlier question", "earlier answer", *OWL]
 DELEGATION = [*["function_call", "function_call_output"] * 2, "<subagent_notification>", "done"]
 
-each_version = pytest.mark.parametrize("version", VERSIONS)
+each_version = pytest.mark.parametrize("version", RECORDED)
 
 
 def exchange(*prompts):
@@ -67,7 +68,7 @@ def test_what_a_fork_repeats_counts_once(version):
     assert sum(turn["usage"]["total_tokens"] for turn in of_type("turn.completed", events)) == 15 * len(responses)
 
 
-@pytest.mark.parametrize("version", VERSIONS[1:])
+@pytest.mark.parametrize("version", RECORDED[1:])
 def test_a_compactions_summary_is_trajectory(version):
     added = of_type("item.added", fold(ROLLOUTS / version))
 

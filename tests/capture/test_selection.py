@@ -66,6 +66,25 @@ def test_requests_and_replies_that_can_carry_tokens_keep_only_what_is_read(tmp_p
     ]
 
 
+def test_settings_paths_and_what_a_person_fills_in_stay_on_the_machine(tmp_path):
+    settings = {"model": "m", "developer_instructions": SECRET}
+    options = {"collaborationMode": {"settings": settings}, "additionalContext": {"app": {"value": SECRET}}}
+
+    lines = published(
+        tmp_path,
+        ("client", request(1, "thread/start")),
+        ("server", {"id": 1, "result": {"thread": {"id": "t1", "path": f"/{SECRET}/sessions/r"}, "model": "m"}}),
+        ("client", request(2, "turn/start", threadId="t1", **options)),
+        ("server", notification("thread/settings/updated", threadSettings={"model": "m", "cwd": SECRET})),
+        ("server", request(0, "mcpServer/elicitation/request", threadId="t1")),
+        ("client", {"id": 0, "result": {"action": "accept", "content": {"password": SECRET}}}),
+        session="s",
+    )
+
+    assert (len(lines), SECRET in json.dumps(lines)) == (5, False)
+    assert lines[1]["message"]["params"]["collaborationMode"] == {"settings": {"model": "m"}}
+
+
 def test_the_two_sides_request_ids_are_not_confused(tmp_path):
     tool_call, answer = request(7, "item/tool/call", threadId="t1"), {"id": 7, "result": {"success": True}}
 

@@ -10,7 +10,7 @@ import pytest
 from itemfold.capture import relay
 from itemfold.capture.raw_events import with_raw_events
 from tests.capture.support import line, look_up_then_answer, raw_item, read_lines, request
-from tests.support.appserver import NEWEST, OLDEST, AppServer, ScriptedModel
+from tests.support.appserver import NEWEST, AppServer, ScriptedModel, each_server
 from tests.support.deployment import ITEMFOLD, itemfold
 
 
@@ -81,9 +81,9 @@ def test_raw_events_are_turned_on_even_for_a_client_that_muted_them():
     assert edited["params"]["capabilities"] == {"optOutNotificationMethods": ["warning"], "experimentalApi": True}
 
 
-def converse(tmp_path, version, *wrapper):
+def converse(tmp_path, version, model_name, *wrapper):
     with (
-        ScriptedModel(look_up_then_answer) as model,
+        ScriptedModel(look_up_then_answer, model_name) as model,
         AppServer(tmp_path, model, version, wrapper=(ITEMFOLD, *wrapper, "--"), raw=False) as server,
     ):
         threads = [server.start_thread(), server.start_thread()]
@@ -95,15 +95,15 @@ def converse(tmp_path, version, *wrapper):
     return threads, raw, server.log.read_text().count("pass --raw-events")
 
 
-@pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_raw_events_are_turned_on_for_a_client_that_does_not_ask(tmp_path, tap, version):
-    threads, raw, warnings = converse(tmp_path, version, *tap, "--raw-events")
+@each_server
+def test_raw_events_are_turned_on_for_a_client_that_does_not_ask(tmp_path, tap, version, model_name):
+    threads, raw, warnings = converse(tmp_path, version, model_name, *tap, "--raw-events")
 
     assert [entry["session"] for entry in raw if entry["message"]["params"]["item"].get("name")] == threads
     assert warnings == 0
 
 
-def test_without_raw_events_the_tap_warns_once(tmp_path, tap):
-    _, raw, warnings = converse(tmp_path, NEWEST, *tap)
+def test_with_neither_raw_events_nor_rollouts_the_tap_warns_once(tmp_path, tap):
+    _, raw, warnings = converse(tmp_path, NEWEST, None, *tap, "--no-rollouts")
 
     assert (raw, warnings) == ([], 1)

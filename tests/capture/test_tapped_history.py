@@ -2,12 +2,11 @@
 
 import json
 
-import pytest
-
 from itemfold.capture.publisher import Publisher
-from tests.capture.record_rollouts import INJECTED, script
+from tests.capture.oracle import Agent
+from tests.capture.record_rollouts import INJECTED
 from tests.capture.support import fold, histories, line, of_type, published, raw_item, request
-from tests.support.appserver import NEWEST, OLDEST, AppServer, ScriptedModel, say
+from tests.support.appserver import NEWEST, AppServer, each_server, say
 from tests.support.deployment import ITEMFOLD
 
 
@@ -17,15 +16,17 @@ def outline(events):
     return sorted(json.dumps([event.get(name) for name in fields]) for event in events if event["type"] in kinds)
 
 
-@pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_what_the_tap_leaves_out_changes_no_history(tmp_path, version):
+@each_server
+def test_what_the_tap_leaves_out_changes_no_history(tmp_path, version, model_name):
     tapped, whole = tmp_path / "tapped.jsonl", tmp_path / "whole.jsonl"
-    tap = ITEMFOLD, "tap", "--out", tapped, "--"
-    with ScriptedModel(script) as model, AppServer(tmp_path, model, version, wrapper=tap) as server:
+    tap = ITEMFOLD, "tap", "--out", tapped, "--no-rollouts", "--"
+    with Agent(model_name) as model, AppServer(tmp_path, model, version, wrapper=tap) as server:
         thread = server.start_thread()
         server.request("thread/inject_items", threadId=thread, items=INJECTED)
-        server.turn(thread, "look up owl")
-        server.turn(thread, "delegate", model="gpt-5.2")
+        server.turn(thread, "run")
+        server.turn(thread, "delegate")
+        server.wait_for(lambda m: m.get("method") == "turn/completed" and m["params"]["threadId"] != thread)
+        server.turn(thread, "with another model", model="gpt-5.2")
         mistake = server.turn(thread, "mistake")
         if version == NEWEST:
             server.request("thread/revert", threadId=thread, beforeTurnId=mistake)
@@ -38,7 +39,7 @@ def test_what_the_tap_leaves_out_changes_no_history(tmp_path, version):
     events = fold(tapped)
 
     assert {event["session"] for event in events} == {thread}
-    assert histories(events)[0][:3] == ["earlier question", "earlier answer", "look up owl"]
+    assert histories(events)[0][:3] == ["earlier question", "earlier answer", "run"]
     assert histories(events) == histories(fold(whole))
     assert outline(events) == outline(fold(whole))
     assert fold(tapped, tapped) == events, "a resend duplicates nothing"

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 METADATA = "internal_chat_message_metadata_passthrough"
 ID_PATHS = (
-    "threadId turnId itemId callId targetItemId turn.id turn.rootTurnId run.id",
+    "threadId turnId itemId callId targetItemId reviewId turn.id turn.rootTurnId run.id",
     "id senderThreadId agentThreadId receiverThreadIds memoryCitation.threadIds fragments.hookRunId",
 )
 ACTIVITY_ID_PATHS = {

@@ -1,64 +1,13 @@
 """What the rules assume of the App Server, held against the real one."""
 
-import json
-import re
-import subprocess
 import threading
 
 import pytest
 
 from tests.capture.support import fold, histories, label, of_type
-from tests.core.chat import IDLE, Chat, Wire
-from tests.core.ledger import ACTIVITY_ID_PATHS, values_at
+from tests.core.chat import IDLE, Wire
 from tests.replay.stories import user
-from tests.support.appserver import NEWEST, OLDEST, AppServer, ScriptedModel, codex_binary, say
-
-ID_LIKE = re.compile(r"(^id|Id|_id)s?$")
-NAMES_SOMETHING_ELSE = {
-    *("clientId", "content.fileId", "output.file_id", "fileId", "pluginId", "processId", "generationId"),
-    *("appContext.connectorId", "appContext.linkId", "failure.limitId", "action.connectorId", "action.processId"),
-    *("approvalId", "action.approvalId", "reviewId", "environmentId", "questions.id"),
-}
-"""Fields that name no thread, turn, item or call, and so pass through."""
-
-
-def id_like_paths(node, definitions, path=(), seen=()):
-    if not isinstance(node, dict):
-        return
-    if (name := node.get("$ref", "").rpartition("/")[2]) and name not in seen:
-        yield from id_like_paths(definitions[name], definitions, path, (*seen, name))
-    choices = [choice for key in ("oneOf", "anyOf", "allOf") for choice in node.get(key, ())]
-    for inner in (*choices, node.get("items"), node.get("additionalProperties")):
-        yield from id_like_paths(inner, definitions, path, seen)
-    for key, inner in node.get("properties", {}).items():
-        if ID_LIKE.search(key):
-            yield ".".join((*path, key))
-        yield from id_like_paths(inner, definitions, (*path, key), seen)
-
-
-def test_every_id_like_field_in_the_servers_schema_is_replaced_or_known_to_name_something_else(tmp_path):
-    command = [codex_binary(), "app-server", "generate-json-schema", "--experimental", "--out", tmp_path / "out"]
-    subprocess.run(command, env={"CODEX_HOME": str(tmp_path)}, check=True, capture_output=True)
-    found = set()
-    for name in ("ServerNotification", "ServerRequest"):
-        schema = json.loads((tmp_path / "out" / f"{name}.json").read_bytes())
-        for message in (choice["properties"] for choice in schema["oneOf"]):
-            if message["method"]["enum"][0].startswith(("item/", "turn/", "hook/")):
-                found.update(id_like_paths(message["params"], schema["definitions"]))
-
-    assert found >= ACTIVITY_ID_PATHS
-    assert {re.sub(r"^(item|turn\.items)\.", "", path) for path in found - ACTIVITY_ID_PATHS} == NAMES_SOMETHING_ELSE
-
-
-def test_each_of_those_fields_comes_out_as_a_public_id():
-    lists = {"receiverThreadIds": ["x"], "memoryCitation": {"threadIds": ["x"]}, "fragments": [{"hookRunId": "x"}]}
-    view = {"type": "any", **dict.fromkeys(("id", "senderThreadId", "agentThreadId"), "x"), **lists}
-    nested = {"item": view, "turn": {"id": "x", "rootTurnId": "x", "items": [view]}, "run": {"id": "x"}}
-    chat = Chat()
-
-    params = chat.activity("item/any", itemId="x", callId="x", targetItemId="x", **nested)
-
-    assert all(values_at(params, path)[0] in chat.ledger.identities for path in ACTIVITY_ID_PATHS)
+from tests.support.appserver import OLDEST, AppServer, ScriptedModel, each_server, say
 
 
 class Repeater:
@@ -131,10 +80,10 @@ class Stalling(ScriptedModel):
         self.script.go_on.wait(60)
 
 
-@pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_a_message_that_is_interrupted_halfway_is_no_item_and_no_gap(tmp_path, version):
+@each_server
+def test_a_message_that_is_interrupted_halfway_is_no_item_and_no_gap(tmp_path, version, model_name):
     script, wire = Repeater(), Wire(restoring=False)
-    with Stalling(script) as model, AppServer(tmp_path, model, version) as server:
+    with Stalling(script, model_name) as model, AppServer(tmp_path, model, version) as server:
         thread = server.start_thread()
         turn = server.start_turn(thread, "first")
         server.wait_for(lambda message: message.get("method") == "item/agentMessage/delta")

@@ -1,5 +1,7 @@
 """A record's key, headers and time."""
 
+import random
+
 import pytest
 
 from tests.capture.support import notification, raw_item, thread_started
@@ -71,3 +73,16 @@ def test_a_redelivered_delta_is_ignored_in_a_run_of_deltas(chat):
         delta = notification("item/agentMessage/delta", turnId="turn", itemId="msg_1", delta=str(sequence))
         chat.fold(delta, connection="a", sequence=sequence)
     assert [params["delta"] for params in chat.of("activity", "params")] == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_sequence_is_taken_once_in_any_order(chat, seed):
+    rng = random.Random(seed)
+    sequences = [*range(0, 400, 3), *rng.choices(range(400), k=150), 2**62, 5]
+
+    for sequence in sequences:
+        chat.fold(
+            {"method": "harness/item", "params": {"item": {"type": str(sequence)}}}, connection="c", sequence=sequence
+        )
+
+    assert [item["type"] for item in chat.history] == list(dict.fromkeys(map(str, sequences)))

@@ -1,6 +1,8 @@
 """Where responses end, and their usage."""
 
-from tests.core.chat import USAGE
+import pytest
+
+from tests.core.chat import USAGE, Chat
 from tests.replay.stories import assistant, call, output, reasoning, user
 
 
@@ -72,3 +74,37 @@ def test_the_model_is_the_threads_the_turns_or_the_one_rerouted_to(chat):
     chat.end_turn()
     chat.play()
     assert chat.of("turn.completed", "model") == ["small", "safe", "large"]
+
+
+def test_a_response_has_the_same_key_in_another_session_and_an_equal_one_has_its_own():
+    def keys(session):
+        chat = Chat(session=session)
+        chat.start_turn()
+        for number in range(2):
+            chat.end_response(f"resp_{number}", USAGE)
+        return chat.of("response.completed", "key")
+
+    assert keys("one") == keys("another")
+    assert len(set(keys("one"))) == 2
+
+
+def test_usage_names_the_model_and_tier_that_the_turn_began_with(chat):
+    chat.new_thread(model="first")
+    chat.reply(chat.request("turn/start", model="refused"), refused=True)
+    chat.request("turn/start", serviceTierForTurn="priority")
+    for _ in range(2):
+        chat.start_turn()
+        chat.notify("thread/settings/updated", threadSettings={"model": "second"})
+        chat.end_response(None, USAGE)
+        chat.end_turn()
+
+    ran = [(event["model"], event["service_tier"]) for event in chat.of("response.completed")]
+    assert ran == [("first", "priority"), ("second", None)]
+
+
+@pytest.mark.parametrize("info", ["httpConnectionFailed", {"httpConnectionFailed": {"httpStatusCode": 502}}])
+def test_a_failed_turn_has_its_cause(chat, info):
+    turn = {"id": chat.start_turn(), "status": "failed", "error": {"message": "no", "codexErrorInfo": info}}
+    chat.notify("turn/completed", turn=turn)
+
+    assert chat.of("turn.completed", "error") == [{"code": "httpConnectionFailed", "message": "no"}]

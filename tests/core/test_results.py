@@ -156,3 +156,14 @@ def test_past_1024_waiting_requests_in_a_turn_the_oldest_is_given_up():
     chat.start_turn()
     asked = [chat.ask(number, f"call_{number}") for number in range(1025)]
     assert (chat.answer(asked[0]), chat.answer(asked[1])["id"]) == ("answered_directly", 1)
+
+
+def test_an_mcp_tools_approval_is_answered_by_the_public_id_of_its_call(chat):
+    chat.start_turn()
+    calls = [chat.view("started", "mcpToolCall", f"call_{tool}", tool=tool, arguments={}) for tool in ("read", "wipe")]
+    params = {"threadId": chat.thread, "turnId": chat.turn, "_meta": {"tool_name": "wipe"}}
+
+    (event,) = chat.fold({"id": 3, "method": "mcpServer/elicitation/request", "params": params})
+
+    assert event["params"]["callId"] == calls[1]
+    assert chat.answer(calls[1], {"action": "accept"}) == {"id": 3, "result": {"action": "accept"}}

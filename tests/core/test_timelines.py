@@ -210,3 +210,24 @@ def test_a_message_cut_off_or_a_code_mode_command_is_not_missing(chat):
     chat.view("started", "agentMessage", "msg_1")
     chat.end_turn("interrupted")
     assert incomplete(chat) == []
+
+
+def test_a_sub_agents_timeline_has_its_role_and_name(chat):
+    chat.play(A)
+    chat.new_thread(parentThreadId="thread-1", agentRole="explorer", agentNickname="Ada")
+    assert [(event["role"], event["name"]) for event in chat.of("timeline.started")] == [("explorer", "Ada")]
+
+
+@pytest.mark.parametrize("result", [{"userAgent": "codex"}, {"data": []}, {"thread": {"id": "new"}, "model": "m"}])
+def test_a_rollback_that_was_never_answered_does_not_take_the_reply_to_another_request(chat, result):
+    chat.play(A)
+    chat.fold({"id": chat.request("thread/rollback", numTurns=1), "result": result})
+    assert chat.history == [A]
+
+
+def test_what_is_injected_again_after_a_thread_closed_and_resumed_is_new(chat):
+    chat.reply(chat.inject(A))
+    chat.echo(A)
+    chat.notify("thread/closed")
+    chat.inject(A)
+    assert chat.history == [A, A]

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from itemfold.capture.publisher import Publisher
 from tests.loop.harness import tapped_server
-from tests.support.appserver import NEWEST, ScriptedModel, call, say, tool_output
+from tests.support.appserver import ScriptedModel, call, on_servers, say, tool_output
 from tests.support.waiting import wait_until
 
 SESSION = "answers"
@@ -66,17 +66,20 @@ def outputs(model):
     return [item["output"].splitlines()[-1] for item in shown if item["type"] == "function_call_output"]
 
 
-def test_answers_by_public_id_reach_the_right_calls_through_an_approval_a_fork_and_a_resume(deployment, tmp_path):
+@on_servers()
+def test_answers_by_public_id_reach_the_right_calls_through_an_approval_a_fork_and_a_resume(
+    deployment, tmp_path, version, model_name
+):
     deployment.create_topics().start_operator().ready()
     with (
-        ScriptedModel(provider) as model,
+        ScriptedModel(provider, model_name) as model,
         Publisher(deployment.connection, spool_dir=tmp_path / "application") as publisher,
         closing(deployment.consumer("activity", "results")) as bus,
     ):
         application = Application(publisher)
         before = ["meaning 0 of owl", "meaning 1 of owl", "it ran", "meaning 3 of wren"]
 
-        with tapped_server(deployment, model, NEWEST, SESSION, answer=None) as server:
+        with tapped_server(deployment, model, version, SESSION, answer=None) as server:
             thread = server.start_thread()
             run_turn(server, bus, application, thread, "owl owl run wren")
             assert outputs(model) == before
@@ -86,7 +89,7 @@ def test_answers_by_public_id_reach_the_right_calls_through_an_approval_a_fork_a
             assert outputs(model) == [*before, "meaning 4 of owl", "meaning 5 of lark"]
             server.stop()
 
-        with tapped_server(deployment, model, NEWEST, SESSION, answer=None) as server:
+        with tapped_server(deployment, model, version, SESSION, answer=None) as server:
             server.request("thread/resume", threadId=thread)
             run_turn(server, bus, application, thread, "owl run owl")
             assert outputs(model) == [*before, "meaning 6 of owl", "it ran", "meaning 8 of owl"]

@@ -114,8 +114,8 @@ class Story:
     def records(self):
         return [(topic, event) for topic in ("items", "identities") for event in getattr(self, topic)]
 
-    def history(self, timeline="main"):
-        return history_of(self.records(), self.session, timeline)
+    def history(self, timeline="main", **options):
+        return history_of(self.records(), self.session, timeline, **options)
 
 
 def apply(store, records):
@@ -123,14 +123,14 @@ def apply(store, records):
         store.apply(topic, decode_event(topic, msgspec.json.encode(event)), 0)
 
 
-def history_bytes(records, session, timeline="main"):
+def history_bytes(records, session, timeline="main", **options):
     with open_database() as database:
         apply(Store(database), records)
-        return msgspec.json.encode(Reader(database).history(session, timeline))
+        return msgspec.json.encode(Reader(database).history(session, timeline, **options))
 
 
-def history_of(records, session, timeline="main"):
-    return json.loads(history_bytes(records, session, timeline))
+def history_of(records, session, timeline="main", **options):
+    return json.loads(history_bytes(records, session, timeline, **options))
 
 
 def texts(history):

@@ -1,6 +1,7 @@
 """From events to a history: order, ids, branches, epochs and verdicts."""
 
 import itertools
+import json
 
 import msgspec
 import pytest
@@ -44,8 +45,9 @@ def test_a_null_provider_id_gives_no_id_and_the_empty_string_maps_back(story):
     story.add(user("go", id=None))
     story.add(output("", id=""), answers=story.add(call("", id="")))
 
-    assert story.history()["items"] == [user("go"), call("", id=""), output("", id="")]
-    assert judgement(story.history()) == ("complete",)
+    assert story.history(repairs="none")["items"] == [user("go"), call("", id=""), output("", id="")]
+    assert judgement(story.history(repairs="none")) == ("complete",)
+    assert judgement(story.history()) == ("repaired", "refused_item_id", "empty_call_id")
 
 
 def test_numbers_keep_their_spelling(story):
@@ -202,3 +204,14 @@ def test_an_epoch_that_begins_while_another_is_open_is_incomplete_until_replaced
 
     new.retract(0, "replaced")
     assert judgement(history_of(old.records() + new.records(), "chat")) == ("complete",)
+
+
+def test_an_event_type_or_a_reason_from_a_later_version_is_no_lost_record():
+    story = Story()
+    story.says("hi")
+    stamp = {"v": 1, "session": story.session, "epoch": story.epoch, "time_ms": None}
+    later = [("items", stamp | {"type": "not.yet", "seq": 1}), ("identities", stamp | {"type": "not.yet", "seq": 1})]
+    unheard_of = stamp | {"type": "timeline.incomplete", "seq": 2, "timeline": "main", "reason": "new", "turn_id": None}
+
+    assert json.loads(history_bytes([*story.records(), *later], "chat"))["verdict"] == "complete"
+    assert json.loads(history_bytes([*story.records(), *later, ("items", unheard_of)], "chat"))["reasons"] == ["new"]

@@ -125,12 +125,12 @@ def test_a_call_answered_after_a_later_one_with_its_id_gets_its_public_id(story)
 
 
 def test_of_two_calls_with_one_id_that_are_answered_a_turn_late_the_earlier_gets_its_public_id(story):
-    first, second = story.add(call("", "1")), story.add(call("", "2"))
+    first, second = story.add(call("c", "1")), story.add(call("c", "2"))
     story.says("anyone?")
-    story.add(output("", "1"), answers=first)
-    story.add(output("", "2"), answers=second)
+    story.add(output("c", "1"), answers=first)
+    story.add(output("c", "2"), answers=second)
 
-    assert [item.get("call_id") for item in story.history()["items"]] == [first.call_id, "", None, first.call_id, ""]
+    assert [item.get("call_id") for item in story.history()["items"]] == [first.call_id, "c", None, first.call_id, "c"]
 
 
 def test_an_incomplete_history_is_still_repaired(story):
@@ -138,3 +138,20 @@ def test_an_incomplete_history_is_still_repaired(story):
     story.incomplete()
 
     assert judgement(story.history()) == ("incomplete", "dead_letter", "unanswered_call")
+
+
+@pytest.mark.parametrize("item_id", ["", "msg_" + "x" * 61, "fc_1", "item_1"])
+def test_an_id_that_the_api_refuses_is_removed_and_reasoning_under_one_is_left_out(story, item_id):
+    story.add(reasoning(item_id))
+    story.add(assistant("ok", id=item_id))
+
+    assert story.history()["items"] == [assistant("ok")]
+    assert judgement(story.history()) == ("repaired", "refused_reasoning_id", "refused_item_id")
+
+
+def test_a_call_for_which_no_output_can_be_made_up_is_left_out_but_a_hosted_one_stays(story):
+    search = {"type": "web_search_call", "call_id": "b"}
+    story.add({"type": "computer_call", "call_id": "a"})
+    story.add(search)
+
+    assert (story.history()["items"], judgement(story.history())) == ([search], ("repaired", "unanswerable_call"))

@@ -10,10 +10,11 @@ from itemfold.wire.events import ItemRevised, ItemsRetracted, TimelineStarted
 from itemfold.wire.repairs import is_aborted_output
 from tests.replay.loop import assert_acceptable
 from tests.replay.stories import assistant, call, output, reasoning, user
-from tests.support.appserver import NEWEST, OLDEST, AppServer, ScriptedModel, say
+from tests.support.appserver import AppServer, ScriptedModel, each_server, say
 from tests.support.deployment import RECORDINGS, itemfold
 
 REPAIRS = {
+    "empty-call-id": ["empty_call_id"],
     "awkward-ids-v169": ["long_call_id"],
     "injected-echo-in-ordinary-turn": ["stranded_reasoning"],
     "null-inside-arguments": ["unanswered_call"],
@@ -101,8 +102,8 @@ def test_history_reads_what_fold_writes(loop, tmp_path):
     assert printed == msgspec.json.encode(loop.history()).decode() + "\n"
 
 
-@pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_a_real_app_server_shows_the_model_a_repaired_history_as_it_is(loop, tmp_path, version):
+@each_server
+def test_a_real_app_server_shows_the_model_a_repaired_history_as_it_is(loop, tmp_path, version, model_name):
     damaged = [
         user("go"),
         output("call_gone"),
@@ -119,7 +120,7 @@ def test_a_real_app_server_shows_the_model_a_repaired_history_as_it_is(loop, tmp
     served = loop.history()
     assert served.reasons == ["orphan_output", "stranded_reasoning", "unanswered_call", "long_call_id"]
 
-    with ScriptedModel(lambda _: [say("ok")]) as model, AppServer(tmp_path, model, version) as server:
+    with ScriptedModel(lambda _: [say("ok")], model_name) as model, AppServer(tmp_path, model, version) as server:
         thread = server.start_thread()
         server.request("thread/inject_items", threadId=thread, items=served.items)
         server.turn(thread, "again")
@@ -127,7 +128,8 @@ def test_a_real_app_server_shows_the_model_a_repaired_history_as_it_is(loop, tmp
         loop.fold(Record("chat", line))
 
     def outline(items):
-        return [(item["type"], item.get("call_id"), item.get("output")) for item in items if item["type"] != "message"]
+        items = [item for item in items if item["type"] not in ("message", "additional_tools")]
+        return [(item["type"], item.get("call_id"), item.get("output")) for item in items]
 
     assert outline(model.inputs[0]) == outline(served.items)
     *kept, prompt, answer = loop.history().items

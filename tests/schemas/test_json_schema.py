@@ -12,7 +12,7 @@ from itemfold import Folder, Record
 from itemfold.capture.files import read_records
 from itemfold.wire.messages import PARAMS
 from schemas.generate import FOLDER, files
-from schemas.json_schema import EVENTS
+from schemas.json_schema import ADDED_LATER, EVENTS
 from tests.support.deployment import RECORDINGS
 
 
@@ -30,8 +30,9 @@ def what_recordings_lack():
     """A session with the messages and events that no recording has. Each answer needs an earlier event."""
     folder, item = Folder(), {"type": "message", "role": "user", "content": []}
 
-    def send(method, request_id=None, **params):
+    def send(method, request_id=None, place=None, **params):
         message = {"method": method, "params": params} | ({} if request_id is None else {"id": request_id})
+        message |= {"rollout": place} if place else {}
         exchanges.append((message, folder.fold(Record("chat", json.dumps(message).encode())).events))
         return exchanges[-1][1]
 
@@ -42,6 +43,13 @@ def what_recordings_lack():
         send("harness/toolResult", callId=dict(asked)["activity"].params["callId"], result={"success": True})
     send("model/rerouted", threadId="t", toModel="other")
     send("serverRequest/resolved", threadId="t", requestId=0)
+    send("thread/settings/updated", threadId="t", threadSettings={"model": "other"})
+    send("rollout/following", threadId="t", found=False)
+    send("item/completed", threadId="t", turnId="u", item={"type": "userMessage", "id": "v"})
+    place = {"by": "backfill", "turn": "u"}
+    send("rawResponseItem/completed", place=place, threadId="t", turnId="u", item=item)
+    send("rollout/compacted", place=place | {"index": 1}, threadId="t", items=[item])
+    send("rollout/caughtUp", place=place | {"index": 1}, threadId="t")
     send("harness/item", item=item)
     send("harness/historyReplaced", items=[item])
     send("thread/fork", 1, threadId="t")
@@ -94,7 +102,7 @@ def test_an_event_may_gain_a_field_but_not_lose_one(outputs):
     for topic, event in {event["type"]: (topic, event) for topic, event in outputs}.values():
         assert validator(topic).is_valid(event | {"added_later": 1})
         assert not validator(topic).is_valid(event | {"v": 2})
-        for field in event:
+        for field in event.keys() - ADDED_LATER:
             assert not validator(topic).is_valid({key: event[key] for key in event if key != field}), field
 
 

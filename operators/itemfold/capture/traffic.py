@@ -46,6 +46,7 @@ class Thread(Struct, rename="camel", omit_defaults=True):
     status: Any = None
     agent_role: str | None = None
     agent_nickname: str | None = None
+    is_new: bool = False
 
     @property
     def parent(self) -> str | None:
@@ -230,6 +231,8 @@ class Traffic:
         opening = local.thread and Opening(method, local.thread.path, request.experimental_raw_events is True)
         if method in THREAD_OPENERS and reply.result:
             opened = msgspec.json.decode(reply.result, type=Opened)
+            if opened.thread:
+                opened.thread.is_new = method == "thread/start"
             reply.result = Raw(encode(opened))
             if (selected := _announcement(reply, opened)) and opening and opened.thread:
                 selected.opening, opening.is_idle = opening, opened.thread.status == {"type": "idle"}

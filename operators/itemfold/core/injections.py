@@ -13,7 +13,9 @@ LOOK_AHEAD = 16
 """How many expected items a server may leave unechoed in a row without the rest being mistaken for new."""
 
 
-def inject(session: Session, thread: Thread, request: ClientRequest, copies: list[Copy]) -> None:
+def inject(
+    session: Session, thread: Thread, request: ClientRequest, copies: list[Copy], *, is_taken_back: bool
+) -> None:
     """Into an idle thread the items take effect now. During a turn each takes its place when it is echoed."""
     state, expected = thread.state, session.table(Table.EXPECTED, thread.row.row)
     at = Arrival(session, thread.timeline, "harness", thread.row.provider_id)
@@ -25,7 +27,9 @@ def inject(session: Session, thread: Thread, request: ClientRequest, copies: lis
         if is_supplied_context(at, copy):
             fold_replayed(at, thread.replay, copy)
             continue
-        if during_turn:
+        if is_taken_back:
+            drop(session, copy, "identical", "a rollout has told this item, and taken it back")
+        elif during_turn:
             due.parked = park(session, copy)
         elif entry := fold_replayed(at, thread.replay, copy):
             due.entry = entry.row
@@ -102,6 +106,13 @@ def _give_up_on(session: Session, thread: Thread, unechoed: list[Expected]) -> N
         _place(session, thread, unpark(session, number))
     if parked:
         session.mark_incomplete(thread.timeline.name, "injection_not_echoed")
+
+
+def awaits_its_place(session: Session, thread: Thread) -> bool:
+    """Whether the next echo is of something injected during a turn."""
+    pages = session.tables.get((Table.EXPECTED, thread.row.row))
+    due = (due for due in pages.values[thread.state.next_expected :] if not due.cancelled) if pages else iter(())
+    return (first := next(due, None)) is not None and first.parked is not None
 
 
 def is_expecting(session: Session, thread: Thread) -> bool:

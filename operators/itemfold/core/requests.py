@@ -50,7 +50,8 @@ def start_turn(session: Session, incoming: Incoming) -> None:
 def inject(session: Session, incoming: Incoming) -> None:
     thread = threads.use_thread(session, incoming.params.thread_id)
     threads.note_heard_replay(session, thread)
-    injections.inject(session, thread, _await_reply(session, incoming, thread.row), incoming.copies)
+    request = _await_reply(session, incoming, thread.row)
+    injections.inject(session, thread, request, incoming.copies, is_taken_back=retractions.is_in_told_cut(thread))
 
 
 def revert(session: Session, incoming: Incoming) -> None:
@@ -77,6 +78,8 @@ def reply(session: Session, incoming: Incoming) -> None:
         waiting.note_direct_answer(session, message.id, incoming.connection)
         return
     if incoming.params:
+        if _is_new(message.result["thread"]):
+            threads.rewind(session, incoming.params.thread.id)
         threads.reopen_thread(session, incoming.params, message.result, incoming.connection)
     elif type(message.result) is dict and "userAgent" in message.result:  # A new server greets its client.
         requests[:] = [request for request in requests if request.connection != incoming.connection]
@@ -88,6 +91,11 @@ def reply(session: Session, incoming: Incoming) -> None:
                 _refused(session, request)
             elif _may_confirm_a_cut(message.result):
                 _confirmed(session, request)
+
+
+def _is_new(thread: dict[str, Any]) -> bool:
+    """A tap says so. A server shows it only by having no prompt to preview."""
+    return thread.get("isNew") is True or thread.get("preview") == ""
 
 
 def _may_confirm_a_cut(result: Any) -> bool:

@@ -123,7 +123,9 @@ class Retelling:
 
     def _take_expected_echo(self) -> bool:
         """Where there are no raw events, the rollout's line is the only echo that an injection gets."""
-        if self.told.by != "follower":
+        if self.told.by != "follower" or not (
+            self._is_in_pause or injections.awaits_its_place(self.session, self.thread)
+        ):
             return False
         return injections.take_expected_echo(self.session, self.thread, self.copy, in_replay=self._is_in_pause)
 
@@ -132,7 +134,7 @@ class Retelling:
         if self._take_expected_echo():
             return
         if row.gone or (thread.row.replaced and not row.provider_id):
-            self._fold_taken_back()
+            self._fold_taken_back(turn)
         elif turn is None:
             threads.note_replay(session, thread)
             self._fold_in_pause()
@@ -144,17 +146,21 @@ class Retelling:
     def _fold_in_pause(self) -> None:
         session, copy = self.session, self.copy
         summaries = self.thread.timeline.summaries
+        is_opening = not (self.row.provider_id or self.thread.row.injected or self.thread.replay.bits.values)
         if self.thread.row.injected and (copy.is_repair() or copy.digest in summaries):
             drop(session, copy, "identical", "rollout: known from another telling")
+        elif is_opening and is_context(session, copy, supplied=False, opening=True):
+            fold_context(self.at, copy)  # The wire leaves out what a sub-agent is given before its first turn.
         else:
             fold_replayed(self.at, self.thread.replay, copy)
 
-    def _fold_taken_back(self) -> None:
+    def _fold_taken_back(self, turn: Turn | None) -> None:
         if is_context(self.session, self.copy, supplied=False):
             fold_context(self.at, self.copy)
         elif self.row.gap:
             self.at.turn = self.row
-            add(self.at, self.copy, "rollout: its turn was taken back", item_class="trajectory")
+            shown_as = take_view(self.session, turn, self.copy, late=True) if turn else None
+            add(self.at, self.copy, "rollout: its turn was taken back", item_class="trajectory", shown_as=shown_as)
         else:
             drop(self.session, self.copy, "identical", "rollout: its turn was taken back")
 

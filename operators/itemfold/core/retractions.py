@@ -3,6 +3,7 @@
 from itemfold.core.compactions import undone_by
 from itemfold.core.copies import USER
 from itemfold.core.held import close_calls
+from itemfold.core.injections import end_expectation
 from itemfold.core.rows import Link, TurnRow
 from itemfold.core.session import Session, Thread
 from itemfold.core.timeline import Timeline
@@ -44,6 +45,12 @@ def _was_told(session: Session, earliest: TurnRow | None) -> bool:
     session.changed(earliest)
     session.output.rules.append("a rollout has told this cut")
     return True
+
+
+def is_in_told_cut(thread: Thread) -> bool:
+    """Whether the wire is going through turns that a backfill has already taken back."""
+    own = (turn for turn in thread.timeline.turns if turn.thread == thread.row.row)
+    return thread.row.told and any(turn.unheard_cut and not turn.unheard for turn in own)
 
 
 def roll_back(session: Session, thread: Thread, count: int) -> None:
@@ -98,6 +105,7 @@ def take_back(session: Session, thread: Thread, earliest: TurnRow | None, reason
     if position is None:
         session.mark_incomplete(thread.timeline.name, "unknown_cut")
     else:
+        end_expectation(session, thread)  # An echo that has not come by now would take a real item's place.
         retract(session, thread.timeline, position, earliest, reason)
 
 

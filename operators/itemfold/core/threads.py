@@ -81,6 +81,8 @@ def rewind(session: Session, provider_id: str) -> None:
     """The wire starts a thread that a backfill has told, so what it injects is there to be found again."""
     row = session.thread_rows.get(provider_id)
     if row and row.told and not row.injected and row.timeline:
+        row.injected = True
+        session.changed(row)
         thread = use_thread(session, provider_id)
         close_calls(session, thread.state.place.calls)
         thread.replay.start_over()
@@ -184,7 +186,7 @@ def note_heard_replay(session: Session, thread: Thread) -> None:
     """The rollout has the same items, after the same turn."""
     note_replay(session, thread)
     own = (turn for turn in reversed(thread.timeline.turns) if turn.thread == thread.row.row)
-    row = thread.row if thread.row.opening else next((t for t in own if t.position is not None), thread.row)
+    row = next((turn for turn in own if turn.position is not None), thread.row)
     if not row.injected:
         row.injected = True
         session.changed(row)

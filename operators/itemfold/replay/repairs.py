@@ -148,11 +148,12 @@ def _drop_repeated_reasoning(entries: list[Entry]) -> bool:
 
 
 def _remove_repeated_ids(entries: list[Entry]) -> bool:
-    seen = {entry.item.get("id") for entry in entries if entry.type == "reasoning"}
-    changed = False
+    """Codex itself leaves out an id that has no prefix."""
+    of_reasoning = {entry.item.get("id") for entry in entries if entry.type == "reasoning"}
+    seen, changed = set(of_reasoning), False
     for entry in entries:
-        if entry.type != "reasoning" and "_" in (item_id := entry.item.get("id") or ""):
-            if item_id in seen:
+        if entry.type != "reasoning" and (item_id := entry.item.get("id")):
+            if item_id in seen and ("_" in item_id or item_id in of_reasoning):
                 del entry.item["id"]
                 changed = True
             seen.add(item_id)

@@ -52,7 +52,7 @@ class FollowedThread:
     def move_to(self, path: Path, max_record_bytes: int) -> None:
         """Its first file, or the one that a revert starts."""
         if self.tail is None or self.tail.path != path:
-            self.read()
+            self.finish()
             self.tail, self._lines = Tail(path, max_record_bytes), None
 
     def read(self) -> None:

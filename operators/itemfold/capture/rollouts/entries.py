@@ -6,11 +6,13 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 from msgspec.json import decode
 
 from itemfold.capture.traffic import UNREADABLE, spawned_by
+from itemfold.wire.context import METADATA
 from itemfold.wire.messages import MAX_ID_LENGTH
+from itemfold.wire.methods import REPLAY_TURN_PREFIX
 from itemfold.wire.records import Defect
 
 NumberedLine = tuple[int, bytes, Defect | None]
@@ -175,6 +177,12 @@ class ItemHead(Struct):
     id: str | None = None
     role: str | None = None
     call_id: Any = None
+    metadata: Any = field(name=METADATA, default=None)
+
+    @property
+    def came_between_turns(self) -> bool:
+        """After a server was killed, its turn has no end, and only this shows that what follows is no part of it."""
+        return type(self.metadata) is dict and str(self.metadata.get("turn_id")).startswith(REPLAY_TURN_PREFIX)
 
     @property
     def is_from_model(self) -> bool:

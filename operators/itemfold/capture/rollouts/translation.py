@@ -179,7 +179,8 @@ class Translation:
                 out.notify("item/started", place, turnId=turn_id, item={"type": head.view, "id": head.id})
         if head.view and head.id:
             self.item_ids.add(head.id)
-        told = out.notify(RAW_ITEM, place, is_extra=is_extra, turnId=self.open_turn or OUTSIDE_ANY_TURN, item=item)
+        within = None if head.came_between_turns else self.open_turn
+        told = out.notify(RAW_ITEM, place, is_extra=is_extra, turnId=within or OUTSIDE_ANY_TURN, item=item)
         told.awaited_as = "user" if line.is_prompt else head.call_id if head.is_from_model else None
         self._lineage.latest_own().items += 1
 

@@ -1,0 +1,99 @@
+"""Rollouts that the first release published, or folded, and this one takes up again."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.capture.support import fold, histories, of_type, read_lines
+from tests.capture.test_rollouts import ROLLOUTS
+from tests.replay.service import eventually, fetch, start_cache
+from tests.support.appserver import RECORDED
+from tests.support.deployment import RECORDINGS
+from tests.support.release import first_release
+
+SERVED = RECORDINGS / "served"
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return first_release(tmp_path_factory.mktemp("release"))
+
+
+def tokens(events):
+    return sum(event["usage"]["total_tokens"] for event in of_type("response.completed", events) if event["usage"])
+
+
+@pytest.mark.parametrize("old_operator", [True, False], ids=["all upgraded at once", "the publisher last"])
+def test_publishing_again_after_an_upgrade_adds_only_what_was_missing(deployment, release, tmp_path, old_operator):
+    home = shutil.copytree(ROLLOUTS, tmp_path / "home")
+    shutil.copy(SERVED / "rollout-no-turn-events.jsonl", home)
+    growing = {min((home / version).iterdir()): None for version in RECORDED}
+    later = {file: file.read_bytes() for file in home.glob("*/*")}
+    for file in later:
+        if file in growing:
+            file.write_bytes(b"".join(later[file].splitlines(keepends=True)[:33]))
+        elif '"hello"' not in file.read_text() and "child task" not in file.read_text():
+            file.unlink()
+    deployment.create_topics()
+    operator = deployment.start_operator(**({"program": release} if old_operator else {}))
+    subprocess.run([*release, "publish", home], env=os.environ | deployment.env, check=True, capture_output=True)
+    deployment.drain()
+    before = deployment.events("items")
+    operator.stop()
+    for file, whole in later.items():
+        file.write_bytes(whole)
+
+    deployment.start_operator()
+    for _ in range(2):
+        assert deployment.itemfold("publish", home).returncode == 0
+    deployment.drain()
+
+    after, fresh = deployment.events("items"), fold(home)
+    assert after[: len(before)] == before
+    assert sorted(histories(after)) == sorted(histories(fresh))
+    assert tokens(after) == tokens(fresh) > tokens(before)
+    assert len(of_type("turn.completed", after)) == len(of_type("turn.completed", fresh))
+    assert of_type("timeline.incomplete", after) == of_type("item.revised", after) == []
+    assert len([event for event in of_type("timeline.compacted", after) if event["items"]]) == len(RECORDED)
+
+
+def test_what_the_first_release_folded_rightly_keeps_its_ids(release, tmp_path):
+    inputs = [ROLLOUTS, SERVED / "rollout-2025-layout.jsonl", *sorted(RECORDINGS.glob("*.jsonl"))]
+    subprocess.run([*release, "fold", *inputs, "--out", tmp_path], check=False, capture_output=True)
+
+    old, new = read_lines(tmp_path / "identities.jsonl"), of_type("identity.assigned", fold(*inputs))
+
+    def meanings(events):
+        return {json.dumps({**event, "seq": None}, sort_keys=True) for event in events}
+
+    assert len(old) > 1000
+    assert meanings(old) - meanings(new) == set()
+
+
+def test_context_that_the_first_release_stored_as_history_is_served_no_more(deployment, release):
+    first, *later = (SERVED / "context-tool-list.jsonl").read_text().split('{"id":1,"method":"initialize"')[1:]
+    deployment.create_topics()
+
+    def publish(*parts):
+        text = "".join('{"id":1,"method":"initialize"' + part for part in parts)
+        assert deployment.itemfold("publish", "--session", "s", "-", input=text).returncode == 0
+        deployment.drain()
+
+    old = [deployment.start_operator(program=release), start_cache(deployment, program=release)]
+    publish(first)
+    old[1].ready()
+    assert eventually(old[1], "s", verdict="complete")["items"][0]["type"] == "additional_tools"
+    for service in old:
+        service.stop()
+
+    cache = start_cache(deployment)
+    deployment.start_operator()
+    publish(*later)
+
+    last_turn = of_type("turn.completed", deployment.events("items"))[-1]["turn_id"]
+    history = fetch(cache, "s", after_turn=last_turn)
+    assert [item["content"][0]["text"] for item in history["items"]] == ["go", "ok", "again", "ok", "again", "ok"]
+    assert history["verdict"] == "complete"
