@@ -74,3 +74,14 @@ def test_a_codex_home_is_read_with_its_archived_sessions_into_the_sessions_that_
     assert run("fold", tmp_path / "home", "--threads-file", pairs, "--out", tmp_path / "out").exit_code == 0
     assert sessions(tmp_path / "out") == {"order=1"}
     assert run("fold", ROLLOUT, "--thread", THREAD, "--out", tmp_path / "out").exit_code == 2
+
+
+@pytest.mark.parametrize("name", ["rollout-no-turn-events", "rollout-2025-layout"])
+@pytest.mark.parametrize("lines_lost", [0, 1])
+def test_a_rollout_of_any_age_is_read_past_a_damaged_first_line(tmp_path, name, lines_lost):
+    lines = (RECORDINGS / "served" / f"{name}.jsonl").read_bytes().splitlines(keepends=True)
+    (file := tmp_path / "a.jsonl").write_bytes(b"".join([b'{"id": \n', *lines[lines_lost:]]))
+
+    assert run("fold", file, "--session", "s", "--out", tmp_path / "out").exit_code == 1
+    history = json.loads(run("history", tmp_path / "out", "--session", "s").stdout)
+    assert (len(history["items"]), history["verdict"]) == (4, "incomplete")

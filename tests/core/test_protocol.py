@@ -28,7 +28,7 @@ NAMES_SOMETHING_ELSE = {
     *("clientId", "content.fileId", "output.file_id", "fileId", "pluginId", "processId", "generationId"),
     *("appContext.connectorId", "appContext.linkId", "failure.limitId", "action.connectorId", "action.processId"),
     *("approvalId", "action.approvalId", "environmentId", "questions.id"),
-    *("elicitationId", "inputItemId", "turn.clientTurnId"),
+    *("elicitationId", "moderation.promptWellbeingResults.inputItemId", "turn.clientTurnId"),
 }
 """Fields that name no thread, turn, item or call, and so pass through."""
 

@@ -122,9 +122,9 @@ def _other_records(
     lines = chain(start, rest)
     if header := read_bare_header(first):
         yield from _one_offset_a_line(Rollout(header, source, lambda: lines, is_bare=True), read)
-    elif header := stand_in_header(Path(source).name, (line for _, line, _ in start)):
+    elif found := stand_in_header(Path(source).name, (line for _, line, _ in start)):
         gone = [(1, b"", None)] if is_object(first) else []
-        yield from _one_offset_a_line(Rollout(header, source, lambda: chain(gone, lines)), read)
+        yield from _one_offset_a_line(Rollout(found[0], source, lambda: chain(gone, lines), found[1]), read)
     else:
         yield from _stream_records(lines, source, session)
 

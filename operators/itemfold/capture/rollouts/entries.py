@@ -245,12 +245,15 @@ def thread_named_by(file_name: str) -> str | None:
     return found[1] if found else None
 
 
-def stand_in_header(file_name: str, early_lines: Iterable[bytes]) -> Header | None:
-    """For a rollout whose first line is damaged or gone: it is known by those that follow."""
+def stand_in_header(file_name: str, early_lines: Iterable[bytes]) -> tuple[Header, bool] | None:
+    """For a rollout whose first line is damaged or gone: a header, and whether the lines that follow are bare."""
+    unknown = Header(thread_named_by(file_name) or file_name, datetime.fromtimestamp(0, UTC))
     for line in early_lines:
         with suppress(*UNREADABLE):
+            if decode(line) == {"record_type": "state"}:
+                return unknown, True
             if decode(line, type=Entry).type in KNOWN_LINES:
-                return Header(thread_named_by(file_name) or file_name, datetime.fromtimestamp(0, UTC))
+                return read_header(line) or unknown, False
     return None
 
 
