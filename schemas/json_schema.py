@@ -7,8 +7,9 @@ from typing import get_args
 
 import msgspec
 
-from itemfold.wire import events, messages
-from itemfold.wire.methods import ELICITATION
+from itemfold.wire import events
+from itemfold.wire.codex import messages
+from itemfold.wire.codex.methods import ELICITATION
 from itemfold.wire.records import Line
 
 DRAFT = "http://json-schema.org/draft-07/schema#"

@@ -1,7 +1,6 @@
 """Fold Codex App Server events into one history per conversation. See docs/api.md."""
 
 from itemfold.core.folder import Folder
-from itemfold.core.output import Outcome
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
 from itemfold.state.stored_folder import StoredFolder

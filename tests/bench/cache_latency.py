@@ -14,8 +14,8 @@ import tempfile
 import time
 from contextlib import ExitStack, closing
 
-from tests.replay.service import Publisher, history_path, start_cache
-from tests.replay.stories import Story, assistant, call, output, reasoning, user
+from tests.cache.service import Publisher, history_path, start_cache
+from tests.cache.stories import Story, assistant, call, output, reasoning, user
 from tests.support.broker import Broker
 from tests.support.deployment import Deployment
 

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 
 from itemfold.capture.publisher import Publisher
+from tests.cache.stories import assistant, call, output, user
 from tests.capture.support import line
 from tests.core.ledger import METADATA
-from tests.replay.stories import assistant, call, output, user
 
 
 class Thread:

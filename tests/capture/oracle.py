@@ -6,13 +6,13 @@ import threading
 import msgspec
 
 from itemfold import Folder
+from itemfold.cache.database import open_database
+from itemfold.cache.history import Histories
+from itemfold.cache.store import CACHED_TOPICS, Store
 from itemfold.capture.files import expand, read_records
-from itemfold.replay.database import open_database
-from itemfold.replay.history import Reader
-from itemfold.replay.store import CACHED_TOPICS, Store
+from tests.cache.stories import apply
 from tests.core.chat import Wire
 from tests.loop.harness import conversation
-from tests.replay.stories import apply
 from tests.support.appserver import ScriptedModel, call, reasoning, run_code, say
 
 APPROVED = '{"outcome":"allow","risk_level":"low","user_authorization":"high","rationale":"fine"}'
@@ -87,7 +87,7 @@ class Folded(Wire):
             for topic in CACHED_TOPICS:
                 apply(Store(database), [(topic, e) for e in self.events if topic_of(e) == topic])
             return json.loads(
-                msgspec.json.encode(Reader(database).history("s", timeline, **{"repairs": "none"} | options))
+                msgspec.json.encode(Histories(database).history("s", timeline, **{"repairs": "none"} | options))
             )
 
     @property

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+from tests.cache.stories import assistant, user
 from tests.capture.oracle import Agent, Folded, as_shown, text_of
 from tests.capture.support import read_lines
 from tests.loop.harness import conversation
-from tests.replay.stories import assistant, user
 from tests.support.appserver import DEFAULT_MODEL, NEWEST, RECORDED, AppServer, on_servers
 from tests.support.deployment import ITEMFOLD
 

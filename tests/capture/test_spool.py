@@ -13,9 +13,9 @@ import pytest
 
 from itemfold.capture.courier import send_round
 from itemfold.capture.publisher import Connection, Publisher
-from itemfold.capture.raw_topic import raw_topic
 from itemfold.capture.spool import Spool, spool_folder
 from itemfold.errors import ItemfoldError
+from itemfold.kafka.raw_topic import raw_topic
 from tests.capture.support import line, raw_item
 from tests.support.broker import Broker
 from tests.support.deployment import ITEMFOLD, Deployment

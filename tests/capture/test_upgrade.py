@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
+from tests.cache.service import eventually, fetch, start_cache
 from tests.capture.support import fold, histories, of_type, read_lines
 from tests.capture.test_rollouts import ROLLOUTS
-from tests.replay.service import eventually, fetch, start_cache
 from tests.support.appserver import RECORDED
 from tests.support.deployment import RECORDINGS
 from tests.support.release import first_release

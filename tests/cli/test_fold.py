@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import pytest
 
+from tests.cache.stories import assistant
 from tests.capture.support import notification, raw_item, read_lines
 from tests.cli.support import lines, outputs, run
-from tests.replay.stories import assistant
 
 TEXT = "one\u2028two\u2029three\x85four\r\n"
 KNOWN = notification("rawResponseItem/completed", turnId="turn", item=assistant(TEXT, id="msg_1"))

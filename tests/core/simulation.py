@@ -4,9 +4,9 @@ import json
 import random
 import uuid
 
+from tests.cache.stories import assistant, call, output, reasoning, user
 from tests.core.chat import USAGE
 from tests.core.ledger import METADATA
-from tests.replay.stories import assistant, call, output, reasoning, user
 
 VERSIONS = (133, 147, 169)
 CONTEXT = [user("<permissions instructions>", role="developer"), user("<environment_context>cwd</environment_context>")]

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
+from tests.cache.stories import user
 from tests.capture.support import fold, histories, label, of_type
 from tests.core.chat import IDLE, Wire
-from tests.replay.stories import user
 from tests.support.appserver import OLDEST, AppServer, ScriptedModel, each_server, say
 
 

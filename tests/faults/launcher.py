@@ -15,8 +15,8 @@ from aiokafka.conn import AIOKafkaConnection
 from aiokafka.protocol.transaction import EndTxnRequest
 
 from itemfold.cli.main import main
-from itemfold.kafka.config import OperatorConfig
-from itemfold.kafka.restore import Restore
+from itemfold.operator.config import OperatorConfig
+from itemfold.operator.restore import Restore
 from itemfold.state.store import LocalStore
 
 COMMIT_STEPS = (

@@ -10,7 +10,7 @@ from referencing import Registry, Resource
 
 from itemfold import Folder, Record
 from itemfold.capture.files import read_records
-from itemfold.wire.messages import PARAMS
+from itemfold.wire.codex.messages import PARAMS
 from schemas.generate import FOLDER, files
 from schemas.json_schema import ADDED_LATER, EVENTS
 from tests.support.deployment import RECORDINGS

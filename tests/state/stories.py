@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from itemfold.state.format import FORMAT
+from tests.cache.stories import assistant, call, output, reasoning, user
 from tests.core.chat import USAGE, Chat
 from tests.core.simulation import CONTEXT
-from tests.replay.stories import assistant, call, output, reasoning, user
 
 CALL = call("call_0", '{"q": "owl", "weight": 1.50}', id="fc_0")
 LOG = [user("hi"), reasoning("rs_1"), CALL, output("call_0", id="fco_1"), assistant("ok", phase="final_answer")]

@@ -6,9 +6,9 @@ import pytest
 
 from itemfold import ItemfoldError, Record, Settings, StoredFolder
 from itemfold.state.format import FORMAT, CorruptState
+from tests.cache.stories import call, user
 from tests.core.chat import IDLE
 from tests.core.simulation import CONTEXT
-from tests.replay.stories import call, user
 from tests.state.stories import CALL, LOG, load_fixture, up_to_the_middle_of_a_turn
 
 SAVED = load_fixture(FORMAT)

@@ -10,15 +10,17 @@ from itertools import takewhile
 
 import uvloop
 
-from itemfold.capture.raw_topic import RawTopic, raw_topic
 from itemfold.capture.spool import Spool
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
+from itemfold.kafka.raw_topic import RawTopic, raw_topic
+from itemfold.wire.codex import methods
+from itemfold.wire.jsontext import encode
 from itemfold.wire.records import Record
 
 log = logging.getLogger("itemfold")
 
-SESSION_CLOSED = b'{"method":"harness/sessionClosed","params":{}}'
+CLOSING_MESSAGE = encode({"method": methods.SESSION_CLOSED, "params": {}})
 
 ROUND_BYTES = 256 * 1024
 LINGER_SECONDS = 0.005
@@ -38,7 +40,7 @@ async def send_round(spool: Spool, topic: RawTopic) -> bool:
         if not allowed or not (records := spool.head(ROUND_BYTES)):
             return False
         # A closed session forgets its sequences, so what came before the close must never be sent again after it.
-        records = list(takewhile(lambda record: record.value != SESSION_CLOSED, records)) or records[:1]
+        records = list(takewhile(lambda record: record.value != CLOSING_MESSAGE, records)) or records[:1]
         await topic.send(map(_within_retention, records))
         spool.remove_through(records[-1])
     return True

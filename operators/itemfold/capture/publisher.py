@@ -13,15 +13,16 @@ from typing import Any, Self
 
 from msgspec.json import encode
 
-from itemfold.capture.courier import SESSION_CLOSED
+from itemfold.capture.courier import CLOSING_MESSAGE
 from itemfold.capture.following.follower import Follower
 from itemfold.capture.following.notes import Notes
 from itemfold.capture.sessions import ThreadSessions
 from itemfold.capture.sinks import FileSink, KafkaSink
 from itemfold.capture.spool import MAX_SPOOL_BYTES
-from itemfold.capture.traffic import INJECTION, UNREADABLE, Selected, Traffic, loss_marker, split_injection
+from itemfold.capture.traffic import UNREADABLE, Selected, Traffic, loss_marker, split_injection
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
+from itemfold.wire.codex import methods
 from itemfold.wire.records import MAX_RECORD_BYTES, Direction, Record
 
 log = logging.getLogger("itemfold")
@@ -89,26 +90,26 @@ class Publisher:
 
     def item(self, session: str, item: Item, *, thread_id: str | None = None) -> None:
         """State an item, such as a tool's output. The provider's copies never override it."""
-        self._state(session, _harness("item", thread_id, item=item))
+        self._state(session, _harness(methods.HARNESS_ITEM, thread_id, item=item))
 
     def snapshot(self, session: str, items: Sequence[Item], *, thread_id: str | None = None) -> None:
         """State provider outputs from an old log, cumulative or not."""
-        self._state(session, _harness("snapshot", thread_id, items=items))
+        self._state(session, _harness(methods.SNAPSHOT, thread_id, items=items))
 
     def history_replaced(self, session: str, items: Sequence[Item], *, thread_id: str | None = None) -> None:
         """Replace the whole history, after the harness has compacted or edited its log."""
-        self._state(session, _harness("historyReplaced", thread_id, items=items))
+        self._state(session, _harness(methods.HISTORY_REPLACED, thread_id, items=items))
 
     def tool_result(self, session: str, call_id: str, result: Mapping[str, Any], request_id: int | None = None) -> None:
         """Answer the waiting call that has this public id. `request_id` tells apart two requests about one call."""
         request = {} if request_id is None else {"requestId": request_id}
-        self._state(session, _harness("toolResult", None, callId=call_id, result=result, **request))
+        self._state(session, _harness(methods.TOOL_RESULT, None, callId=call_id, result=result, **request))
 
     def session_closed(self, session: str) -> None:
         """Have the operator and the cache forget the session."""
         with self._lock:
             self._follower.forget(session)
-        self._state(session, SESSION_CLOSED)
+        self._state(session, CLOSING_MESSAGE)
 
     def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
         """Wait until Kafka has what this publisher stored, and return whether it does."""
@@ -160,7 +161,7 @@ class Publisher:
 
     def _fit(self, message: Selected) -> list[bytes]:
         limit, parts = self._max_record_bytes, [message.value]
-        if len(message.value) > limit and message.method == INJECTION:
+        if len(message.value) > limit and message.method == methods.INJECT:
             with suppress(*UNREADABLE):
                 parts = list(split_injection(message.value, limit))
         for index, part in enumerate(parts):
@@ -199,8 +200,8 @@ class Publisher:
                 self._gaps, self._dropped = {}, 0
 
 
-def _harness(name: str, thread_id: str | None, **params: object) -> bytes:
-    return encode({"method": f"harness/{name}", "params": params | ({"threadId": thread_id} if thread_id else {})})
+def _harness(method: str, thread_id: str | None, **params: object) -> bytes:
+    return encode({"method": method, "params": params | ({"threadId": thread_id} if thread_id else {})})
 
 
 def _checked(session: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.json import decode, encode
 
 from itemfold.capture.traffic import UNREADABLE, Message
+from itemfold.wire.codex import methods
 
 log = logging.getLogger("itemfold")
 
@@ -15,10 +16,10 @@ def with_raw_events(line: bytes) -> bytes:
     """A client's line, changed only if it would leave raw events off."""
     with suppress(*UNREADABLE, AttributeError, TypeError):  # A request of the wrong shape is the server's to refuse.
         method = decode(line, type=Message).method
-        if method in ("initialize", "thread/start"):
+        if method in (methods.INITIALIZE, methods.START_THREAD):
             request = decode(line)
             params = request.get("params") or {}
-            wanted = _initialize(params) if method == "initialize" else params | {"experimentalRawEvents": True}
+            wanted = _initialize(params) if method == methods.INITIALIZE else params | {"experimentalRawEvents": True}
             if wanted != params:
                 return encode(request | {"params": wanted}) + b"\n"
     return line

@@ -1,6 +1,7 @@
 """Naming sessions after top-level threads, for a client that names none."""
 
 from itemfold.capture.traffic import Selected
+from itemfold.wire.codex import methods
 
 MAX_HELD = 1000
 
@@ -51,7 +52,7 @@ class ThreadSessions:
         busy = {self._sessions[other] for other in self._in_turn}
         if not opening_thread and len(busy) <= 1:
             return next(iter(busy), thread)
-        waited_enough = message.method == "turn/completed" or len(self._held.get(thread, ())) >= MAX_HELD
+        waited_enough = message.method == methods.TURN_COMPLETED or len(self._held.get(thread, ())) >= MAX_HELD
         return thread if waited_enough else None
 
     def _release(self, thread: str, messages: list[Selected]) -> Placed:
@@ -59,9 +60,9 @@ class ThreadSessions:
         placed: Placed = []
         for message in messages:
             placed.append((session, message))
-            if message.method == "turn/started":
+            if message.method == methods.TURN_STARTED:
                 self._in_turn.add(thread)
-            elif message.method in ("turn/completed", "thread/closed"):
+            elif message.method in (methods.TURN_COMPLETED, methods.THREAD_CLOSED):
                 self._in_turn.discard(thread)
             for child in message.children:
                 self._sessions.setdefault(child, session)

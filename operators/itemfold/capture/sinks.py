@@ -18,7 +18,7 @@ log = logging.getLogger("itemfold")
 
 class KafkaSink:
     def __init__(self, connection: Connection, spool_dir: Path | None, max_spool_bytes: int) -> None:
-        connection.client_options()  # Bad TLS files should fail now, not in the background.
+        _ = connection.ssl_context  # Bad TLS files should fail now, not in the background.
         self._spool = Spool(spool_folder(connection, spool_dir), max_spool_bytes)
         self._courier = Courier(self._spool, connection)
         self.notes: Path | None = self._spool.folder / NOTES

@@ -8,20 +8,20 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 
-from itemfold.wire.methods import ELICITATION, NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
+from itemfold.wire.codex import methods
+from itemfold.wire.codex.messages import spawned_by
+from itemfold.wire.codex.methods import NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
 from itemfold.wire.records import Direction
 
 log = logging.getLogger("itemfold")
 
 RequestId = int | str
-RAW_ITEM = "rawResponseItem/completed"
-INJECTION = "thread/inject_items"
-THREAD_OPENERS = OPENING_REQUESTS | {"thread/fork"}
+THREAD_OPENERS = OPENING_REQUESTS | {methods.FORK}
 UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 KEPT_PARAMS = {
-    "turn/start": ("threadId", "model", "serviceTier", "serviceTierForTurn"),
-    "thread/fork": ("threadId", "lastTurnId", "beforeTurnId"),
+    methods.START_TURN: ("threadId", "model", "serviceTier", "serviceTierForTurn"),
+    methods.FORK: ("threadId", "lastTurnId", "beforeTurnId"),
 }
 """These requests can also carry configuration, and so tokens."""
 
@@ -139,16 +139,6 @@ class Selected(Struct):
     opening: Opening | None = None
 
 
-def spawned_by(source: Any) -> str | None:
-    """The parent that a sub-agent's `source` names, as the wire or a rollout spells it."""
-    match source:
-        case {"subAgent": {"thread_spawn": {"parent_thread_id": str(parent)}}}:
-            return parent
-        case {"subagent": {"thread_spawn": {"parent_thread_id": str(parent)}}}:
-            return parent
-    return None
-
-
 class Traffic:
     """Remembers each side's open requests, since only its request says what a reply is."""
 
@@ -167,8 +157,8 @@ class Traffic:
             message = msgspec.json.decode(line, type=Message)
             return self._from_client(message, line) if direction == "client" else self._from_server(message, line)
         except UNREADABLE:
-            if direction == "server" and RAW_ITEM.encode() in line[:64]:
-                return Selected(direction, line, RAW_ITEM, None)  # The operator makes a dead letter of it.
+            if direction == "server" and methods.RAW_ITEM.encode() in line[:64]:
+                return Selected(direction, line, methods.RAW_ITEM, None)  # The operator makes a dead letter of it.
             if line:
                 # It could be anything, such as a login.
                 log.warning("not publishing a line of %d bytes from the %s: it is not JSON-RPC", len(line), direction)
@@ -180,12 +170,12 @@ class Traffic:
             if message.id not in self._server_requests:
                 return None
             asked, thread = self._server_requests.pop(message.id)
-            if asked == ELICITATION and message.result:  # What a person filled in may be a password.
+            if asked == methods.ELICITATION and message.result:  # What a person filled in may be a password.
                 action = msgspec.json.decode(message.result, type=dict[str, Raw]).get("action")
                 line = encode({"id": message.id, "result": {"action": action}})
             return Selected("client", line, None, thread)
         if message.id is None or not (
-            method in TRACKED_REQUESTS or method in OPENING_REQUESTS or method == "initialize"
+            method in TRACKED_REQUESTS or method in OPENING_REQUESTS or method == methods.INITIALIZE
         ):
             return None
         subject = _subject(message)
@@ -195,7 +185,7 @@ class Traffic:
         if kept := KEPT_PARAMS.get(method):
             params = msgspec.json.decode(message.params, type=dict[str, Raw])
             trimmed = {name: params[name] for name in kept if name in params}
-            more = _turn_options(message) if method == "turn/start" else {}
+            more = _turn_options(message) if method == methods.START_TURN else {}
             line = encode({"id": message.id, "method": method, "params": trimmed | more})
         return Selected("client", line, method, thread)
 
@@ -203,13 +193,13 @@ class Traffic:
         method = message.method
         if method is None:
             return self._reply(message)
-        if method == "thread/started":
+        if method == methods.THREAD_STARTED:
             opened = msgspec.json.decode(message.params, type=Opened)
             message.params = Raw(encode(opened))
             return _announcement(message, opened)
         if method not in NOTIFICATIONS and not is_activity(method, has_id=message.id is not None):
             return None
-        if method == "thread/settings/updated":
+        if method == methods.SETTINGS_UPDATED:
             message.params = Raw(encode(msgspec.json.decode(message.params, type=_SettingsUpdated)))
             line = encode(message)
         subject = _subject(message)
@@ -218,7 +208,7 @@ class Traffic:
         if message.id is not None:
             self._server_requests[message.id] = method, subject.thread_id
             selected.call = _text(subject.call_id or subject.item_id)
-        elif subject.item and method != RAW_ITEM:
+        elif subject.item and method != methods.RAW_ITEM:
             selected.view, selected.call = _text(subject.item.type), _text(subject.item.id)
         return selected
 
@@ -232,7 +222,7 @@ class Traffic:
         if method in THREAD_OPENERS and reply.result:
             opened = msgspec.json.decode(reply.result, type=Opened)
             if opened.thread:
-                opened.thread.is_new = method == "thread/start"
+                opened.thread.is_new = method == methods.START_THREAD
             reply.result = Raw(encode(opened))
             if (selected := _announcement(reply, opened)) and opening and opened.thread:
                 selected.opening, opening.is_idle = opening, opened.thread.status == {"type": "idle"}
@@ -299,7 +289,7 @@ def split_injection(line: bytes, limit: int) -> Iterator[bytes]:
     injected = msgspec.json.decode(message.params, type=_Injected)
 
     def part(items: list[Raw]) -> bytes:
-        return encode({"id": message.id, "method": INJECTION, "params": _Injected(injected.thread_id, items)})
+        return encode({"id": message.id, "method": methods.INJECT, "params": _Injected(injected.thread_id, items)})
 
     room = limit - len(part([]))
     items: list[Raw] = []
@@ -315,4 +305,6 @@ def split_injection(line: bytes, limit: int) -> Iterator[bytes]:
 
 def loss_marker(thread: str | None, why: str) -> bytes:
     """An item cut short. The operator makes a dead letter of it, and marks the history as incomplete."""
-    return encode({"method": RAW_ITEM, "params": {"threadId": thread, "lostByPublisher": why}}).removesuffix(b"}}")
+    return encode({"method": methods.RAW_ITEM, "params": {"threadId": thread, "lostByPublisher": why}}).removesuffix(
+        b"}}"
+    )

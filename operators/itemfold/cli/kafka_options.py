@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import click
 import uvloop
-from aiokafka.errors import KafkaError
 
 from itemfold.cli.options import EXISTING_FILE, secret, setting
 from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.failures import KafkaError
 from itemfold.kafka.connection import Connection
 from itemfold.observe import logs
 

@@ -23,7 +23,7 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         name = cmd_name.replace("-", "_")
-        command: click.Command = getattr(import_module(f"itemfold.cli.{name}"), name)
+        command: click.Command = getattr(import_module(f"itemfold.cli.commands.{name}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any, get_args
 
 from itemfold.cli.inputs import unknown_lines
-from itemfold.core.output import Counts, Gauges
+from itemfold.core.model.outcome import Counts, Gauges
 from itemfold.wire.events import ItemClass
 from itemfold.wire.vocabulary import EchoReason, Verdict
 

@@ -2,6 +2,7 @@
 
 import re
 
+from itemfold.wire.codex import methods
 from itemfold.wire.events import DeadLetter, IncompleteReason, Source
 from itemfold.wire.records import Defect, Record
 
@@ -9,17 +10,7 @@ MAX_ORIGINAL_BYTES = 64 * 1024
 
 _METHOD = re.compile(rb'"method"\s*:\s*"([^"]{1,100})"')
 _THREAD = re.compile(rb'"threadId"\s*:\s*"([ !#-\[\]-~]{1,1024})"')
-_CHANGES_HISTORY = frozenset(
-    {
-        b"rawResponseItem/completed",
-        b"thread/inject_items",
-        b"thread/rollback",
-        b"thread/reverted",
-        b"harness/item",
-        b"harness/snapshot",
-        b"harness/historyReplaced",
-    }
-)
+_CHANGES_HISTORY = frozenset(map(str.encode, methods.CHANGE_HISTORY))
 
 
 def dead_letter(record: Record, session: str | None, defect: Defect, max_event_bytes: int | None) -> DeadLetter:
@@ -46,8 +37,8 @@ def dead_letter(record: Record, session: str | None, defect: Defect, max_event_b
 def damage(record: Record) -> IncompleteReason | None:
     """Why the history may now be wrong. The record could not be read, so its bytes are only searched."""
     # The first `method` may be a tool's own data.
-    methods = (found[1].replace(b"\\/", b"/") for found in _METHOD.finditer(record.value or b""))
-    return None if _CHANGES_HISTORY.isdisjoint(methods) else "dead_letter"
+    named = (found[1].replace(b"\\/", b"/") for found in _METHOD.finditer(record.value or b""))
+    return None if _CHANGES_HISTORY.isdisjoint(named) else "dead_letter"
 
 
 def thread_named_in(record: Record) -> str | None:

@@ -4,21 +4,24 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from itemfold.core import dead_letters, redelivery, threads
-from itemfold.core.ids import derive_epoch
-from itemfold.core.output import Counts, Gauges, Outcome, Output
-from itemfold.core.progress import Head
-from itemfold.core.reading import REPLY, Incoming, Unused, checked_value, has_usable_headers, read
-from itemfold.core.routing import route
-from itemfold.core.session import Session
+from itemfold.core import dead_letters, redelivery
+from itemfold.core.codex.deltas import Delta, Streak, may_be_delta, start_streak
+from itemfold.core.codex.dispatch import route
+from itemfold.core.codex.reading import REPLY, Incoming, Unused, checked_value, has_usable_headers, read
+from itemfold.core.lifecycle import threads
+from itemfold.core.model.ids import derive_epoch
+from itemfold.core.model.open_work import Head
+from itemfold.core.model.outcome import Counts, Gauges, Outcome, Output
+from itemfold.core.model.session import Session
 from itemfold.core.settings import Settings
-from itemfold.core.streaks import Delta, may_be_delta, start_streak
 from itemfold.core.stream_time import StreamTime
+from itemfold.wire.codex import methods
+from itemfold.wire.codex.messages import ThreadOpened
+from itemfold.wire.codex.methods import is_fragment
 from itemfold.wire.events import MAIN, Activity, CloseReason, IncompleteReason, SessionClosed
 from itemfold.wire.jsontext import BadRecord
-from itemfold.wire.messages import MAX_ID_LENGTH, ThreadOpened
-from itemfold.wire.methods import is_fragment
 from itemfold.wire.records import Defect, Record
+from itemfold.wire.shapes import MAX_ID_LENGTH
 from itemfold.wire.vocabulary import Verdict
 
 _REDELIVERY = "redelivery: this sequence has been seen"
@@ -64,7 +67,7 @@ class Folder:
             value = checked_value(record, self.settings)
             if session_id and self.settings.deltas and may_be_delta(value):
                 session = self._sessions.get(session_id)
-                if session and session.streak and (delta := session.streak.next_delta(value)):
+                if session and type(session.memo) is Streak and (delta := session.memo.next_delta(value)):
                     return self._go_on_with_streak(session, record, delta)
             incoming = read(record, value, self.settings)
             if isinstance(incoming, Unused):
@@ -80,13 +83,13 @@ class Folder:
 
         time_ms = incoming.message.emitted_at_ms
         self._output.begin(record.timestamp_ms if time_ms is None else time_ms)
-        if incoming.method == "harness/sessionClosed":
+        if incoming.method == methods.SESSION_CLOSED:
             if session:
                 self._close(session, "closed")
         else:
             current = session or self._new_session(session_id, record)
             route(current, incoming)
-            current.streak = start_streak(value, incoming.message) if is_fragment(incoming.method) else None
+            current.memo = start_streak(value, incoming.message) if is_fragment(incoming.method) else None
             if session or self._open_unless_stray(current):
                 self._note_arrival(current, record)
         return self._outcome(session_id, incoming.method, self._output.verdict())

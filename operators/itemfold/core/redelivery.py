@@ -2,9 +2,8 @@
 
 from bisect import bisect_left
 
-from itemfold.core.pages import PAGE_SIZE, Pages, Table
-from itemfold.core.rows import ConnectionRow
-from itemfold.core.session import Session
+from itemfold.core.model.rows import ConnectionRow
+from itemfold.core.model.session import Session
 
 MAX_GAPS = 16
 """Gaps are normal, as sessions share a connection. The latest are kept in the row, and the rest as bits."""
@@ -19,35 +18,35 @@ def was_missing(session: Session, row: ConnectionRow, sequence: int) -> bool:
 
 
 def note_sequence(session: Session, connection: str, sequence: int) -> None:
-    row = session.connections.get(connection) or session.add(ConnectionRow(len(session.rows), connection, -1, []))
+    row = session.connections.get(connection) or session.add(ConnectionRow(len(session.rows), connection, -1, ()))
+    if sequence == row.highest + 1:
+        session.change(row, highest=sequence)
+        return
     if sequence > row.highest:
-        if sequence > row.highest + 1:
-            row.gaps.append((row.highest + 1, sequence))
-        row.highest = sequence
+        session.change(row, highest=sequence, gaps=(*row.gaps, (row.highest + 1, sequence)))
     elif sequence < row.older[1]:
         _OlderSequences(session, row).add(sequence)
     else:
         halves = (((start, min(end, sequence)), (max(start, sequence + 1), end)) for start, end in row.gaps)
-        row.gaps = [(start, end) for pair in halves for start, end in pair if start < end]
+        session.change(row, gaps=tuple((start, end) for pair in halves for start, end in pair if start < end))
     if len(row.gaps) > MAX_GAPS:
         _move_oldest_gap(session, row)
-    session.changed(row)
 
 
 def _move_oldest_gap(session: Session, row: ConnectionRow) -> None:
-    start, end = row.gaps.pop(0)
+    start, end = row.gaps[0]
     first, seen_from = row.older if row.older[1] else (start, start)
     older = _OlderSequences(session, row)
     for sequence in range(seen_from, start):
         older.add(sequence)
-    row.older = first, end
+    session.change(row, gaps=row.gaps[1:], older=(first, end))
 
 
 class _OlderSequences:
     """A sparse set of bits: the number of a word and then the word, for those that have any bit set."""
 
     def __init__(self, session: Session, row: ConnectionRow) -> None:
-        self._pages: Pages[int] = session.table(Table.HOLDS, row.row)
+        self._pages = session.bits(row.row)
 
     def _find(self, word: int) -> tuple[int, bool]:
         values = self._pages.values
@@ -63,7 +62,5 @@ class _OlderSequences:
         word, bit = divmod(sequence, _WORD_BITS)
         pages, (index, found) = self._pages, self._find(word)
         if not found:
-            pages.values[index:index] = word, 0
-            pages.changed.update(range(index // PAGE_SIZE, (len(pages.values) - 1) // PAGE_SIZE + 1))
-        pages.values[index + 1] |= 1 << bit
-        pages.touch(index)
+            pages.insert(index, word, 0)
+        pages.put(index + 1, pages.values[index + 1] | 1 << bit)

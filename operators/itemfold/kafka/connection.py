@@ -1,26 +1,12 @@
-"""How to reach a cluster, and what to tell a user who cannot."""
+"""How to reach a cluster."""
 
-import asyncio
 import ssl
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
-
-from aiokafka import AIOKafkaProducer, errors
-from aiokafka.abc import AbstractTokenProvider
-from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.helpers import create_ssl_context
-from aiokafka.protocol.metadata import MetadataRequest
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.workarounds import abandon, apply_workarounds
-
-CONNECT_SECONDS = 15
-CLOSE_SECONDS = 5
-PROBE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -52,31 +38,15 @@ class Connection:
     def topic(self, name: str) -> str:
         return f"{self.prefix}.{name}"
 
-    def client_options(self) -> dict[str, Any]:
-        """The arguments that aiokafka's consumer, producer and admin client have in common."""
-        return {
-            "bootstrap_servers": self.bootstrap_servers.split(","),
-            "client_id": "itemfold",
-            "security_protocol": self.security_protocol,
-            "ssl_context": self._ssl_context,
-            "sasl_mechanism": self.sasl_mechanism,
-            "sasl_plain_username": self.sasl_username,
-            "sasl_plain_password": self.sasl_password,
-            "sasl_oauth_token_provider": self.oauth_token and _TokenProvider(self.oauth_token),
-        }
-
     @cached_property
-    def _ssl_context(self) -> ssl.SSLContext | None:
+    def ssl_context(self) -> ssl.SSLContext | None:
         if not self.security_protocol.endswith("SSL"):
             return None
         try:
-            context: ssl.SSLContext = create_ssl_context(
-                cafile=self.ssl_ca_file,
-                certfile=self.ssl_cert_file,
-                keyfile=self.ssl_key_file,
+            context = ssl.create_default_context(cafile=self.ssl_ca_file)
+            if self.ssl_cert_file:
                 # Without a password OpenSSL would prompt on the terminal.
-                password=self.ssl_key_password or "",
-            )
+                context.load_cert_chain(self.ssl_cert_file, self.ssl_key_file, self.ssl_key_password or "")
         except OSError as error:
             raise ItemfoldError(
                 f"cannot load the TLS files (are they PEM, and is the key's password right?): {error}"
@@ -84,123 +54,5 @@ class Connection:
         return context
 
 
-class _NoToken(errors.KafkaConnectionError):  # type: ignore[misc]
-    """A failed hook, as an error that aiokafka retries. Any other kind would end its background tasks."""
-
-
-class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
-    def __init__(self, fetch: Callable[[], str]) -> None:
-        self._fetch = fetch
-
-    async def token(self) -> str:
-        try:
-            token = await asyncio.to_thread(self._fetch)
-        except Exception as error:
-            raise _NoToken(f"raised {type(error).__name__}") from None  # Its text may hold a secret.
-        if not isinstance(token, str) or not token.strip():
-            raise _NoToken("returned no token as a string")
-        return token.strip()
-
-
-class Client(Protocol):
-    async def start(self) -> None: ...
-
-
-AnyClient = TypeVar("AnyClient", bound=Client)
-
-
 class Unreachable(ItemfoldError):
     """A failure to connect that may pass by itself, unlike a refused login or certificate."""
-
-
-@asynccontextmanager
-async def connected(client: AnyClient, connection: Connection) -> AsyncIterator[AnyClient]:
-    """Start an aiokafka consumer, producer or admin client and close it afterwards, each within a deadline."""
-    apply_workarounds()
-    try:
-        await _start(client, connection)
-        yield client
-    finally:
-        await asyncio.shield(_close(client))  # A cancellation must not leave it half closed.
-
-
-async def _start(client: Client, connection: Connection) -> None:
-    # With a token that the broker has rejected, a client starts as if all were well.
-    if connection.oauth_token and (problem := await _find_problem(connection)):
-        raise problem
-    try:
-        async with asyncio.timeout(CONNECT_SECONDS):
-            await client.start()
-    except (errors.KafkaConnectionError, OSError):
-        where = connection.bootstrap_servers
-        raise await _find_problem(connection) or Unreachable(
-            f"Kafka at {where} answers, but its cluster does not: check the advertised listeners"
-        ) from None
-
-
-async def _find_problem(connection: Connection) -> ItemfoldError | None:
-    """Why no bootstrap server can be used, if none can. aiokafka gives one error for every cause."""
-    hosts = collect_hosts(connection.bootstrap_servers)
-    attempts = [asyncio.create_task(_try_broker(connection, host, port)) for host, port, _ in hosts]
-    problems = []
-    try:
-        for attempt in asyncio.as_completed(attempts):
-            if (problem := await attempt) is None:
-                return None
-            problems.append(problem)
-    finally:
-        for task in attempts:
-            task.cancel()
-    return min(problems, key=lambda problem: isinstance(problem, Unreachable))  # A refusal says more.
-
-
-async def _try_broker(connection: Connection, host: str, port: int) -> ItemfoldError | None:
-    where = f"Kafka at {host}:{port}"
-    options = connection.client_options()
-    del options["bootstrap_servers"]
-    try:
-        async with asyncio.timeout(PROBE_SECONDS):
-            with closing(await create_conn(host, port, **options)) as link:
-                metadata = await link.send(MetadataRequest([]))
-    except (errors.KafkaError, OSError) as error:
-        return _in_words(error.__cause__ if isinstance(error.__cause__, ssl.SSLError) else error, where, connection)
-    if connection.oauth_token and not metadata.brokers:
-        return Unreachable(f"{where} refused the OAUTHBEARER login: check the token that the hook returns")
-    return None
-
-
-def _in_words(error: Exception, where: str, connection: Connection) -> ItemfoldError:
-    protocol, mechanism = connection.security_protocol, connection.sasl_mechanism
-    match error:
-        case errors.SaslAuthenticationFailed():
-            password = connection.sasl_password or ""
-            odd = "" if password and password == password.strip() else ", which is empty or has white space at an end"
-            return ItemfoldError(f"{where} refused the {mechanism} login: check the user name and the password{odd}")
-        case errors.UnsupportedSaslMechanismError():
-            return ItemfoldError(f"{where} does not offer {mechanism}: check --sasl-mechanism")
-        case errors.IllegalSaslStateError():
-            return ItemfoldError(f"{where} takes no SASL login: check --security-protocol")
-        case ssl.SSLCertVerificationError():
-            return ItemfoldError(
-                f"cannot trust {where} ({error.verify_message}): check --ssl-ca-file and the host name"
-            )
-        case ssl.SSLError(reason=str(alert)) if "CERTIFICATE" in alert or "UNKNOWN_CA" in alert:
-            return ItemfoldError(
-                f"{where} wants a client certificate that it trusts: check --ssl-cert-file and --ssl-key-file"
-            )
-        case _NoToken():
-            return Unreachable(f"cannot log in to {where}: --oauth-token-hook {error.args[0]}")
-    advice = "check the address and --security-protocol"
-    if protocol.endswith("SSL"):
-        advice += ", and whether it wants a client certificate"
-    return Unreachable(f"cannot reach {where} over {protocol}: {advice}")
-
-
-async def _close(client: Any) -> None:
-    # A client that has failed can raise anything as it closes, or wait for the broker for ever.
-    with suppress(Exception):
-        async with asyncio.timeout(CLOSE_SECONDS):
-            await (client.stop() if hasattr(client, "stop") else client.close())
-        return
-    if isinstance(client, AIOKafkaProducer):
-        await abandon(client)

@@ -4,11 +4,10 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
-from itemfold.kafka.shortcuts import Fetched
+from itemfold.kafka.client.reading import Fetched
+from itemfold.kafka.client.writing import Headers
 from itemfold.wire.events import DeadLetter, Event, Topic
 from itemfold.wire.records import Defect, Record
-
-Headers = list[tuple[str, bytes]]
 
 MAX_TRACE_HEADER_BYTES = 1024
 _TRACE_HEADERS = ("traceparent", "tracestate")

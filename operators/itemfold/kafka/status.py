@@ -1,14 +1,13 @@
 """Who folds each partition and how far behind it is, as the brokers see it."""
 
-from aiokafka import AIOKafkaConsumer, TopicPartition, errors
-from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 from msgspec import Struct
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.asking import group_offsets, patiently
-from itemfold.kafka.connection import Connection, connected
-from itemfold.kafka.topics import RAW, admin_client, require_topics
+from itemfold.kafka.client.admin import open_admin, patiently
+from itemfold.kafka.client.failures import KafkaError, needs_a_person
+from itemfold.kafka.client.reading import open_reader
+from itemfold.kafka.connection import Connection
+from itemfold.kafka.topics import RAW, require_topics
 
 
 class PartitionStatus(Struct):
@@ -33,49 +32,25 @@ class Status(Struct):
     partitions: list[PartitionStatus]
 
 
-class Group(Struct):
-    state: str
-    instances: int
-    owners: dict[TopicPartition, tuple[str, str]]
-    committed: dict[TopicPartition, int]
-
-
 async def read_status(connection: Connection) -> Status:
     name, raw = f"{connection.prefix}.operator", connection.topic(RAW)
-    async with admin_client(connection) as admin:
+    async with open_admin(connection) as admin:
         count = (await patiently(lambda: require_topics(admin, [raw])))[raw]
         try:
-            group = await patiently(lambda: _read_group(admin, name))
-        except errors.GroupAuthorizationFailedError:
-            raise ItemfoldError(f"this user may not describe the group {name}") from None
+            group = await patiently(lambda: admin.group(name))
+            committed = await patiently(lambda: admin.group_offsets(name))
+        except KafkaError as error:
+            raise (
+                ItemfoldError(f"this user may not describe the group {name}") if needs_a_person(error) else error
+            ) from None
     # The ends are read last, so that no committed offset is beyond them.
-    partitions = [TopicPartition(raw, number) for number in range(count)]
-    consumer = AIOKafkaConsumer(**connection.client_options(), isolation_level="read_committed")
-    async with connected(consumer, connection):
-        starts, ends = await consumer.beginning_offsets(partitions), await consumer.end_offsets(partitions)
-    rows = [_partition_status(group, partition, starts[partition], ends[partition]) for partition in partitions]
+    shards = [(raw, number) for number in range(count)]
+    async with open_reader(connection) as reader:
+        starts, ends = await reader.starts(shards), await reader.ends(shards)
+    rows = []
+    for shard in shards:
+        owner, host = group.owners.get(shard, (None, None))
+        start, end, done = starts[shard], ends[shard], committed[shard][0] if shard in committed else None
+        lag, lost = max(0, end - max(start, done or 0)), 0 if done is None else max(0, start - done)
+        rows.append(PartitionStatus(shard[1], owner, host, start, done, end, lag, lost))
     return Status(name, group.state, group.instances, sum(row.lag for row in rows), rows)
-
-
-def _partition_status(group: Group, partition: TopicPartition, start: int, end: int) -> PartitionStatus:
-    owner, host = group.owners.get(partition, (None, None))
-    committed = group.committed.get(partition)
-    lag = max(0, end - max(start, committed or 0))
-    lost = 0 if committed is None else max(0, start - committed)
-    return PartitionStatus(partition.partition, owner, host, start, committed, end, lag, lost)
-
-
-async def _read_group(admin: AIOKafkaAdminClient, name: str) -> Group:
-    (response,) = await admin.describe_consumer_groups([name])
-    code, _, state, _, _, members, *_ = response.groups[0]
-    if code:
-        raise errors.for_code(code)(name)
-    owners = {
-        partition: (client_id, host.lstrip("/"))
-        for _, client_id, host, _, assignment in members
-        if assignment  # Empty during a rebalance.
-        for partition in ConsumerProtocolMemberAssignment.decode(assignment).partitions()
-    }
-    committed = {partition: found.offset for partition, found in (await group_offsets(admin, name)).items()}
-    # Kafka calls a group that has never existed dead.
-    return Group("Empty" if state == "Dead" else state, len(members), owners, committed)

@@ -11,11 +11,11 @@ from zlib import crc32
 
 import msgspec
 
-from itemfold.core.output import Gauges, Output
-from itemfold.core.pages import PAGE_SIZE, Pages, Table
-from itemfold.core.progress import Expected, Head
-from itemfold.core.rows import AnyRow
-from itemfold.core.session import Session, TableKey
+from itemfold.core.model.open_work import Expected, Head
+from itemfold.core.model.outcome import Gauges, Output
+from itemfold.core.model.pages import Pages, Table
+from itemfold.core.model.rows import AnyRow
+from itemfold.core.model.session import Session, TableKey
 from itemfold.core.stream_time import StreamTime
 from itemfold.errors import ItemfoldError
 
@@ -124,12 +124,9 @@ def save_session(session: Session) -> Changes:
     session.dropped_tables.clear()
     page_count = 0
     for (table, owner), pages in session.tables.items():
-        if pages.changed:
-            for number in sorted(pages.changed):
-                key = prefix + _ADDRESS.pack(table, owner, number)
-                changes[key] = _frame(key, pages.page(number))
-            pages.changed.clear()
-            pages.saved_pages = -(-len(pages.values) // PAGE_SIZE)
+        for number, values in pages.take_changed_pages():
+            key = prefix + _ADDRESS.pack(table, owner, number)
+            changes[key] = _frame(key, values)
         page_count += pages.saved_pages
     key = prefix + _HEAD_ADDRESS
     changes[key] = _frame(key, _HeadRecord(session.head.seen_ms, page_count, session.head))
@@ -155,8 +152,7 @@ def load_session(session_id: str, records: Iterable[tuple[bytes, bytes]], output
             head = _decode_head(content)
             continue
         pages = tables.get((table, owner)) or tables.setdefault((Table(table), owner), Pages())
-        pages.values += _PAGE_DECODERS[table].decode(content)
-        pages.saved_pages += 1
+        pages.load_page(_PAGE_DECODERS[table].decode(content))
         page_count += 1
     if page_count != (head.pages if head else 0):
         raise CorruptState("a session is missing some of its records")

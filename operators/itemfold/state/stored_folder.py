@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
 from itemfold.core.folder import Folder
-from itemfold.core.session import Session
+from itemfold.core.model.session import Session
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
-from itemfold.state.cache import SessionCache
 from itemfold.state.format import (
     CHECKPOINT_KEY,
     Changes,
@@ -16,6 +15,7 @@ from itemfold.state.format import (
     decode_checkpoint,
     encode_checkpoint,
 )
+from itemfold.state.resident import ResidentSessions
 from itemfold.state.store import LocalStore
 from itemfold.wire.events import Event, Topic
 
@@ -42,7 +42,7 @@ class StoredFolder(Folder):
     ) -> None:
         super().__init__(settings)
         self._store = store or LocalStore()
-        self._sessions = self.cache = SessionCache(self._store, self._output, cache_rows, log_changes=log_changes)
+        self._sessions = self.cache = ResidentSessions(self._store, self._output, cache_rows, log_changes=log_changes)
         self._idle_retention_ms = idle_retention_ms
         self._is_misplaced = is_misplaced
         self._none_seen_before_ms = 0

@@ -12,14 +12,15 @@ from msgspec.json import encode
 
 from itemfold.capture.following.home import Home
 from itemfold.capture.following.notes import Note, Notes
-from itemfold.capture.following.past import Past, Telling
+from itemfold.capture.following.past import Past, ToldMessages
 from itemfold.capture.following.thread import FollowedThread, Mode
 from itemfold.capture.rollouts.entries import Header, thread_named_by
-from itemfold.capture.rollouts.outbox import COMPACTED, Told
+from itemfold.capture.rollouts.outbox import Told
 from itemfold.capture.rollouts.translation import Translation
-from itemfold.capture.traffic import RAW_ITEM, Opening, Selected, loss_marker
+from itemfold.capture.traffic import Opening, Selected, loss_marker
 from itemfold.errors import ItemfoldError
-from itemfold.wire.methods import is_fragment
+from itemfold.wire.codex import methods, views
+from itemfold.wire.codex.methods import is_fragment
 
 log = logging.getLogger("itemfold")
 
@@ -28,13 +29,9 @@ END_SECONDS = 2.0
 ITEM_SECONDS = 0.1
 """The same for a prompt or a call. One that comes later is still taken."""
 
-_CALL_VIEWS = frozenset(
-    {"commandExecution", "fileChange", "mcpToolCall", "dynamicToolCall", "collabAgentToolCall", "imageView", "sleep"}
-    | {"subAgentActivity"}
-)
+_CALL_VIEWS = views.TOOLS | {views.SUB_AGENT}
 _CALLS_FROM_CODE = ("exec-", "subagent-")
 """These ids are of no call that the model made."""
-_FOLLOW_RAW_ITEMS = frozenset({"userMessage", "agentMessage", "reasoning"})
 
 Publish = Callable[[str | None, Selected], None]
 
@@ -61,7 +58,7 @@ class Follower:
         thread = self._threads.get(message.thread)
         if message.opening and message.announced:
             self._open(session, message.thread, message.opening)
-        elif message.method == "thread/fork" and thread is None:
+        elif message.method == methods.FORK and thread is None:
             self._catch_up(self._add(message.thread, session, "followed"), has_ended=False).is_loaded = False
         elif thread or (message.direction == "server" and self._home):
             thread = thread or self._add_sub_agent(message.thread, session, None)
@@ -72,15 +69,17 @@ class Follower:
         thread = self._threads.get(message.thread or "")
         if thread is None:
             return
-        if message.method == "turn/completed" and message.turn:
+        if message.method == methods.TURN_COMPLETED and message.turn:
             thread.end_turn(message.turn)
             self._notes.remove(thread.id)
-        elif message.method == "thread/closed":
+        elif message.method == methods.THREAD_CLOSED:
             self._finish(self._threads.pop(thread.id))
-        elif message.view == "contextCompaction" and message.method == "item/completed" and thread.mode != "followed":
+        elif (
+            message.view == views.COMPACTION and message.method == methods.ITEM_COMPLETED and thread.mode != "followed"
+        ):
             with self._guarded(thread):
                 if self._locate(thread) and message.turn:
-                    thread.wait_for(message.turn, COMPACTED, END_SECONDS)
+                    thread.wait_for(message.turn, methods.COMPACTED, END_SECONDS)
                     self._send(thread, thread.take())
 
     def _add(self, thread_id: str, session: str | None, mode: Mode) -> FollowedThread:
@@ -89,7 +88,7 @@ class Follower:
 
     def _open(self, session: str | None, thread_id: str, opening: Opening) -> None:
         known = self._threads.get(thread_id)
-        if opening.path is UNSET or (known and known.is_loaded and opening.method == "thread/resume"):
+        if opening.path is UNSET or (known and known.is_loaded and opening.method == methods.RESUME):
             return
         thread = self._add(thread_id, session, "undecided" if opening.wants_raw_events else "followed")
         thread.is_announced, thread.has_rollout = True, False
@@ -99,9 +98,9 @@ class Follower:
         self._home.recent_files()
         if not self._home.is_visible():
             log.warning("cannot read %s, so threads without raw events will be incomplete", self._home.folder)
-        elif opening.method == "thread/resume":
+        elif opening.method == methods.RESUME:
             self._catch_up(thread, has_ended=opening.is_idle)
-        if self._home.is_visible() and (opening.method != "thread/resume" or not Path(opening.path).exists()):
+        if self._home.is_visible() and (opening.method != methods.RESUME or not Path(opening.path).exists()):
             thread.has_rollout = True
             thread.move_to(Path(opening.path), self._max_record_bytes)
 
@@ -126,8 +125,8 @@ class Follower:
             )
             if header and header.spawned_by:
                 info = {"id": thread_id, "parentThreadId": header.spawned_by, **header.agent()}
-                started = {"method": "thread/started", "params": {"thread": info}, "rollout": {"by": "follower"}}
-                self._publish(session, Selected("server", encode(started), "thread/started", thread_id))
+                started = {"method": methods.THREAD_STARTED, "params": {"thread": info}, "rollout": {"by": "follower"}}
+                self._publish(session, Selected("server", encode(started), methods.THREAD_STARTED, thread_id))
                 thread.is_announced = True
         return thread
 
@@ -150,27 +149,27 @@ class Follower:
         for child in message.children:
             if child not in self._threads and self._home:
                 self._add_sub_agent(child, thread.session, thread)
-        if method == RAW_ITEM and thread.mode != "raw":
+        if method == methods.RAW_ITEM and thread.mode != "raw":
             thread.note_raw_item()
         elif message.opening and message.opening.path and thread.has_rollout:
             thread.move_to(Path(message.opening.path), self._max_record_bytes)
-        thread.has_helpers |= method.startswith("item/autoApprovalReview/") or message.view == "enteredReviewMode"
-        is_new_turn = bool(turn and turn not in thread.heard and method.startswith(("turn/", "item/")))
-        if thread.mode == "undecided" and (message.view in _FOLLOW_RAW_ITEMS or method == "turn/completed"):
+        thread.has_helpers |= methods.is_approval_review(method) or message.view == views.REVIEW_ENTERED
+        is_new_turn = bool(turn and turn not in thread.heard and methods.is_part_of_a_turn(method))
+        if thread.mode == "undecided" and (message.view in views.MESSAGES or method == methods.TURN_COMPLETED):
             thread.mode = "followed"
             self._say_where_items_are(thread)
         if thread.mode == "followed" and self._locate(thread, anywhere=is_new_turn):
             self._read_up_to(thread, message, is_new_turn)
         if turn and is_new_turn:
             self._begin_turn(thread, turn, message)
-        if thread.has_helpers and (method == "turn/completed" or message.view == "exitedReviewMode"):
+        if thread.has_helpers and (method == methods.TURN_COMPLETED or message.view == views.REVIEW_EXITED):
             self._read_helpers()
 
     def _begin_turn(self, thread: FollowedThread, turn: str, message: Selected) -> None:
         thread.heard.add(turn)
         if thread.is_reviewing:  # The reviewer's own turn.
             return
-        thread.turn, thread.is_reviewing = turn, message.view == "enteredReviewMode"
+        thread.turn, thread.is_reviewing = turn, message.view == views.REVIEW_ENTERED
         if thread.mode == "followed":
             self._say_where_items_are(thread)
         if self._home and thread.has_rollout is not False:
@@ -178,23 +177,23 @@ class Follower:
 
     def _say_where_items_are(self, thread: FollowedThread) -> None:
         found = thread.has_rollout is not False and self._home is not None and self._home.is_visible()
-        value = encode({"method": "rollout/following", "params": {"threadId": thread.id, "found": found}})
-        self._publish(thread.session, Selected("server", value, "rollout/following", thread.id))
+        value = encode({"method": methods.FOLLOWING, "params": {"threadId": thread.id, "found": found}})
+        self._publish(thread.session, Selected("server", value, methods.FOLLOWING, thread.id))
 
     def _read_up_to(self, thread: FollowedThread, message: Selected, is_new_turn: bool) -> None:
-        turn, is_start = message.turn or "", message.method == "item/started"
+        turn, is_start = message.turn or "", message.method == methods.ITEM_STARTED
         is_call = message.call and not message.call.startswith(_CALLS_FROM_CODE) and not thread.is_reviewing
-        if message.method == "turn/completed":
+        if message.method == methods.TURN_COMPLETED:
             thread.wait_for(turn, "end", END_SECONDS)
-        elif message.view == "contextCompaction" and not is_start:
-            thread.wait_for(turn, COMPACTED, END_SECONDS)
-        elif is_start and message.view == "userMessage" and not thread.is_reviewing:
+        elif message.view == views.COMPACTION and not is_start:
+            thread.wait_for(turn, methods.COMPACTED, END_SECONDS)
+        elif is_start and message.view == views.PROMPT and not thread.is_reviewing:
             thread.wait_for(turn, "user", ITEM_SECONDS)
         elif message.call and is_call and (message.view is None or (is_start and message.view in _CALL_VIEWS)):
             thread.wait_for(turn, message.call, ITEM_SECONDS, is_another=is_start)
         else:
             thread.read()
-        self._send(thread, thread.take(everything=is_new_turn and message.method == "turn/completed"))
+        self._send(thread, thread.take(everything=is_new_turn and message.method == methods.TURN_COMPLETED))
 
     def _read_helpers(self) -> None:
         """A reviewer has no thread on the wire. Its file is a new one that names a known thread as its parent."""
@@ -257,7 +256,7 @@ class Follower:
             log.warning("cannot read the rollout of the thread %r: %s", thread.id, error)
             thread.has_rollout, thread.tail = False, None
 
-    def _tell(self, session: str | None, telling: Telling, turns: set[str] | None = None) -> None:
+    def _tell(self, session: str | None, telling: ToldMessages, turns: set[str] | None = None) -> None:
         for translation, told in telling:
             if turns is not None and told.place:
                 turns.add(told.place.turn)
@@ -271,7 +270,8 @@ class Follower:
         # A line that cannot be read may hold configuration, so none of it leaves the machine.
         if told.loses_item:
             self._publish(
-                session, Selected("server", loss_marker(thread_id, "unreadable in its rollout"), RAW_ITEM, thread_id)
+                session,
+                Selected("server", loss_marker(thread_id, "unreadable in its rollout"), methods.RAW_ITEM, thread_id),
             )
         elif isinstance(told.message, dict):
             self._publish(

@@ -10,7 +10,7 @@ from itemfold.capture.rollouts.families import Families
 from itemfold.capture.rollouts.outbox import Told
 from itemfold.capture.rollouts.translation import Translation
 
-Telling = Iterator[tuple[Translation, Told]]
+ToldMessages = Iterator[tuple[Translation, Told]]
 
 
 class Past:
@@ -32,7 +32,7 @@ class Past:
         self._families = Families(rollouts, "catch_up")
         self.translation: Translation | None = None
 
-    def tell(self, *, has_ended: bool) -> Telling:
+    def tell(self, *, has_ended: bool) -> ToldMessages:
         """`has_ended` says that a turn which the file leaves open has lost its server."""
         for first in self._families.founders():
             yield from self._families.tell(first, set())
@@ -41,5 +41,5 @@ class Past:
             self.translation.end_turn("interrupted")
             yield from ((self.translation, told) for told in self.translation.out.take())
 
-    def tell_from(self, turn: str) -> Telling:
+    def tell_from(self, turn: str) -> ToldMessages:
         return dropwhile(lambda each: not each[1].place or each[1].place.turn != turn, self.tell(has_ended=True))

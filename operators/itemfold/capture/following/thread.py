@@ -9,17 +9,26 @@ from typing import Literal
 from itemfold.capture.following.home import Tail
 from itemfold.capture.rollouts.entries import Header, Rollout, read_header
 from itemfold.capture.rollouts.lines import Lines
-from itemfold.capture.rollouts.outbox import COMPACTED, Told
+from itemfold.capture.rollouts.outbox import Told
 from itemfold.capture.rollouts.translation import Translation
-from itemfold.capture.traffic import RAW_ITEM
 from itemfold.errors import ItemfoldError
+from itemfold.wire.codex import methods
 
 POLL_SECONDS = 0.002
 
 Mode = Literal["raw", "undecided", "followed"]
 """Whether the wire has its items. A server can accept a request for raw events, and then send none."""
 
-_WANTED = frozenset({RAW_ITEM, "rawResponse/completed", "turn/started", "turn/completed", "thread/started", COMPACTED})
+_WANTED = frozenset(
+    {
+        methods.RAW_ITEM,
+        methods.RAW_RESPONSE,
+        methods.TURN_STARTED,
+        methods.TURN_COMPLETED,
+        methods.THREAD_STARTED,
+        methods.COMPACTED,
+    }
+)
 """The wire has the rest: cuts, models and views."""
 
 
@@ -74,17 +83,19 @@ class FollowedThread:
 
     def _keep(self, messages: list[Told]) -> None:
         for told in messages:
-            if told.place and (name := "end" if told.method == "turn/completed" else told.awaited_as or told.method):
+            if told.place and (
+                name := "end" if told.method == methods.TURN_COMPLETED else told.awaited_as or told.method
+            ):
                 self.read_so_far[f"{told.place.turn} {name}"] += 1
             is_wanted = told.loses_item or (
-                told.method in _WANTED and (told.method, self.is_announced) != ("thread/started", True)
+                told.method in _WANTED and (told.method, self.is_announced) != (methods.THREAD_STARTED, True)
             )
-            if told.method == COMPACTED or (is_wanted and self.mode != "raw"):
+            if told.method == methods.COMPACTED or (is_wanted and self.mode != "raw"):
                 self._pending.append(told)
 
     def note_raw_item(self) -> None:
         self.mode = "raw"
-        self._pending = deque(told for told in self._pending if told.method == COMPACTED)
+        self._pending = deque(told for told in self._pending if told.method == methods.COMPACTED)
 
     def wait_for(self, turn: str, name: str, seconds: float, *, is_another: bool = True) -> None:
         """Codex writes its file in the background, so the wire can be a moment ahead."""

@@ -9,11 +9,13 @@ from typing import Annotated, Any
 from msgspec import Meta, Raw, Struct, field
 from msgspec.json import decode
 
-from itemfold.capture.traffic import UNREADABLE, spawned_by
-from itemfold.wire.context import METADATA
-from itemfold.wire.messages import MAX_ID_LENGTH
-from itemfold.wire.methods import REPLAY_TURN_PREFIX
+from itemfold.capture.traffic import UNREADABLE
+from itemfold.wire.codex import views
+from itemfold.wire.codex.context import METADATA
+from itemfold.wire.codex.messages import spawned_by
+from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
 from itemfold.wire.records import Defect
+from itemfold.wire.shapes import MAX_ID_LENGTH
 
 NumberedLine = tuple[int, bytes, Defect | None]
 
@@ -192,7 +194,7 @@ class ItemHead(Struct):
     def view(self) -> str | None:
         """What `item/started` calls it, if it is the model's text or reasoning."""
         if self.type == "message" and self.role == "assistant":
-            return "agentMessage"
+            return views.ANSWER
         return "reasoning" if self.type == "reasoning" else None
 
 

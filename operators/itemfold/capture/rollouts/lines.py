@@ -15,7 +15,7 @@ from msgspec.json import decode
 from itemfold.capture.rollouts import entries
 from itemfold.capture.rollouts.entries import Entry, Header, ItemHead, NumberedLine
 from itemfold.capture.traffic import UNREADABLE
-from itemfold.wire import context
+from itemfold.wire.codex import context
 from itemfold.wire.jsontext import decode_object
 from itemfold.wire.records import Defect
 

@@ -5,12 +5,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.json import encode
 
-from itemfold.capture.traffic import RAW_ITEM
-from itemfold.wire.messages import Telling
-from itemfold.wire.methods import BACKFILL_CONNECTION
+from itemfold.wire.codex import methods
 from itemfold.wire.records import Defect, Direction, Record
-
-COMPACTED = "rollout/compacted"
+from itemfold.wire.telling import BACKFILL_CONNECTION, Telling
 
 
 class Told(Struct):
@@ -39,7 +36,7 @@ class Told(Struct):
             return self.message
         whole = self.message | {"emittedAtMs": self.time_ms} | ({"rollout": self.place} if self.place else {})
         value = encode(whole)
-        if len(value) > limit and self.method == COMPACTED:
+        if len(value) > limit and self.method == methods.COMPACTED:
             return encode(whole | {"params": self.message["params"] | {"items": None}})
         return value
 
@@ -78,7 +75,7 @@ class Outbox:
 
     def report_loss(self, line: bytes, defect: Defect | None, *, is_extra: bool = False) -> None:
         """An item cut short, with the line inside: a dead letter that marks the history as incomplete."""
-        start = encode({"method": RAW_ITEM, "params": {"threadId": self._thread_id}}).removesuffix(b"}}")
+        start = encode({"method": methods.RAW_ITEM, "params": {"threadId": self._thread_id}}).removesuffix(b"}}")
         told = self.send(start + b',"rolloutLine":' + line, None, is_extra=is_extra)
         told.defect, told.loses_item = defect, True
 

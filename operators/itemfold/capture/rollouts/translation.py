@@ -11,12 +11,13 @@ from itemfold.capture.rollouts import entries
 from itemfold.capture.rollouts.entries import Counts, Entry, Header, ItemHead, Rollout
 from itemfold.capture.rollouts.lineage import Lineage, Turn, history_end
 from itemfold.capture.rollouts.lines import TURN_ENDS, TURN_STARTS, Line
-from itemfold.capture.rollouts.outbox import COMPACTED, Outbox, Told
+from itemfold.capture.rollouts.outbox import Outbox, Told
 from itemfold.capture.rollouts.usage import UsageLines
-from itemfold.capture.traffic import RAW_ITEM, UNREADABLE
+from itemfold.capture.traffic import UNREADABLE
 from itemfold.errors import ItemfoldError
-from itemfold.wire.messages import Telling
+from itemfold.wire.codex import methods, views
 from itemfold.wire.records import Defect
+from itemfold.wire.telling import Telling
 
 OUTSIDE_ANY_TURN = "auto-compact-0"
 
@@ -86,7 +87,7 @@ class Translation:
         if self._turn and self._turn.implied:
             self.end_turn("completed")
         elif self.open_turn:
-            self.out.notify("rollout/caughtUp", self._place(), is_extra=True)
+            self.out.notify(methods.CAUGHT_UP, self._place(), is_extra=True)
 
     def announce(self, *, is_extra: bool = False) -> None:
         self._in_sequence |= not is_extra
@@ -95,13 +96,13 @@ class Translation:
         self._announced = True
         thread, place = {"id": self.id, "model": self._model}, Telling(by=self.by, review=self._reviewer_id)
         if fork := self._lineage.fork_request():
-            self.out.send({"id": 0, "method": "thread/fork", "params": fork}, place, "client")
+            self.out.send({"id": 0, "method": methods.FORK, "params": fork}, place, "client")
             thread["forkedFromId"] = fork["threadId"]
         elif self._has_parent:
             thread |= {"parentThreadId": self.header.spawned_by, **self.header.agent()}
         # A session's ids come from the bytes of its first record.
         may_be_first = self.by == "backfill" and not self._has_parent
-        self.out.send({"method": "thread/started", "params": {"thread": thread}}, None if may_be_first else place)
+        self.out.send({"method": methods.THREAD_STARTED, "params": {"thread": thread}}, None if may_be_first else place)
 
     def _place(self, turn: Turn | None = None, **more: Any) -> Telling:
         turn = turn or self._lineage.latest_own()
@@ -173,14 +174,14 @@ class Translation:
         place = self._place(typed=line.typed)
         if head.view and self._own_turn:
             out.hold()
-            self._last_text = item if head.view == "agentMessage" else None
+            self._last_text = item if head.view == views.ANSWER else None
             if head.id in self.item_ids and not self._is_implied:
                 # Each line is a distinct item, so the provider has reused the id.
-                out.notify("item/started", place, turnId=turn_id, item={"type": head.view, "id": head.id})
+                out.notify(methods.ITEM_STARTED, place, turnId=turn_id, item={"type": head.view, "id": head.id})
         if head.view and head.id:
             self.item_ids.add(head.id)
         within = None if head.came_between_turns else self.open_turn
-        told = out.notify(RAW_ITEM, place, is_extra=is_extra, turnId=within or OUTSIDE_ANY_TURN, item=item)
+        told = out.notify(methods.RAW_ITEM, place, is_extra=is_extra, turnId=within or OUTSIDE_ANY_TURN, item=item)
         told.awaited_as = "user" if line.is_prompt else head.call_id if head.is_from_model else None
         self._lineage.latest_own().items += 1
 
@@ -196,17 +197,17 @@ class Translation:
         if self._announced:
             turn = self._lineage.latest_own()
             place = self._place(repeat=turn.compactions)
-            out.notify(COMPACTED, place, is_extra=True, items=compacted.replacement_history or None)
+            out.notify(methods.COMPACTED, place, is_extra=True, items=compacted.replacement_history or None)
             turn.compactions += 1
 
     def _send_as_summary(self, held: list[Told]) -> None:
-        out, view = self.out, {"type": "contextCompaction", "id": f"compaction-{next(self._compactions)}"}
-        places = [told.place for told in held if told.place and told.method == RAW_ITEM]
+        out, view = self.out, {"type": views.COMPACTION, "id": f"compaction-{next(self._compactions)}"}
+        places = [told.place for told in held if told.place and told.method == methods.RAW_ITEM]
         for place in places:
             place.summary = True
-        out.notify("item/started", places[0], is_extra=self._is_implied, turnId=self.open_turn, item=view)
+        out.notify(methods.ITEM_STARTED, places[0], is_extra=self._is_implied, turnId=self.open_turn, item=view)
         out.release(held)
-        out.notify("item/completed", self._place(), is_extra=self._is_implied, turnId=self.open_turn, item=view)
+        out.notify(methods.ITEM_COMPLETED, self._place(), is_extra=self._is_implied, turnId=self.open_turn, item=view)
 
     def _start_turn(self, turn_id: str | None, ordinal: int, *, implied: bool = False) -> None:
         if turn_id is None or (self._turn and turn_id == self._turn.id):
@@ -222,7 +223,9 @@ class Translation:
         if self.header.is_review:
             self._reviewer_id = self._reviewer_id or turn_id
         self.announce(is_extra=implied)
-        self.out.notify("turn/started", self._place(), is_extra=implied, turn={"id": turn_id, "status": "inProgress"})
+        self.out.notify(
+            methods.TURN_STARTED, self._place(), is_extra=implied, turn={"id": turn_id, "status": "inProgress"}
+        )
 
     def end_turn(self, status: str, error: Any = None) -> None:
         self.release()
@@ -231,7 +234,7 @@ class Translation:
         if self._own_turn:
             turn = {"id": self.open_turn, "status": status} | ({"error": error} if error else {})
             place = self._place(model=self._model, service_tier=self._tier)
-            self.out.notify("turn/completed", place, is_extra=self._is_implied, turn=turn)
+            self.out.notify(methods.TURN_COMPLETED, place, is_extra=self._is_implied, turn=turn)
         self._turn, self._own_turn = None, False
 
     def _end_response(self, usage: Counts, response_id: str | None, model: str | None) -> None:
@@ -242,11 +245,11 @@ class Translation:
         place = self._place(repeat=self._turn.responses[mark], model=model or self._model, service_tier=self._tier)
         self._turn.responses[mark] += 1
         params = {"turnId": self._turn.id, "responseId": response_id, "usage": counted}
-        self.out.notify("rawResponse/completed", place, is_extra=self._is_implied, **params)
+        self.out.notify(methods.RAW_RESPONSE, place, is_extra=self._is_implied, **params)
 
     def _set_model(self, model: str | None) -> None:
         if model and model != self._model and self._announced:
-            request = {"id": 0, "method": "turn/start", "params": {"threadId": self.id, "model": model}}
+            request = {"id": 0, "method": methods.START_TURN, "params": {"threadId": self.id, "model": model}}
             self.out.send(request, self._place(), "client", is_extra=not self._in_sequence)
         self._model = model or self._model
 
@@ -255,14 +258,14 @@ class Translation:
         turns, earliest = self._lineage.roll_back(prompts)
         if self._announced:
             place = self._place(earliest) if earliest else Telling(by=self.by)
-            self.out.request("thread/rollback", place, is_extra=not self._in_sequence, numTurns=turns)
+            self.out.request(methods.ROLLBACK, place, is_extra=not self._in_sequence, numTurns=turns)
 
     def _revert_to(self, end: int) -> None:
         self.end_turn("interrupted")
         gone = self._lineage.take_back_while(lambda turn: turn.ordinal >= end)
         if gone and self._announced:
-            self.out.request("thread/revert", self._place(gone[-1]), beforeTurnId=gone[-1].id)
-            self.out.notify("thread/reverted", self._place(gone[-1]))
+            self.out.request(methods.REVERT, self._place(gone[-1]), beforeTurnId=gone[-1].id)
+            self.out.notify(methods.THREAD_REVERTED, self._place(gone[-1]))
 
     def _check_header(self, header: Header) -> None:
         """The file of a fork or a sub-agent repeats its ancestors' headers."""

@@ -1,0 +1,152 @@
+"""The cache's HTTP routes."""
+
+import asyncio
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, get_args
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from itemfold.cache.freshness import Freshness
+from itemfold.cache.history import CacheReason, Histories, History, Repairs, Unknown, View
+from itemfold.cache.openapi import DEFAULT_WAIT_MS, MAX_WAIT_MS, Problem, description
+from itemfold.observe.http import add_service_routes
+from itemfold.observe.logs import log
+from itemfold.observe.metrics import CacheMetrics
+from itemfold.wire.events import MAIN
+
+OPEN_PATHS = frozenset({"/metrics", "/healthz", "/readyz"})
+HISTORY_PARAMETERS = ("timeline", "after_turn", "wait_ms", "view", "repairs")
+MAX_URL_BYTES = 32 * 1024
+"""Room for the longest session id and turn id, percent-encoded."""
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Api:
+    def __init__(self, histories: Histories, freshness: Freshness, metrics: CacheMetrics, token: str | None) -> None:
+        self._histories = histories
+        self._freshness = freshness
+        self._metrics = metrics
+        self._token = token
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], handler_args={"max_line_size": MAX_URL_BYTES})
+        # The default pattern refuses braces, and a proxy may have decoded the slashes.
+        app.router.add_get(r"/v1/sessions/{id:[\s\S]+}/history", self._history)
+        app.router.add_get("/v1/identities/{public_id}", self._identity)
+        app.router.add_get("/openapi.json", self._description)
+        add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._freshness.problem)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path in OPEN_PATHS:
+            return await handler(request)
+        try:
+            refusal = self._refusal(request)
+            response = await handler(request) if refusal is None else refusal
+        except web.HTTPClientError as error:
+            response = _problem(error.status, "no_such_route", "see /openapi.json for the routes")
+        except Exception:
+            log.exception("a request failed")
+            response = _problem(500, "internal_error", "see the cache's log")
+        self._metrics.requests.labels(f"{response.status // 100}xx").inc()
+        return response
+
+    def _refusal(self, request: web.Request) -> web.Response | None:
+        if self._token is None:
+            # A web page can point a name of its own at 127.0.0.1, and would then read conversations.
+            if not is_loopback(re.sub(r":\d+$", "", request.host).strip("[]").lower()):
+                return _problem(403, "forbidden_host", "without a token, the Host header must name loopback")
+        else:
+            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+            given = token.strip().encode(errors="surrogateescape")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given, self._token.encode()):
+                return _problem(401, "unauthorized", "send the bearer token", {"WWW-Authenticate": "Bearer"})
+        return None if request.raw_path.isascii() else _problem(400, "bad_request", "percent-encode the URL")
+
+    async def _history(self, request: web.Request) -> web.Response:
+        query = request.query
+        # A misspelt after_turn would otherwise give a stale history, and no sign of it.
+        if not set(query) <= set(HISTORY_PARAMETERS):
+            return _problem(400, "bad_request", f"the parameters are {', '.join(HISTORY_PARAMETERS)}")
+        wait_ms = query.get("wait_ms", str(DEFAULT_WAIT_MS))
+        if not re.fullmatch(r"[0-9]{1,6}", wait_ms) or int(wait_ms) > MAX_WAIT_MS:
+            return _problem(400, "bad_request", f"wait_ms is a whole number from 0 to {MAX_WAIT_MS}")
+        session, timeline, turn = request.match_info["id"], query.get("timeline", MAIN), query.get("after_turn")
+        choices: dict[str, Any] = {}
+        for name, allowed in (("view", get_args(View)), ("repairs", get_args(Repairs))):
+            choices[name] = query.get(name, allowed[0])
+            if choices[name] not in allowed:
+                return _problem(400, "bad_request", f"{name} is {' or '.join(allowed)}")
+
+        def build() -> History:
+            with self._metrics.history_duration.time():
+                return self._histories.history(session, timeline, self._doubts(session, turn), **choices)
+
+        try:
+            history = await self._after(turn, session, build, int(wait_ms)) if turn is not None else None
+            history = history or build()
+        except Unknown as unknown:
+            return self._not_found(unknown)
+        self._metrics.histories.labels(history.verdict).inc()
+        return _tagged(request, msgspec.json.encode(history))
+
+    async def _after(self, turn: str, session: str, build: Callable[[], History], wait_ms: int) -> History | None:
+        """The history, once the turn and every mapping that can still come have arrived. None at the deadline."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_ms / 1000):
+                while True:
+                    if not self._doubts(session, turn):
+                        history = build()
+                        if "missing_mapping" not in history.reasons or "sequence_gap" in history.reasons:
+                            return history
+                    await self._freshness.changed(session)
+        return None
+
+    def _doubts(self, session: str, turn: str | None) -> list[CacheReason]:
+        doubts: list[CacheReason] = ["cache_behind"] if self._freshness.is_behind(session) else []
+        if turn is not None and not self._histories.has_completed(session, turn):
+            doubts.append("turn_not_arrived")
+        return doubts
+
+    async def _identity(self, request: web.Request) -> web.Response:
+        try:
+            return _tagged(request, msgspec.json.encode(self._histories.identity(request.match_info["public_id"])))
+        except Unknown as unknown:
+            return self._not_found(unknown)
+
+    def _not_found(self, unknown: Unknown) -> web.Response:
+        # A harness may take 404 for a new conversation, so only a cache that has caught up says it.
+        if self._freshness.problem:
+            return _problem(503, "cache_behind", self._freshness.problem, {"Retry-After": "1"})
+        return _problem(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
+
+    async def _description(self, request: web.Request) -> web.Response:
+        return _tagged(request, msgspec.json.encode(description()))
+
+
+def _tagged(request: web.Request, body: bytes) -> web.Response:
+    etag = hashlib.sha256(body).hexdigest()[:32]
+    unchanged = any(known.value in (etag, "*") for known in request.if_none_match or ())
+    response = web.Response(status=304) if unchanged else web.Response(body=body, content_type="application/json")
+    response.etag = etag
+    response.headers["Cache-Control"] = "private, no-cache"
+    return response
+
+
+def _problem(status: int, error: str, detail: str, headers: dict[str, str] | None = None) -> web.Response:
+    body = msgspec.json.encode(Problem(error, detail))
+    return web.Response(status=status, body=body, content_type="application/json", headers=headers)

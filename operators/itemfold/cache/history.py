@@ -1,0 +1,176 @@
+"""Reading the database: a timeline as a history to inject, and a public id as the provider's."""
+
+import sqlite3
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from itemfold.cache.repairs import Entry, RepairReason, repair
+from itemfold.wire.codex.context import was_wrongly_history
+from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
+from itemfold.wire.jsontext import decode_object, decoder
+
+CacheReason = Literal[
+    "sequence_gap",
+    "missing_mapping",
+    "events_lost",
+    "overlapping_epochs",
+    "cache_behind",
+    "turn_not_arrived",
+    "compaction_not_captured",
+]
+Reason = IncompleteReason | CacheReason | RepairReason
+View = Literal["all", "model"]
+Repairs = Literal["openai", "none"]
+
+_FROM_THE_START = -(2**63)
+_decode_replacement = decoder(list[ReplacementItem])
+
+_LAST_COMPACTION = """
+SELECT position, body FROM compactions LEFT JOIN items ON items.id = result
+WHERE timeline = ? ORDER BY position DESC, compactions.id DESC LIMIT 1
+"""
+
+_ITEMS = """
+SELECT body, typed, items.call_id, response_id,
+       item.public_id IS NOT NULL, item.provider_id, call.public_id IS NOT NULL, call.provider_id
+FROM places JOIN items ON items.id = places.item
+LEFT JOIN identities item ON item.public_id = items.item_id
+LEFT JOIN identities call ON call.public_id = items.call_id
+WHERE timeline = ? AND position >= ? ORDER BY position
+"""
+
+# A provider's turn id can come again in another thread. It then means the latest such turn.
+_TURN_COMPLETED = """
+SELECT 1 FROM completed_turns WHERE epoch = :epoch AND turn_id = coalesce(
+    (SELECT public_id FROM identities WHERE epoch = :epoch AND kind = 'turn' AND provider_id = :turn
+     ORDER BY rowid DESC LIMIT 1),
+    :turn
+)
+"""
+
+
+class History(Struct):
+    """Items for `thread/inject_items`, whether they can be relied on, and why not."""
+
+    items: list[dict[str, Any]]
+    verdict: Literal["complete", "repaired", "incomplete"]
+    reasons: list[Reason]
+
+
+class Identity(Struct):
+    """What a public id stands for."""
+
+    public_id: str
+    session: str
+    kind: IdKind
+    provider_id: str | None
+    provider_thread_id: str | None
+    provider_turn_id: str | None
+
+
+class Unknown(Exception):
+    def __init__(self, what: Literal["session", "timeline", "identity"]) -> None:
+        self.what = what
+
+
+class Histories:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._execute = database.execute
+
+    def history(
+        self,
+        session: str,
+        timeline: str = MAIN,
+        doubts: Iterable[CacheReason] = (),
+        view: View = "all",
+        repairs: Repairs = "openai",
+    ) -> History:
+        """Raises Unknown. `doubts` are the caller's own reasons to call the history incomplete."""
+        epochs = self._epochs(session)
+        if not epochs:
+            raise Unknown("session")
+        epoch, in_doubt, identities_gap = epochs[0]
+        query = "SELECT id, replaced FROM timelines WHERE epoch = ? AND name = ?"
+        if not (found := self._execute(query, (epoch, timeline)).fetchone()):
+            raise Unknown("timeline")
+        timeline_id, replaced = found
+
+        flaws: set[Reason] = set(doubts)
+        flaws.update(row[0] for row in self._execute("SELECT reason FROM flaws WHERE timeline = ?", (timeline_id,)))
+        if in_doubt:
+            flaws.add("events_lost")
+        if len(epochs) > 1:
+            flaws.add("overlapping_epochs")
+        if identities_gap and not replaced:
+            flaws.add("sequence_gap")
+        start, entries = self._last_compaction(timeline_id, flaws) if view == "model" else (_FROM_THE_START, [])
+        for body, typed, *ids in self._execute(_ITEMS, (timeline_id, start)):
+            item = decode_object(body)
+            if typed or not was_wrongly_history(item):
+                entries.append(_restore_ids(item, ids, flaws))
+        repaired = repair(entries) if repairs == "openai" else []
+        return History(
+            items=[entry.item for entry in entries],
+            verdict="incomplete" if flaws else "repaired" if repaired else "complete",
+            reasons=[*sorted(flaws), *repaired],
+        )
+
+    def _last_compaction(self, timeline: int, flaws: set[Reason]) -> tuple[int, list[Entry]]:
+        """Where it was made, and its result. Without the result, the whole history is the best there is."""
+        position, body = self._execute(_LAST_COMPACTION, (timeline,)).fetchone() or (_FROM_THE_START, b"[]")
+        if body is None:
+            flaws.add("compaction_not_captured")
+            return _FROM_THE_START, []
+        return position, [
+            _restore_ids(
+                part.item, [part.call_id, None, *self._mapping(part.item_id), *self._mapping(part.call_id)], flaws
+            )
+            for part in _decode_replacement(body)
+        ]
+
+    def _mapping(self, public_id: str | None) -> tuple[bool, str | None]:
+        row = self._execute("SELECT provider_id FROM identities WHERE public_id = ?", (public_id,)).fetchone()
+        return row is not None, row and row[0]
+
+    def has_completed(self, session: str, turn: str) -> bool:
+        """Whether the end of the turn with this id, public or the provider's, has been stored."""
+        epochs = self._epochs(session)
+        return bool(epochs and self._execute(_TURN_COMPLETED, {"epoch": epochs[0][0], "turn": turn}).fetchone())
+
+    def identity(self, public_id: str) -> Identity:
+        row = self._execute(
+            "SELECT public_id, session, kind, provider_id, provider_thread_id, provider_turn_id"
+            " FROM identities JOIN epochs ON epochs.id = epoch WHERE public_id = ?",
+            (public_id,),
+        ).fetchone()
+        if not row:
+            raise Unknown("identity")
+        return Identity(*row)
+
+    def session_count(self) -> int:
+        return int(self._execute("SELECT count(DISTINCT session) FROM epochs").fetchone()[0])
+
+    def _epochs(self, session: str) -> list[tuple[int, int, int]]:
+        """The session's epochs that have begun on `items`, newest first."""
+        return self._execute(
+            "SELECT id, in_doubt, identities_gap FROM epochs WHERE session = ? AND next_items_seq > 0 ORDER BY id DESC",
+            (session,),
+        ).fetchall()
+
+
+def _restore_ids(item: dict[str, Any], ids: list[Any], flaws: set[Reason]) -> Entry:
+    call, response, item_is_mapped, provider_id, call_is_mapped, provider_call_id = ids
+    if not item_is_mapped or (call and not call_is_mapped):
+        flaws.add("missing_mapping")
+    if provider_id is None:
+        item.pop("id", None)
+    elif "id" in item:
+        item["id"] = provider_id
+    if call and item.get("call_id") is not None:
+        # The public id still pairs a call with its outputs, and the operator knows it when it is injected.
+        item["call_id"] = call if provider_call_id is None else provider_call_id
+    else:
+        call = None
+    return Entry(str(item.get("type")), item, call, response)

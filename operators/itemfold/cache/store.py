@@ -1,0 +1,151 @@
+"""Applying `items` and `identities` events to the database.
+
+The two topics are read independently, so what is stored never depends on how they interleave.
+"""
+
+import sqlite3
+from typing import Literal
+
+from itemfold.cache.database import empty_log
+from itemfold.cache.timelines import Timelines
+from itemfold.wire.events import (
+    MAIN,
+    IdentitiesEvent,
+    IdentityAssigned,
+    ItemsEvent,
+    ItemsRetracted,
+    SessionClosed,
+    SessionEvent,
+    TurnCompleted,
+)
+from itemfold.wire.tolerant import TolerantDecoder
+
+CachedTopic = Literal["items", "identities"]
+CACHED_TOPICS: tuple[CachedTopic, ...] = ("items", "identities")
+
+_DECODERS: dict[str, TolerantDecoder[SessionEvent]] = {
+    "items": TolerantDecoder(ItemsEvent),
+    "identities": TolerantDecoder(IdentitiesEvent),
+}
+
+
+class Unreadable(Exception):
+    """These bytes are no event of any version. The message may quote them, so it is not for logs."""
+
+
+def decode_event(topic: CachedTopic, value: bytes) -> SessionEvent:
+    try:
+        event: SessionEvent = _DECODERS[topic].decode(value)
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(str(error)) from None
+    numbers = (event.seq, getattr(event, "position", None), getattr(event, "parent_position", None))
+    if not event.epoch or not all(0 <= number < 2**62 for number in numbers if number):
+        raise Unreadable("it has no epoch, or a seq or position out of range")
+    return event
+
+
+class Store:
+    """Writes events. The caller owns the transaction."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._execute = database.execute
+        self._timelines = Timelines(database)
+        self._log_has_deleted_text = False
+
+    def apply(self, topic: CachedTopic, event: SessionEvent, partition: int | None = None) -> None:
+        if isinstance(event, SessionClosed):
+            self._close(topic, event)
+        elif self._is_closing(topic, event):
+            return
+        elif topic == "identities":
+            self._add_identity(self._epoch(event), event)
+        else:
+            self._add_to_history(self._epoch(event), event, partition)
+
+    def doubt_partition(self, partition: int) -> None:
+        """Records of `items` were lost, and any session there may have had some."""
+        self._execute("UPDATE epochs SET in_doubt = 1 WHERE partition = ?", (partition,))
+
+    def doubt_session(self, session: str) -> None:
+        self._execute("UPDATE epochs SET in_doubt = 1 WHERE session = ?", (session,))
+
+    def erase_deleted_text(self) -> None:
+        """Call between transactions. It costs a checkpoint, if anything was deleted."""
+        if self._log_has_deleted_text:
+            empty_log(self._database)
+            self._log_has_deleted_text = False
+
+    def _epoch(self, event: SessionEvent) -> int:
+        key = (event.session, event.epoch)
+        row = self._execute("SELECT id FROM epochs WHERE session = ? AND name = ?", key).fetchone()
+        epoch = row[0] if row else self._execute("INSERT INTO epochs (session, name) VALUES (?, ?)", key).lastrowid
+        assert epoch is not None
+        return epoch
+
+    def _add_identity(self, epoch: int, event: SessionEvent) -> None:
+        self._execute(
+            "UPDATE epochs SET identities_gap = identities_gap OR :seq > next_identities_seq,"
+            " next_identities_seq = max(next_identities_seq, :seq + 1) WHERE id = :epoch",
+            {"seq": event.seq, "epoch": epoch},
+        )
+        if not isinstance(event, IdentityAssigned):
+            return
+        self._execute(
+            "INSERT OR REPLACE INTO identities VALUES (?, ?, ?, ?, ?, ?)",
+            (event.public_id, epoch, event.kind, event.provider_id, event.provider_thread_id, event.provider_turn_id),
+        )
+
+    def _add_to_history(self, epoch: int, event: SessionEvent, partition: int | None) -> None:
+        if not self._advance(epoch, event.seq, partition):
+            return
+        if isinstance(event, TurnCompleted):
+            self._execute("INSERT OR IGNORE INTO completed_turns VALUES (?, ?)", (epoch, event.turn_id))
+        elif isinstance(event, ItemsRetracted):
+            self._log_has_deleted_text = True
+            if event.reason == "replaced" and event.timeline == MAIN:
+                self._forget_other_epochs(event)
+        self._timelines.apply(epoch, event)
+
+    def _advance(self, epoch: int, seq: int, partition: int | None) -> bool:
+        """Count an event of `items`, and note any gap before it. False if it has been applied already."""
+        expected, in_doubt = self._execute(
+            "SELECT next_items_seq, in_doubt FROM epochs WHERE id = ?", (epoch,)
+        ).fetchone()
+        if in_doubt and seq == 0:  # The same input is being folded again, into new topics.
+            self._execute("DELETE FROM timelines WHERE epoch = ?", (epoch,))
+            self._execute("DELETE FROM completed_turns WHERE epoch = ?", (epoch,))
+            expected = 0
+        if seq < expected:
+            return False
+        if expected == 0:
+            self._timelines.start_main(epoch)
+        if seq > expected:
+            self._timelines.mark_gap(epoch)
+        self._execute(
+            "UPDATE epochs SET next_items_seq = ?, in_doubt = 0, partition = ? WHERE id = ?",
+            (seq + 1, partition, epoch),
+        )
+        return True
+
+    def _is_closing(self, topic: CachedTopic, event: SessionEvent) -> bool:
+        query = "SELECT 1 FROM closing WHERE session = ? AND epoch = ? AND topic = ?"
+        return self._execute(query, (event.session, event.epoch, topic)).fetchone() is not None
+
+    def _close(self, topic: CachedTopic, event: SessionClosed) -> None:
+        """The first topic to close an epoch deletes all of it. The other's events are dropped until it closes too."""
+        key = (event.session, event.epoch)
+        awaited = self._execute("DELETE FROM closing WHERE session = ? AND epoch = ? AND topic = ?", (*key, topic))
+        if not awaited.rowcount:
+            other = "identities" if topic == "items" else "items"
+            self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, ?)", (*key, other))
+            self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", key)
+        if topic == "items":
+            self._forget_other_epochs(event)
+        self._log_has_deleted_text = True
+
+    def _forget_other_epochs(self, event: SessionEvent) -> None:
+        """Delete epochs whose end never came. One with no items yet is a later one, seen early on `identities`."""
+        self._execute(
+            "DELETE FROM epochs WHERE session = ? AND name != ? AND next_items_seq > 0", (event.session, event.epoch)
+        )

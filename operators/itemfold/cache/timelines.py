@@ -1,0 +1,123 @@
+"""How each event of `items` changes a stored timeline."""
+
+import sqlite3
+
+import msgspec
+
+from itemfold.cache.database import PAGE_BYTES
+from itemfold.wire.events import (
+    MAIN,
+    ItemEvent,
+    ItemsRetracted,
+    SessionEvent,
+    TimelineCompacted,
+    TimelineFilled,
+    TimelineIncomplete,
+    TimelineStarted,
+)
+
+
+class Timelines:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._execute = database.execute
+
+    def apply(self, epoch: int, event: SessionEvent) -> None:
+        match event:
+            case ItemEvent() if event.position is not None:
+                self._put(self._find_or_recover(epoch, event.timeline), event)
+            case ItemsRetracted():
+                self._retract(self._find_or_recover(epoch, event.timeline), event)
+            case TimelineIncomplete():
+                self._mark(self._find_or_recover(epoch, event.timeline), event.reason)
+            case TimelineFilled():
+                query = "DELETE FROM flaws WHERE timeline = ? AND reason = ? AND NOT inherited"
+                self._execute(query, (self._find_or_recover(epoch, event.timeline), event.reason))
+            case TimelineCompacted():
+                self._compact(self._find_or_recover(epoch, event.timeline), event)
+            case TimelineStarted() if self._find(epoch, event.timeline) is None:
+                timeline = self._create(epoch, event.timeline)
+                if event.reason == "fork":
+                    self._inherit(timeline, self._find(epoch, event.parent), event.parent_position)
+                    self._undo(timeline, event.undone_compactions)
+
+    def start_main(self, epoch: int) -> None:
+        self._create(epoch, MAIN)
+
+    def mark_gap(self, epoch: int) -> None:
+        """The events that are missing may have been of any timeline that exists."""
+        self._execute(
+            "INSERT OR IGNORE INTO flaws SELECT id, 'sequence_gap', 0 FROM timelines WHERE epoch = ?", (epoch,)
+        )
+
+    def _find(self, epoch: int, name: str | None) -> int | None:
+        row = self._execute("SELECT id FROM timelines WHERE epoch = ? AND name = ?", (epoch, name)).fetchone()
+        return row[0] if row else None
+
+    def _create(self, epoch: int, name: str) -> int:
+        timeline = self._execute("INSERT INTO timelines (epoch, name) VALUES (?, ?)", (epoch, name)).lastrowid
+        assert timeline is not None
+        return timeline
+
+    def _find_or_recover(self, epoch: int, name: str) -> int:
+        timeline = self._find(epoch, name)
+        if timeline is None:  # Its start was in a gap.
+            timeline = self._create(epoch, name)
+            self._mark(timeline, "sequence_gap")
+        return timeline
+
+    def _mark(self, timeline: int, reason: str) -> None:
+        self._execute("INSERT OR IGNORE INTO flaws VALUES (?, ?, 0)", (timeline, reason))
+
+    def _put(self, timeline: int, event: ItemEvent) -> None:
+        place = (timeline, event.position)
+        self._execute("DELETE FROM places WHERE timeline = ? AND position = ?", place)
+        item = self._store(event.item, event.item_id, event.call_id, event.response_id, event.typed)
+        self._execute("INSERT INTO places VALUES (?, ?, ?)", (*place, item))
+
+    def _store(
+        self,
+        body: object,
+        item_id: str,
+        call_id: str | None = None,
+        response_id: str | None = None,
+        typed: bool = False,
+    ) -> int | None:
+        values = (item_id, call_id, response_id, PAGE_BYTES, msgspec.json.encode(body), typed)
+        return self._execute("INSERT INTO items VALUES (NULL, ?, ?, ?, zeroblob(?), ?, ?)", values).lastrowid
+
+    def _compact(self, timeline: int, event: TimelineCompacted) -> None:
+        self._undo(timeline, [event.compaction_id])
+        result = None if event.items is None else self._store(event.items, event.compaction_id)
+        values = (timeline, event.compaction_id, event.position, result)
+        self._execute("INSERT INTO compactions VALUES (NULL, ?, ?, ?, ?)", values)
+
+    def _undo(self, timeline: int, compactions: list[str]) -> None:
+        for name in compactions:
+            self._execute("DELETE FROM compactions WHERE timeline = ? AND name = ?", (timeline, name))
+
+    def _retract(self, timeline: int, event: ItemsRetracted) -> None:
+        self._execute("DELETE FROM places WHERE timeline = ? AND position >= ?", (timeline, event.position))
+        self._execute("DELETE FROM compactions WHERE timeline = ? AND position > ?", (timeline, event.position))
+        self._undo(timeline, event.undone_compactions)
+        if event.reason == "replaced":
+            self._execute("DELETE FROM compactions WHERE timeline = ?", (timeline,))
+            self._execute("DELETE FROM places WHERE timeline = ? AND position < 0", (timeline,))
+            self._execute("DELETE FROM flaws WHERE timeline = ?", (timeline,))
+            self._execute("UPDATE timelines SET replaced = 1 WHERE id = ?", (timeline,))
+
+    def _inherit(self, fork: int, parent: int | None, cut: int | None) -> None:
+        """Copy the parent's places before the cut now, so that nothing the parent does later can reach the fork."""
+        self._execute(
+            "INSERT INTO places SELECT :fork, position - :cut, item FROM places"
+            " WHERE timeline = :parent AND position < :cut",
+            {"fork": fork, "parent": parent, "cut": cut},
+        )
+        self._execute(
+            "INSERT INTO compactions SELECT NULL, :fork, name, position - :cut, result FROM compactions"
+            " WHERE timeline = :parent AND position <= :cut ORDER BY id",
+            {"fork": fork, "parent": parent, "cut": cut},
+        )
+        self._execute("INSERT INTO flaws SELECT ?, reason, 1 FROM flaws WHERE timeline = ?", (fork, parent))
+        reaches_cut = self._execute("SELECT 1 FROM places WHERE timeline = ? AND position = -1", (fork,)).fetchone()
+        if parent is None or not (cut == 0 or reaches_cut):
+            self._mark(fork, "unknown_fork_point")

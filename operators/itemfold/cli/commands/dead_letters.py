@@ -1,0 +1,76 @@
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import get_args
+
+import click
+import msgspec
+
+from itemfold.cli.kafka_options import kafka_options, run_async
+from itemfold.cli.options import printable
+from itemfold.kafka.connection import Connection
+from itemfold.kafka.scanning import scan
+from itemfold.wire.events import DeadLetter
+from itemfold.wire.records import DeadLetterReason
+from itemfold.wire.tolerant import TolerantDecoder
+
+
+@click.command("dead-letters")
+@click.option("--session", help="Only this session's.")
+@click.option("--reason", type=click.Choice(get_args(DeadLetterReason)), help="Only those with this cause.")
+@click.option("--show-original", is_flag=True, help="Include the rejected bytes, which may hold conversation text.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@kafka_options
+def dead_letters(
+    connection: Connection, session: str | None, reason: str | None, show_original: bool, as_json: bool
+) -> None:
+    """List rejected records, with their causes and places."""
+    causes: Counter[str] = Counter()
+    render = _as_json if as_json else _as_text
+
+    def show(letter: DeadLetter) -> None:
+        if session in (None, letter.session) and reason in (None, letter.reason):
+            causes[letter.reason] += 1
+            click.echo(render(letter, show_original))
+
+    unreadable = run_async(_visit(connection, show))
+    if not as_json:
+        counts = ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
+        click.echo(f"{causes.total()} in all: {counts}" if causes else "no dead letters")
+    if unreadable:
+        raise SystemExit(1)
+
+
+async def _visit(connection: Connection, show: Callable[[DeadLetter], None]) -> int:
+    """Show each dead letter, and return how many records were something else."""
+    unreadable, decoder = 0, TolerantDecoder[DeadLetter | None](DeadLetter)
+    async for (topic, partition), record in scan(connection, "dead-letters"):
+        try:
+            letter = decoder.decode(record.value or b"")
+        except (ValueError, RecursionError):
+            letter = None
+        if not isinstance(letter, DeadLetter):
+            unreadable += 1
+            place = f"{topic}/{partition}@{record.offset}"
+            click.echo(f"{place} is not a dead letter that this version of itemfold can read", err=True)
+        else:
+            show(letter)
+    return unreadable
+
+
+def _as_json(letter: DeadLetter, show_original: bool) -> str:
+    fields = msgspec.to_builtins(letter)
+    if not show_original:
+        del fields["original"]
+    return json.dumps(fields)  # ASCII only, so it is safe on a terminal.
+
+
+def _as_text(letter: DeadLetter, show_original: bool) -> str:
+    source = letter.source
+    place = f"{source.topic}/{source.partition}@{source.offset}"
+    session = "-" if letter.session is None else letter.session
+    lines = [f"{place}  {letter.reason}  {letter.size} bytes  session {session}  {letter.detail}"]
+    if show_original and letter.original is not None:
+        cut = " [cut short]" if letter.truncated else ""
+        lines.append(f"    {letter.original.decode(errors='backslashreplace')}{cut}")
+    return "\n".join(map(printable, lines))

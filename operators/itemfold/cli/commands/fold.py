@@ -1,0 +1,126 @@
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from itemfold.capture.files import STDIN, expand, read_records
+from itemfold.capture.rollouts.families import Report
+from itemfold.cli.fold_options import fold_options
+from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions
+from itemfold.cli.options import DIRECTORY, printable, setting
+from itemfold.cli.progress import reading_progress
+from itemfold.cli.summary import describe, summarise
+from itemfold.core.model.outcome import Outcome
+from itemfold.core.settings import Settings
+from itemfold.errors import ItemfoldError
+from itemfold.state.stored_folder import StoredFolder
+from itemfold.wire.events import OUTPUT_TOPICS, Event, Topic
+from itemfold.wire.jsontext import encode, encode_lines
+from itemfold.wire.records import Record
+
+REJECTIONS_SHOWN = 10
+BATCH_BYTES = 64 * 1024
+
+
+@click.command()
+@input_options
+@setting("--out", type=DIRECTORY, required=True, help="Where to write items.jsonl and the other outputs.")
+@setting("--session", help="The session of bare lines. By default, their file's name.")
+@click.option("--explain", is_flag=True, help="Print each record's verdict and the rule behind it.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@fold_options
+def fold(
+    files: tuple[Path, ...],
+    pairs: tuple[str, ...],
+    threads_file: Path | None,
+    out: Path,
+    session: str | None,
+    explain: bool,
+    as_json: bool,
+    settings: Settings,
+    cache_rows: int,
+) -> None:
+    """Fold FILES with no broker: messages, Codex rollouts, folders of them, or - for standard input.
+
+    Exits 0 when all is well, 1 after finishing if a line or a file was rejected, and 2 if it could not run.
+    """
+    paths, sessions, report = expand(files), thread_sessions(pairs, threads_file), Report()
+    folder = StoredFolder(settings, cache_rows=cache_rows, log_changes=False)
+    # The state is large and has no cycles, so the collector would only walk it again and again.
+    gc.set_threshold(100_000)
+    with closing(folder), ExitStack() as stack:
+        outputs = _open_outputs(out, paths, stack)
+        opener = stack.enter_context(reading_progress(paths, wanted=not explain))
+        records = read_records(paths, session, settings.max_record_bytes, opener, sessions=sessions, report=report)
+        # An explanation of a live stream must not wait for more of it.
+        batches = _batches(records, 0 if explain else BATCH_BYTES)
+        rejected = _fold_all(folder, batches, outputs, explain=explain, explain_on_stderr=as_json)
+    summary = summarise(folder.take_counts(), folder.gauges)
+    summary |= {"unknown_lines": dict(report.unknown_lines), "bad_files": len(report.bad_files)}
+    click.echo(encode(summary) if as_json else describe(summary))
+    report_bad_files(report)
+    if rejected:
+        click.echo(f"Rejected {rejected:,}: see {printable(str(out / 'dead-letters.jsonl'))}", err=True)
+    if rejected or report.bad_files:
+        sys.exit(1)
+
+
+def _open_outputs(out: Path, inputs: list[Path], stack: ExitStack) -> dict[Topic, BinaryIO]:
+    targets = {topic: out / f"{topic}.jsonl" for topic in OUTPUT_TOPICS}
+    for target in filter(Path.exists, targets.values()):
+        if any(path != STDIN and path.samefile(target) for path in inputs):
+            raise ItemfoldError(f"{printable(str(target))} is both an input and an output. Choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    return {topic: stack.enter_context(path.open("wb")) for topic, path in targets.items()}
+
+
+def _fold_all(
+    folder: StoredFolder,
+    batches: Iterable[list[Record]],
+    outputs: dict[Topic, BinaryIO],
+    *,
+    explain: bool,
+    explain_on_stderr: bool,
+) -> int:
+    """Each step runs over a whole batch before the next, which keeps its code in the processor's caches."""
+    rejected = 0
+    for batch in batches:
+        outcomes = [folder.fold(record) for record in batch]
+        _write(outcomes, outputs)
+        for record, outcome in zip(batch, outcomes, strict=True):
+            if explain:
+                click.echo(_explanation(record, outcome), err=explain_on_stderr)
+            if outcome.verdict == "rejected":
+                rejected += 1
+                if rejected <= REJECTIONS_SHOWN and not explain:
+                    click.echo(_explanation(record, outcome), file=sys.stderr)
+        folder.cache.trim()
+    return rejected
+
+
+def _batches(records: Iterable[Record], most_bytes: int) -> Iterator[list[Record]]:
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        size += len(record.value or b"")
+        if size >= most_bytes:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _write(outcomes: list[Outcome], outputs: dict[Topic, BinaryIO]) -> None:
+    by_topic: dict[Topic, list[Event]] = {topic: [] for topic in outputs}
+    for outcome in outcomes:
+        for topic, event in outcome.events:
+            by_topic[topic].append(event)
+    for topic, events in by_topic.items():
+        outputs[topic].write(encode_lines(events))
+
+
+def _explanation(record: Record, outcome: Outcome) -> str:
+    return printable(f"{record.source}:{record.line}  {outcome.verdict:<8}  {outcome.method or '-'}: {outcome.rule}")

@@ -1,0 +1,46 @@
+import gc
+from pathlib import Path
+from typing import Any
+
+import click
+
+from itemfold.cli.fold_options import fold_options
+from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
+from itemfold.cli.options import DIRECTORY, setting
+from itemfold.operator.config import OperatorConfig
+from itemfold.operator.instance import run_operator
+
+DAY_MS = 24 * 3_600_000
+POSITIVE = click.FloatRange(min=0, min_open=True, max=1e6)
+
+
+@click.command()
+@setting("--state-dir", type=DIRECTORY, required=True, help="For the local copy of the state. One for each instance.")
+@setting("--http-port", type=click.IntRange(0, 65535), default=9464, help="For /metrics, /healthz and /readyz.")
+@setting("--http-host", default="127.0.0.1")
+@setting("--instance-id", help="Static membership: a restart within the session timeout moves no partitions.")
+@setting("--commit-interval-ms", type=click.IntRange(1, 10_000), default=100)
+@setting("--session-timeout-ms", type=click.IntRange(min=1000), default=30_000, help="When a silent instance is out.")
+@setting("--idle-retention-days", type=POSITIVE, default=30, help="Close sessions idle this long, in stream time.")
+@setting("--stuck-seconds", type=POSITIVE, default=120, help="/healthz fails once a loop has not turned for so long.")
+@setting("--compression", type=click.Choice(["none", "gzip", "snappy", "lz4", "zstd"]), default="lz4")
+@setting("--cloudevents", is_flag=True, help="Add binary-mode CloudEvents headers to the outputs.")
+@setting("--accept-input-gap", is_flag=True, help="Go on after input was lost, and mark open sessions incomplete.")
+@fold_options
+@kafka_options
+def run(state_dir: Path, idle_retention_days: float, compression: str, **options: Any) -> None:
+    """Run the operator. SIGTERM commits what has been folded, and exits 0."""
+    config = OperatorConfig(
+        state_dir=state_dir,
+        idle_retention_ms=round(idle_retention_days * DAY_MS),
+        compression=None if compression == "none" else compression,
+        **options,
+    )
+    # The state is large and has no cycles, so the collector would only walk it again and again.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+    async def until_stopped() -> None:
+        await run_operator(config, stop_signal())
+
+    run_async(until_stopped())

@@ -1,0 +1,101 @@
+"""The client's requests, and the server's replies to them."""
+
+from typing import Any
+
+from itemfold.core.codex.reading import Incoming
+from itemfold.core.history.context import note_application_tags
+from itemfold.core.lifecycle import client_requests, threads
+from itemfold.core.lifecycle.threads import Opening
+from itemfold.core.model.pending import Ask, RequestKey
+from itemfold.core.model.rows import ThreadRow
+from itemfold.core.model.session import Session
+from itemfold.core.turn import server_requests
+from itemfold.wire.codex.messages import ThreadOpened, looks_like_an_answer, spawned_by
+
+
+def _key(incoming: Incoming) -> RequestKey:
+    return incoming.message.id, incoming.connection
+
+
+def start_turn(session: Session, incoming: Incoming) -> None:
+    params, row = incoming.params, session.thread_rows.get(incoming.params.thread_id)
+    session.pending.note_id_in_use(_key(incoming), Ask.TURN)
+    note_application_tags(session, list(params.additional_context or ()))
+    mode = params.collaboration_mode and params.collaboration_mode.settings
+    model = (mode and mode.model) or params.model
+    if row is None or not (model or params.service_tier or params.service_tier_for_turn):
+        return
+    if not incoming.is_backfill:
+        client_requests.choose_model(
+            session, _key(incoming), row, model, params.service_tier, params.service_tier_for_turn
+        )
+        return
+    # A rollout names a turn's model after its start.
+    session.change(row, model=model or row.model)
+    if (thread := session.active.get(row.provider_id)) and thread.state.turn:
+        thread.state.turn.model = model
+
+
+def inject(session: Session, incoming: Incoming) -> None:
+    thread = threads.use_thread(session, incoming.params.thread_id)
+    client_requests.inject(session, _key(incoming), thread, incoming.copies)
+
+
+def revert(session: Session, incoming: Incoming) -> None:
+    thread = threads.use_thread(session, incoming.params.thread_id)
+    client_requests.revert(session, _key(incoming), thread, incoming.params.before_turn_id)
+
+
+def rollback(session: Session, incoming: Incoming) -> None:
+    row = threads.thread_row(session, incoming.params.thread_id)
+    session.pending.add(_key(incoming), Ask.ROLLBACK, row.row, incoming.params.num_turns)
+
+
+def fork(session: Session, incoming: Incoming) -> None:
+    params = incoming.params
+    source = threads.thread_row(session, params.thread_id)
+    client_requests.fork(session, _key(incoming), source, params.before_turn_id, params.last_turn_id)
+
+
+def open_thread(session: Session, opened: ThreadOpened) -> ThreadRow:
+    info = opened.thread
+    parent = info.parent_thread_id or spawned_by(info.source)
+    opening = Opening(
+        info.id, opened.model or info.model, parent, info.forked_from_id, info.agent_role, info.agent_nickname
+    )
+    row = threads.open_thread(session, opening)
+    if opened.model:
+        session.change(row, service_tier=opened.service_tier)
+    threads.place_thread(session, row, opening)
+    return row
+
+
+def reply(session: Session, incoming: Incoming) -> None:
+    message, direction = incoming.message, incoming.direction
+    if message.id is None:
+        return
+    if direction == "client" or (direction is None and looks_like_an_answer(message.result)):
+        server_requests.note_direct_answer(session, message.id, incoming.connection)
+        return
+    if incoming.params:
+        _thread_loaded(session, incoming, message.result["thread"])
+    elif type(message.result) is dict and "userAgent" in message.result:  # A new server greets its client.
+        session.pending.forget_connection(incoming.connection)
+    while request := session.pending.take_answered(_key(incoming)):
+        if message.error is not None:
+            client_requests.refuse(session, request)
+        elif _may_confirm_a_cut(message.result):
+            client_requests.confirm(session, request)
+
+
+def _thread_loaded(session: Session, incoming: Incoming, thread: dict[str, Any]) -> None:
+    # A tap says that a thread is new. A server shows it only by having no prompt to preview.
+    if thread.get("isNew") is True or thread.get("preview") == "":
+        threads.rewind(session, incoming.params.thread.id)
+    row = open_thread(session, incoming.params)
+    threads.note_loaded(session, row, incoming.connection, is_idle=thread.get("status") == {"type": "idle"})
+
+
+def _may_confirm_a_cut(result: Any) -> bool:
+    """The server sends the thread back, and a tap leaves that out."""
+    return not result or (type(result) is dict and "thread" in result and "model" not in result)

@@ -1,0 +1,67 @@
+"""A shortcut for most of the traffic: a delta that differs from its session's previous record only in its text.
+
+Folding such a delta in full would change no state and find the same public ids, so those are used again. A streak
+is never stored, and with or without one the output is the same.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from itemfold.wire.codex.messages import Message
+from itemfold.wire.shapes import Count, Shape
+
+MAX_BYTES = 2048
+"""Small enough for any output topic."""
+
+_TEXT = "delta"
+_FLAT = frozenset({str, int})
+
+
+class Delta(Shape, forbid_unknown_fields=True, kw_only=True):
+    """Only what needs no further check. Anything else takes the long way."""
+
+    method: str
+    params: dict[str, Any]
+    emitted_at_ms: Count | None = None
+    jsonrpc: str | None = None
+
+
+_decode_delta = msgspec.json.Decoder(Delta, float_hook=msgspec.Raw).decode
+
+
+def may_be_delta(value: bytes) -> bool:
+    """A guess from the start of the message, where servers put the method."""
+    return len(value) <= MAX_BYTES and value.find(b'elta"', 0, 80) > 0
+
+
+class Streak(msgspec.Struct, gc=False):
+    method: str
+    provider_params: dict[str, Any]
+    public_ids: dict[str, str]
+
+    def next_delta(self, value: bytes) -> Delta | None:
+        """The message under public ids, if it goes on with this streak."""
+        try:
+            delta = _decode_delta(value)
+        except (ValueError, RecursionError):
+            return None
+        params = delta.params
+        text = self.provider_params[_TEXT] = params.get(_TEXT)
+        if type(text) is not str or params != self.provider_params or delta.method != self.method:
+            return None
+        params.update(self.public_ids)
+        return delta
+
+
+def start_streak(value: bytes, folded: Message) -> Streak | None:
+    """Call this once a fragment has been folded in full, which has put public ids in its params."""
+    public_params = folded.params or {}
+    if not may_be_delta(value) or not _FLAT.issuperset(map(type, public_params.values())):
+        return None
+    with suppress(ValueError):
+        delta = _decode_delta(value)
+        public_ids = {name: public for name, public in public_params.items() if public != delta.params[name]}
+        return Streak(delta.method, delta.params, public_ids)
+    return None

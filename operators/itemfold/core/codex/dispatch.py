@@ -1,0 +1,187 @@
+"""Which rule each method goes to."""
+
+from collections.abc import Callable
+
+from itemfold.core.codex import client, reviews
+from itemfold.core.codex.activity import fold_activity
+from itemfold.core.codex.reading import REPLY, Incoming
+from itemfold.core.codex.rollouts import fold_told
+from itemfold.core.history import injections, retractions
+from itemfold.core.history.harness import fold_stated
+from itemfold.core.history.live import Live
+from itemfold.core.history.open_calls import close_calls
+from itemfold.core.history.replacement import replace_history
+from itemfold.core.history.replayed import fold_replayed
+from itemfold.core.history.write import Arrival
+from itemfold.core.lifecycle import threads, turns
+from itemfold.core.lifecycle.retelling import take_told_item
+from itemfold.core.model.cursor import Cursor
+from itemfold.core.model.session import Session
+from itemfold.core.turn import gaps, server_requests
+from itemfold.core.turn.responses import complete_response, note_token_usage
+from itemfold.wire.codex import methods
+from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
+from itemfold.wire.events import Origin
+
+Rule = Callable[[Session, Incoming], None]
+
+
+def _raw_item(session: Session, incoming: Incoming) -> None:
+    params, copy = incoming.params, incoming.copies[0]
+    thread = threads.use_thread(session, params.thread_id)
+    if thread.row.source != "wire":
+        session.change(thread.row, source="wire")
+    in_replay = params.turn_id.startswith(REPLAY_TURN_PREFIX)
+    if injections.take_expected_echo(session, thread, copy, in_replay=in_replay):
+        return
+    if in_replay:
+        threads.note_heard_replay(session, thread)
+        fold_replayed(Arrival(session, thread.timeline, "provider", params.thread_id), thread.cursor, copy)
+        return
+    turn = turns.turn_for(session, thread, params.turn_id)
+    if turn.review and reviews.is_result(copy):
+        reviews.end_review(session, thread, turn)
+    speaker, turn = reviews.speaker(session, thread, turn)
+    turn.has_raw_items, turn.followed = True, False
+    if not (speaker.row.told and take_told_item(session, speaker, turn, copy)):
+        Live(session, speaker, turn).fold(copy)
+    if thread.state.turn is None:
+        threads.release_if_idle(session, thread)
+
+
+def _raw_response(session: Session, incoming: Incoming) -> None:
+    thread = threads.use_thread(session, incoming.params.thread_id)
+    speaker, turn = reviews.speaker(session, thread, turns.turn_for(session, thread, incoming.params.turn_id))
+    complete_response(session, speaker, turn, incoming.params.response_id, incoming.params.used)
+    gaps.check_views(session, speaker, turn)
+    threads.release_if_idle(session, thread)
+
+
+def _token_usage(session: Session, incoming: Incoming) -> None:
+    params = incoming.params
+    thread = session.active.get(params.thread_id)
+    for turn in (thread.state.aside, thread.state.turn) if thread else ():
+        if thread and turn and params.turn_id in (None, session.turn_at[turn.row].provider_id):
+            if session.turn_at[turn.row].unheard or (turn is thread.state.aside and not turn.announced):
+                break
+            usage = params.token_usage
+            if note_token_usage(session, thread, turn, usage.total.total_tokens, usage.last.as_usage()):
+                gaps.check_response(session, thread, turn)
+            return
+    if row := session.thread_rows.get(params.thread_id):
+        # A resumed or forked thread reports the total that it begins with.
+        session.change(row, total_tokens=params.token_usage.total.total_tokens)
+
+
+def _thread_started(session: Session, incoming: Incoming) -> None:
+    if not incoming.is_backfill:
+        threads.rewind(session, incoming.params.thread.id)
+    elif threads.is_placed(session, incoming.params.thread.id):
+        return
+    client.open_thread(session, incoming.params)
+
+
+def _thread_closed(session: Session, incoming: Incoming) -> None:
+    if thread := session.active.get(incoming.params.thread_id):
+        threads.release_thread(session, thread)
+
+
+def _thread_reverted(session: Session, incoming: Incoming) -> None:
+    thread = threads.use_thread(session, incoming.params.thread_id)
+    retractions.note_reverted(session, thread)
+    threads.release_if_idle(session, thread)
+
+
+def _model_rerouted(session: Session, incoming: Incoming) -> None:
+    thread = session.active.get(incoming.params.thread_id)
+    if thread and thread.state.turn:
+        thread.state.turn.model = incoming.params.to_model
+
+
+def _request_resolved(session: Session, incoming: Incoming) -> None:
+    thread = session.active.get(incoming.params.thread_id)
+    if thread and thread.state.turn:
+        server_requests.settle(session, thread.state.turn, "resolved", lambda r: r.rpc_id == incoming.params.request_id)
+
+
+def _settings_updated(session: Session, incoming: Incoming) -> None:
+    """A turn that is running keeps what it began with."""
+    if row := session.thread_rows.get(incoming.params.thread_id):
+        settings = incoming.params.thread_settings
+        session.change(row, model=settings.model or row.model, service_tier=settings.service_tier)
+
+
+def _following(session: Session, incoming: Incoming) -> None:
+    row = threads.thread_row(session, incoming.params.thread_id)
+    session.change(row, source="rollout" if incoming.params.found else "nowhere")
+    thread = session.active.get(row.provider_id)
+    if thread and (turn := thread.state.turn) and not session.turn_at[turn.row].unheard:
+        turn.followed = incoming.params.found
+
+
+def _needs_its_place(session: Session, incoming: Incoming) -> None:
+    session.output.rules.append("it does not say its place in a rollout")
+
+
+def _from_harness(session: Session, incoming: Incoming, origin: Origin) -> Arrival:
+    thread_id = incoming.params.thread_id
+    return Arrival(session, session.timeline(threads.timeline_of(session, thread_id)), origin, thread_id)
+
+
+def _harness_item(session: Session, incoming: Incoming) -> None:
+    at = _from_harness(session, incoming, "harness")
+    running = (t.state.turn for t in reversed(session.active.values()) if t.timeline is at.timeline and t.state.turn)
+    turn = next(running, None)
+    at.stated, at.turn = True, session.turn_at[turn.row] if turn else None
+    fold_stated(at, turn, incoming.copies[0])
+
+
+def _snapshot(session: Session, incoming: Incoming) -> None:
+    at = _from_harness(session, incoming, "provider")
+    cursor = Cursor(at.timeline, is_snapshot=True)
+    for copy in incoming.copies:
+        fold_replayed(at, cursor, copy)
+    close_calls(session, cursor.calls)
+
+
+def _history_replaced(session: Session, incoming: Incoming) -> None:
+    replace_history(_from_harness(session, incoming, "harness"), incoming.copies)
+
+
+def _tool_result(session: Session, incoming: Incoming) -> None:
+    params = incoming.params
+    server_requests.fold_result(session, params.call_id, params.request_id, params.result)
+
+
+RULES: dict[str, Rule] = {
+    methods.RAW_ITEM: _raw_item,
+    methods.RAW_RESPONSE: _raw_response,
+    methods.TOKEN_USAGE: _token_usage,
+    methods.THREAD_STARTED: _thread_started,
+    methods.THREAD_CLOSED: _thread_closed,
+    methods.THREAD_REVERTED: _thread_reverted,
+    methods.SETTINGS_UPDATED: _settings_updated,
+    methods.MODEL_REROUTED: _model_rerouted,
+    methods.REQUEST_RESOLVED: _request_resolved,
+    methods.START_TURN: client.start_turn,
+    methods.INJECT: client.inject,
+    methods.REVERT: client.revert,
+    methods.ROLLBACK: client.rollback,
+    methods.FORK: client.fork,
+    REPLY: client.reply,
+    methods.FOLLOWING: _following,
+    methods.CAUGHT_UP: _needs_its_place,
+    methods.COMPACTED: _needs_its_place,
+    methods.HARNESS_ITEM: _harness_item,
+    methods.SNAPSHOT: _snapshot,
+    methods.HISTORY_REPLACED: _history_replaced,
+    methods.TOOL_RESULT: _tool_result,
+}
+"""Any other method that gets this far is activity, or closes the session."""
+
+
+def route(session: Session, incoming: Incoming) -> None:
+    if incoming.message.rollout:
+        fold_told(session, incoming, incoming.message.rollout)
+    else:
+        RULES.get(incoming.method, fold_activity)(session, incoming)

@@ -1,0 +1,147 @@
+"""From a record's bytes to a checked message. All that can go wrong does so here, before any state changes."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from itemfold.core.item.copy import Copy
+from itemfold.core.settings import Settings
+from itemfold.wire import jsontext
+from itemfold.wire.codex import methods
+from itemfold.wire.codex.messages import (
+    PARAMS,
+    AnyActivity,
+    Compacted,
+    HarnessItem,
+    HarnessItems,
+    InjectItems,
+    Message,
+    RawItem,
+    ThreadOpened,
+)
+from itemfold.wire.codex.methods import is_activity, is_fragment
+from itemfold.wire.jsontext import BadRecord
+from itemfold.wire.records import Record
+from itemfold.wire.shapes import MAX_ID_LENGTH
+from itemfold.wire.telling import BACKFILL_CONNECTION
+
+MAX_SEQUENCE = 2**63 - 1
+REPLY = "(reply)"
+
+_EVENT_HEADROOM = 16 * 1024
+"""Room in an output record for the event's own fields, its key and its headers."""
+_GROWTH_PER_ID = 40
+_IDS_OUTSIDE_LISTS = 8
+_CARRY_ITEMS = frozenset({RawItem, HarnessItem, InjectItems, HarnessItems, Compacted})
+
+Shaped = TypeVar("Shaped")
+
+
+class Incoming(msgspec.Struct, gc=False):
+    """A message that some rule reads. `params` has the shape that wire/messages.py gives its method."""
+
+    message: Message
+    method: str
+    params: Any
+    copies: list[Copy]
+    direction: str | None
+    connection: str | None
+
+    @property
+    def is_backfill(self) -> bool:
+        """Also true of what version 0.1 made of a rollout, which does not say its place there."""
+        return self.connection is not None and self.connection.startswith(BACKFILL_CONNECTION)
+
+
+class Unused(msgspec.Struct, gc=False):
+    method: str
+    why: str
+
+
+def read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
+    """Return the message, or why no rule needs it. Raise BadRecord if it cannot be used."""
+    fields = jsontext.parse(value)
+    method = fields.get("method")
+    shape = PARAMS.get(method) if type(method) is str else None
+    if shape is None and type(method) is str:
+        if not is_activity(method, has_id="id" in fields):
+            return Unused(method, "no rule uses this method")
+        if not settings.deltas and is_fragment(method):
+            return Unused(method, "fragments are left out")
+        shape = AnyActivity
+    message = _shaped(fields, Message)
+    if shape is None or method is None:
+        return _read_reply(record, message, fields)
+    params = _shaped({} if message.params is None else message.params, shape)
+    copies = _copies(params, len(value)) if shape in _CARRY_ITEMS else []
+    incoming = Incoming(message, method, params, copies, record.direction, record.connection)
+    limit = settings.max_event_bytes
+    # The shortest id in a list takes three bytes, so nothing grows sixteenfold.
+    if limit is not None and len(value) * 16 > limit - _EVENT_HEADROOM:
+        _check_events_fit(incoming, len(value), limit)
+    return incoming
+
+
+def checked_value(record: Record, settings: Settings) -> bytes:
+    if record.defect:
+        raise BadRecord(record.defect.reason, record.defect.detail)
+    if record.value is None:
+        raise BadRecord("null_value", "the record has no value")
+    if len(record.value) > settings.max_record_bytes:
+        raise BadRecord("too_large", f"{len(record.value)} bytes is past the limit of {settings.max_record_bytes}")
+    if len(record.session or "") > MAX_ID_LENGTH:
+        raise BadRecord("wrong_shape", f"a session id has at most {MAX_ID_LENGTH} characters")
+    if record.connection is not None and not has_usable_headers(record):
+        raise BadRecord("wrong_shape", f"a connection has at most {MAX_ID_LENGTH} characters, and a sequence 63 bits")
+    return record.value
+
+
+def has_usable_headers(record: Record) -> bool:
+    return len(record.connection or "") <= MAX_ID_LENGTH and 0 <= (record.sequence or 0) < MAX_SEQUENCE
+
+
+def _shaped(value: Any, shape: type[Shaped]) -> Shaped:
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise BadRecord("wrong_shape", f"{shape.__name__}: {error}") from None
+
+
+def _read_reply(record: Record, message: Message, fields: dict[str, Any]) -> Incoming:
+    if "id" not in fields or not ("result" in fields or "error" in fields):
+        raise BadRecord("wrong_shape", "a message needs a `method`, or an `id` and a `result` or `error`")
+    result = message.result
+    opens_thread = type(result) is dict and "thread" in result and "model" in result and record.direction != "client"
+    opened = _shaped(result, ThreadOpened) if opens_thread else None
+    return Incoming(message, REPLY, opened, [], record.direction, record.connection)
+
+
+def _copies(params: Any, record_size: int) -> list[Copy]:
+    if type(params) is RawItem or type(params) is HarnessItem:
+        return [Copy(params.item, record_size)]
+    return [Copy(item) for item in params.items or ()]
+
+
+def _check_events_fit(incoming: Incoming, record_size: int, limit: int) -> None:
+    if isinstance(incoming.params, AnyActivity):
+        needed = record_size + _GROWTH_PER_ID * _count_ids(incoming.params)
+    elif isinstance(incoming.params, Compacted):
+        needed = 0
+        if record_size + 4 * _GROWTH_PER_ID * len(incoming.copies) + _EVENT_HEADROOM > limit:
+            incoming.params.items = None  # The compaction is still known to have happened.
+    elif incoming.copies:
+        needed = max(len(jsontext.encode(copy.item)) for copy in incoming.copies)
+    else:
+        needed = record_size if incoming.method == methods.TOOL_RESULT else 0
+    if needed + _EVENT_HEADROOM > limit:
+        raise BadRecord("output_too_large", f"an event of about {needed} bytes does not fit the topics' {limit}")
+
+
+def _count_ids(activity: AnyActivity) -> int:
+    shown = [activity.item, *((activity.turn and activity.turn.items) or ())]
+    count = _IDS_OUTSIDE_LISTS
+    for view in filter(None, shown):
+        cited = view.memory_citation and view.memory_citation.thread_ids
+        lists = (view.receiver_thread_ids, view.agents_states, view.fragments, cited)
+        count += _IDS_OUTSIDE_LISTS + sum(len(ids) for ids in lists if ids)
+    return count

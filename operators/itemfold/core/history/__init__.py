@@ -1,0 +1,1 @@
+"""Which item a copy is, and what becomes of a timeline."""

@@ -1,0 +1,153 @@
+"""`thread/inject_items`, and the echoes that it leads the server to send."""
+
+from collections.abc import Sequence
+
+from itemfold.core.history.context import is_context, is_supplied_context
+from itemfold.core.history.open_calls import close_calls, park, unpark
+from itemfold.core.history.replayed import fold_replayed
+from itemfold.core.history.write import Arrival, difference, drop
+from itemfold.core.item.copy import Copy
+from itemfold.core.model.open_work import ClientRequest, Expected
+from itemfold.core.model.pages import Table
+from itemfold.core.model.pending import Ask
+from itemfold.core.model.session import Session, Thread
+
+LOOK_AHEAD = 16
+"""How many expected items a server may leave unechoed in a row without the rest being mistaken for new."""
+
+
+def inject(
+    session: Session, thread: Thread, request: ClientRequest, copies: list[Copy], *, is_taken_back: bool
+) -> None:
+    """Into an idle thread the items take effect now. During a turn each takes its place when it is echoed."""
+    state, expected = thread.state, session.expected(thread.row)
+    at = Arrival(session, thread.timeline, "harness", thread.row.provider_id)
+    during_turn = state.turn is not None and state.turn.announced
+    request.first_expected, request.last_match = len(expected.values), thread.cursor.last_match
+    for copy in copies:
+        # As it was sent: folding may put a provider's call id back, and the server echoes what it was given.
+        as_sent, row, parked = (copy.type, copy.id, copy.call_id, 0 if copy.call_id else copy.gist()), None, None
+        if is_supplied_context(at, copy):
+            fold_replayed(at, thread.cursor, copy)
+            continue
+        if is_taken_back:
+            drop(session, copy, "identical", "a rollout has told this item, and taken it back")
+        elif during_turn:
+            parked = park(session, copy)
+        elif entry := fold_replayed(at, thread.cursor, copy):
+            row = entry.row
+        expected.append(Expected(*as_sent, row, parked))
+    request.count = len(expected.values) - request.first_expected
+    # The turn may end before the server gets to the request, so such echoes can outlast it.
+    state.turns_to_expect = 2 if during_turn else 1
+    if not expected.values:
+        end_expectation(session, thread)
+    elif during_turn:
+        session.output.rules.append("injected during a turn: waits for its echo")
+
+
+def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_replay: bool) -> bool:
+    """Deal with a raw item if it is the echo that is due, and say whether it was."""
+    if not session.is_expecting(thread.row.row):
+        return False
+    state, expected = thread.state, session.expected(thread.row).values
+    reach = LOOK_AHEAD if in_replay and not is_context(session, copy, supplied=False) else 1
+    for index in range(state.next_expected, len(expected)):
+        due = expected[index]
+        if due.cancelled:
+            continue
+        if _agrees(due, copy) and (in_replay or not _has_other_attachments(session, due, copy)):
+            if index > state.next_expected:
+                _give_up_on(session, thread, expected[state.next_expected : index])
+            _take_echo(session, thread, due, copy)
+            state.next_expected = index + 1
+            if state.next_expected == len(expected):
+                end_expectation(session, thread)
+            return True
+        reach -= 1
+        if not reach:
+            break
+    return False
+
+
+def _agrees(due: Expected, copy: Copy) -> bool:
+    if copy.type != due.type:
+        return copy.type == "other"
+    if due.call_id or copy.call_id:
+        return copy.call_id == due.call_id
+    return (bool(copy.id) and copy.id == due.id) or copy.gist() == due.gist
+
+
+def _has_other_attachments(session: Session, due: Expected, copy: Copy) -> bool:
+    """Under a live turn's id, the same words with another image may be a new prompt."""
+    if due.entry is None or (copy.id and copy.id == due.id) or not copy.attachments():
+        return False
+    return bool(session.entry_at[due.entry].digest != copy.digest)
+
+
+def _take_echo(session: Session, thread: Thread, due: Expected, echo: Copy) -> None:
+    if due.parked is not None:
+        injected = unpark(session, due.parked)
+        if injected.id is None and echo.id is not None:
+            injected.id = injected.item["id"] = echo.id
+        _place(session, thread, injected)
+    else:
+        reason = "identical" if due.entry is None else difference(session.entry_at[due.entry], echo)
+        drop(session, echo, reason, "expected echo of an injection")
+
+
+def _place(session: Session, thread: Thread, injected: Copy) -> None:
+    turn = session.turn_at[thread.state.turn.row] if thread.state.turn else None
+    fold_replayed(Arrival(session, thread.timeline, "harness", thread.row.provider_id, turn), thread.cursor, injected)
+
+
+def _give_up_on(session: Session, thread: Thread, unechoed: Sequence[Expected]) -> None:
+    """Items that still wait for their place are kept, though where the model saw them is not known."""
+    parked = [due.parked for due in unechoed if due.parked is not None and not due.cancelled]
+    for number in parked:
+        _place(session, thread, unpark(session, number))
+    if parked:
+        session.mark_incomplete(thread.timeline.name, "injection_not_echoed")
+
+
+def awaits_its_place(session: Session, thread: Thread) -> bool:
+    """Whether the next echo is of something injected during a turn."""
+    first = next((due for due in _still_expected(session, thread) if not due.cancelled), None)
+    return first is not None and first.parked is not None
+
+
+def _still_expected(session: Session, thread: Thread) -> Sequence[Expected]:
+    is_expecting = session.is_expecting(thread.row.row)
+    return session.expected(thread.row).values[thread.state.next_expected :] if is_expecting else ()
+
+
+def end_expectation(session: Session, thread: Thread) -> None:
+    if session.is_expecting(thread.row.row):
+        _give_up_on(session, thread, _still_expected(session, thread))
+        session.drop_table(Table.EXPECTED, thread.row.row)
+        thread.state.next_expected = 0
+        session.pending.forget([Ask.INJECTION], lambda other: other == thread.row.row)
+
+
+def note_turn_end(session: Session, thread: Thread) -> None:
+    if session.is_expecting(thread.row.row):
+        thread.state.turns_to_expect -= 1
+        if thread.state.turns_to_expect <= 0:
+            end_expectation(session, thread)
+
+
+def cancel(session: Session, thread: Thread, request: ClientRequest) -> None:
+    """The server refused the injection. What it added stays, but a second attempt has to find it again."""
+    pages = session.expected(thread.row)
+    first = max(request.first_expected, thread.state.next_expected)
+    for index in range(first, request.first_expected + (request.count or 0)):
+        due = pages.values[index]
+        pages.change(index, {"cancelled": True})
+        if due.parked is not None:
+            session.drop_table(Table.PARKED, due.parked)
+        elif due.entry is not None:
+            thread.cursor.let_go(session.entry_at[due.entry])
+    thread.cursor.back_to(request.last_match)
+    close_calls(session, thread.cursor.calls)
+    if all(due.cancelled for due in _still_expected(session, thread)):
+        end_expectation(session, thread)

@@ -1,0 +1,131 @@
+"""Taking items back: reverts and rollbacks."""
+
+from itemfold.core.history.compactions import undone_by
+from itemfold.core.history.injections import end_expectation
+from itemfold.core.history.open_calls import close_calls
+from itemfold.core.item.copy import USER
+from itemfold.core.model.rows import Link, TurnRow
+from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.timeline import Timeline
+from itemfold.wire.events import ItemsRetracted, RetractReason
+
+
+def note_revert_confirmed(session: Session, thread: Thread) -> None:
+    """The reply comes before `thread/reverted`, and a client can act on the shorter history at once."""
+    if thread.state.revert_before:
+        _revert(session, thread)
+        session.change(thread.row, reverted_early=True)
+
+
+def note_reverted(session: Session, thread: Thread) -> None:
+    state, row = thread.state, thread.row
+    # A later revert's notification comes only after that one's reply.
+    if state.revert_confirmed or not (row.reverted_early or state.reverted_early):
+        _revert(session, thread)
+    state.reverted_early = False
+    session.change(row, reverted_early=False)
+
+
+def _revert(session: Session, thread: Thread) -> None:
+    state = thread.state
+    before, state.revert_before, state.revert_confirmed = state.revert_before, None, False
+    if before is None:
+        session.mark_incomplete(thread.timeline.name, "revert_without_request")
+        return
+    turn = session.turn_rows.get((thread.row.row, before))
+    if not _was_told(session, turn):
+        take_back(session, thread, turn, "revert")
+
+
+def _was_told(session: Session, earliest: TurnRow | None) -> bool:
+    if earliest is None or not earliest.unheard_cut:
+        return False
+    session.change(earliest, unheard_cut=False)
+    session.output.rules.append("a rollout has told this cut")
+    return True
+
+
+def is_in_told_cut(thread: Thread) -> bool:
+    """Whether the wire is going through turns that a backfill has already taken back."""
+    own = (turn for turn in thread.timeline.turns if turn.thread == thread.row.row)
+    return thread.row.told and any(turn.unheard_cut and not turn.unheard for turn in own)
+
+
+def roll_back(session: Session, thread: Thread, count: int) -> None:
+    """Only the thread's own turns count: where an injected turn began is not known."""
+    own = [turn for turn in thread.timeline.turns if turn.thread == thread.row.row]
+    if count == 0 or _was_told(session, next((turn for turn in own if turn.unheard_cut), None)):
+        return
+    turns = _in_order(session, thread.timeline, own)[-count:]
+    is_known = len(turns) == count and not _counts_otherwise(session, thread.timeline, turns)
+    take_back(session, thread, turns[0] if is_known else None, "rollback")
+
+
+def _counts_otherwise(session: Session, timeline: Timeline, turns: list[TurnRow]) -> bool:
+    """The server counts prompts: one that steered or was injected too, and none for a compaction or a command."""
+    rows = {turn.row for turn in turns}
+    links = [row for row in session.rows[min(rows) :] if type(row) is Link and row.turn in rows]
+    prompted = [link.turn for link in links if link.shows_a_prompt]
+    prompts = [entry for entry in timeline.entries[turns[0].position :] if entry.kind is USER and not entry.stated]
+    answered = {entry.turn for entry in timeline.entries[turns[0].position :] if entry.response_id}
+    unprompted = {link.turn for link in links if link.shows_a_compaction or link.shows_a_command} - {*prompted}
+    with_prompt = answered & {prompt.turn for prompt in prompts}
+    return (
+        any(prompt.thread is None for prompt in prompts) or len(prompted) > len(rows) or bool(unprompted - with_prompt)
+    )
+
+
+def start_of(session: Session, timeline: Timeline, turn: TurnRow) -> int | None:
+    """Where a turn's items begin. While it has none, a backfill may add those of earlier turns."""
+    position, entries = turn.position, timeline.entries
+    if position is None or not turn.gap or turn.told:
+        return position
+    while position < len(entries) and (entry := entries[position]).unheard:
+        if entry.turn is not None and entry.turn >= turn.row and not session.turn_at[entry.turn].unheard:
+            break
+        position += 1
+    return position
+
+
+def _in_order(session: Session, timeline: Timeline, turns: list[TurnRow]) -> list[TurnRow]:
+    standing = [turn for turn in turns if turn.position is not None]
+    return sorted(standing, key=lambda turn: start_of(session, timeline, turn) or 0)
+
+
+def turns_from(session: Session, timeline: Timeline, earliest: TurnRow) -> list[TurnRow]:
+    """A turn that still stands, and all that follow it."""
+    turns = _in_order(session, timeline, timeline.turns)
+    return turns[next(index for index, turn in enumerate(turns) if turn is earliest) :]
+
+
+def take_back(session: Session, thread: Thread, earliest: TurnRow | None, reason: RetractReason) -> None:
+    position = start_of(session, thread.timeline, earliest) if earliest else None
+    if position is None:
+        session.mark_incomplete(thread.timeline.name, "unknown_cut")
+    else:
+        end_expectation(session, thread)  # An echo that has not come by now would take a real item's place.
+        retract(session, thread.timeline, position, earliest, reason)
+
+
+def retract(
+    session: Session, timeline: Timeline, position: int, earliest: TurnRow | None, reason: RetractReason
+) -> None:
+    """Remove the items from `position` on, with the turns from `earliest` on, or with every turn."""
+    turns = turns_from(session, timeline, earliest) if earliest else _in_order(session, timeline, timeline.turns)
+    for entry in timeline.truncate(position):
+        session.change(entry, position=None)
+    for turn in turns:
+        state = session.head.threads.get(turn.thread)
+        # What a running turn goes on to say is history, whatever became of its beginning.
+        session.change(
+            turn, position=None, gone=not (state and state.turn and state.turn.row == turn.row and not earliest)
+        )
+    for thread in session.active.values():
+        if thread.timeline is timeline:
+            thread.cursor.stay_within(position)
+            close_calls(session, thread.cursor.calls)
+    session.output.rules.append(f"retracted: {reason}")
+    undone = undone_by(timeline, turns)
+    session.emit(
+        "items", ItemsRetracted(timeline=timeline.name, position=position, reason=reason, undone_compactions=undone)
+    )

@@ -1,0 +1,175 @@
+"""The three things that can happen to a copy: it is added, it revises an item, or it is dropped as an echo."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy
+from itemfold.core.model.rows import Entry, TurnRow
+from itemfold.core.model.session import Session
+from itemfold.core.model.timeline import Timeline, by_call_id, by_id
+from itemfold.wire.codex.context import METADATA, reads_like_context
+from itemfold.wire.events import ItemAdded, ItemClass, ItemEvent, ItemRevised, Origin
+from itemfold.wire.vocabulary import ITEM_TYPES, OTHER_ITEM_TYPE, EchoReason
+
+
+class Arrival(Struct, gc=False):
+    """Where a copy came in, and from whom."""
+
+    session: Session
+    timeline: Timeline
+    origin: Origin
+    provider_thread_id: str | None
+    turn: TurnRow | None = None
+    live_thread: int | None = None
+    stated: bool = False
+
+
+def add(
+    at: Arrival,
+    copy: Copy,
+    rule: str,
+    *,
+    item_class: ItemClass = "history",
+    answers: Entry | None = None,
+    response_id: str | None = None,
+    shown_as: str | None = None,
+) -> Entry:
+    """Append a distinct item. `shown_as` is the public id that activity has already given it, or its call."""
+    session, timeline, content, digest = at.session, at.timeline, copy.content, copy.digest
+    thread, turn = at.provider_thread_id, at.turn.provider_id if at.turn else None
+    is_history = item_class == "history"
+    if is_history:
+        _note_reused_ids(at, copy)
+    public_call_id = None
+    if answers:
+        public_call_id = answers.public_call_id
+    elif copy.call_id is not None and shown_as:
+        public_call_id, shown_as = shown_as, None
+    elif copy.call_id is not None:
+        public_call_id = session.assign("call", copy.call_id, thread, turn, digest)
+    entry = Entry(
+        len(session.rows),
+        timeline.name,
+        len(timeline.entries) if is_history else None,
+        item_class,
+        copy.kind,
+        copy.type,
+        shown_as or session.assign("item", copy.id, thread, turn, digest),
+        copy.id,
+        public_call_id,
+        copy.call_id,
+        digest,
+        content.strippable,
+        content.blanks,
+        copy.stamp(),
+        at.turn.row if at.turn else None,
+        response_id,
+        at.live_thread,
+        at.stated,
+        instructs=copy.instructs(),
+        typed=is_history and copy.kind is USER and reads_like_context(copy.item),
+    )
+    session.add(entry)
+    session.output.counts["items", item_class, _type_label(copy)] += 1
+    emit_item(at, ItemAdded, entry, copy, rule)
+    return entry
+
+
+def _note_reused_ids(at: Arrival, copy: Copy) -> None:
+    session = at.session
+    if copy.id and at.timeline.positions(by_id, (copy.type, copy.id)):
+        session.head.reuses_ids = True
+        session.output.counts["provider_ids_reused", "item"] += 1
+    if copy.kind is CALL and copy.call_id and at.timeline.positions(by_call_id, copy.call_id):
+        session.output.counts["provider_ids_reused", "call"] += 1
+
+
+def is_equal(entry: Entry, copy: Copy) -> bool:
+    return entry.digest == copy.digest and entry.call_id == copy.call_id
+
+
+def has_same_role(entry: Entry, copy: Copy) -> bool:
+    """A question and its answer are two items, even under one id."""
+    return entry.kind is copy.kind and entry.instructs == copy.instructs()
+
+
+def is_same(entry: Entry, copy: Copy) -> bool:
+    """Equal, and with nothing in the strippable fields that the item lacks."""
+    return is_equal(entry, copy) and all(field in entry.strippable for field in copy.content.strippable)
+
+
+def restate(at: Arrival, entry: Entry, copy: Copy, rule: str) -> None:
+    """Take another copy of a known item: an echo if it is the same, or else a revision."""
+    if at.stated and not entry.stated:
+        at.session.change(entry, stated=True)
+    if entry.stated and not at.stated and entry.call_id is not None and not is_same(entry, copy):
+        drop(at.session, copy, "harness_authority", rule)
+    elif is_same(entry, copy):
+        drop(at.session, copy, difference(entry, copy), rule)
+    else:
+        take_content(at, entry, copy)
+        at.session.output.counts["revisions",] += 1
+        emit_item(at, ItemRevised, entry, copy, f"revision: {rule}")
+
+
+def take_content(at: Arrival, entry: Entry, copy: Copy) -> None:
+    content = copy.content
+    with at.timeline.revising(entry):
+        at.session.change(entry, digest=copy.digest, strippable=content.strippable, blanks=content.blanks)
+    at.session.change(entry, stamp=copy.stamp(), revision=entry.revision + 1)
+
+
+def difference(entry: Entry, copy: Copy) -> EchoReason:
+    """The most telling way in which an echo's encoding differs from its item's."""
+    content = copy.content
+    if len(content.strippable) < len(entry.strippable) or copy.type != entry.type:
+        return "stripped_fields"
+    if content.blanks != entry.blanks:
+        return "null_or_absent"
+    if copy.id != entry.provider_id or copy.stamp() != entry.stamp:
+        return "restamped"
+    return "identical"
+
+
+def drop(session: Session, copy: Copy, reason: EchoReason, rule: str) -> None:
+    output = session.output
+    output.dropped = True
+    output.rules.append(rule)
+    output.counts["echoes", reason, _type_label(copy)] += 1
+    output.counts["suppressed_bytes", reason] += copy.size
+
+
+def under_public_ids(entry: Entry, copy: Copy) -> dict[str, Any]:
+    item = copy.item.copy()
+    item.pop(METADATA, None)
+    if copy.id is not None:
+        item["id"] = entry.public_id
+    if copy.call_id is not None:
+        item["call_id"] = entry.public_call_id
+    return item
+
+
+def emit_item(at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy, rule: str) -> None:
+    session = at.session
+    event = event_type(
+        timeline=entry.timeline,
+        position=entry.position,
+        revision=entry.revision,
+        item_class=entry.item_class,
+        origin=at.origin,
+        item_id=entry.public_id,
+        call_id=entry.public_call_id,
+        turn_id=None if entry.turn is None else session.turn_id(session.turn_at[entry.turn]),
+        response_id=entry.response_id,
+        orphan=entry.kind is OUTPUT and at.timeline.call_with(entry.public_call_id) is None,
+        typed=entry.typed,
+        item=under_public_ids(entry, copy),
+    )
+    session.output.kept = True
+    session.output.rules.append(rule)
+    session.emit("items", event)
+
+
+def _type_label(copy: Copy) -> str:
+    return copy.type if copy.type in ITEM_TYPES else OTHER_ITEM_TYPE

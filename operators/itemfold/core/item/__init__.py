@@ -1,0 +1,1 @@
+"""One copy of an item, and when two are the same."""

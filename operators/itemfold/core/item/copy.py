@@ -1,0 +1,120 @@
+"""One arrival of an item: checked, sorted into its kind, and ready to compare."""
+
+import re
+from enum import IntEnum
+from typing import Any
+from zlib import crc32
+
+from itemfold.core.item.digest import Content, digest_of, encode_sorted
+from itemfold.wire.codex.context import METADATA, text_of
+from itemfold.wire.jsontext import BadRecord
+from itemfold.wire.repairs import is_aborted_output
+from itemfold.wire.shapes import MAX_ID_LENGTH, Item
+
+_MINTED = re.compile(r"_[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_MINTED_LENGTH = 37
+
+
+class Kind(IntEnum):
+    PLAIN = 0
+    USER = 1
+    CALL = 2
+    OUTPUT = 3
+
+
+# Reading an enum's member through its class is slow, and the rules do it several times for each record.
+PLAIN, USER, CALL, OUTPUT = Kind
+
+
+def is_issued(item_id: str | None) -> bool:
+    """Whether an id came from the provider. One that the server minted (a prefix, `_`, a UUID) proves nothing."""
+    if not item_id:
+        return False
+    return len(item_id) < _MINTED_LENGTH or not _MINTED.match(item_id, len(item_id) - _MINTED_LENGTH)
+
+
+def ids_conflict(one: str | None, other: str | None) -> bool:
+    return one != other and is_issued(one) and is_issued(other)
+
+
+class Copy:
+    """Making one raises BadRecord for a wrong shape. Nothing about it can fail after that."""
+
+    __slots__ = ("_content", "_digest", "_size", "call_id", "id", "item", "kind", "type")
+
+    def __init__(self, item: Item, size: int = 0) -> None:
+        item_type, item_id, call_id = item.get("type"), item.get("id"), item.get("call_id")
+        if type(item_type) is not str:
+            raise BadRecord("wrong_shape", "an item needs a `type` that is a string")
+        for name in (item_type, item_id, call_id):
+            if name is not None and (type(name) is not str or len(name) > MAX_ID_LENGTH):
+                raise BadRecord(
+                    "wrong_shape", f"an item's type, id and call_id are strings of up to {MAX_ID_LENGTH} characters"
+                )
+        self.item = item
+        self.type: str = item_type
+        self.id: str | None = item_id
+        self.call_id: str | None = call_id
+        if call_id is not None:
+            self.kind = OUTPUT if item_type.endswith("_output") else CALL
+        else:
+            self.kind = USER if item_type == "message" and item.get("role") == "user" else PLAIN
+        self._content: Content | None = None
+        self._digest = b""
+        self._size = size
+
+    @classmethod
+    def of_function_call(cls, name: str, namespace: Any, arguments: Any) -> "Copy":
+        text = encode_sorted(arguments).decode()
+        return cls({"type": "function_call", "name": name, "namespace": namespace, "arguments": text})
+
+    @property
+    def content(self) -> Content:
+        if self._content is None:
+            self._content = Content(self.item)
+        return self._content
+
+    @property
+    def digest(self) -> bytes:
+        """Equal for equal content, whatever the ids and the strippable fields."""
+        if not self._digest:
+            encoded = self.content.encoded()
+            self._digest = digest_of(encoded)
+            self._size = self._size or len(encoded)
+        return self._digest
+
+    @property
+    def size(self) -> int:
+        """The size of the record that carried it alone, or else of its content."""
+        return self._size or len(self.content.encoded())
+
+    def stamp(self) -> int:
+        metadata = self.item.get(METADATA)
+        return crc32(encode_sorted(metadata)) if metadata else 0
+
+    def gist(self) -> int:
+        """A checksum of what survives any server's echo, even one that drops the fields it does not know."""
+        item = self.item
+        if self.type == "message":
+            text = f"{item.get('role') == 'user'} {text_of(item.get('content'))}"
+            return crc32(text.encode(), self.attachments())
+        if self.type == "reasoning":
+            return crc32(f"{text_of(item.get('encrypted_content'))} {text_of(item.get('summary'))}".encode())
+        return crc32(self.digest)
+
+    def attachments(self) -> int:
+        """How many parts of a message are not text, such as images."""
+        parts = self.item.get("content")
+        return len([p for p in parts if type(p) is dict and "text" not in p]) if type(parts) is list else 0
+
+    def instructs(self) -> bool:
+        return self.item.get("role") in ("developer", "system")
+
+    def is_repair(self) -> bool:
+        """Whether it is an output that the cache made up. None of those has an id of the provider's."""
+        return self.kind is OUTPUT and is_aborted_output(self.item) and not is_issued(self.id)
+
+    def is_from_model(self) -> bool:
+        if self.type == "message":
+            return self.item.get("role") == "assistant"
+        return self.kind is CALL or self.type in ("reasoning", "compaction") or self.type.endswith("_call")

@@ -1,0 +1,1 @@
+"""Threads and turns: when they open, which timeline they are on, and when their state goes."""

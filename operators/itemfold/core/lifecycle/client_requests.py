@@ -1,0 +1,59 @@
+"""What a client asks for, and what its reply makes of that."""
+
+from itemfold.core.history import injections, retractions
+from itemfold.core.item.copy import Copy
+from itemfold.core.lifecycle import threads
+from itemfold.core.model.open_work import ClientRequest
+from itemfold.core.model.pending import Ask, RequestKey
+from itemfold.core.model.rows import ThreadRow
+from itemfold.core.model.session import Session, Thread
+
+
+def choose_model(
+    session: Session, key: RequestKey, row: ThreadRow, model: str | None, tier: str | None, tier_for_turn: str | None
+) -> None:
+    session.pending.add(key, Ask.TURN, row.row).earlier_settings = row.model, row.service_tier
+    session.change(
+        row, model=model or row.model, service_tier=tier or row.service_tier, tier_for_next_turn=tier_for_turn
+    )
+
+
+def inject(session: Session, key: RequestKey, thread: Thread, copies: list[Copy]) -> None:
+    threads.note_heard_replay(session, thread)
+    request = session.pending.add(key, Ask.INJECTION, thread.row.row)
+    injections.inject(session, thread, request, copies, is_taken_back=retractions.is_in_told_cut(thread))
+
+
+def revert(session: Session, key: RequestKey, thread: Thread, before_turn: str) -> None:
+    thread.state.revert_before = before_turn
+    session.pending.add(key, Ask.REVERT, thread.row.row)
+
+
+def fork(session: Session, key: RequestKey, source: ThreadRow, before_turn: str | None, last_turn: str | None) -> None:
+    position, undone = threads.fork_point(session, source, before_turn, last_turn)
+    session.pending.add(key, Ask.FORK, source.row, position).undone_compactions = undone
+
+
+def confirm(session: Session, request: ClientRequest) -> None:
+    if request.method not in (Ask.REVERT, Ask.ROLLBACK):
+        return
+    thread = threads.use_thread(session, session.thread_at[request.thread].provider_id)
+    if request.method == Ask.REVERT:
+        retractions.note_revert_confirmed(session, thread)
+    else:
+        retractions.roll_back(session, thread, request.count or 0)
+    threads.release_if_idle(session, thread)
+
+
+def refuse(session: Session, request: ClientRequest) -> None:
+    row = session.thread_at[request.thread]
+    if request.earlier_settings:
+        model, tier = request.earlier_settings
+        session.change(row, model=model, service_tier=tier, tier_for_next_turn=None)
+    elif request.method in (Ask.REVERT, Ask.INJECTION):
+        thread = threads.use_thread(session, row.provider_id)
+        if request.method == Ask.INJECTION:
+            injections.cancel(session, thread, request)
+        else:
+            thread.state.revert_before = None
+        threads.release_if_idle(session, thread)

@@ -1,0 +1,1 @@
+"""A session's state, and the only ways to change it."""

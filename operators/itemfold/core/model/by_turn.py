@@ -1,0 +1,52 @@
+"""A session's rows by the turn that they belong to, for a turn that is told a second time."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from itemfold.core.model.rows import Entry, Link, Row, TurnRow
+
+
+class ByTurn:
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows = rows
+        self._length = 0
+        self.entries: defaultdict[int, list[Entry]] = defaultdict(list)
+        """Less context, which belongs to no turn in particular."""
+        self.links: defaultdict[int, list[Link]] = defaultdict(list)
+        self.runs: defaultdict[tuple[int, str], dict[int, TurnRow]] = defaultdict(dict)
+        """The turns that a thread has had under one id."""
+        self._untold: defaultdict[int, deque[Entry]] = defaultdict(deque)
+        self._unheard: dict[int, deque[Entry]] = {}
+
+    def up_to_date(self) -> Self:
+        for row in self._rows[self._length :]:
+            if type(row) is Entry and row.turn is not None and row.item_class != "context" and row.stands_for is None:
+                self.entries[row.turn].append(row)
+                self._untold[row.turn].append(row)
+                if row.turn in self._unheard:
+                    self._unheard[row.turn].append(row)
+            elif type(row) is Link:
+                self.links[row.turn].append(row)
+            elif type(row) is TurnRow:
+                self.runs[row.thread, row.provider_id][row.run] = row
+        self._length = len(self._rows)
+        return self
+
+    def first_untold(self, turn: int, fits: Callable[[Entry], bool]) -> Entry | None:
+        return _first(self._untold[turn], lambda entry: entry.step is None, fits)
+
+    def first_unheard(self, turn: int, fits: Callable[[Entry], bool]) -> Entry | None:
+        if turn not in self._unheard:
+            self._unheard[turn] = deque(self.entries[turn])
+        return _first(self._unheard[turn], lambda entry: entry.unheard, fits)
+
+    def forget_unheard(self) -> None:
+        self._unheard.clear()
+
+
+def _first(entries: deque[Entry], is_open: Callable[[Entry], bool], fits: Callable[[Entry], bool]) -> Entry | None:
+    """Both tellings have one order, so the match is nearly always at the front."""
+    while entries and not is_open(entries[0]):
+        entries.popleft()
+    return next((entry for entry in entries if is_open(entry) and fits(entry)), None)

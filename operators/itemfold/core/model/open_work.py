@@ -1,0 +1,142 @@
+"""What a session keeps only while something is under way. Stored by position, like the index's rows."""
+
+from typing import Literal, TypeVar
+
+from msgspec import Struct, field
+
+from itemfold.wire.events import Usage
+
+MAX_OPEN = 1024
+"""The most that any list here holds, which bounds what one event rewrites."""
+
+Value = TypeVar("Value")
+
+
+def push(values: list[Value], value: Value) -> Value | None:
+    """Append, and return the oldest value if it had to make room."""
+    values.append(value)
+    return values.pop(0) if len(values) > MAX_OPEN else None
+
+
+class Stored(Struct, array_like=True, omit_defaults=True, gc=False):
+    pass
+
+
+class OpenCall(Stored, eq=False):
+    """A call without an output. A held one has its copy parked, and `entry` is the call that it repeats."""
+
+    call_id: str
+    entry: int
+    response_id: str | None = None
+    parked: int | None = None
+    shown: bool = False
+
+
+class Turn(Stored):
+    row: int
+    announced: bool = False
+    """Whether `turn/started` opened it, and not merely one of its events."""
+    model: str | None = None
+    response_id: str | None = None
+    response_usage: Usage | None = None
+    last_provider_response_id: str | None = None
+    after_output: bool = False
+    usage: Usage | None = None
+    usage_counted: bool = False
+    """The next `thread/tokenUsage/updated` repeats what `rawResponse/completed` has said."""
+    total_tokens: int | None = None
+    compacting: bool = False
+    has_raw_items: bool = False
+    calls: list[OpenCall] = field(default_factory=list)
+    prompts: list[tuple[int, int]] = field(default_factory=list)
+    """User messages that came raw and are not shown yet, each with a checksum of its text."""
+    shown: list[int] = field(default_factory=list)
+    """Links whose raw item has not come."""
+    waiting: list[int] = field(default_factory=list)
+    prompted: bool = False
+    response_repeat: int = 0
+    """How many earlier responses of the turn had the usage of the open one."""
+    service_tier: str | None = None
+    followed: bool = False
+    """A tap reads its items and usage from the rollout."""
+    reported_usage: list[Usage] = field(default_factory=list)
+    """What the wire says of a followed turn, in case its rollout fails."""
+    unshown: list[int] = field(default_factory=list)
+    """Items with no id that came ahead of their views."""
+    notes: list[int] = field(default_factory=list)
+    """Checksums of the notes that hooks have added, other than at the start of a session."""
+    after_start_hook: bool | None = None
+    """Whether the latest hook ran at the start of a session. None before any hook."""
+    compactions: int | None = None
+    """How many the wire has shown to complete. None until one starts."""
+    lacks_media: bool = False
+    review: Literal["entered", "running", "over"] | None = None
+    reviewer: int | None = None
+    """The thread that stands for an inline review."""
+
+
+class Place(Stored):
+    """How far a replay has come. Only `Cursor` moves it."""
+
+    last_match: int = -1
+    last_live: int = -1
+    after_new: bool = False
+    calls: list[OpenCall] = field(default_factory=list)
+
+
+class Expected(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """An injected item whose echo is due. Injected during a turn, it is parked until then."""
+
+    type: str
+    id: str | None
+    call_id: str | None
+    gist: int
+    entry: int | None = None
+    parked: int | None = None
+    cancelled: bool = False
+
+
+class ThreadState(Stored):
+    row: int
+    place: Place
+    turn: Turn | None = None
+    next_expected: int = 0
+    turns_to_expect: int = 0
+    """How many more turn ends the expected echoes outlive."""
+    revert_before: str | None = None
+    revert_confirmed: bool = False
+    reverted_early: bool = False
+    """Only version 0.1 set these two, between a revert's reply and its `thread/reverted`."""
+    aside: Turn | None = None
+    """A turn other than the open one, while it is being told again."""
+
+
+class ClientRequest(Stored, eq=False):
+    """A client request whose reply matters."""
+
+    rpc_id: int | str | None
+    connection: str | None
+    method: str
+    thread: int
+    count: int | None = None
+    """The turns of a rollback, the position of a fork, or the items of an injection."""
+    first_expected: int = 0
+    last_match: int = -1
+    undone_compactions: list[str] = field(default_factory=list)
+    earlier_settings: tuple[str | None, str | None] | None = None
+    """The model and tier to go back to if a turn is refused."""
+
+
+class Head(Stored):
+    epoch: str
+    seen_ms: int = 0
+    ids_assigned: int = 0
+    items_parked: int = 0
+    reuses_ids: bool = False
+    seq: dict[str, int] = field(default_factory=lambda: {"items": 0, "identities": 0, "activity": 0, "results": 0})
+    threads: dict[int, ThreadState] = field(default_factory=dict)
+    requests: list[ClientRequest] = field(default_factory=list)
+    context_kinds: list[str] = field(default_factory=list)
+    """Unlisted kinds that have opened a thread."""
+    application_tags: list[str] = field(default_factory=list)
+    """The tags under which the client has given context of its own."""

@@ -1,0 +1,63 @@
+"""A list that knows which of its pages changed, so that saving it costs no more than the change."""
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+PAGE_SIZE = 16
+
+Value = TypeVar("Value")
+
+
+class Table(IntEnum):
+    """The parts in which a session is stored. The numbers are in the stored keys."""
+
+    HEAD = 0
+    INDEX = 1
+    HOLDS = 2
+    EXPECTED = 3
+    PARKED = 4
+
+
+class Pages(Generic[Value]):
+    """Its values are frozen, so that nothing can change without being saved."""
+
+    __slots__ = ("_changed", "_values", "saved_pages", "values")
+
+    def __init__(self) -> None:
+        self._values: list[Value] = []
+        self.values: Sequence[Value] = self._values
+        self._changed: set[int] = set()
+        self.saved_pages = 0
+
+    def append(self, value: Value) -> None:
+        self._changed.add(len(self._values) // PAGE_SIZE)
+        self._values.append(value)
+
+    def put(self, index: int, value: Value) -> None:
+        self._changed.add(index // PAGE_SIZE)
+        self._values[index] = value
+
+    def insert(self, index: int, *values: Value) -> None:
+        self._values[index:index] = values
+        self._changed.update(range(index // PAGE_SIZE, (len(self._values) - 1) // PAGE_SIZE + 1))
+
+    def change(self, index: int, fields: dict[str, object]) -> None:
+        """Set fields of a struct in place, since lookups refer to it."""
+        value: Struct = self._values[index]  # type: ignore[assignment]
+        for name in fields:
+            force_setattr(value, name, fields[name])
+        self._changed.add(index // PAGE_SIZE)
+
+    def load_page(self, values: list[Value]) -> None:
+        self._values += values
+        self.saved_pages += 1
+
+    def take_changed_pages(self) -> Iterator[tuple[int, list[Value]]]:
+        for number in sorted(self._changed):
+            yield number, self._values[number * PAGE_SIZE : (number + 1) * PAGE_SIZE]
+        self._changed.clear()
+        self.saved_pages = -(-len(self._values) // PAGE_SIZE)

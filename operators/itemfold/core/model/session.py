@@ -1,0 +1,230 @@
+"""One conversation's state: its index, what is under way, and the means to emit events and assign ids.
+
+Only `head` and `tables` are stored. Everything else is derived from them, in the same way when a row is
+added as when the session is loaded, so that saving and restoring changes no output.
+"""
+
+from bisect import insort
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+from itemfold.core.model.by_turn import ByTurn
+from itemfold.core.model.cursor import Cursor
+from itemfold.core.model.ids import derive_id
+from itemfold.core.model.open_work import Expected, Head, Place, ThreadState, Turn
+from itemfold.core.model.outcome import Output
+from itemfold.core.model.pages import Pages, Table
+from itemfold.core.model.pending import PendingRequests
+from itemfold.core.model.rows import ConnectionRow, Entry, Link, Request, Row, ThreadRow, TurnRow
+from itemfold.core.model.timeline import Timeline
+from itemfold.wire.events import IdentityAssigned, IdKind, IncompleteReason, SessionEvent, TimelineIncomplete, Topic
+
+COMPACTION = "(compaction)"
+"""The type of the link that stands for a compaction."""
+
+TableKey = tuple[Table, int]
+SomeRow = TypeVar("SomeRow", bound=Row)
+
+
+class Thread:
+    """A thread with something under way."""
+
+    __slots__ = ("cursor", "row", "state", "timeline")
+
+    def __init__(self, row: ThreadRow, state: ThreadState, cursor: Cursor) -> None:
+        self.row = row
+        self.state = state
+        self.cursor = cursor
+        self.timeline = cursor.timeline
+
+
+class Session:
+    def __init__(self, session_id: str, head: Head, tables: dict[TableKey, Pages[Any]], output: Output) -> None:
+        self.id = session_id
+        self.head = head
+        self.tables = tables
+        self.dropped_tables: list[tuple[TableKey, int]] = []
+        """Tables that went since the last save, each with how many pages of it were stored."""
+        self.output = output
+        self.pending = PendingRequests(head.requests)
+        self._index: Pages[Row] = self._table(Table.INDEX, 0)
+        self.rows = self._index.values
+        # The same list, by what the number in hand refers to.
+        self.entry_at = cast(Sequence[Entry], self.rows)
+        self.thread_at = cast(Sequence[ThreadRow], self.rows)
+        self.turn_at = cast(Sequence[TurnRow], self.rows)
+        self.link_at = cast(Sequence[Link], self.rows)
+        self.request_at = cast(Sequence[Request], self.rows)
+
+        self.timelines: dict[str, Timeline] = {}
+        self.unplaced: dict[bytes, Entry] = {}
+        """Context and trajectory items, by digest."""
+        self.thread_rows: dict[str, ThreadRow] = {}
+        self.turn_rows: dict[tuple[int | None, str], TurnRow] = {}
+        """By thread and provider id. With None for the thread, the latest of any thread."""
+        self.links: dict[tuple[int, str], list[Link]] = {}
+        self.requests_by_call: dict[str, list[Request]] = {}
+        self.requests_by_rpc_id: dict[tuple[int, int | str], Request] = {}
+        self.connections: dict[str, ConnectionRow] = {}
+        self.active: dict[str, Thread] = {}
+        self.memo: object = None
+        """What the last record left for the next, to save work. It is never stored."""
+        self._by_turn: ByTurn | None = None
+        self._derive_from_stored()
+
+    def _derive_from_stored(self) -> None:
+        for row in self.rows:
+            self._derive(row)
+        for timeline in self.timelines.values():
+            timeline.entries.sort(key=lambda entry: entry.position or 0)
+        for state in self.head.threads.values():
+            self._activate(self.thread_at[state.row], state)
+
+    def add(self, row: SomeRow) -> SomeRow:
+        """Append a row, which has `len(session.rows)` as its number, to the index."""
+        self._index.append(row)
+        self._derive(row)
+        return row
+
+    def change(self, row: Row, **fields: object) -> None:
+        """The only way to change a row. It is saved with the session's next changes."""
+        self._index.change(row.row, fields)
+
+    def _derive(self, row: Row) -> None:
+        if type(row) is Entry:
+            if row.position is not None:
+                self.timeline(row.timeline).entries.append(row)
+            elif row.stands_for is not None:
+                self.timeline(row.timeline).summaries.setdefault(row.digest, []).append(row)
+            elif row.item_class != "history":
+                self.unplaced[row.digest] = row
+        elif type(row) is Link:
+            self.links.setdefault((row.turn, row.provider_id), []).append(row)
+            if row.type == COMPACTION and (name := self.thread_at[self.turn_at[row.turn].thread].timeline):
+                self.timeline(name).compactions.append(row)
+        elif type(row) is TurnRow:
+            self.turn_rows[row.thread, row.provider_id] = self.turn_rows[None, row.provider_id] = row
+            if timeline := self.thread_at[row.thread].timeline:
+                self.timeline(timeline).turns.append(row)
+        elif type(row) is Request:
+            self.requests_by_call.setdefault(row.public_call_id, []).append(row)
+            self.requests_by_rpc_id[row.turn, row.rpc_id] = row
+        elif type(row) is ThreadRow:
+            self.thread_rows[row.provider_id] = row
+        elif type(row) is ConnectionRow:
+            self.connections[row.name] = row
+
+    def by_turn(self) -> ByTurn:
+        """Built on first use, as only a session with rollouts needs it."""
+        self._by_turn = self._by_turn or ByTurn(self.rows)
+        return self._by_turn.up_to_date()
+
+    def place(self, thread: ThreadRow, timeline: str) -> None:
+        """Put a thread on a timeline, with any turns that were mentioned before."""
+        self.change(thread, timeline=timeline)
+        for row in self.rows[thread.row :]:
+            if type(row) is TurnRow and row.thread == thread.row:
+                insort(self.timeline(timeline).turns, row, key=lambda turn: turn.row)
+
+    def timeline(self, name: str) -> Timeline:
+        timeline = self.timelines.get(name)
+        if timeline is None:
+            timeline = self.timelines[name] = Timeline(name)
+        return timeline
+
+    def bits(self, owner: int) -> Pages[int]:
+        return self._table(Table.HOLDS, owner)
+
+    def expected(self, thread: ThreadRow) -> Pages[Expected]:
+        return self._table(Table.EXPECTED, thread.row)
+
+    def is_expecting(self, thread: int) -> bool:
+        return (Table.EXPECTED, thread) in self.tables
+
+    def parked(self, number: int) -> Pages[bytes]:
+        return self._table(Table.PARKED, number)
+
+    def _table(self, table: Table, owner: int) -> Pages[Any]:
+        pages = self.tables.get((table, owner))
+        if pages is None:
+            pages = self.tables[table, owner] = Pages()
+        return pages
+
+    def drop_table(self, table: Table, owner: int) -> None:
+        pages = self.tables.pop((table, owner), None)
+        if pages and pages.saved_pages:
+            self.dropped_tables.append(((table, owner), pages.saved_pages))
+
+    def activate(self, row: ThreadRow) -> Thread:
+        assert row.timeline is not None
+        last = min(row.last_position, len(self.timeline(row.timeline).entries) - 1)
+        state = self.head.threads[row.row] = ThreadState(row.row, Place(last_match=last, last_live=last))
+        return self._activate(row, state)
+
+    def _activate(self, row: ThreadRow, state: ThreadState) -> Thread:
+        assert row.timeline is not None
+        cursor = Cursor(self.timeline(row.timeline), state.place, self.bits(row.row), row.row)
+        thread = self.active[row.provider_id] = Thread(row, state, cursor)
+        return thread
+
+    def deactivate(self, thread: Thread) -> None:
+        del self.active[thread.row.provider_id], self.head.threads[thread.row.row]
+        self.drop_table(Table.HOLDS, thread.row.row)
+
+    def emit(self, topic: Topic, event: SessionEvent) -> None:
+        head, output = self.head, self.output
+        event.session = self.id
+        event.epoch = head.epoch
+        event.seq = seq = head.seq[topic]
+        event.time_ms = output.time_ms
+        head.seq[topic] = seq + 1
+        output.events.append((topic, event))
+
+    def mint(self, names: str) -> str:
+        """A new public id. The caller owes it one `announce`."""
+        head = self.head
+        head.ids_assigned += 1
+        return derive_id(head.epoch, head.ids_assigned, names)
+
+    def announce(
+        self, kind: IdKind, public_id: str, provider_id: str | None, thread: str | None, turn: str | None
+    ) -> None:
+        self.output.counts["ids_assigned", kind] += 1
+        event = IdentityAssigned(
+            kind=kind, public_id=public_id, provider_id=provider_id, provider_thread_id=thread, provider_turn_id=turn
+        )
+        self.emit("identities", event)
+
+    def assign(
+        self, kind: IdKind, provider_id: str | None, thread: str | None, turn: str | None, content: bytes = b""
+    ) -> str:
+        public_id = self.mint(f"{kind} {thread} {turn} {provider_id} {content.hex()}")
+        self.announce(kind, public_id, provider_id, thread, turn)
+        return public_id
+
+    def assign_apart(self, kind: IdKind, provider_id: str | None, turn: TurnRow | None) -> str:
+        """An id for the next row, of a sort that version 0.1 did not give. It must not move the ids that follow."""
+        thread_id, turn_id = (self.thread_at[turn.thread].provider_id, turn.provider_id) if turn else (None, None)
+        public_id = derive_id(self.head.epoch, 0, f"{len(self.rows)} {kind} {thread_id} {turn_id} {provider_id}")
+        self.announce(kind, public_id, provider_id, thread_id, turn_id)
+        return public_id
+
+    def thread_id(self, row: ThreadRow) -> str:
+        """A thread's public id, assigned when an event first needs it."""
+        return row.public_id or self._name(row, self.assign("thread", row.provider_id, row.provider_id, None))
+
+    def turn_id(self, row: TurnRow) -> str:
+        if row.public_id:
+            return row.public_id
+        return self._name(
+            row, self.assign("turn", row.provider_id, self.thread_at[row.thread].provider_id, row.provider_id)
+        )
+
+    def _name(self, row: Row, public_id: str) -> str:
+        self.change(row, public_id=public_id)
+        return public_id
+
+    def mark_incomplete(self, timeline: str, reason: IncompleteReason, turn: Turn | None = None) -> None:
+        self.output.counts["incomplete_timelines", reason] += 1
+        turn_id = self.turn_id(self.turn_at[turn.row]) if turn else None
+        self.emit("items", TimelineIncomplete(timeline=timeline, reason=reason, turn_id=turn_id))

@@ -1,0 +1,1 @@
+"""What one turn keeps track of: its responses, views, waiting requests and gaps."""

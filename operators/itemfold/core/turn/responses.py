@@ -1,0 +1,180 @@
+"""Where a model reply begins and ends, and its usage, counted once however often it is told."""
+
+from hashlib import sha256
+
+from msgspec.structs import astuple
+
+from itemfold.core.model.open_work import Turn, push
+from itemfold.core.model.rows import TurnRow
+from itemfold.core.model.session import Session, Thread
+from itemfold.wire.events import ResponseCompleted, Usage
+from itemfold.wire.telling import Telling
+
+_MARK_BYTES = 6
+_UUID_LENGTH = 36
+
+
+def current_response(session: Session, thread: Thread, turn: Turn) -> str | None:
+    """The response that a new model item belongs to. One that comes after its turn belongs to none."""
+    if turn is not thread.state.turn and turn is not thread.state.aside:
+        return None
+    if turn.after_output:
+        end_response(session, thread, turn)
+    return _open_response(session, turn)
+
+
+def _open_response(session: Session, turn: Turn) -> str:
+    if turn.response_id is None:
+        turn.response_id = session.mint(f"response {session.turn_at[turn.row].provider_id}")
+        session.output.gauges.open_responses += 1
+    return turn.response_id
+
+
+def end_response(
+    session: Session, thread: Thread, turn: Turn, *, confirmed: bool = False, provider_id: str | None = None
+) -> None:
+    turn.after_output = False
+    if turn.response_id is None:
+        return
+    turn_row, usage = session.turn_at[turn.row], turn.response_usage
+    # Only its end tells the provider's id for it, so its mapping follows its items.
+    session.announce("response", turn.response_id, provider_id, thread.row.provider_id, turn_row.provider_id)
+    repeat = turn.response_repeat if usage else _count(session, turn_row, None)
+    event = ResponseCompleted(
+        timeline=thread.timeline.name,
+        thread_id=session.thread_id(thread.row),
+        turn_id=session.turn_id(turn_row),
+        response_id=turn.response_id,
+        status="completed" if confirmed or usage else "incomplete",
+        model=turn.model or thread.row.model,
+        usage=usage,
+        service_tier=turn.service_tier,
+        key=_key(thread, turn_row, usage, repeat),
+    )
+    session.emit("items", event)
+    session.output.gauges.open_responses -= 1
+    if usage:
+        turn.usage = Usage(*map(sum, zip(astuple(usage), astuple(turn.usage or Usage()), strict=True)))
+    turn.response_id = turn.response_usage = None
+
+
+def _mark(usage: Usage | None) -> bytes:
+    """Usage is all that every teller knows of a response: most rollouts, and threads without raw events, have no id."""
+    counts = f"{usage.input_tokens} {usage.output_tokens} {usage.total_tokens}" if usage else ""
+    return sha256(counts.encode()).digest()[:_MARK_BYTES]
+
+
+_NO_USAGE = _mark(None)
+
+
+def _key(thread: Thread, turn: TurnRow, usage: Usage | None, repeat: int) -> str:
+    # A fork's rollout repeats its parent's turns, so a turn id that is unique by itself stands alone.
+    scope = "" if len(turn.provider_id) >= _UUID_LENGTH else thread.row.provider_id
+    return sha256(f"{scope} {turn.provider_id} {turn.run} {repeat} ".encode() + _mark(usage)).hexdigest()[:32]
+
+
+def _count(session: Session, row: TurnRow, usage: Usage | None) -> int:
+    """Note a response, and return how many with the same usage came before it."""
+    mark, earlier = _mark(usage), row.responses or b""
+    if row.responses is None:
+        session.change(row, counted_unmarked=unmarked_responses(session, row))
+    session.change(row, responses=earlier + mark)
+    return earlier.count(mark)
+
+
+def unmarked_responses(session: Session, row: TurnRow) -> int:
+    """How many responses version 0.1 has counted in a turn."""
+    if row.completed:
+        return 2**31
+    ids = {entry.response_id for entry in session.by_turn().entries[row.row]} - {None}
+    state = session.head.threads.get(row.thread)
+    still_open = state and state.turn and not state.turn.response_usage and state.turn.response_id
+    return len(ids - {still_open})
+
+
+def has_counted(row: TurnRow, told: Telling) -> bool:
+    """Whether the response that a rollout has reached has been counted from another telling."""
+    marks = row.responses or b""
+    return told.response < row.counted_unmarked + len(marks) // _MARK_BYTES - marks.count(_NO_USAGE)
+
+
+def _take_usage(session: Session, turn: Turn, usage: Usage) -> None:
+    _open_response(session, turn)
+    turn.response_usage, turn.response_repeat = usage, _count(session, session.turn_at[turn.row], usage)
+
+
+def _was_told(session: Session, turn: Turn, usage: Usage) -> bool:
+    row = session.turn_at[turn.row]
+    if not (row.unheard_responses and _mark(usage) in row.unheard_responses):
+        return False
+    session.change(row, unheard_responses=row.unheard_responses.replace(_mark(usage), b"", 1))
+    session.output.rules.append("a rollout has told this response")
+    return True
+
+
+def complete_response(
+    session: Session, thread: Thread, turn: Turn, provider_id: str | None, usage: Usage | None
+) -> None:
+    if turn.response_id is None and provider_id and provider_id == turn.last_provider_response_id:
+        session.output.rules.append("this response has ended already")
+        return
+    turn.last_provider_response_id = provider_id
+    if usage:
+        turn.usage_counted = True
+        if _was_told(session, turn, usage):
+            return
+        _take_usage(session, turn, usage)
+    _confirm(session, thread, turn, provider_id)
+
+
+def _confirm(session: Session, thread: Thread, turn: Turn, provider_id: str | None) -> None:
+    response_id = _open_response(session, turn)
+    for call in turn.calls:
+        call.response_id = call.response_id or response_id
+    end_response(session, thread, turn, confirmed=True, provider_id=provider_id)
+
+
+def is_known_response(row: TurnRow, usage: Usage | None, told: Telling) -> bool:
+    return told.response < row.counted_unmarked or told.repeat < (row.responses or b"").count(_mark(usage))
+
+
+def complete_told_response(
+    session: Session, thread: Thread, turn: Turn, provider_id: str | None, usage: Usage | None, told: Telling
+) -> None:
+    if turn.response_usage:
+        end_response(session, thread, turn)
+    turn.model, turn.service_tier = told.model or turn.model, told.service_tier or turn.service_tier
+    if usage:
+        _take_usage(session, turn, usage)
+        row = session.turn_at[turn.row]
+        session.change(row, unheard_responses=row.unheard_responses + _mark(usage))
+    _confirm(session, thread, turn, provider_id)
+
+
+def note_token_usage(session: Session, thread: Thread, turn: Turn, total_tokens: int | None, last: Usage) -> bool:
+    """The only word on usage from a thread that does not say when a response ends. True if it is news."""
+    if total_tokens == turn.total_tokens:
+        return False
+    turn.total_tokens = total_tokens
+    if turn.usage_counted:
+        turn.usage_counted = False
+    elif turn.followed:
+        push(turn.reported_usage, last)
+    else:
+        _take_reported(session, thread, turn, last)
+    return True
+
+
+def _take_reported(session: Session, thread: Thread, turn: Turn, usage: Usage) -> None:
+    if not _was_told(session, turn, usage):
+        if turn.response_usage:
+            end_response(session, thread, turn)
+        _take_usage(session, turn, usage)
+
+
+def end_responses(session: Session, thread: Thread, turn: Turn, *, confirmed: bool = False) -> None:
+    """At a turn's end. Where its rollout fell short, the wire's word on usage has to do."""
+    reported, turn.reported_usage = turn.reported_usage, []
+    for usage in () if session.turn_at[turn.row].whole else reported:
+        _take_reported(session, thread, turn, usage)
+    end_response(session, thread, turn, confirmed=confirmed)

@@ -1,0 +1,122 @@
+"""Topics and groups, on a cluster that may not be ready to answer, as when it is new or is moving a coordinator."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import NamedTuple, TypeVar
+
+from aiokafka import errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
+from aiokafka.protocol.commit import OffsetFetchRequest
+
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.client import internals
+from itemfold.kafka.client.connecting import client_options, connected
+from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.client.topic_ids import TopicShape, topic_shapes
+from itemfold.kafka.connection import Connection, Unreachable
+
+PATIENCE_SECONDS = 30
+RETRY_SECONDS = 0.1
+
+Answer = TypeVar("Answer")
+
+
+async def patiently(ask: Callable[[], Awaitable[Answer]]) -> Answer:
+    """Ask again for as long as Kafka says that its error will pass, up to a deadline."""
+    last = "no answer"
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while True:
+                try:
+                    return await ask()
+                except errors.KafkaError as error:
+                    if not error.retriable:
+                        raise
+                    last = type(error).__name__
+                await asyncio.sleep(RETRY_SECONDS)
+    except TimeoutError:
+        raise Unreachable(f"Kafka was not ready within {PATIENCE_SECONDS} s ({last}): check its brokers") from None
+
+
+def _raise_if_passing(code: int) -> None:
+    """The admin client returns most errors as codes, which `patiently` would not see."""
+    if (error := errors.for_code(code)).retriable:
+        raise error()
+
+
+class Group(NamedTuple):
+    state: str
+    instances: int
+    owners: dict[Shard, tuple[str, str]]
+    """Each one's client id and host."""
+
+
+class Admin:
+    def __init__(self, client: AIOKafkaAdminClient) -> None:
+        self._client = client
+
+    async def partition_counts(self, topics: Iterable[str]) -> dict[str, int]:
+        # Asking for topics by name would make a broker that auto-creates topics create them.
+        found = {topic["topic"]: len(topic["partitions"]) for topic in await self._client.describe_topics()}
+        return {topic: found[topic] for topic in topics if found.get(topic)}
+
+    async def shapes(self, topics: Iterable[str]) -> dict[str, TopicShape]:
+        return await topic_shapes(self._client, topics)
+
+    async def shapes_of_all(self, topics: list[str]) -> dict[str, TopicShape]:
+        """For topics that exist. A broker that has not heard of them yet raises an error that passes."""
+        if len(shapes := await self.shapes(topics)) < len(topics):
+            raise errors.UnknownTopicOrPartitionError
+        return shapes
+
+    async def settings(self, topics: list[str]) -> dict[str, dict[str, str]]:
+        responses = await self._client.describe_configs([ConfigResource(ConfigResourceType.TOPIC, t) for t in topics])
+        settings = {}
+        for response in responses:
+            for code, _, _, topic, entries in response.resources:
+                _raise_if_passing(code)
+                if code:
+                    raise ItemfoldError(f"cannot read the settings of {topic}: {errors.for_code(code).__name__}")
+                settings[topic] = {name: value for name, value, *_ in entries}
+        return settings
+
+    async def create(self, topics: Mapping[str, dict[str, str]], partitions: int, replicas: int) -> None:
+        wanted = [NewTopic(name, partitions, 1, topic_configs=settings) for name, settings in topics.items()]
+        for topic in wanted:
+            topic.replication_factor = replicas  # The constructor refuses -1, which asks for the broker's default.
+        for name, code, *message in (await self._client.create_topics(wanted)).topic_errors:
+            _raise_if_passing(code)
+            if code not in (0, errors.TopicAlreadyExistsError.errno):
+                raise ItemfoldError(f"cannot create {name}: {errors.for_code(code).__name__}: {message[0]}")
+
+    async def group_offsets(self, group: str) -> dict[Shard, tuple[int, str]]:
+        """With each one's note. aiokafka's own call answers "nothing" while the coordinator is loading."""
+        coordinator = await self._client.find_coordinator(group)
+        response = await internals.send_request(self._client, OffsetFetchRequest(group, None), coordinator)
+        rows = [(topic, *row) for topic, partitions in response.topics for row in partitions]
+        for code in filter(None, [response.error_code, *(row[-1] for row in rows)]):
+            raise errors.for_code(code)(group)
+        return {(topic, number): (offset, note or "") for topic, number, offset, note, _ in rows if offset >= 0}
+
+    async def group(self, name: str) -> Group:
+        (response,) = await self._client.describe_consumer_groups([name])
+        code, _, state, _, _, members, *_ = response.groups[0]
+        if code:
+            raise errors.for_code(code)(name)
+        owners = {
+            shard: (client_id, host.lstrip("/"))
+            for _, client_id, host, _, assignment in members
+            if assignment  # Empty during a rebalance.
+            for shard in ConsumerProtocolMemberAssignment.decode(assignment).partitions()
+        }
+        # Kafka calls a group that has never existed dead.
+        return Group("Empty" if state == "Dead" else state, len(members), owners)
+
+
+@asynccontextmanager
+async def open_admin(connection: Connection) -> AsyncIterator[Admin]:
+    async with connected(AIOKafkaAdminClient(**client_options(connection)), connection) as client:
+        yield Admin(client)

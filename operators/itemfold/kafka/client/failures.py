@@ -1,0 +1,32 @@
+"""What can go wrong behind the door, sorted by what the caller should do about it."""
+
+from aiokafka import errors
+
+KafkaError: type[Exception] = errors.KafkaError
+
+_NEEDS_A_PERSON = (
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.TransactionalIdAuthorizationFailed,
+    errors.ClusterAuthorizationFailedError,
+    errors.MessageSizeTooLargeError,
+    errors.RecordListTooLargeError,
+    errors.InvalidTimestampError,
+)
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """aiokafka wraps whatever its sender does not expect."""
+    return error.__cause__ if type(error) is errors.KafkaError and error.__cause__ else error
+
+
+def needs_a_person(error: BaseException) -> bool:
+    return isinstance(error, _NEEDS_A_PERSON)
+
+
+def was_fenced(error: BaseException) -> bool:
+    return isinstance(error, errors.ProducerFenced | errors.InvalidProducerEpoch)
+
+
+def is_too_large(error: BaseException) -> bool:
+    return isinstance(error, errors.MessageSizeTooLargeError | errors.RecordListTooLargeError)

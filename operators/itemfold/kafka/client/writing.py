@@ -1,0 +1,112 @@
+"""Writing records in order, or in transactions."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import lru_cache, partial
+from itertools import zip_longest
+from typing import Any
+
+from aiokafka import AIOKafkaProducer, TopicPartition, errors
+from aiokafka.partitioner import murmur2
+from aiokafka.structs import OffsetAndMetadata
+
+from itemfold.kafka.client.connecting import client_options, connected
+from itemfold.kafka.client.internals import Batch
+from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.connection import Connection
+
+Headers = list[tuple[str, bytes]]
+
+
+@lru_cache(maxsize=4096)
+def partition_of(key: str, partitions: int) -> int:
+    """The partition that Java's producer would choose."""
+    return int(murmur2(key.encode()) & 0x7FFFFFFF) % partitions
+
+
+class Batches:
+    """One partition's records, in memory until they are sent."""
+
+    __slots__ = ("_new", "all")
+
+    def __init__(self, new: Callable[[], Batch]) -> None:
+        self._new = new
+        self.all = [new()]
+
+    def add(self, key: bytes | None, value: bytes | None, timestamp_ms: int | None, headers: Headers) -> None:
+        batch = self.all[-1]
+        if batch.write(batch.count, timestamp_ms, key, value, headers) is None:
+            self.all.append(batch := self._new())  # An empty batch takes a record of any size.
+            batch.write(0, timestamp_ms, key, value, headers)
+        batch.count += 1
+
+
+class Writer:
+    """After any failure it must be thrown away."""
+
+    def __init__(self, producer: AIOKafkaProducer, *, lz4: bool) -> None:
+        self._producer, self._lz4 = producer, lz4
+
+    def batches(self) -> Batches:
+        return Batches(partial(Batch, self._producer, lz4=self._lz4))
+
+    async def send_in_order(self, shard: Shard, batches: Batches, seconds_each: float) -> None:
+        """One batch is in flight at a time, so nothing can overtake a record that failed."""
+        for batch in batches.all:
+            async with asyncio.timeout(seconds_each):
+                await (await self._send(shard, batch))
+
+    async def commit(
+        self, written: Mapping[Shard, Batches], group: str, read: Shard, offset: int, note: str
+    ) -> dict[Shard, int]:
+        """Commit the records and the group's offset together. Return the offset after each partition's records."""
+        try:
+            await self._producer.begin_transaction()
+            last = await self._send_all(written, {TopicPartition(*read): OffsetAndMetadata(offset, note)}, group)
+            await self._producer.commit_transaction()
+        except AssertionError as error:
+            raise errors.IllegalStateError("aiokafka's transaction state is broken") from error
+        return {shard: sent.result().offset + written[shard].all[-1].count for shard, sent in last.items()}
+
+    async def _send_all(
+        self, written: Mapping[Shard, Batches], offsets: object, group: str
+    ) -> dict[Shard, asyncio.Future[Any]]:
+        deliveries: list[asyncio.Future[Any]] = []
+        last = {}
+        try:
+            # A batch for every partition comes first, so that one request adds them all to the transaction.
+            for batches in zip_longest(*(each.all for each in written.values())):
+                for shard, batch in zip(written, batches, strict=True):
+                    if batch is not None:
+                        last[shard] = await self._send(shard, batch)
+                        deliveries.append(last[shard])
+            deliveries.append(asyncio.create_task(self._producer.send_offsets_to_transaction(offsets, group)))
+            # aiokafka would commit a transaction in which a send has failed.
+            await asyncio.gather(*deliveries)
+        finally:
+            for delivery in deliveries:
+                if not delivery.cancel() and not delivery.cancelled():
+                    delivery.exception()
+        return last
+
+    async def _send(self, shard: Shard, batch: Batch) -> asyncio.Future[Any]:
+        delivery: asyncio.Future[Any] = await self._producer.send_batch(batch.finished(), shard[0], partition=shard[1])
+        return delivery
+
+
+@asynccontextmanager
+async def open_writer(
+    connection: Connection, compression: str | None, batch_bytes: int, transactional_id: str | None = None
+) -> AsyncIterator[Writer]:
+    """With a transactional id, opening it fences every earlier writer that had that id."""
+    producer = AIOKafkaProducer(
+        **client_options(connection),
+        enable_idempotence=True,
+        transactional_id=transactional_id,
+        compression_type=None if compression == "lz4" else compression,
+        max_batch_size=batch_bytes,
+        retry_backoff_ms=50,
+    )
+    async with connected(producer, connection):
+        yield Writer(producer, lz4=compression == "lz4")

@@ -1,0 +1,37 @@
+"""Reading what a topic holds now, from its start."""
+
+import time
+from collections.abc import AsyncIterator
+
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.admin import open_admin
+from itemfold.kafka.client.connecting import CONNECT_SECONDS
+from itemfold.kafka.client.reading import Fetched, Reader, Shard, open_reader
+from itemfold.kafka.connection import Connection
+from itemfold.kafka.topics import require_topics
+
+
+async def scan(connection: Connection, name: str) -> AsyncIterator[tuple[Shard, Fetched]]:
+    """Every record that was committed when the reading began, one partition after another."""
+    topic = connection.topic(name)
+    async with open_admin(connection) as admin:
+        count = (await require_topics(admin, [topic]))[topic]
+    shards = [(topic, number) for number in range(count)]
+    async with open_reader(connection, wait_ms=20) as reader:
+        starts, ends = await reader.starts(shards), await reader.ends(shards)
+        for shard in shards:
+            reader.read_from({shard: starts[shard]})
+            while (position := await reader.position(shard)) < ends[shard]:
+                for record in await _next_records(reader, shard, position):
+                    if record.offset < ends[shard]:
+                        yield shard, record
+
+
+async def _next_records(reader: Reader, shard: Shard, position: int) -> list[Fetched]:
+    """Wait for progress. Markers and aborted records move the position and give no record."""
+    deadline = time.monotonic() + CONNECT_SECONDS
+    while time.monotonic() < deadline:
+        records = (await reader.fetch(0.05)).get(shard, [])
+        if await reader.position(shard) > position:
+            return records
+    raise ItemfoldError(f"Kafka sent nothing of {shard[0]}/{shard[1]} for {CONNECT_SECONDS} s")

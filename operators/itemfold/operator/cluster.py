@@ -1,0 +1,77 @@
+"""What the partitions of one instance ask the cluster, and the checks that must pass before any of them folds."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.admin import open_admin, patiently
+from itemfold.kafka.client.reading import Reader, Shard, open_reader
+from itemfold.kafka.topics import RAW, Layout, inspect_topics
+from itemfold.operator.config import OperatorConfig
+from itemfold.operator.transactions import PARTITION_COUNT_NOTE
+
+ASK_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Survey:
+    layout: Layout
+    group_offsets: dict[int, int]
+    """What the group has committed. Only for cross-checks: the offset to go on from is stored with the state."""
+
+
+def partition_count_changed(before: int | str, now: int) -> ItemfoldError:
+    return ItemfoldError(
+        f"the topics have {now} partitions, but the state was made with {before}, so sessions now hash to partitions "
+        "that do not have their state. Create topics under a new --prefix and publish to those"
+    )
+
+
+class Cluster:
+    def __init__(self, config: OperatorConfig, offsets: Reader) -> None:
+        self._config = config
+        self._offsets = offsets
+        self._surveying = asyncio.Lock()
+        self._latest: tuple[float, Survey] | None = None
+
+    async def survey(self) -> Survey:
+        """Check the topics as they are now. Partitions that ask at the same time share one answer."""
+        asked = time.monotonic()
+        async with self._surveying:
+            if self._latest is None or self._latest[0] < asked:
+                self._latest = time.monotonic(), await patiently(self._survey)
+            return self._latest[1]
+
+    async def _survey(self) -> Survey:
+        connection = self._config.connection
+        async with open_admin(connection) as admin:
+            layout = await inspect_topics(admin, connection)
+            committed = await admin.group_offsets(self._config.group_id)
+        ours = {number: found for (topic, number), found in committed.items() if topic == connection.topic(RAW)}
+        for _, note in ours.values():
+            _, noted, count = note.partition(PARTITION_COUNT_NOTE)
+            if noted and count != str(layout.partitions):
+                raise partition_count_changed(count, layout.partitions)
+        return Survey(layout, {partition: offset for partition, (offset, _) in ours.items()})
+
+    async def bounds(self, name: str, partition: int) -> range:
+        """A partition's offsets, with those of open transactions: the read_committed end can stop short."""
+        shard = self._config.connection.topic(name), partition
+        async with asyncio.timeout(ASK_SECONDS):
+            return range((await self._offsets.starts([shard]))[shard], (await self._offsets.ends([shard]))[shard])
+
+    @asynccontextmanager
+    async def reader(self, name: str, partition: int, offset: int) -> AsyncIterator[tuple[Reader, Shard]]:
+        shard = self._config.connection.topic(name), partition
+        async with open_reader(self._config.connection) as reader:
+            reader.read_from({shard: offset})
+            yield reader, shard
+
+
+@asynccontextmanager
+async def open_cluster(config: OperatorConfig) -> AsyncIterator[Cluster]:
+    async with open_reader(config.connection, committed=False) as offsets:
+        yield Cluster(config, offsets)

@@ -1,0 +1,146 @@
+"""One partition, for as long as this instance owns it.
+
+Every attempt takes the same steps in the same order, and any failure goes back to the first:
+
+1. Start the partition's producer. That fences every earlier one and settles its open transaction.
+2. Restore the local store to the end of the state topic.
+3. Read the input from the offset stored with that state, folding and committing.
+
+So it is safe for two instances to believe that they own a partition: only the one that started last can
+commit, and it has seen all that was committed before.
+"""
+
+import asyncio
+import random
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.failures import KafkaError, cause_of, needs_a_person, was_fenced
+from itemfold.kafka.client.reading import OffsetsGone
+from itemfold.kafka.client.writing import partition_of
+from itemfold.kafka.connection import Unreachable
+from itemfold.kafka.topics import RAW, Layout
+from itemfold.observe.logs import log
+from itemfold.observe.metrics import OperatorMetrics
+from itemfold.operator.cluster import Cluster
+from itemfold.operator.config import OperatorConfig
+from itemfold.operator.folding import Folding
+from itemfold.operator.input_offset import find_gap, gap_error
+from itemfold.operator.restore import Restore
+from itemfold.operator.transactions import transactions
+from itemfold.state.format import CorruptState
+from itemfold.state.store import LocalStore
+from itemfold.state.stored_folder import StoredFolder
+
+MAX_BACKOFF_SECONDS = 5
+
+
+class Partition:
+    def __init__(
+        self, number: int, config: OperatorConfig, metrics: OperatorMetrics, cluster: Cluster, settled: asyncio.Event
+    ) -> None:
+        """`settled` is set while the group is not rebalancing."""
+        self.number = number
+        self.stopping = asyncio.Event()
+        self.alive_at = time.monotonic()
+        self.folder: StoredFolder | None = None
+        """Set while the partition is folding."""
+        self.cache_rows = config.cache_rows
+        self._config, self._metrics, self._cluster, self._settled = config, metrics, cluster, settled
+        self._log = log.bind(partition=number)
+        self._store_is_corrupt = False
+        self._failures = 0
+
+    async def run(self) -> None:
+        """Return once stopped. Raise only what no retry can mend."""
+        self._metrics.start_partition(self.number)
+        try:
+            while not self.stopping.is_set():
+                try:
+                    await self._attempt()
+                except (KafkaError, OffsetsGone, OSError, Unreachable, CorruptState) as error:
+                    await self._recover_from(error)
+        finally:
+            self._metrics.end_partition(self.number)
+
+    async def _attempt(self) -> None:
+        self._alive()
+        survey = await self._cluster.survey()
+        layout, config, number = survey.layout, self._config, self.number
+        async with transactions(config, layout, number) as producer:
+            restore = Restore(config, self._metrics, self._cluster, layout, number)
+            known_corrupt, self._store_is_corrupt = self._store_is_corrupt, False
+            store, provenance = await restore.run(known_corrupt=known_corrupt, alive=self._alive)
+            with closing(store):
+                folder = self._make_folder(store, layout)
+                checkpoint, available = folder.checkpoint, await self._cluster.bounds(RAW, number)
+                gap = find_gap(checkpoint, survey, number, available)
+                if gap and not config.accept_input_gap:
+                    raise gap_error(number, gap)
+                if checkpoint.next_offset is None:
+                    checkpoint.next_offset, checkpoint.input_topic_id = available.start, layout.raw_topic_id
+                    checkpoint.partitions = layout.partitions
+                self._metrics.lag.labels(number).set(max(available.stop - checkpoint.next_offset, 0))
+                self._metrics.state_bytes.labels(number).set(store.size_bytes())
+                folding = Folding(folder, store, provenance, producer, self._metrics)
+                if gap:
+                    self._log.warning("accepting a gap in the input", gap=gap)
+                    await folding.skip_gap(available.start, layout.raw_topic_id)
+                await self._fold(folder, folding, checkpoint.next_offset)
+
+    async def _fold(self, folder: StoredFolder, folding: Folding, offset: int) -> None:
+        async with self._cluster.reader(RAW, self.number, offset) as (reader, shard):
+            self._log.info("folding", offset=offset)
+            restoring, started = self._metrics.restoring.labels(self.number), time.monotonic()
+            self.folder = folder
+            restoring.set(0)
+            try:
+                await folding.run(reader, shard, self._config.commit_interval_ms / 1000, self.stopping, self._alive)
+            finally:
+                self.folder = None
+                restoring.set(1)
+                if time.monotonic() - started > MAX_BACKOFF_SECONDS:
+                    self._failures = 0
+
+    def _make_folder(self, store: LocalStore, layout: Layout) -> StoredFolder:
+        def is_misplaced(session_id: str) -> bool:
+            return partition_of(session_id, layout.partitions) != self.number
+
+        return StoredFolder(
+            replace(self._config.settings, max_event_bytes=layout.max_message_bytes),
+            store=store,
+            cache_rows=self.cache_rows,
+            idle_retention_ms=self._config.idle_retention_ms,
+            is_misplaced=is_misplaced,
+        )
+
+    def share_cache(self, rows: int) -> None:
+        self.cache_rows = rows
+        if self.folder:
+            self.folder.cache.max_rows = rows
+
+    async def _recover_from(self, error: BaseException) -> None:
+        cause = cause_of(error)
+        if needs_a_person(cause):
+            raise ItemfoldError(f"partition {self.number}: Kafka refused: {cause}") from None
+        self._store_is_corrupt |= isinstance(cause, CorruptState)
+        if self.stopping.is_set():
+            return
+        self._log.warning("starting again", cause=type(cause).__name__, detail=str(cause))
+        self._metrics.partition_restarts.inc()
+        self._failures += 1
+        pause = min(0.1 * 2 ** min(self._failures, 10), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+        if was_fenced(cause):
+            self._metrics.fencings.inc()
+            # Long enough for a heartbeat to tell an instance that the partition is no longer its own.
+            pause += 2 * self._config.heartbeat_ms / 1000
+        await asyncio.sleep(pause)
+        while not self._settled.is_set():
+            self._alive()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._settled.wait(), 1)
+
+    def _alive(self) -> None:
+        self.alive_at = time.monotonic()

@@ -1,0 +1,126 @@
+"""Bringing a partition's local store up to the end of the state topic, which is the truth."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.topics import STATE, Layout
+from itemfold.observe.logs import log
+from itemfold.observe.metrics import OperatorMetrics
+from itemfold.operator.cluster import Cluster
+from itemfold.operator.config import OperatorConfig
+from itemfold.state.format import Changes, CorruptState, check_format, unframe
+from itemfold.state.store import LocalStore, Provenance
+from itemfold.wire.vocabulary import RebuildReason
+
+RECORDS_AT_ONCE = 2000
+REPORT_SECONDS = 2
+STALLED_SECONDS = 60
+
+
+def wall_clock_ms() -> int:
+    return int(time.time() * 1000)
+
+
+class Restore:
+    """One restore of one partition. Its producer must have started, so that nobody else can still commit."""
+
+    def __init__(
+        self, config: OperatorConfig, metrics: OperatorMetrics, cluster: Cluster, layout: Layout, partition: int
+    ) -> None:
+        self._metrics, self._cluster, self._layout, self._partition = metrics, cluster, layout, partition
+        self._path = config.store_path(partition)
+        self._log = log.bind(partition=partition)
+
+    async def run(self, *, known_corrupt: bool, alive: Callable[[], None]) -> tuple[LocalStore, Provenance]:
+        bounds = await self._cluster.bounds(STATE, self._partition)
+        store, provenance = self._open(bounds, known_corrupt)
+        try:
+            started, first = time.monotonic(), provenance.next_offset
+            records = await self._read(store, provenance, bounds.stop, alive) if first < bounds.stop else 0
+            provenance = replace(provenance, next_offset=bounds.stop, current_at_ms=wall_clock_ms())
+            store.commit(provenance)
+        except BaseException:
+            store.close()
+            raise
+        self._log.info("restored", records=records, from_offset=first, seconds=round(time.monotonic() - started, 3))
+        return store, provenance
+
+    def _open(self, bounds: range, known_corrupt: bool) -> tuple[LocalStore, Provenance]:
+        reason: RebuildReason | None = "corrupt" if known_corrupt else None if self._path.exists() else "missing"
+        if reason is None:
+            try:
+                provenance = self._stored_provenance()
+                reason = self._why_unusable(provenance, bounds) if provenance else "missing"
+                if provenance and reason is None:
+                    return LocalStore(self._path), provenance
+            except CorruptState:
+                reason = "corrupt"
+        self._log.info("rebuilding the local store", reason=reason)
+        self._metrics.state_rebuilds.labels(reason).inc()
+        LocalStore.delete(self._path)
+        layout = self._layout
+        return LocalStore(self._path), Provenance(layout.state_topic_id, self._partition, bounds.start, wall_clock_ms())
+
+    def _stored_provenance(self) -> Provenance | None:
+        store = LocalStore(self._path)
+        try:
+            return store.provenance()
+        finally:
+            store.close()
+
+    def _why_unusable(self, provenance: Provenance, bounds: range) -> RebuildReason | None:
+        if (provenance.topic_id, provenance.partition) != (self._layout.state_topic_id, self._partition):
+            return "foreign"
+        if not bounds.start <= provenance.next_offset <= bounds.stop:
+            return "stale"
+        # A tail of one offset is only the last commit's marker. In a longer one, the cleaner may have removed
+        # deletions that this store has not seen. Half the retention leaves room for clocks and for the restore.
+        has_tail = bounds.stop - provenance.next_offset > 1
+        away_ms = wall_clock_ms() - provenance.current_at_ms
+        return "stale" if has_tail and away_ms > self._layout.tombstone_retention_ms / 2 else None
+
+    async def _read(self, store: LocalStore, provenance: Provenance, end: int, alive: Callable[[], None]) -> int:
+        remaining = self._metrics.restore_remaining.labels(self._partition)
+        position, records = provenance.next_offset, 0
+        reported = moved = time.monotonic()
+        async with self._cluster.reader(STATE, self._partition, position) as (reader, shard):
+            # By position, not by records: markers and aborted records take up offsets too.
+            while position < end:
+                remaining.set(end - position)
+                fetched = (await reader.fetch(0.1, RECORDS_AT_ONCE)).get(shard, [])
+                store.write(
+                    self._checked({record.key or b"": record.value for record in fetched if record.offset < end})
+                )
+                records += len(fetched)
+                self._metrics.restored_records.inc(len(fetched))
+                now, before, position = time.monotonic(), position, min(await reader.position(shard), end)
+                if position > before:
+                    moved = now
+                elif now - moved > STALLED_SECONDS:
+                    raise TimeoutError("the restore is not moving")
+                if now - reported > REPORT_SECONDS:
+                    reported = now
+                    store.commit(replace(provenance, next_offset=position))
+                    self._log.info("restoring", records=records, offsets_remaining=end - position)
+                alive()
+                await asyncio.sleep(0)
+        remaining.set(0)
+        return records
+
+    def _checked(self, changes: Changes) -> Changes:
+        """Damage in the topic itself must stop the operator, as rebuilding the store would not mend it."""
+        try:
+            for key, value in changes.items():
+                if value is not None:
+                    check_format(value)
+                    unframe(key, value)
+        except CorruptState:
+            raise ItemfoldError(
+                f"partition {self._partition} of the state topic holds a record that itemfold did not write. "
+                "Reprocess under a new --prefix"
+            ) from None
+        return changes

@@ -1,0 +1,65 @@
+"""One partition's transactional producer. Starting it fences the partition's previous owner."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from urllib.parse import quote
+
+from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.client.writing import Batches, Headers, Writer, open_writer
+from itemfold.kafka.headers import cloudevent_headers
+from itemfold.kafka.topics import RAW, STATE, Layout
+from itemfold.operator.config import OperatorConfig
+from itemfold.state.format import Changes
+from itemfold.wire.events import Event, Topic
+from itemfold.wire.jsontext import encode
+
+COMMIT_SECONDS = 30
+BATCH_BYTES = 512 * 1024
+PARTITION_COUNT_NOTE = "partitions="
+"""Starts the metadata of each group offset, so that any instance can tell that the count has changed."""
+
+
+class Transactions:
+    """Collects outputs in memory, and sends nothing until `commit`. After any failure it must be thrown away."""
+
+    def __init__(self, writer: Writer, config: OperatorConfig, layout: Layout, partition: int) -> None:
+        self.size_bytes = 0
+        self._writer, self._config, self._layout, self._partition = writer, config, layout, partition
+        self._batches: dict[str, Batches] = defaultdict(writer.batches)
+        self._source = f"/itemfold/{quote(config.settings.namespace, safe='')}" if config.cloudevents else None
+
+    def add(self, events: Sequence[tuple[Topic, Event]], timestamp_ms: int, headers: Headers) -> None:
+        for topic, event in events:
+            all_headers = headers + cloudevent_headers(self._source, topic, event) if self._source else headers
+            value = encode(event)
+            self.size_bytes += len(value)
+            self._batches[topic].add(
+                event.session.encode() if event.session else None, value, timestamp_ms, all_headers
+            )
+
+    async def commit(self, changes: Changes, next_offset: int) -> int:
+        """Commit the outputs, the state changes and the input offset together. Return the state's next offset."""
+        now_ms, state = int(time.time() * 1000), self._batches[STATE]
+        for key, value in changes.items():
+            state.add(key, value, now_ms, [])
+        written = {self._shard(name): batches for name, batches in self._batches.items()}
+        self._batches, self.size_bytes = defaultdict(self._writer.batches), 0
+        note = f"{PARTITION_COUNT_NOTE}{self._layout.partitions}"
+        async with asyncio.timeout(COMMIT_SECONDS):  # The client retries for ever.
+            ends = await self._writer.commit(written, self._config.group_id, self._shard(RAW), next_offset, note)
+        return ends[self._shard(STATE)]
+
+    def _shard(self, name: str) -> Shard:
+        return self._config.connection.topic(name), self._partition
+
+
+@asynccontextmanager
+async def transactions(config: OperatorConfig, layout: Layout, partition: int) -> AsyncIterator[Transactions]:
+    batch_bytes = min(BATCH_BYTES, layout.max_message_bytes // 2)
+    async with open_writer(
+        config.connection, config.compression, batch_bytes, config.transactional_id(partition)
+    ) as writer:
+        yield Transactions(writer, config, layout, partition)

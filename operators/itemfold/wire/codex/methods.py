@@ -1,0 +1,82 @@
+"""Every JSON-RPC method that itemfold knows by name."""
+
+# From the server
+RAW_ITEM = "rawResponseItem/completed"
+RAW_RESPONSE = "rawResponse/completed"
+THREAD_STARTED = "thread/started"
+THREAD_CLOSED = "thread/closed"
+THREAD_REVERTED = "thread/reverted"
+TOKEN_USAGE = "thread/tokenUsage/updated"
+SETTINGS_UPDATED = "thread/settings/updated"
+MODEL_REROUTED = "model/rerouted"
+REQUEST_RESOLVED = "serverRequest/resolved"
+TURN_STARTED = "turn/started"
+TURN_COMPLETED = "turn/completed"
+ITEM_STARTED = "item/started"
+ITEM_COMPLETED = "item/completed"
+HOOK_STARTED = "hook/started"
+HOOK_COMPLETED = "hook/completed"
+TOOL_CALL = "item/tool/call"
+ELICITATION = "mcpServer/elicitation/request"
+
+# From the client
+INITIALIZE = "initialize"
+START_THREAD = "thread/start"
+RESUME = "thread/resume"
+FORK = "thread/fork"
+INJECT = "thread/inject_items"
+REVERT = "thread/revert"
+ROLLBACK = "thread/rollback"
+START_TURN = "turn/start"
+
+# From a rollout, and from the harness
+FOLLOWING = "rollout/following"
+CAUGHT_UP = "rollout/caughtUp"
+COMPACTED = "rollout/compacted"
+HARNESS_ITEM = "harness/item"
+SNAPSHOT = "harness/snapshot"
+HISTORY_REPLACED = "harness/historyReplaced"
+TOOL_RESULT = "harness/toolResult"
+SESSION_CLOSED = "harness/sessionClosed"
+
+TRACKED_REQUESTS = frozenset({INJECT, REVERT, ROLLBACK, FORK, START_TURN})
+"""Client requests that a rule reads. Their replies matter too."""
+OPENING_REQUESTS = frozenset({START_THREAD, RESUME})
+"""Client requests of which only the reply is read: its thread and model."""
+NOTIFICATIONS = frozenset(
+    {RAW_ITEM, RAW_RESPONSE, THREAD_STARTED, THREAD_CLOSED, THREAD_REVERTED, TOKEN_USAGE}
+    | {SETTINGS_UPDATED, MODEL_REROUTED, REQUEST_RESOLVED}
+)
+"""Server notifications that a rule reads, besides those that become activity."""
+CHANGE_HISTORY = frozenset({RAW_ITEM, INJECT, ROLLBACK, THREAD_REVERTED, HARNESS_ITEM, SNAPSHOT, HISTORY_REPLACED})
+"""Without one of these, a history is wrong."""
+
+REPLAY_TURN_PREFIX = "auto-compact-"
+"""How the turn id of a raw item begins if it came outside any turn."""
+
+
+def is_activity(method: str, *, has_id: bool) -> bool:
+    """Every `item/*` message, elicitations, and the turn and hook notifications, but no request of a client."""
+    return method.startswith("item/") or (method == ELICITATION if has_id else method.startswith(("turn/", "hook/")))
+
+
+def is_fragment(method: str) -> bool:
+    """Whether an activity message is a piece of something that `item/completed` later gives whole."""
+    return method.endswith(("/delta", "Delta", "/summaryPartAdded", "/progress", "/patchUpdated"))
+
+
+def is_hook(method: str) -> bool:
+    return method.startswith("hook/")
+
+
+def is_part_of_a_turn(method: str) -> bool:
+    return method.startswith(("turn/", "item/"))
+
+
+def is_approval_review(method: str) -> bool:
+    return method.startswith("item/autoApprovalReview/")
+
+
+def asks_for_an_output(method: str) -> bool:
+    """Whether a server request is for a tool's result, and not for an approval."""
+    return method.startswith("item/tool/")

@@ -1,0 +1,37 @@
+"""Views: the types under which `item/*` messages show an item or a call."""
+
+from itemfold.wire.codex import methods
+
+PROMPT = "userMessage"
+ANSWER = "agentMessage"
+COMMAND = "commandExecution"
+MCP_CALL = "mcpToolCall"
+DYNAMIC_CALL = "dynamicToolCall"
+SUB_AGENT = "subAgentActivity"
+COMPACTION = "contextCompaction"
+REVIEW_ENTERED = "enteredReviewMode"
+REVIEW_EXITED = "exitedReviewMode"
+HOOK = "hook"
+"""Not one of Codex's: it stands for a hook's run."""
+ASYNC_ANSWER = "asyncMessage"
+"""Nor this: an `agentMessage` that a tool shows under its call id. No raw message follows it."""
+
+MESSAGES = frozenset({PROMPT, ANSWER, "reasoning"})
+TOOLS = frozenset({COMMAND, MCP_CALL, DYNAMIC_CALL, "fileChange", "collabAgentToolCall", "imageView", "sleep"})
+HOSTED_TOOLS = frozenset({"webSearch", "imageGeneration"})
+OF_RAW_ITEMS = MESSAGES | TOOLS | HOSTED_TOOLS
+NEVER_CALLS = MESSAGES | HOSTED_TOOLS | {HOOK, ASYNC_ANSWER, "plan"}
+
+RAW_TYPES = {
+    ANSWER: "message",
+    "reasoning": "reasoning",
+    "webSearch": "web_search_call",
+    "imageGeneration": "image_generation_call",
+    "functionCallOutput": "function_call_output",
+}
+"""The type of the raw item that has the same id as its view."""
+
+
+def view_named_by(method: str) -> str:
+    """`item/commandExecution/outputDelta` is about a `commandExecution`."""
+    return DYNAMIC_CALL if method == methods.TOOL_CALL else method.split("/")[1]

@@ -1,0 +1,71 @@
+"""The queries of docs/analytics.md, run on what `fold` makes of recordings."""
+
+import json
+import re
+from contextlib import chdir
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from tests.cache.stories import call, output
+from tests.support.deployment import RECORDINGS, itemfold
+
+PAGE = Path(__file__).parents[2] / "docs" / "analytics.md"
+SESSIONS = ["cold-verbatim-v169", "interrupted-v169", "killed-mid-call-v169"]
+
+
+def write_by_hand(path):
+    """What the recordings lack: another model, cached tokens, a call that comes twice, and one never answered."""
+    where = {"threadId": "t", "turnId": "u"}
+    items = [call("a", name="grep"), call("b", name="grep"), output("a"), {"type": "web_search_call", "id": "ws_1"}]
+    usage = {"inputTokens": 700, "cachedInputTokens": 500, "outputTokens": 30, "totalTokens": 730}
+    messages = [
+        ("thread/started", {"thread": {"id": "t", "model": "small"}}),
+        ("turn/started", {"threadId": "t", "turn": {"id": "u"}}),
+        *(("rawResponseItem/completed", where | {"item": item}) for item in (items[0], items[1], items[3])),
+        ("rawResponse/completed", where | {"usage": usage}),
+        ("rawResponseItem/completed", where | {"item": items[2]}),
+        ("turn/completed", {"threadId": "t", "turn": {"id": "u", "status": "failed"}}),
+        ("harness/historyReplaced", {"items": items[:3]}),
+    ]
+    path.write_text("".join(json.dumps({"method": method, "params": params}) + "\n" for method, params in messages))
+    return path
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["as folded", "exported twice"])
+def answers(request, tmp_path_factory):
+    out = tmp_path_factory.mktemp("analytics")
+    inputs = [write_by_hand(out / "by-hand.jsonl"), *(RECORDINGS / f"{name}.jsonl" for name in SESSIONS)]
+    assert itemfold("fold", *inputs, "--out", out / "events").returncode == 0
+    items = out / "events" / "items.jsonl"
+    items.write_bytes(items.read_bytes() * request.param)
+    queries = re.findall(r"^## (.+?)$.*?```sql\n(.*?)```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
+    assert len(queries) == PAGE.read_text().count("```sql") == 4
+    with chdir(items.parent), duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        return {heading: database.execute(query).fetchall() for heading, query in queries}
+
+
+def recorded_tokens(session):
+    lines = map(json.loads, (RECORDINGS / f"{session}.jsonl").read_text().splitlines())
+    messages = (line.get("message", line) for line in lines)
+    usages = [message["params"]["usage"] for message in messages if message.get("method") == "rawResponse/completed"]
+    kinds = ("inputTokens", "cachedInputTokens", "outputTokens")
+    return len(usages), *(sum(usage[kind] for usage in usages) for kind in kinds)
+
+
+def test_tokens_are_those_that_the_server_reported(answers):
+    recorded = [(session, "gpt-5.1", *recorded_tokens(session)) for session in SESSIONS]
+
+    assert answers["Tokens by session and model"] == [("by-hand", "small", 1, 700, 500, 30), *recorded]
+
+
+def test_each_tool_call_counts_once_however_often_it_was_echoed(answers):
+    labels = [json.loads((RECORDINGS / f"{session}.expected.json").read_text())["history"] for session in SESSIONS]
+    lookups = sum(item["gist"][:2] == ["function_call", "lookup"] for history in labels for item in history)
+
+    assert answers["Tool calls by name"] == [("lookup", lookups, lookups), ("grep", 2, 1), ("web_search_call", 1, 0)]
+
+
+def test_turns_count_by_outcome(answers):
+    assert answers["Turn outcomes"] == [("completed", 5), ("failed", 1), ("interrupted", 1), ("not ended", 1)]
