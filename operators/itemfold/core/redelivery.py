@@ -20,7 +20,7 @@ def was_missing(session: Session, row: ConnectionRow, sequence: int) -> bool:
 def note_sequence(session: Session, connection: str, sequence: int) -> None:
     row = session.connections.get(connection) or session.add(ConnectionRow(len(session.rows), connection, -1, ()))
     if sequence == row.highest + 1:
-        session.change(row, highest=sequence)
+        session.set_field(row.row, "highest", sequence)
         return
     if sequence > row.highest:
         session.change(row, highest=sequence, gaps=(*row.gaps, (row.highest + 1, sequence)))

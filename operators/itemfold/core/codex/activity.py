@@ -27,7 +27,9 @@ from itemfold.wire.shapes import MAX_ID_LENGTH
 
 def fold_activity(session: Session, incoming: Incoming) -> None:
     method, ids = incoming.method, incoming.params
-    thread = _thread_of(session, method, ids.thread_id or "")
+    if method == methods.TURN_STARTED:
+        threads.branch_if_concurrent(session, ids.thread_id)
+    thread = session.active.get(ids.thread_id) or _idle_thread(session, method, ids.thread_id or "")
     if method == methods.TURN_STARTED:
         _start_turn(session, thread, incoming)
         return
@@ -42,10 +44,8 @@ def fold_activity(session: Session, incoming: Incoming) -> None:
         threads.release_if_idle(session, thread)
 
 
-def _thread_of(session: Session, method: str, provider_id: str) -> Thread:
-    if method == methods.TURN_STARTED:
-        threads.branch_if_concurrent(session, provider_id)
-    elif methods.is_hook(method) and (row := threads.thread_row(session, provider_id)).timeline is None:
+def _idle_thread(session: Session, method: str, provider_id: str) -> Thread:
+    if methods.is_hook(method) and (row := threads.thread_row(session, provider_id)).timeline is None:
         # A sub-agent's hooks can run before its parent names it, so they say nothing about its timeline.
         return Thread(row, ThreadState(row.row, Place()), Cursor(Timeline("")))
     return threads.use_thread(session, provider_id)
@@ -144,7 +144,7 @@ def _turn_of(session: Session, thread: Thread, method: str, ids: AnyActivity) ->
     provider_id = ids.turn.id if ids.turn and ids.turn_id is None else ids.turn_id
     if provider_id is None:
         return thread.state.turn or Turn(turns.turn_row(session, thread.row, "").row)
-    if methods.is_hook(method) and thread.state.turn is None:
+    if thread.state.turn is None and methods.is_hook(method):
         # Hooks also run between turns, under ids that no `turn/completed` will end.
         return Turn(turns.turn_row(session, thread.row, provider_id).row)
     return turns.turn_for(session, thread, provider_id)

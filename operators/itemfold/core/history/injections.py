@@ -48,9 +48,9 @@ def inject(
 
 def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_replay: bool) -> bool:
     """Deal with a raw item if it is the echo that is due, and say whether it was."""
-    if not session.is_expecting(thread.row.row):
+    state, expected = thread.state, session.injected(thread.row.row)
+    if not expected:
         return False
-    state, expected = thread.state, session.expected(thread.row).values
     reach = LOOK_AHEAD if in_replay and not is_context(session, copy, supplied=False) else 1
     for index in range(state.next_expected, len(expected)):
         due = expected[index]

@@ -52,6 +52,11 @@ class Pages(Generic[Value]):
             force_setattr(value, name, fields[name])
         self._changed.add(index // PAGE_SIZE)
 
+    def set_field(self, index: int, name: str, value: object) -> None:
+        """The same for one field, at half the cost."""
+        force_setattr(self._values[index], name, value)  # type: ignore[arg-type]
+        self._changed.add(index // PAGE_SIZE)
+
     def load_page(self, values: list[Value]) -> None:
         self._values += values
         self.saved_pages += 1

@@ -22,6 +22,8 @@ from itemfold.wire.events import IdentityAssigned, IdKind, IncompleteReason, Ses
 COMPACTION = "(compaction)"
 """The type of the link that stands for a compaction."""
 
+_EXPECTED = Table.EXPECTED  # Reading a member through its enum is slow.
+
 TableKey = tuple[Table, int]
 SomeRow = TypeVar("SomeRow", bound=Row)
 
@@ -49,6 +51,8 @@ class Session:
         self.pending = PendingRequests(head.requests)
         self._index: Pages[Row] = self._table(Table.INDEX, 0)
         self.rows = self._index.values
+        self.set_field = self._index.set_field
+        """What `change` does, for the field that every record changes."""
         # The same list, by what the number in hand refers to.
         self.entry_at = cast(Sequence[Entry], self.rows)
         self.thread_at = cast(Sequence[ThreadRow], self.rows)
@@ -138,8 +142,13 @@ class Session:
     def expected(self, thread: ThreadRow) -> Pages[Expected]:
         return self._table(Table.EXPECTED, thread.row)
 
+    def injected(self, thread: int) -> Sequence[Expected]:
+        """What the thread expects to be echoed, or has just had echoed."""
+        pages = self.tables.get((_EXPECTED, thread))
+        return pages.values if pages else ()
+
     def is_expecting(self, thread: int) -> bool:
-        return (Table.EXPECTED, thread) in self.tables
+        return (_EXPECTED, thread) in self.tables
 
     def parked(self, number: int) -> Pages[bytes]:
         return self._table(Table.PARKED, number)
