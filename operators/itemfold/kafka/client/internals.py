@@ -154,7 +154,9 @@ class _FastLz4(BatchBuilder):  # type: ignore[misc]
         """aiokafka's own level is LZ4's high-compression mode, which takes ten times as long."""
         if self._buffer is None:
             plain = memoryview(super()._build())
-            batch = self._buffer = bytearray(plain[:_RECORDS]) + memoryview(codec.lz4_encode(plain[_RECORDS:], 0))
+            batch = self._buffer = bytearray(plain[:_RECORDS]) + memoryview(
+                codec.lz4_encode(bytes(plain[_RECORDS:]), 0)
+            )
             batch[_ATTRIBUTES + 1] |= _LZ4
             struct.pack_into(">i", batch, _LENGTH, len(batch) - _LENGTH - 4)
             struct.pack_into(">I", batch, _CRC, calc_crc32c(memoryview(batch)[_ATTRIBUTES:]))
