@@ -32,6 +32,7 @@ INPUT_HEADERS = {
     "direction": _text("Who sent the message.", enum=list(get_args(Direction))),
     "connection": _text("One server process."),
     "sequence": _text("Counts up within a connection. One seen before is a redelivery.", pattern="^[0-9]+$"),
+    "previous": _text("The session's record before this one: SEQUENCE, SEQUENCE@CONNECTION or none."),
 }
 CLOUDEVENTS_HEADERS = {
     "ce_specversion": _text("With --cloudevents.", const="1.0"),

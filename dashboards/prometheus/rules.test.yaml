@@ -169,3 +169,17 @@ tests:
             exp_annotations:
               summary: The cache at a is behind the operator.
               runbook: docs/runbook.md#itemfoldcachebehind
+
+  - name: a rule that failed, but no other dead letter
+    interval: 1m
+    input_series:
+      - {series: 'itemfold_dead_letters_total{job="bug", reason="rule_failed"}', values: 0x3 1x30}
+      - {series: 'itemfold_dead_letters_total{job="input", reason="invalid_json"}', values: 0x3 1x30}
+    alert_rule_test:
+      - alertname: ItemfoldRuleFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bug}
+            exp_annotations:
+              summary: A record made a rule fail, and its session is incomplete.
+              runbook: docs/runbook.md#itemfoldrulefailed

@@ -70,6 +70,12 @@ groups:
         annotations:
           summary: "Records were rejected as {{ $labels.reason }}."
           runbook: docs/runbook.md#itemfolddeadletters
+      - alert: ItemfoldRuleFailed
+        expr: sum by (namespace, job) (increase(itemfold_dead_letters_total{reason="rule_failed"}[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A record made a rule fail, and its session is incomplete.
+          runbook: docs/runbook.md#itemfoldrulefailed
       - alert: ItemfoldIncompleteHistories
         expr: sum by (namespace, job, reason) (increase(itemfold_incomplete_timelines_total[15m])) > 0
         labels: {severity: warning}

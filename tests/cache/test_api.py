@@ -22,13 +22,15 @@ from tests.cache.stories import Story, apply, assistant, judgement, texts
 
 class Cache:
     def __init__(self, database, token):
-        self.store, self.progress, self.metrics = Store(database), Freshness(), CacheMetrics()
-        self.progress.caught_up()
-        self.client = TestClient(TestServer(Api(Histories(database), self.progress, self.metrics, token).application()))
+        self.store, self.freshness, self.metrics = Store(database), Freshness(), CacheMetrics()
+        self.freshness.caught_up()
+        self.client = TestClient(
+            TestServer(Api(Histories(database), self.freshness, self.metrics, token).application())
+        )
 
     def receive(self, records):
         apply(self.store, records)
-        self.progress.announce({event.session for _, event in records})
+        self.freshness.announce({event.session for _, event in records})
 
     async def get(self, path, **headers):
         return await self.client.get(URL(path, encoded=True), headers=headers)

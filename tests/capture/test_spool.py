@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from itemfold.capture.courier import send_round
 from itemfold.capture.publisher import Connection, Publisher
-from itemfold.capture.spool import Spool, spool_folder
+from itemfold.capture.spooling.rounds import Rounds
+from itemfold.capture.spooling.spool import Spool, spool_folder
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.raw_topic import raw_topic
 from tests.capture.support import line, raw_item
@@ -129,7 +129,8 @@ async def test_a_close_is_sent_only_once_what_came_before_has_left_the_spool(dep
     left = []
     with closing(Spool(spool_folder(away, tmp_path))) as spool:
         async with raw_topic(deployment.connection) as topic:
-            while await send_round(spool, topic):
+            rounds = Rounds(spool)
+            while await rounds.send(topic):
                 left.append(spool.count())
 
     assert left == [2, 1, 0]

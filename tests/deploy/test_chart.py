@@ -200,3 +200,16 @@ def test_the_manuals_values_render():
         (secrets,) = manifests["StatefulSet", f"itemfold-{component}"]["spec"]["template"]["spec"]["volumes"][1:]
         names = {source["secret"]["name"] for source in secrets["projected"]["sources"]}
         assert names - {"itemfold-api"} == {"events-cluster-ca-cert", f"itemfold-{component}"}
+
+
+def test_one_topic_has_settings_of_its_own_and_extensions_reach_both_commands():
+    own = {"raw": {"retention.ms": "2"}, "state": {"segment.ms": ""}}
+    strimzi = {"enabled": True, "cluster": "events", "config": {"retention.ms": "1"}, "configByTopic": own}
+    kafka = {**LEAST["kafka"], "sasl": {"extensions": {"pool": "p 1"}}}
+    manifests = render(EVERYTHING | {"topics": {"strimzi": strimzi}, "kafka": kafka})
+    settings = {topic["spec"]["topicName"]: topic["spec"]["config"] for topic in of_kind(manifests, "KafkaTopic")}
+
+    assert [settings[f"itemfold.{name}"].get("retention.ms") for name in ("raw", "items", "state")] == ["2", "1", None]
+    assert "segment.ms" not in settings["itemfold.state"]
+    for workload in of_kind(manifests, "StatefulSet"):
+        assert "--sasl-extension=pool=p 1" in workload["spec"]["template"]["spec"]["containers"][0]["args"]

@@ -10,9 +10,12 @@ import pytest
 
 from tests.faults.faults import FAULTS, TOO_SLOW_TO_REPEAT
 from tests.faults.outputs import size
+from tests.faults.replicated import BROKER_FAULTS, open_replicated_trial
 from tests.faults.trial import SEED, open_trial
+from tests.support.cluster import Cluster
 
-HOW_MANY = int(os.environ.get("ITEMFOLD_FAULTS", "200"))
+HOW_MANY = int(os.environ.get("ITEMFOLD_FAULTS", "300"))
+ROUNDS = max(HOW_MANY // 150, 1)
 FAULTS_A_TRIAL = 20
 """Each comparison reads from the start, so the topics are replaced before they grow long."""
 EVERY_KIND = FAULTS | TOO_SLOW_TO_REPEAT
@@ -42,3 +45,22 @@ def test_the_outputs_survive_a_long_run_of_faults(own_broker, broker_address, tm
     print("\n| Fault | Injected |\n|---|---:|")
     print(*(f"| {kind} | {counts[kind]} |" for kind in EVERY_KIND), f"| All | {counts.total()} |", sep="\n")
     print(f"\nSeed {SEED}: {compared:,} output records, none different, in {time.monotonic() - started:.0f} s.")
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600 + 180 * ROUNDS * len(BROKER_FAULTS))
+def test_three_brokers_survive_each_fault_several_times(broker_address, tmp_path):
+    chance, recoveries, compared = random.Random(SEED), [], 0
+    with Cluster(tmp_path / "kafka") as cluster:
+        for number in range(ROUNDS):
+            with open_replicated_trial(cluster, broker_address, tmp_path / str(number), SEED + number) as trial:
+                for kind in chance.sample(list(BROKER_FAULTS), len(BROKER_FAULTS)):
+                    outputs = trial.suffer(BROKER_FAULTS[kind])
+                    print(kind, *(f"{seconds:.1f} s" for seconds in trial.recoveries), flush=True)
+                    recoveries += trial.recoveries
+                    trial.recoveries.clear()
+                assert outputs
+                compared += size(outputs)
+
+    print(f"\n{ROUNDS * len(BROKER_FAULTS)} faults: {compared:,} output records, none different.")
+    print(f"From Kafka's failover to a commit on every partition: at most {max(recoveries):.1f} s.")

@@ -16,16 +16,18 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 SEED = int(os.environ.get("ITEMFOLD_FAULT_SEED", "1"))
-SESSION_TIMEOUT_MS = 1500
 
 
 class Trial:
-    def __init__(self, stack, broker, calm_address, directory, seed, partitions, env):
+    def __init__(self, stack, broker, calm_address, directory, seed, partitions, env, proxied, session_timeout_ms):
         self.broker, self.random, self._env = broker, random.Random(seed), env
+        self._session_timeout_ms = session_timeout_ms
         self.orders = directory / "orders"
         self.orders.mkdir(parents=True)
         (directory / "calm").mkdir()
-        self.proxy = stack.enter_context(Proxy(broker.address))
+        if proxied:
+            self.proxy = stack.enter_context(Proxy(broker.address))
+            self._env = self.proxy.env | env
         self.run = stack.enter_context(Deployment(broker.address, directory)).create_topics(partitions)
         self.calm = stack.enter_context(Deployment(calm_address, directory / "calm", self.run.prefix))
         self.calm.create_topics(partitions).start_operator()
@@ -37,9 +39,9 @@ class Trial:
         """`a` and `b` are static members with a cache so small that sessions keep going through the store."""
         options = ["--instance-id", name, "--cache-rows", 100] if name in "ab" else []
         self.instances[name] = self.run.start_operator(
-            *["--session-timeout-ms", SESSION_TIMEOUT_MS, *options],
+            *["--session-timeout-ms", self._session_timeout_ms, *options],
             name=name,
-            env=self.proxy.env | self._env,
+            env=self._env,
             program=(sys.executable, launcher.__file__, self.orders),
         )
         return self.instances[name]
@@ -101,9 +103,11 @@ class Trial:
 
 
 @contextmanager
-def open_trial(broker, calm_address, directory, *, seed=SEED, partitions=4, env=None):
+def open_trial(
+    broker, calm_address, directory, *, seed=SEED, partitions=4, env=None, proxied=True, session_timeout_ms=1500
+):
     with ExitStack() as stack:
-        trial = Trial(stack, broker, calm_address, directory, seed, partitions, env or {})
+        trial = Trial(stack, broker, calm_address, directory, seed, partitions, env or {}, proxied, session_timeout_ms)
         trial.start("a")
         trial.start("b")
         trial.load.send(1500)

@@ -5,7 +5,7 @@ import json
 import random
 from contextlib import contextmanager
 
-from itemfold.kafka.topics import create_topics
+from itemfold.kafka.provisioning import create_topics
 from tests.support.deployment import Deployment
 from tests.support.waiting import wait_until
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from itemfold.kafka.topics import create_topics
+from itemfold.kafka.provisioning import create_topics
 from tests.security.cluster import SecuredCluster
 from tests.support.deployment import Deployment
 

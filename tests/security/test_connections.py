@@ -3,7 +3,10 @@
 import base64
 
 import pytest
+from aiokafka.conn import OAuthAuthenticator
 
+from itemfold.kafka.client.connecting import client_options
+from itemfold.kafka.connection import Connection
 from tests.deploy.traffic import PRIVATE, traffic
 from tests.security.cluster import KEY_PASSWORD, PASSWORD, unsigned_token
 from tests.support.deployment import itemfold
@@ -47,7 +50,7 @@ WAYS = {
     "SCRAM-SHA-512, a file from Windows over the variable": lambda cluster, folder: cluster.login(
         "SCRAM-SHA-512", sasl_password_file=saved_on_windows(folder / "password", PASSWORD), sasl_password="stale"
     ),
-    "OAUTHBEARER": lambda cluster, _: cluster.oauth("from_file"),
+    "OAUTHBEARER": lambda cluster, _: cluster.oauth("from_file") | {"ITEMFOLD_SASL_EXTENSION": "cluster=lkc-1 pool=p"},
 }
 
 
@@ -109,3 +112,10 @@ def test_a_mistake_stops_the_operator_with_one_clear_line(mistake, cluster, toke
     (line,) = (line for line in done.stderr.splitlines() if not line.startswith("{"))
     assert (done.returncode, cause in line) == (2, True), line
     assert_discreet(done.stdout + done.stderr, token)
+
+
+async def test_sasl_extensions_go_with_the_token():
+    connection = Connection(security_protocol="SASL_SSL", oauth_token=lambda: "t", sasl_extensions=(("cluster", "c1"),))
+    login = OAuthAuthenticator(sasl_oauth_token_provider=client_options(connection)["sasl_oauth_token_provider"])
+
+    assert (await login.step(None))[0] == b"n,,\x01auth=Bearer t\x01cluster=c1\x01\x01"

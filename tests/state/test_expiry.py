@@ -81,3 +81,10 @@ def test_many_sessions_expire_a_few_at_a_time():
         for number in range(250):
             partition.hears(f"idle-{number}", 0)
         assert [len(partition.hears("busy", 40)) for _ in range(6)] == [0, 0, 100, 100, 50, 0]
+
+
+def test_a_session_with_no_timestamps_is_idle_from_when_there_is_a_time(partition):
+    partition.folder.fold(Record("timeless", encode(raw_item("hi"))))
+
+    assert partition.hears("busy", *[0] * ENOUGH, *[29] * ENOUGH) == []
+    assert partition.hears("busy", *[31] * ENOUGH) == ["timeless"]

@@ -50,7 +50,9 @@ class Broker:
     `listeners` maps the names of further listeners to their protocols; `addresses` then says where they are.
     """
 
-    def __init__(self, directory, *, port=None, listeners=None, settings=None, format_args=(), jvm=QUICK_START):
+    def __init__(
+        self, directory, *, port=None, listeners=None, settings=None, format_args=(), jvm=QUICK_START, plugins=()
+    ):
         self.directory = Path(directory)
         self.directory.mkdir(parents=True, exist_ok=True)
         protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **(listeners or {})}
@@ -60,10 +62,12 @@ class Broker:
         self.address = self.addresses["PLAINTEXT"]
         self.log = self.directory / "broker.log"
         self.process = None
-        self._java = ["java", "-Xmx1g", *jvm, "-Djava.net.preferIPv4Stack=true", "-cp", class_path()]
+        self._java = ["java", "-Xmx1g", *jvm, "-Djava.net.preferIPv4Stack=true", "-cp"]
+        self._java.append(os.pathsep.join([class_path(), *map(str, plugins)]))
         self._properties = self.directory / "server.properties"
         self.settings = self._default_settings(protocols) | (settings or {})
         self._format_args = format_args
+        self.cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
 
     def _default_settings(self, protocols):
         listeners = {name: f"{name}://{address}" for name, address in self.addresses.items()}
@@ -94,13 +98,18 @@ class Broker:
         }
 
     def start(self):
+        self.launch()
+        return self.started()
+
+    def launch(self):
         self._properties.write_text("".join(f"{key}={value}\n" for key, value in self.settings.items()))
         if not (self.directory / "data").exists():
-            cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-            storage = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", self._properties]
+            storage = ["kafka.tools.StorageTool", "format", f"--cluster-id={self.cluster_id}", "-c", self._properties]
             subprocess.run([*self._java, *storage, *self._format_args], check=True, capture_output=True)
         with self.log.open("wb") as log:
             self.process = subprocess.Popen([*self._java, "kafka.Kafka", self._properties], stdout=log, stderr=log)
+
+    def started(self):
         try:
             wait_until(self._has_started, f"the broker to start; see {self.log}", 120)
         except BaseException:

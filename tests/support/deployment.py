@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import uuid
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 
@@ -171,6 +172,17 @@ class Deployment:
             wait_until(caught_up, lambda: f"the operator to catch up:\n{self.recent_output()}", seconds)
         finally:
             group.close()
+
+    def committed(self, without=None):
+        """The operator's offsets, asked of any broker but that one. Empty if there is no answer."""
+        servers = ",".join(server for server in self.address.split(",") if server != without)
+        settings = {"bootstrap.servers": servers, "group.id": f"{self.prefix}.operator"}
+        raw = [confluent_kafka.TopicPartition(self.topic("raw"), p) for p in range(self.partitions)]
+        with closing(confluent_kafka.Consumer(self.client_settings() | settings)) as group:
+            try:
+                return [partition.offset for partition in group.committed(raw, 2)]
+            except confluent_kafka.KafkaException:
+                return []
 
     def recent_output(self):
         return "\n".join(f"-- {service.log.name}\n{service.output()[-1500:]}" for service in self._services[-4:])

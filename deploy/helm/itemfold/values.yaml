@@ -24,6 +24,7 @@ kafka:
     username: ""
     password: {name: "", key: password}
     oauthTokenHook: "" # MODULE:FUNCTION, in an image built on top of itemfold's.
+    extensions: {} # Sent with that token, such as logicalCluster: lkc-abc123.
 
 topics:
   partitions: 12 # What the topics have, or will have. It cannot be changed later.
@@ -34,6 +35,7 @@ topics:
     namespace: "" # The one that the Topic Operator watches. By default, the release's.
     replicas: 3
     config: {} # For every topic but the state topic, such as retention.ms: "2592000000".
+    configByTopic: {} # Laid over that, such as raw: {retention.ms: "604800000"}. An empty value leaves a setting out.
 
 operator:
   replicas: 2

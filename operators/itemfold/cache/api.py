@@ -1,20 +1,20 @@
 """The cache's HTTP routes."""
 
 import asyncio
-import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 from typing import Any, get_args
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from itemfold.cache.bodies import Bodies, Body, Busy, Wanted, etag_of, respond
 from itemfold.cache.freshness import Freshness
-from itemfold.cache.history import CacheReason, Histories, History, Repairs, Unknown, View
+from itemfold.cache.history import CacheReason, Histories, Repairs, Unknown, View
 from itemfold.cache.openapi import DEFAULT_WAIT_MS, MAX_WAIT_MS, Problem, description
 from itemfold.observe.http import add_service_routes
 from itemfold.observe.logs import log
@@ -36,7 +36,7 @@ def is_loopback(host: str) -> bool:
 
 class Api:
     def __init__(self, histories: Histories, freshness: Freshness, metrics: CacheMetrics, token: str | None) -> None:
-        self._histories = histories
+        self._histories, self._bodies = histories, Bodies(histories)
         self._freshness = freshness
         self._metrics = metrics
         self._token = token
@@ -77,7 +77,7 @@ class Api:
                 return _problem(401, "unauthorized", "send the bearer token", {"WWW-Authenticate": "Bearer"})
         return None if request.raw_path.isascii() else _problem(400, "bad_request", "percent-encode the URL")
 
-    async def _history(self, request: web.Request) -> web.Response:
+    async def _history(self, request: web.Request) -> web.StreamResponse:
         query = request.query
         # A misspelt after_turn would otherwise give a stale history, and no sign of it.
         if not set(query) <= set(HISTORY_PARAMETERS):
@@ -92,59 +92,64 @@ class Api:
             if choices[name] not in allowed:
                 return _problem(400, "bad_request", f"{name} is {' or '.join(allowed)}")
 
-        def build() -> History:
-            with self._metrics.history_duration.time():
-                return self._histories.history(session, timeline, self._doubts(session, turn), **choices)
+        wanted = Wanted(session, timeline, **choices)
+        with ExitStack() as files:
+            try:
+                body = await self._when_ready(wanted, turn, int(wait_ms), files)
+            except Unknown as unknown:
+                return self._not_found(unknown, self._is_behind(session))
+            except Busy:
+                return _problem(503, "busy", "too many large histories are being sent", {"Retry-After": "5"})
+            self._metrics.histories.labels(body.judged.verdict).inc()
+            return await respond(request, body.etag, body.content)
 
-        try:
-            history = await self._after(turn, session, build, int(wait_ms)) if turn is not None else None
-            history = history or build()
-        except Unknown as unknown:
-            return self._not_found(unknown)
-        self._metrics.histories.labels(history.verdict).inc()
-        return _tagged(request, msgspec.json.encode(history))
+    async def _when_ready(self, wanted: Wanted, turn: str | None, wait_ms: int, files: ExitStack) -> Body:
+        """Once the turn, its mappings and the rest of any transaction are here, or at the deadline."""
+        deadline = time.monotonic() + wait_ms / 1000
+        while True:
+            doubts, is_late = self._doubts(wanted.session, turn), time.monotonic() >= deadline
+            if is_late or not (doubts if turn is not None else self._freshness.is_half_stored(wanted.session)):
+                with self._metrics.history_duration.time():
+                    body = await self._bodies.build(wanted, doubts, files)
+                reasons = body.judged.reasons
+                if is_late or turn is None or "missing_mapping" not in reasons or "sequence_gap" in reasons:
+                    return body
+                files.close()
+            with suppress(TimeoutError):
+                # What came during a long build has been announced already.
+                async with asyncio.timeout(min(deadline - time.monotonic(), 1)):
+                    await self._freshness.changed(wanted.session)
 
-    async def _after(self, turn: str, session: str, build: Callable[[], History], wait_ms: int) -> History | None:
-        """The history, once the turn and every mapping that can still come have arrived. None at the deadline."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(wait_ms / 1000):
-                while True:
-                    if not self._doubts(session, turn):
-                        history = build()
-                        if "missing_mapping" not in history.reasons or "sequence_gap" in history.reasons:
-                            return history
-                    await self._freshness.changed(session)
-        return None
+    def _is_behind(self, session: str) -> bool:
+        return self._freshness.is_behind(session, self._histories.partitions)
 
     def _doubts(self, session: str, turn: str | None) -> list[CacheReason]:
-        doubts: list[CacheReason] = ["cache_behind"] if self._freshness.is_behind(session) else []
+        doubts: list[CacheReason] = ["cache_behind"] if self._is_behind(session) else []
         if turn is not None and not self._histories.has_completed(session, turn):
             doubts.append("turn_not_arrived")
         return doubts
 
-    async def _identity(self, request: web.Request) -> web.Response:
+    async def _identity(self, request: web.Request) -> web.StreamResponse:
         try:
-            return _tagged(request, msgspec.json.encode(self._histories.identity(request.match_info["public_id"])))
+            return await _tagged(request, self._histories.identity(request.match_info["public_id"]))
         except Unknown as unknown:
-            return self._not_found(unknown)
+            return self._not_found(unknown, bool(self._freshness.problem or self._freshness.behind))
 
-    def _not_found(self, unknown: Unknown) -> web.Response:
+    def _not_found(self, unknown: Unknown, is_behind: bool) -> web.Response:
         # A harness may take 404 for a new conversation, so only a cache that has caught up says it.
-        if self._freshness.problem:
-            return _problem(503, "cache_behind", self._freshness.problem, {"Retry-After": "1"})
+        if is_behind:
+            return _problem(
+                503, "cache_behind", self._freshness.problem or "a partition is behind", {"Retry-After": "1"}
+            )
         return _problem(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
 
-    async def _description(self, request: web.Request) -> web.Response:
-        return _tagged(request, msgspec.json.encode(description()))
+    async def _description(self, request: web.Request) -> web.StreamResponse:
+        return await _tagged(request, description())
 
 
-def _tagged(request: web.Request, body: bytes) -> web.Response:
-    etag = hashlib.sha256(body).hexdigest()[:32]
-    unchanged = any(known.value in (etag, "*") for known in request.if_none_match or ())
-    response = web.Response(status=304) if unchanged else web.Response(body=body, content_type="application/json")
-    response.etag = etag
-    response.headers["Cache-Control"] = "private, no-cache"
-    return response
+async def _tagged(request: web.Request, value: object) -> web.StreamResponse:
+    content = msgspec.json.encode(value)
+    return await respond(request, etag_of(content), content)
 
 
 def _problem(status: int, error: str, detail: str, headers: dict[str, str] | None = None) -> web.Response:

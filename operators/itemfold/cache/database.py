@@ -1,8 +1,10 @@
 """The cache's SQLite file: its tables, and how it is opened."""
 
+import fcntl
+import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from itemfold.errors import ItemfoldError
@@ -87,6 +89,13 @@ CREATE TABLE compactions (
     result INTEGER, -- A row of `items` with the whole replacement as its body. Null until it is captured.
     UNIQUE (timeline, name)
 );
+CREATE TABLE forks ( -- A fork reads its parent's places in place, for as long as the parent leaves them alone.
+    timeline INTEGER PRIMARY KEY REFERENCES timelines ON DELETE CASCADE,
+    parent INTEGER NOT NULL,
+    cut INTEGER NOT NULL,
+    below INTEGER NOT NULL -- It has its own copies of those from here up to the cut.
+);
+CREATE INDEX forks_by_parent ON forks (parent, below);
 CREATE INDEX compactions_by_result ON compactions (result);
 CREATE TRIGGER release_result AFTER DELETE ON compactions
 WHEN NOT EXISTS (SELECT 1 FROM compactions WHERE result = old.result)
@@ -98,7 +107,6 @@ STEPS = (SCHEMA, TO_FORMAT_2)
 
 SETTINGS = f"""
 PRAGMA page_size = {PAGE_BYTES};
-PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL; -- A commit that a power cut loses takes its offsets with it, and is read again.
 PRAGMA wal_autocheckpoint = 32768;
@@ -118,16 +126,47 @@ def open_database(directory: Path | None = None) -> Iterator[sqlite3.Connection]
         if not path.exists():
             path.touch(0o600)
     try:
-        with closing(sqlite3.connect(path or ":memory:", timeout=0)) as database:
+        with _claimed(directory), closing(sqlite3.connect(path or ":memory:", timeout=0)) as database:
             _prepare(database, path)
             yield database
     except sqlite3.DatabaseError as error:
         name = getattr(error, "sqlite_errorname", "")
         if name == "SQLITE_BUSY":
-            raise ItemfoldError(f"another process is using {path}. Give each cache its own --state-dir") from None
+            raise _in_use(path) from None
         if name in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
             raise ItemfoldError(f"{path} is damaged. Move it away, and the cache rebuilds from Kafka") from None
         raise ItemfoldError(f"cannot use {path}: {error}") from None
+
+
+@contextmanager
+def _claimed(directory: Path | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if directory:
+            handle = os.open(directory, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise _in_use(directory / FILE_NAME) from None
+        yield
+
+
+def _in_use(path: Path | None) -> ItemfoldError:
+    return ItemfoldError(f"another process is using {path}. Give each cache its own --state-dir")
+
+
+def file_of(database: sqlite3.Connection) -> Path | None:
+    name = database.execute("PRAGMA database_list").fetchone()[2]
+    return Path(name) if name else None
+
+
+@contextmanager
+def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
+    """The database as it is now, for another thread, while events go on being stored."""
+    with closing(sqlite3.connect(path, check_same_thread=False)) as database:
+        database.executescript("PRAGMA query_only = ON; PRAGMA cache_size = -8192;")
+        database.execute("BEGIN").execute("SELECT count(*) FROM offsets").fetchall()
+        yield database
 
 
 def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
@@ -140,9 +179,9 @@ def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
     empty_log(database)
 
 
-def empty_log(database: sqlite3.Connection) -> None:
-    """Deleted text stays in the write-ahead log until this is called."""
-    database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+def empty_log(database: sqlite3.Connection) -> bool:
+    """Deleted text stays in the write-ahead log until this succeeds. It cannot while a snapshot is open."""
+    return not database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
 
 def size_bytes(database: sqlite3.Connection) -> int:

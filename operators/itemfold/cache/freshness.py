@@ -1,22 +1,33 @@
-"""What the intake tells the routes: whether the cache has caught up, and when a session has changed."""
+"""What the intake tells the routes: which sessions may be out of date, and when one has changed."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import WeakValueDictionary
 
 from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.client.writing import partition_of
 
 
 class Freshness:
     def __init__(self) -> None:
         self.problem: str | None = "connecting to Kafka"
-        """Why any session may be out of date. None once the cache has caught up."""
-        self.replacing: dict[str, tuple[Shard, int]] = {}
-        """Sessions whose replaced history may be only partly stored, and the partition and offset that settle it."""
+        """Why any session may be out of date. None once the cache has caught up with all that it can reach."""
+        self.partitions = 1
+        self.behind: set[int] = set()
+        """Partitions whose leaders do not answer, or have not for a while."""
+        self.half_stored: dict[Shard, set[str]] = {}
+        """The sessions that may have more events in a transaction of which a part is stored."""
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
-    def is_behind(self, session: str) -> bool:
-        return self.problem is not None or session in self.replacing
+    def is_behind(self, session: str, stored_in: Callable[[str], list[int]]) -> bool:
+        if self.problem or self.is_half_stored(session):
+            return True
+        return bool(self.behind) and not self.behind.isdisjoint(
+            [partition_of(session, self.partitions), *stored_in(session)]
+        )
+
+    def is_half_stored(self, session: str) -> bool:
+        return any(session in sessions for sessions in self.half_stored.values())
 
     async def changed(self, session: str) -> None:
         change = self._changes.setdefault(session, asyncio.Event())

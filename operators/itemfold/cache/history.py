@@ -1,15 +1,18 @@
 """Reading the database: a timeline as a history to inject, and a public id as the provider's."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from itemfold.cache.database import file_of
+from itemfold.cache.forks import FROM_THE_START, Forks
 from itemfold.cache.repairs import Entry, RepairReason, repair
 from itemfold.wire.codex.context import was_wrongly_history
 from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
-from itemfold.wire.jsontext import decode_object, decoder
+from itemfold.wire.jsontext import decode_object, decoder, encode
 
 CacheReason = Literal[
     "sequence_gap",
@@ -22,9 +25,12 @@ CacheReason = Literal[
 ]
 Reason = IncompleteReason | CacheReason | RepairReason
 View = Literal["all", "model"]
+Judgement = Literal["complete", "repaired", "incomplete"]
 Repairs = Literal["openai", "none"]
 
-_FROM_THE_START = -(2**63)
+LARGE_BYTES = 1024 * 1024
+BYTES_AN_ITEM = 400
+"""What an item costs to serve besides its text."""
 _decode_replacement = decoder(list[ReplacementItem])
 
 _LAST_COMPACTION = """
@@ -38,8 +44,10 @@ SELECT body, typed, items.call_id, response_id,
 FROM places JOIN items ON items.id = places.item
 LEFT JOIN identities item ON item.public_id = items.item_id
 LEFT JOIN identities call ON call.public_id = items.call_id
-WHERE timeline = ? AND position >= ? ORDER BY position
+WHERE timeline = ? AND position >= ? AND position < ? ORDER BY position
 """
+
+_SIZES = "SELECT length(body) FROM places JOIN items ON items.id = item WHERE timeline = ? AND position < ?"
 
 # A provider's turn id can come again in another thread. It then means the latest such turn.
 _TURN_COMPLETED = """
@@ -55,7 +63,7 @@ class History(Struct):
     """Items for `thread/inject_items`, whether they can be relied on, and why not."""
 
     items: list[dict[str, Any]]
-    verdict: Literal["complete", "repaired", "incomplete"]
+    verdict: Judgement
     reasons: list[Reason]
 
 
@@ -78,6 +86,8 @@ class Unknown(Exception):
 class Histories:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._execute = database.execute
+        self._forks = Forks(database)
+        self.file = file_of(database)
 
     def history(
         self,
@@ -88,6 +98,43 @@ class Histories:
         repairs: Repairs = "openai",
     ) -> History:
         """Raises Unknown. `doubts` are the caller's own reasons to call the history incomplete."""
+        timeline_id, flaws = self._find(session, timeline, doubts)
+        entries = list(self._entries(timeline_id, view, flaws))
+        verdict, reasons = _judge(flaws, repair(entries) if repairs == "openai" else [])
+        return History([entry.item for entry in entries], verdict, reasons)
+
+    def write_history(
+        self,
+        write: Callable[[bytes], object],
+        session: str,
+        timeline: str,
+        doubts: Iterable[CacheReason],
+        view: View,
+        repairs: Repairs,
+    ) -> History:
+        """The same JSON, with only an outline and one item in memory at a time. What it returns has no items."""
+        timeline_id, flaws = self._find(session, timeline, doubts)
+        outline = [entry.outline(number) for number, entry in enumerate(self._entries(timeline_id, view, flaws))]
+        judged = History([], *_judge(flaws, repair(outline) if repairs == "openai" else []))
+        whole = enumerate(self._entries(timeline_id, view, set()))
+        write(b'{"items":[')
+        for index, entry in enumerate(outline):
+            item = entry.item if entry.number is None else entry.fill(next(e for n, e in whole if n == entry.number))
+            write(b"," + encode(item) if index else encode(item))
+        write(encode(judged).removeprefix(b'{"items":['))
+        return judged
+
+    def is_large(self, session: str, timeline: str) -> bool:
+        """Whether building its history would hold up other requests."""
+        room = LARGE_BYTES
+        for stretch in reversed(self._forks.stretches(self._find(session, timeline, ())[0])):
+            with closing(self._execute(_SIZES, stretch[:2])) as sizes:
+                for (size,) in sizes:
+                    if (room := room - size - BYTES_AN_ITEM) < 0:
+                        return True
+        return False
+
+    def _find(self, session: str, timeline: str, doubts: Iterable[CacheReason]) -> tuple[int, set[Reason]]:
         epochs = self._epochs(session)
         if not epochs:
             raise Unknown("session")
@@ -96,7 +143,6 @@ class Histories:
         if not (found := self._execute(query, (epoch, timeline)).fetchone()):
             raise Unknown("timeline")
         timeline_id, replaced = found
-
         flaws: set[Reason] = set(doubts)
         flaws.update(row[0] for row in self._execute("SELECT reason FROM flaws WHERE timeline = ?", (timeline_id,)))
         if in_doubt:
@@ -105,24 +151,23 @@ class Histories:
             flaws.add("overlapping_epochs")
         if identities_gap and not replaced:
             flaws.add("sequence_gap")
-        start, entries = self._last_compaction(timeline_id, flaws) if view == "model" else (_FROM_THE_START, [])
-        for body, typed, *ids in self._execute(_ITEMS, (timeline_id, start)):
-            item = decode_object(body)
-            if typed or not was_wrongly_history(item):
-                entries.append(_restore_ids(item, ids, flaws))
-        repaired = repair(entries) if repairs == "openai" else []
-        return History(
-            items=[entry.item for entry in entries],
-            verdict="incomplete" if flaws else "repaired" if repaired else "complete",
-            reasons=[*sorted(flaws), *repaired],
-        )
+        return timeline_id, flaws
+
+    def _entries(self, timeline: int, view: View, flaws: set[Reason]) -> Iterator[Entry]:
+        start, replacement = self._last_compaction(timeline, flaws) if view == "model" else (FROM_THE_START, [])
+        yield from replacement
+        for stretch in self._forks.stretches(timeline):
+            for body, typed, *ids in self._execute(_ITEMS, (stretch.timeline, start - stretch.shift, stretch.below)):
+                item = decode_object(body)
+                if typed or not was_wrongly_history(item):
+                    yield _restore_ids(item, ids, flaws)
 
     def _last_compaction(self, timeline: int, flaws: set[Reason]) -> tuple[int, list[Entry]]:
         """Where it was made, and its result. Without the result, the whole history is the best there is."""
-        position, body = self._execute(_LAST_COMPACTION, (timeline,)).fetchone() or (_FROM_THE_START, b"[]")
+        position, body = self._execute(_LAST_COMPACTION, (timeline,)).fetchone() or (FROM_THE_START, b"[]")
         if body is None:
             flaws.add("compaction_not_captured")
-            return _FROM_THE_START, []
+            return FROM_THE_START, []
         return position, [
             _restore_ids(
                 part.item, [part.call_id, None, *self._mapping(part.item_id), *self._mapping(part.call_id)], flaws
@@ -149,6 +194,10 @@ class Histories:
             raise Unknown("identity")
         return Identity(*row)
 
+    def partitions(self, session: str) -> list[int]:
+        rows = self._execute("SELECT partition FROM epochs WHERE session = ? AND partition IS NOT NULL", (session,))
+        return [partition for (partition,) in rows]
+
     def session_count(self) -> int:
         return int(self._execute("SELECT count(DISTINCT session) FROM epochs").fetchone()[0])
 
@@ -158,6 +207,10 @@ class Histories:
             "SELECT id, in_doubt, identities_gap FROM epochs WHERE session = ? AND next_items_seq > 0 ORDER BY id DESC",
             (session,),
         ).fetchall()
+
+
+def _judge(flaws: set[Reason], repaired: list[RepairReason]) -> tuple[Judgement, list[Reason]]:
+    return "incomplete" if flaws else "repaired" if repaired else "complete", [*sorted(flaws), *repaired]
 
 
 def _restore_ids(item: dict[str, Any], ids: list[Any], flaws: set[Reason]) -> Entry:

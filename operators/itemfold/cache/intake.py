@@ -2,7 +2,8 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Coroutine
+import time
+from collections.abc import Container, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import Histories
 from itemfold.cache.store import CACHED_TOPICS, Store, Unreadable, decode_event
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import Admin, open_admin
+from itemfold.kafka.client.admin import Admin, open_admin, patiently
 from itemfold.kafka.client.failures import KafkaError, needs_a_person
 from itemfold.kafka.client.reading import Fetched, OffsetsGone, Reader, Shard, open_reader
 from itemfold.kafka.client.topic_ids import TopicShape
@@ -19,7 +20,6 @@ from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import require_topics
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
-from itemfold.wire.events import ItemsRetracted
 
 BATCH_RECORDS = 250
 """Requests wait while a batch is stored, so batches are small."""
@@ -41,7 +41,11 @@ class Intake:
         self._names = {connection.topic(name): name for name in CACHED_TOPICS}
         self._shapes: dict[str, TopicShape] = {}
         self._stored: dict[Shard, int] = {}
-        self._goals: dict[Shard, int] = {}
+        self._goals: dict[Shard, int | None] = {}
+        """For those that are behind: the offset that ends it, once a leader has said."""
+        self._heard_at: dict[Shard, float] = {}
+        self._before: dict[Shard, int] = {}
+        """Where the latest batch of each partition ended."""
         metrics.sessions.set_function(Histories(database).session_count)
         metrics.size_bytes.set_function(lambda: size_bytes(database))
 
@@ -69,22 +73,27 @@ class Intake:
 
     async def _connect_and_follow(self) -> None:
         async with open_admin(self._connection) as admin:
-            await require_topics(admin, self._names)
-            self._shapes = await admin.shapes(self._names)
+            await patiently(lambda: require_topics(admin, self._names))
+            self._shapes = await patiently(lambda: admin.shapes(self._names))
             if len(self._shapes) < len(self._names):
                 raise ItemfoldError("a topic was deleted")
             async with open_reader(self._connection, wait_ms=POLL_MS) as reader:
                 try:
-                    await self._resume(reader)
-                    await _first_to_end(self._consume(reader), self._watch(admin, reader))
+                    self._resume(reader)
+                    await _first_to_end(self._consume(reader), self._watch(admin))
                 finally:
                     self._freshness.problem = "cut off from Kafka"  # Closing the clients can take a while.
 
-    async def _resume(self, reader: Reader) -> None:
+    def _resume(self, reader: Reader) -> None:
         """Seek to the stored offsets, except where they belong to another topic of the same name."""
         partitions = [(topic, number) for topic, shape in self._shapes.items() for number in range(shape.partitions)]
-        self._freshness.replacing.clear()  # Catching up covers them.
-        self._stored = await self._catch_up_from_start(reader, partitions)
+        self._freshness.problem, self._freshness.partitions = (
+            "catching up with Kafka",
+            max(n for _, n in partitions) + 1,
+        )
+        self._freshness.half_stored.clear()  # Catching up covers them.
+        self._stored, self._goals = dict.fromkeys(partitions, 0), dict.fromkeys(partitions)
+        self._heard_at = dict.fromkeys(partitions, time.monotonic())
         with self._database:
             for name, number, topic_id, offset in self._database.execute("SELECT * FROM offsets").fetchall():
                 shard = self._connection.topic(name), number
@@ -95,13 +104,6 @@ class Intake:
             self._database.execute("DELETE FROM offsets")
             self._save(self._stored)
         reader.read_from(self._stored)
-
-    async def _catch_up_from_start(self, reader: Reader, partitions: list[Shard]) -> dict[Shard, int]:
-        """Count as behind until these partitions' present ends are stored. Returns their first offsets."""
-        self._freshness.problem = "catching up with Kafka"
-        async with asyncio.timeout(SILENCE_SECONDS * 3):
-            self._goals = self._goals | await reader.ends(partitions)
-            return await reader.starts(partitions)
 
     def _lose(self, shard: Shard, cause: str) -> None:
         log.warning("events may be lost", topic=shard[0], partition=shard[1], cause=cause)
@@ -123,24 +125,25 @@ class Intake:
                 continue
             # Positions, unlike records' offsets, pass the transaction markers.
             positions = {shard: await reader.position(shard) for shard in self._stored}
-            sessions = self._commit(reader, batch, {p: at for p, at in positions.items() if at != self._stored[p]})
-            self._report(reader, sessions)
+            moved = {shard: position for shard, position in positions.items() if position != self._stored[shard]}
+            sessions = self._commit(batch, moved)
+            self._freshness.announce(sessions | self._note_transactions(reader, batch, moved))
+            self._report(reader, batch)
             await asyncio.sleep(0)  # With records at hand, nothing above lets a request in.
 
-    async def _skip_to_start(self, reader: Reader, partitions: list[Shard]) -> None:
-        starts = await self._catch_up_from_start(reader, partitions)
+    async def _skip_to_start(self, reader: Reader, shards: list[Shard]) -> None:
+        self._goals |= dict.fromkeys(shards)
+        self._freshness.behind |= {number for _, number in shards}
+        async with asyncio.timeout(SILENCE_SECONDS * 3):
+            starts = await reader.starts(shards)
         with self._database:
             for shard, start in starts.items():
-                self._lose(shard, "the stored offset is out of range")
+                if self._stored[shard]:
+                    self._lose(shard, "the stored offset is out of range")
                 reader.seek(shard, start)
             self._save(starts)
 
-    def _commit(
-        self,
-        reader: Reader,
-        batch: dict[Shard, list[Fetched]],
-        offsets: dict[Shard, int],
-    ) -> set[str]:
+    def _commit(self, batch: dict[Shard, list[Fetched]], offsets: dict[Shard, int]) -> set[str]:
         """Store a batch with its offsets, and return the sessions that it changed."""
         sessions = set()
         with self._database:
@@ -155,12 +158,30 @@ class Intake:
                     self._store.apply(topic, event, shard[1])
                     sessions.add(event.session)
                     stored += 1
-                    if isinstance(event, ItemsRetracted) and event.reason == "replaced":
-                        # The new items are in the same Kafka transaction, but may be in a later batch.
-                        self._freshness.replacing[event.session] = (shard, reader.known_end(shard) or 0)
                 self._metrics.events.labels(topic).inc(stored)
             self._save(offsets)
         return sessions
+
+    def _note_transactions(
+        self, reader: Reader, batch: dict[Shard, list[Fetched]], moved: dict[Shard, int]
+    ) -> set[str]:
+        """A transaction ends with a marker, which takes up an offset. Returns the sessions that are now whole."""
+        half_stored, whole = self._freshness.half_stored, set[str]()
+        for shard in [shard for shard in moved if self._names[shard[0]] == "items"]:
+            records, following, open_sessions = batch.get(shard, []), moved[shard], set[str]()
+            is_at_end = following >= (reader.known_end(shard) or 0)
+            for record in () if is_at_end else reversed(records):
+                if record.offset + 1 != following:
+                    break
+                open_sessions.add((record.key or b"").decode(errors="replace"))
+                following = record.offset
+            if not is_at_end and following == self._before.get(shard):
+                open_sessions |= half_stored.get(shard, set())
+            whole |= half_stored.pop(shard, set()) - open_sessions
+            if open_sessions:
+                half_stored[shard] = open_sessions
+            self._before[shard] = moved[shard]
+        return whole
 
     def _skip(self, shard: Shard, record: Fetched) -> None:
         log.warning("unreadable event", topic=shard[0], partition=shard[1], offset=record.offset)
@@ -168,39 +189,37 @@ class Intake:
         if record.key and self._names[shard[0]] == "items":
             self._store.doubt_session(record.key.decode(errors="replace"))
 
-    def _report(self, reader: Reader, sessions: set[str]) -> None:
-        freshness, caught_up = self._freshness, True
-        for session, (shard, end) in list(freshness.replacing.items()):
-            if self._stored[shard] >= end:
-                del freshness.replacing[session]
-                sessions.add(session)
-        freshness.announce(sessions)
+    def _report(self, reader: Reader, batch: Container[Shard]) -> None:
+        now, silent = time.monotonic(), set()
         for shard, offset in self._stored.items():
-            known_end = reader.known_end(shard)
-            caught_up &= known_end is not None and offset >= self._goals[shard]
-            lag = max(0, max(known_end or 0, self._goals[shard]) - offset)
-            self._metrics.lag.labels(self._names[shard[0]], shard[1]).set(lag)
-        if caught_up and freshness.problem:
-            log.info("caught up")
+            answered_at, end = reader.answered_at(shard), reader.known_end(shard)
+            self._heard_at[shard] = now if shard in batch else max(self._heard_at[shard], answered_at or 0)
+            if now - self._heard_at[shard] > SILENCE_SECONDS:
+                silent.add(shard)
+                self._goals[shard] = None
+            elif shard in self._goals and answered_at and end is not None:
+                self._goals[shard] = goal = end if (known := self._goals[shard]) is None else known
+                if offset >= goal:
+                    del self._goals[shard]
+            self._metrics.lag.labels(self._names[shard[0]], shard[1]).set(max(0, (end or 0) - offset))
+        if len(silent) == len(self._stored):
+            raise ItemfoldError("no partition's leader answers")
+        freshness, behind = self._freshness, {number for _, number in self._goals}
+        has_gained, freshness.behind = bool(freshness.behind - behind), behind
+        if freshness.problem and self._goals.keys() <= silent:
+            log.info("caught up", silent_partitions=sorted(behind))
+            freshness.caught_up()
+        elif has_gained and not freshness.problem:
             freshness.caught_up()
 
-    async def _watch(self, admin: Admin, reader: Reader) -> None:
-        """Raise when Kafka falls silent or a topic changes. The consumer would retry for ever, and say nothing."""
+    async def _watch(self, admin: Admin) -> None:
+        """Raise when a topic changes. The reader would go on, and say nothing."""
         shapes = self._shapes
         while shapes == self._shapes:
             await asyncio.sleep(CHECK_SECONDS)
-            async with asyncio.timeout(SILENCE_SECONDS):
-                shapes = await _shapes_from_any_broker(admin, list(self._names))
-                if shapes == self._shapes:
-                    await reader.ends(list(self._stored))
+            with suppress(KafkaError):
+                shapes = await admin.shapes(self._names)
         raise ItemfoldError("a topic was deleted, recreated or given more partitions")
-
-
-async def _shapes_from_any_broker(admin: Admin, topics: list[str]) -> dict[str, TopicShape]:
-    while True:
-        with suppress(KafkaError):
-            return await admin.shapes(topics)
-        await asyncio.sleep(POLL_MS / 1000)
 
 
 async def _first_to_end(*work: Coroutine[Any, Any, object]) -> None:

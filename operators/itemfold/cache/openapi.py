@@ -31,7 +31,9 @@ def description() -> dict[str, Any]:
         "401": _json("The cache has a token, and the request does not.", problem),
         "403": _json("The cache has no token, and the Host header does not name loopback.", problem),
         "404": _json("Never seen, or closed.", problem),
-        "503": _json("Not found so far, by a cache that has not caught up with Kafka.", problem),
+        "503": _json(
+            "Not found so far, by a cache that has not caught up with Kafka. Or busy with large histories.", problem
+        ),
     }
     wait = {"type": "integer", "minimum": 0, "maximum": MAX_WAIT_MS, "default": DEFAULT_WAIT_MS}
     get_history = {

@@ -59,6 +59,19 @@ class Entry(Struct, gc=False):
     call: str | None = None
     """Set on a call and its outputs, except where the provider ran the tool and gave no call id."""
     response: str | None = None
+    number: int | None = None
+    """For an outline, which item it is of."""
+
+    def outline(self, number: int) -> "Entry":
+        """All that the rules read or change."""
+        item: dict[str, Any] = {key: self.item[key] for key in ("id", "call_id", "role") if key in self.item}
+        return Entry(self.type, item, self.call, self.response, number)
+
+    def fill(self, whole: "Entry") -> dict[str, Any]:
+        """The whole item, with the changes that were made to this outline of it."""
+        if "id" not in self.item:
+            whole.item.pop("id", None)
+        return whole.item | self.item
 
     @property
     def is_output(self) -> bool:

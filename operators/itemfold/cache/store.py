@@ -73,8 +73,7 @@ class Store:
     def erase_deleted_text(self) -> None:
         """Call between transactions. It costs a checkpoint, if anything was deleted."""
         if self._log_has_deleted_text:
-            empty_log(self._database)
-            self._log_has_deleted_text = False
+            self._log_has_deleted_text = not empty_log(self._database)
 
     def _epoch(self, event: SessionEvent) -> int:
         key = (event.session, event.epoch)

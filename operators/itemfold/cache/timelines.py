@@ -5,6 +5,7 @@ import sqlite3
 import msgspec
 
 from itemfold.cache.database import PAGE_BYTES
+from itemfold.cache.forks import Forks
 from itemfold.wire.events import (
     MAIN,
     ItemEvent,
@@ -20,6 +21,7 @@ from itemfold.wire.events import (
 class Timelines:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._execute = database.execute
+        self._forks = Forks(database)
 
     def apply(self, epoch: int, event: SessionEvent) -> None:
         match event:
@@ -70,6 +72,7 @@ class Timelines:
 
     def _put(self, timeline: int, event: ItemEvent) -> None:
         place = (timeline, event.position)
+        self._forks.before_change(timeline, event.position or 0)
         self._execute("DELETE FROM places WHERE timeline = ? AND position = ?", place)
         item = self._store(event.item, event.item_id, event.call_id, event.response_id, event.typed)
         self._execute("INSERT INTO places VALUES (?, ?, ?)", (*place, item))
@@ -96,6 +99,9 @@ class Timelines:
             self._execute("DELETE FROM compactions WHERE timeline = ? AND name = ?", (timeline, name))
 
     def _retract(self, timeline: int, event: ItemsRetracted) -> None:
+        if event.reason == "replaced":
+            self._forks.before_replacement(timeline)
+        self._forks.before_change(timeline, event.position)
         self._execute("DELETE FROM places WHERE timeline = ? AND position >= ?", (timeline, event.position))
         self._execute("DELETE FROM compactions WHERE timeline = ? AND position > ?", (timeline, event.position))
         self._undo(timeline, event.undone_compactions)
@@ -106,18 +112,12 @@ class Timelines:
             self._execute("UPDATE timelines SET replaced = 1 WHERE id = ?", (timeline,))
 
     def _inherit(self, fork: int, parent: int | None, cut: int | None) -> None:
-        """Copy the parent's places before the cut now, so that nothing the parent does later can reach the fork."""
-        self._execute(
-            "INSERT INTO places SELECT :fork, position - :cut, item FROM places"
-            " WHERE timeline = :parent AND position < :cut",
-            {"fork": fork, "parent": parent, "cut": cut},
-        )
+        """Nothing that the parent does later can reach the fork."""
         self._execute(
             "INSERT INTO compactions SELECT NULL, :fork, name, position - :cut, result FROM compactions"
             " WHERE timeline = :parent AND position <= :cut ORDER BY id",
             {"fork": fork, "parent": parent, "cut": cut},
         )
         self._execute("INSERT INTO flaws SELECT ?, reason, 1 FROM flaws WHERE timeline = ?", (fork, parent))
-        reaches_cut = self._execute("SELECT 1 FROM places WHERE timeline = ? AND position = -1", (fork,)).fetchone()
-        if parent is None or not (cut == 0 or reaches_cut):
+        if parent is None or cut is None or not self._forks.add(fork, parent, cut):
             self._mark(fork, "unknown_fork_point")

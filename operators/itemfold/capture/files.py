@@ -209,6 +209,7 @@ def _unwrap(record: Record, text: bytes) -> None:
             record.session = line.session or record.session
             record.value = bytes(line.message)
             record.direction, record.connection, record.sequence = line.direction, line.connection, line.sequence
+            record.previous = line.previous
 
 
 def _salvage_session(record: Record, text: bytes) -> None:

@@ -13,16 +13,18 @@ from typing import Any, Self
 
 from msgspec.json import encode
 
-from itemfold.capture.courier import CLOSING_MESSAGE
+from itemfold.capture.chains import Role, role_of
 from itemfold.capture.following.follower import Follower
 from itemfold.capture.following.notes import Notes
 from itemfold.capture.sessions import ThreadSessions
 from itemfold.capture.sinks import FileSink, KafkaSink
-from itemfold.capture.spool import MAX_SPOOL_BYTES
+from itemfold.capture.spooling.rounds import CLOSING_MESSAGE
+from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES
 from itemfold.capture.traffic import UNREADABLE, Selected, Traffic, loss_marker, split_injection
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.wire.codex import methods
+from itemfold.wire.limits import excess
 from itemfold.wire.records import MAX_RECORD_BYTES, Direction, Record
 
 log = logging.getLogger("itemfold")
@@ -49,6 +51,7 @@ class Publisher:
         max_spool_bytes: int = MAX_SPOOL_BYTES,
         max_record_bytes: int = MAX_RECORD_BYTES,
         rollouts: bool = True,
+        compression: str | None = "lz4",
     ) -> None:
         """`session` is that of the observed traffic. Without it, each top-level thread is a session.
 
@@ -65,7 +68,7 @@ class Publisher:
         self._gaps: dict[tuple[str | None, str | None], bool] = {}
         """The sessions and threads that are losing messages, and whether the operator has been told."""
         self._sink = (
-            KafkaSink(destination, spool_dir, max_spool_bytes)
+            KafkaSink(destination, spool_dir, max_spool_bytes, compression)
             if isinstance(destination, Connection)
             else FileSink(destination)
         )
@@ -103,13 +106,13 @@ class Publisher:
     def tool_result(self, session: str, call_id: str, result: Mapping[str, Any], request_id: int | None = None) -> None:
         """Answer the waiting call that has this public id. `request_id` tells apart two requests about one call."""
         request = {} if request_id is None else {"requestId": request_id}
-        self._state(session, _harness(methods.TOOL_RESULT, None, callId=call_id, result=result, **request))
+        self._state(session, _harness(methods.TOOL_RESULT, None, callId=call_id, result=result, **request), "aside")
 
     def session_closed(self, session: str) -> None:
         """Have the operator and the cache forget the session."""
         with self._lock:
             self._follower.forget(session)
-        self._state(session, CLOSING_MESSAGE)
+        self._state(session, CLOSING_MESSAGE, "end")
 
     def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
         """Wait until Kafka has what this publisher stored, and return whether it does."""
@@ -134,13 +137,15 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _state(self, session: str, value: bytes) -> None:
+    def _state(self, session: str, value: bytes, role: Role = "link") -> None:
+        if too_much := excess(value):
+            raise ItemfoldError(f"the message is too large: {too_much}")
         if len(value) > self._max_record_bytes:
             raise ItemfoldError(f"the message has {len(value)} bytes, past the limit of {self._max_record_bytes}")
         with self._lock:
             if self._closed:
                 raise ItemfoldError("the publisher is closed")
-            self._store(_checked(session), "client", [value])
+            self._store(_checked(session), "client", [value], role)
 
     def _publish(self, session: str | None, message: Selected) -> None:
         try:
@@ -151,7 +156,7 @@ class Publisher:
 
     def _store_or_mark(self, session: str | None, message: Selected) -> None:
         try:
-            self._store(session, message.direction, self._fit(message))
+            self._store(session, message.direction, self._fit(message), role_of(message.method))
         except ItemfoldError as error:
             self._dropped += 1
             if (session, message.thread) not in self._gaps:
@@ -161,7 +166,7 @@ class Publisher:
 
     def _fit(self, message: Selected) -> list[bytes]:
         limit, parts = self._max_record_bytes, [message.value]
-        if len(message.value) > limit and message.method == methods.INJECT:
+        if message.method == methods.INJECT and (len(message.value) > limit or excess(message.value)):
             with suppress(*UNREADABLE):
                 parts = list(split_injection(message.value, limit))
         for index, part in enumerate(parts):
@@ -170,34 +175,35 @@ class Publisher:
                 parts[index] = loss_marker(message.thread, "too large")
         return parts
 
-    def _store(self, session: str | None, direction: Direction, values: list[bytes]) -> None:
+    def _store(self, session: str | None, direction: Direction, values: list[bytes], role: Role) -> None:
         try:
             if self._sink.is_full():
                 raise ItemfoldError("the spool is full")
+            self._append(session, direction, values, role)
             self._end_gaps()
-            self._append(session, direction, values)
         except (OSError, sqlite3.Error) as error:
             raise ItemfoldError(f"cannot store the message: {error}") from None
 
-    def _append(self, session: str | None, direction: Direction, values: list[bytes]) -> None:
+    def _append(self, session: str | None, direction: Direction, values: list[bytes], role: Role = "link") -> None:
         now = time.time_ns() // 1_000_000
         shared: dict[str, Any] = {"timestamp_ms": now, "direction": direction, "connection": self._connection}
-        self._sink.append([Record(session, value, sequence=next(self._sequence), **shared) for value in values])
+        self._sink.append([Record(session, value, sequence=next(self._sequence), **shared) for value in values], role)
 
     def _mark_gaps(self) -> None:
-        """Markers may pass the spool's bound. On a full disk they fail too, and are tried again later."""
-        with suppress(OSError, sqlite3.Error):
-            for (session, thread), marked in self._gaps.items():
+        """Markers may pass the spool's bound. On a full disk they fail too, and the sink finds another way."""
+        for (session, thread), marked in self._gaps.items():
+            try:
                 if not marked:
                     self._append(session, "server", [loss_marker(thread, "could not be stored")])
-                    self._gaps[session, thread] = True
+            except (OSError, sqlite3.Error):
+                if session:
+                    self._sink.note_loss(session)
+            self._gaps[session, thread] = True
 
     def _end_gaps(self) -> None:
         if self._gaps:
-            self._mark_gaps()
-            if self._closed or all(self._gaps.values()):
-                log.error("dropped %d events that could not be stored", self._dropped)
-                self._gaps, self._dropped = {}, 0
+            log.error("dropped %d events that could not be stored", self._dropped)
+            self._gaps, self._dropped = {}, 0
 
 
 def _harness(method: str, thread_id: str | None, **params: object) -> bytes:

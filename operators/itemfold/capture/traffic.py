@@ -1,6 +1,7 @@
 """Choosing what to publish of one connection's traffic. Only what is listed leaves the machine."""
 
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,18 @@ from msgspec.json import encode
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.messages import spawned_by
 from itemfold.wire.codex.methods import NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
-from itemfold.wire.records import Direction
+from itemfold.wire.limits import MAX_CONTAINERS
+from itemfold.wire.records import LOST_BY_PUBLISHER, Direction
 
 log = logging.getLogger("itemfold")
 
 RequestId = int | str
 THREAD_OPENERS = OPENING_REQUESTS | {methods.FORK}
 UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
+
+ITEMS_A_PART = 10_000
+_METHOD = re.compile(rb'"method"\s*:\s*"([^"]{1,100})"')
+_THREAD = re.compile(rb'"threadId"\s*:\s*"([\w-]{1,100})"')
 
 KEPT_PARAMS = {
     methods.START_TURN: ("threadId", "model", "serviceTier", "serviceTierForTurn"),
@@ -157,12 +163,10 @@ class Traffic:
             message = msgspec.json.decode(line, type=Message)
             return self._from_client(message, line) if direction == "client" else self._from_server(message, line)
         except UNREADABLE:
-            if direction == "server" and methods.RAW_ITEM.encode() in line[:64]:
-                return Selected(direction, line, methods.RAW_ITEM, None)  # The operator makes a dead letter of it.
             if line:
                 # It could be anything, such as a login.
                 log.warning("not publishing a line of %d bytes from the %s: it is not JSON-RPC", len(line), direction)
-            return None
+            return _loss_of(direction, line)
 
     def _from_client(self, message: Message, line: bytes) -> Selected | None:
         method = message.method
@@ -234,6 +238,17 @@ class Traffic:
         return Selected("server", encode({"id": reply.id, **outcome}), None, thread, opening=opening or None)
 
 
+def _loss_of(direction: Direction, line: bytes) -> Selected | None:
+    """A marker in place of a line that cannot be read, unless its bytes show that no history needs it."""
+    named = [found.replace(b"\\/", b"/").decode(errors="replace") for found in _METHOD.findall(line)]
+    needed = methods.NOTIFICATIONS | methods.TRACKED_REQUESTS | {methods.TURN_STARTED, methods.TURN_COMPLETED}
+    if not (needed.intersection(named) if named else line.startswith(b"{")):
+        return None
+    found = _THREAD.search(line)
+    thread = found[1].decode() if found else None
+    return Selected(direction, loss_marker(thread, "unreadable"), None, thread)
+
+
 def _text(value: Any) -> str | None:
     return value if type(value) is str else None
 
@@ -291,11 +306,11 @@ def split_injection(line: bytes, limit: int) -> Iterator[bytes]:
     def part(items: list[Raw]) -> bytes:
         return encode({"id": message.id, "method": methods.INJECT, "params": _Injected(injected.thread_id, items)})
 
-    room = limit - len(part([]))
+    room = min(limit, 2 * MAX_CONTAINERS) - len(part([]))  # So few bytes cannot hold too many values.
     items: list[Raw] = []
     size = 0
     for item in injected.items:
-        if items and size + len(item) > room:
+        if items and (size + len(item) > room or len(items) == ITEMS_A_PART):
             yield part(items)
             items, size = [], 0
         items.append(item)
@@ -305,6 +320,6 @@ def split_injection(line: bytes, limit: int) -> Iterator[bytes]:
 
 def loss_marker(thread: str | None, why: str) -> bytes:
     """An item cut short. The operator makes a dead letter of it, and marks the history as incomplete."""
-    return encode({"method": methods.RAW_ITEM, "params": {"threadId": thread, "lostByPublisher": why}}).removesuffix(
+    return encode({"method": methods.RAW_ITEM, "params": {"threadId": thread, LOST_BY_PUBLISHER: why}}).removesuffix(
         b"}}"
     )

@@ -23,6 +23,13 @@ Result = TypeVar("Result")
 PROTOCOLS = click.Choice(["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"])
 MECHANISMS = click.Choice(["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"])
 
+compression_option = setting(
+    "--compression",
+    type=click.Choice(["none", "gzip", "snappy", "lz4", "zstd"]),
+    default="lz4",
+    callback=lambda _context, _option, name: None if name == "none" else name,
+)
+
 OPTIONS = (
     setting("--bootstrap-servers", default=Connection.bootstrap_servers, help="HOST:PORT, comma-separated."),
     setting("--prefix", default=Connection.prefix, help="Topics are named PREFIX.raw, PREFIX.items and so on."),
@@ -35,6 +42,7 @@ OPTIONS = (
     setting("--sasl-username"),
     setting("--sasl-password-file", type=EXISTING_FILE, help="Or set ITEMFOLD_SASL_PASSWORD."),
     setting("--oauth-token-hook", metavar="MODULE:FUNCTION", help="Returns a current OAUTHBEARER token."),
+    setting("--sasl-extension", multiple=True, metavar="KEY=VALUE", help="Sent with the OAUTHBEARER token. Repeat it."),
     setting("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
     setting("--log-format", type=click.Choice(["json", "logfmt"]), default="json"),
 )
@@ -57,6 +65,7 @@ def kafka_options(command: Callable[..., Result]) -> Callable[..., Result]:
         sasl_username: str | None,
         sasl_password_file: Path | None,
         oauth_token_hook: str | None,
+        sasl_extension: tuple[str, ...],
         log_level: str,
         log_format: str,
         **own: Any,
@@ -74,11 +83,18 @@ def kafka_options(command: Callable[..., Result]) -> Callable[..., Result]:
             sasl_username=sasl_username,
             sasl_password=secret(sasl_password_file, "ITEMFOLD_SASL_PASSWORD"),
             oauth_token=_load_hook(oauth_token_hook) if oauth_token_hook else None,
+            sasl_extensions=tuple(map(_extension, sasl_extension)),
         )
         _check(connection)
         return command(connection=connection, **own)
 
     return functools.reduce(lambda function, option: option(function), reversed(OPTIONS), with_connection)
+
+
+def _extension(pair: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"([A-Za-z]+)=([ -~]+)", pair)) or found[1] == "auth":
+        raise click.UsageError("--sasl-extension takes KEY=VALUE: a key of letters, and a value of printable ASCII")
+    return found[1], found[2]
 
 
 def _load_hook(name: str) -> Callable[[], str]:

@@ -4,7 +4,7 @@ import re
 
 from itemfold.wire.codex import methods
 from itemfold.wire.events import DeadLetter, IncompleteReason, Source
-from itemfold.wire.records import Defect, Record
+from itemfold.wire.records import LOST_BY_PUBLISHER, Defect, Record
 
 MAX_ORIGINAL_BYTES = 64 * 1024
 
@@ -44,3 +44,16 @@ def damage(record: Record) -> IncompleteReason | None:
 def thread_named_in(record: Record) -> str | None:
     found = _THREAD.search(record.value or b"")
     return found[1].decode() if found else None
+
+
+def is_loss_marker(record: Record) -> bool:
+    return LOST_BY_PUBLISHER.encode() in (record.value or b"")[:256]
+
+
+def failure(error: Exception) -> Defect:
+    """Its type and place. Its message may quote the record."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    place = f" in {trace.tb_frame.f_code.co_qualname}" if trace else ""
+    return Defect("rule_failed", f"{type(error).__name__}{place}")

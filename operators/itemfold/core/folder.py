@@ -1,13 +1,16 @@
 """The way into the core: one record in, its events and a verdict out."""
 
-from typing import Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from itemfold.core import dead_letters, redelivery
+from itemfold.core import dead_letters
 from itemfold.core.codex.deltas import Delta, Streak, may_be_delta, start_streak
 from itemfold.core.codex.dispatch import route
-from itemfold.core.codex.reading import REPLY, Incoming, Unused, checked_value, has_usable_headers, read
+from itemfold.core.codex.reading import REPLY, Incoming, Unused, bearing_of, checked_value, has_usable_headers, read
+from itemfold.core.delivery import holes, redelivery
 from itemfold.core.lifecycle import threads
 from itemfold.core.model.ids import derive_epoch
 from itemfold.core.model.open_work import Head
@@ -18,9 +21,9 @@ from itemfold.core.stream_time import StreamTime
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.messages import ThreadOpened
 from itemfold.wire.codex.methods import is_fragment
-from itemfold.wire.events import MAIN, Activity, CloseReason, IncompleteReason, SessionClosed
+from itemfold.wire.events import Activity, CloseReason, SessionClosed
 from itemfold.wire.jsontext import BadRecord
-from itemfold.wire.records import Defect, Record
+from itemfold.wire.records import Bearing, Defect, Record
 from itemfold.wire.shapes import MAX_ID_LENGTH
 from itemfold.wire.vocabulary import Verdict
 
@@ -67,9 +70,9 @@ class Folder:
             value = checked_value(record, self.settings)
             if session_id and self.settings.deltas and may_be_delta(value):
                 session = self._sessions.get(session_id)
-                if session and type(session.memo) is Streak and (delta := session.memo.next_delta(value)):
+                if session and type(streak := session.memo) is Streak and (delta := streak.next_delta(record, value)):
                     return self._go_on_with_streak(session, record, delta)
-            incoming = read(record, value, self.settings)
+            incoming = _read_or_refuse(record, value, self.settings)
             if isinstance(incoming, Unused):
                 return self._ignored(session_id, incoming.method, incoming.why)
             session_id = session_id or _thread_named_by(incoming)
@@ -78,7 +81,8 @@ class Folder:
         session = self._sessions.get(session_id) if session_id else None
         if session and self._is_redelivery(session, record):
             return self._ignored(session_id, incoming.method, _REDELIVERY)
-        if session_id is None or (session is None and incoming.method == REPLY and not incoming.params):
+        is_stray_reply = incoming.method == REPLY and not incoming.params and record.previous is None
+        if session_id is None or (session is None and is_stray_reply):
             return self._ignored(session_id, incoming.method, "a reply to nothing that is waiting")
 
         time_ms = incoming.message.emitted_at_ms
@@ -86,13 +90,38 @@ class Folder:
         if incoming.method == methods.SESSION_CLOSED:
             if session:
                 self._close(session, "closed")
-        else:
-            current = session or self._new_session(session_id, record)
-            route(current, incoming)
-            current.memo = start_streak(value, incoming.message) if is_fragment(incoming.method) else None
-            if session or self._open_unless_stray(current):
-                self._note_arrival(current, record)
+            return self._outcome(session_id, incoming.method, self._output.verdict())
+        current = session or self._new_session(session_id, record)
+        is_chained = record.previous is not None and (session is not None or methods.is_link(incoming.method))
+        if is_chained:
+            self._check_previous(current, record, partial(bearing_of, incoming))
+        if failure := self._attempt(current, route, incoming):
+            return self._give_up(current, record, failure, is_new=session is None)
+        current.memo = start_streak(record, value, incoming.message) if is_fragment(incoming.method) else None
+        if session or self._open_unless_stray(current, is_chained):
+            self._note_arrival(current, record)
         return self._outcome(session_id, incoming.method, self._output.verdict())
+
+    def _attempt(self, session: Session, rule: Callable[[Session, Any], None], argument: object) -> Defect | None:
+        """Apply a rule whole or not at all. One that fails would fail again for whoever took the session over."""
+        output, gauges, emitted = self._output, replace(self._output.gauges), len(self._output.events)
+        before = session.begin_record()
+        try:
+            rule(session, argument)
+        except MemoryError:
+            raise
+        except Exception as error:
+            session.undo(before)
+            del output.events[emitted:]
+            for name in gauges.__struct_fields__:
+                setattr(output.gauges, name, getattr(gauges, name))
+            return dead_letters.failure(error)
+        return None
+
+    @staticmethod
+    def _check_previous(session: Session, record: Record, bearing: Callable[[], Bearing]) -> None:
+        if record.connection is not None and record.sequence is not None:
+            holes.check_previous(session, record, bearing)
 
     def _go_on_with_streak(self, session: Session, record: Record, delta: Delta) -> Outcome:
         if self._is_redelivery(session, record):
@@ -114,9 +143,9 @@ class Folder:
     def _new_session(self, session_id: str, first: Record) -> Session:
         return Session(session_id, Head(derive_epoch(self.settings.namespace, session_id, first)), {}, self._output)
 
-    def _open_unless_stray(self, session: Session) -> bool:
+    def _open_unless_stray(self, session: Session, is_link: bool = False) -> bool:
         """A stray record, such as a result that comes after the close, must not bring a session back."""
-        if not session.rows and not session.head.seq["items"]:
+        if not (is_link or session.rows or session.head.seq["items"]):
             return False
         self._opened(session)
         return True
@@ -124,8 +153,9 @@ class Folder:
     def _note_arrival(self, session: Session, record: Record) -> None:
         if record.sequence is not None and record.connection is not None:
             redelivery.note_sequence(session, record.connection, record.sequence)
-        if record.timestamp_ms is not None:
-            session.head.seen_ms = self._time.last_seen(session.head.seen_ms, record.timestamp_ms)
+            if session.head.holes:
+                holes.note_arrival(session, session.head.holes, record)
+        session.head.seen_ms = self._time.last_seen(session.head.seen_ms, record.timestamp_ms or 0)
 
     def _opened(self, session: Session) -> None:
         self._sessions[session.id] = session
@@ -141,8 +171,8 @@ class Folder:
         return True
 
     def _close(self, session: Session, reason: CloseReason) -> None:
-        for thread in list(session.active.values()):
-            threads.release_thread(session, thread)
+        self._output.journal.clear()
+        self._attempt(session, _release_all, None)
         session.emit("items", SessionClosed(reason=reason))
         session.emit("identities", SessionClosed(reason=reason))
         del self._sessions[session.id]
@@ -150,12 +180,8 @@ class Folder:
         self._output.counts["sessions_closed", reason] += 1
         self._output.rules.append(f"session {reason}")
 
-    def _mark_all_incomplete(self, session: Session, reason: IncompleteReason) -> None:
-        for timeline in dict.fromkeys([MAIN, *(row.timeline or MAIN for row in session.thread_rows.values())]):
-            session.mark_incomplete(timeline, reason)
-
     def _reject(self, record: Record, defect: Defect) -> Outcome:
-        output, damage = self._output, dead_letters.damage(record)
+        damage = dead_letters.damage(record)
         thread = dead_letters.thread_named_in(record) if damage else None
         session_id = record.session or thread
         if session_id and len(session_id) > MAX_ID_LENGTH:
@@ -165,18 +191,36 @@ class Folder:
             record = replace(record, connection=None, sequence=None)
         if session and self._is_redelivery(session, record):
             return self._ignored(session_id, None, _REDELIVERY)
-        output.begin(record.timestamp_ms)
-        output.counts["dead_letters", defect.reason] += 1
-        output.rules.append(f"{defect.reason}: {defect.detail}")
-        letter = dead_letters.dead_letter(record, session_id, defect, self.settings.max_event_bytes)
-        output.events.append(("dead-letters", letter))
-        if session_id and (session or damage):
+        self._output.begin(record.timestamp_ms)
+        if session:
+            session.memo = None
+        self._dead_letter(record, session_id, defect)
+        if session_id and (session or damage or record.previous):
             current = session or self._new_session(session_id, record)
-            if damage:
+            if record.previous is not None:
+                self._check_previous(current, record, lambda: Bearing.ANYWHERE)
+            if damage and thread is None and dead_letters.is_loss_marker(record):
+                current.mark_all_incomplete(damage)
+            elif damage:
                 current.mark_incomplete(threads.timeline_of(current, thread), damage)
-            if session or self._open_unless_stray(current):
+            if session or self._open_unless_stray(current, record.previous is not None):
                 self._note_arrival(current, record)
         return self._outcome(session_id, None, "rejected")
+
+    def _give_up(self, session: Session, record: Record, failure: Defect, *, is_new: bool) -> Outcome:
+        self._output.rules.clear()
+        self._dead_letter(record, session.id, failure)
+        session.mark_all_incomplete("dead_letter")
+        if is_new:
+            self._opened(session)
+        self._note_arrival(session, record)
+        return self._outcome(session.id, None, "rejected")
+
+    def _dead_letter(self, record: Record, session_id: str | None, defect: Defect) -> None:
+        self._output.counts["dead_letters", defect.reason] += 1
+        self._output.rules.append(f"{defect.reason}: {defect.detail}")
+        letter = dead_letters.dead_letter(record, session_id, defect, self.settings.max_event_bytes)
+        self._output.events.append(("dead-letters", letter))
 
     def _ignored(self, session_id: str | None, method: str | None, why: str) -> Outcome:
         self._output.counts["records", "ignored"] += 1
@@ -187,6 +231,21 @@ class Folder:
         output.counts["records", verdict] += 1
         rules = output.rules or [_PASSED_ON if output.events else "noted, with nothing to emit"]
         return Outcome(session_id, method, verdict, rules, output.events)
+
+
+def _read_or_refuse(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
+    try:
+        return read(record, value, settings)
+    except (BadRecord, MemoryError):
+        raise
+    except Exception as error:
+        failure = dead_letters.failure(error)
+        raise BadRecord(failure.reason, failure.detail) from None
+
+
+def _release_all(session: Session, _: None) -> None:
+    for thread in session.active.all():
+        threads.release_thread(session, thread)
 
 
 def _thread_named_by(incoming: Incoming) -> str | None:

@@ -25,6 +25,8 @@ class Connection:
     sasl_password: str | None = field(default=None, repr=False)
     oauth_token: Callable[[], str] | None = field(default=None, repr=False)
     """Returns a current OAUTHBEARER token. Called in a thread, for each new broker connection."""
+    sasl_extensions: tuple[tuple[str, str], ...] = ()
+    """Sent with that token, as keys and values."""
 
     def __post_init__(self) -> None:
         # Ignoring these would leave a user believing that the connection is protected.
@@ -32,6 +34,8 @@ class Connection:
             raise ItemfoldError("TLS files need --security-protocol SSL or SASL_SSL")
         if (self.sasl_username or self.oauth_token) and not self.security_protocol.startswith("SASL"):
             raise ItemfoldError("a SASL login needs --security-protocol SASL_SSL or SASL_PLAINTEXT")
+        if self.sasl_extensions and not self.oauth_token:
+            raise ItemfoldError("SASL extensions need OAUTHBEARER")
         if self.ssl_key_file and not self.ssl_cert_file:
             raise ItemfoldError("--ssl-key-file needs --ssl-cert-file")
 

@@ -26,6 +26,8 @@ def read_message(message: Fetched, topic: str, partition: int) -> tuple[Record, 
         if key := message.key:
             record.session = key.decode()
         for name, value in message.headers:
+            if not name.isascii():
+                name.encode()  # A name that was not UTF-8 cannot be encoded again.
             if not value:
                 continue
             if name == "direction" and value in _DIRECTIONS:
@@ -34,11 +36,13 @@ def read_message(message: Fetched, topic: str, partition: int) -> tuple[Record, 
                 record.connection = value.decode()
             elif name == "sequence" and value.isdigit() and len(value) < 20:
                 record.sequence = int(value)
+            elif name == "previous":
+                record.previous = value.decode()
             elif name in ("direction", "sequence"):
                 record.defect = _BAD_HEADER
             elif name in _TRACE_HEADERS and len(value) <= MAX_TRACE_HEADER_BYTES:
                 trace[name] = value
-    except UnicodeDecodeError:
+    except UnicodeError:
         record.defect = Defect("invalid_utf8", "the key or a header is not UTF-8")
     return record, list(trace.items()) if trace else []
 

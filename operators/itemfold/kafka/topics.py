@@ -1,12 +1,10 @@
-"""Creating a deployment's topics, and checking that they are as the operator needs them."""
+"""A deployment's topics, and the check that they are as the operator needs them."""
 
-import asyncio
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import Admin, open_admin, patiently
+from itemfold.kafka.client.admin import Admin
 from itemfold.kafka.connection import Connection
 from itemfold.wire.events import OUTPUT_TOPICS
 from itemfold.wire.records import MAX_RECORD_BYTES
@@ -16,7 +14,6 @@ STATE = "state"
 ALL_TOPICS = (RAW, *OUTPUT_TOPICS, STATE)
 
 HOUR_MS = 3_600_000
-APPEAR_SECONDS = 5
 SMALLEST_MESSAGE_LIMIT = 64 * 1024
 MESSAGE_HEADROOM = 1024 * 1024
 """Room above the largest input record, for an event's own fields and Kafka's framing."""
@@ -48,33 +45,6 @@ def topic_settings(name: str, max_record_bytes: int = MAX_RECORD_BYTES) -> dict[
     return settings
 
 
-async def create_topics(
-    connection: Connection, partitions: int, replicas: int = -1, max_record_bytes: int = MAX_RECORD_BYTES
-) -> list[str]:
-    """Create the topics that are missing and return their names. Existing ones are checked, never changed."""
-    async with open_admin(connection) as admin:
-        existing = await patiently(lambda: admin.partition_counts(map(connection.topic, ALL_TOPICS)))
-        if other := [f"{topic} has {count}" for topic, count in existing.items() if count != partitions]:
-            raise ItemfoldError(
-                f"asked for {partitions} partitions, but {', '.join(other)}. "
-                "Sessions cannot move between partitions: to change the count, use a new --prefix"
-            )
-        wanted = {connection.topic(name): topic_settings(name, max_record_bytes) for name in ALL_TOPICS}
-        if missing := {topic: settings for topic, settings in wanted.items() if topic not in existing}:
-            await patiently(lambda: admin.create(missing, partitions, replicas))
-            await patiently(lambda: _wait_to_appear(admin, list(missing)))
-        await patiently(lambda: inspect_topics(admin, connection))
-    return list(missing)
-
-
-async def _wait_to_appear(admin: Admin, topics: list[str]) -> None:
-    """If they never do, the check that follows says so."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(APPEAR_SECONDS):
-            while len(await admin.partition_counts(topics)) < len(topics):
-                await asyncio.sleep(0.05)
-
-
 async def inspect_topics(admin: Admin, connection: Connection) -> Layout:
     """Raise an error that names what is wrong with the topics, if anything is."""
     counts = await require_topics(admin, map(connection.topic, ALL_TOPICS))
@@ -94,7 +64,7 @@ async def inspect_topics(admin: Admin, connection: Connection) -> Layout:
         partitions=counts[state],
         raw_topic_id=shapes[raw].id,
         state_topic_id=shapes[state].id,
-        tombstone_retention_ms=int(written[state]["delete.retention.ms"]),
+        tombstone_retention_ms=int(written[state].get("delete.retention.ms") or 24 * HOUR_MS),
         max_message_bytes=limit,
     )
 

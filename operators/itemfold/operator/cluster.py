@@ -34,6 +34,7 @@ class Cluster:
     def __init__(self, config: OperatorConfig, offsets: Reader) -> None:
         self._config = config
         self._offsets = offsets
+        self.one_large_batch = asyncio.Lock()
         self._surveying = asyncio.Lock()
         self._latest: tuple[float, Survey] | None = None
 

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.reading import Fetched, Reader, Shard
 from itemfold.kafka.client.writing import Headers
 from itemfold.kafka.headers import read_message
+from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.operator.restore import wall_clock_ms
 from itemfold.operator.transactions import Transactions
@@ -26,6 +26,9 @@ TRANSACTION_BYTES = 4 * 1024 * 1024
 IDLE_POLL_SECONDS = 0.25
 CAUGHT_UP_PAUSE_SECONDS = 0.02
 LOCAL_COMMIT_SECONDS = 2
+LARGE_BYTES = 1024 * 1024
+MOST_AHEAD_MS = 3_600_000
+"""A timestamp further ahead of the clock expires nothing. Kafka 4 refuses such records by default."""
 
 
 class Folding:
@@ -46,8 +49,15 @@ class Folding:
         self._first_timestamp_ms: int | None = None
 
     async def run(
-        self, reader: Reader, shard: Shard, interval: float, stopping: asyncio.Event, alive: Callable[[], None]
+        self,
+        reader: Reader,
+        shard: Shard,
+        interval: float,
+        stopping: asyncio.Event,
+        alive: Callable[[], None],
+        one_large_batch: asyncio.Lock,
     ) -> None:
+        """The instance's partitions share `one_large_batch`, which bounds its memory."""
         lag = self._metrics.lag.labels(self._partition)
         self._report_state()
         while not stopping.is_set():
@@ -55,7 +65,15 @@ class Folding:
             wait = IDLE_POLL_SECONDS
             if self._folded > self._committed:
                 wait = min(max(self._due_at - time.monotonic(), CAUGHT_UP_PAUSE_SECONDS), wait)
-            if fetched := await self._fetch(reader, wait):
+            fetched = (await reader.fetch(wait, RECORDS_AT_ONCE)).get(shard)
+            if fetched and sum([len(record.value or b"") for record in fetched]) > LARGE_BYTES:
+                async with one_large_batch:
+                    await self._fold_aside(fetched, shard[0])
+                    self._folded, fetched = await reader.position(shard), fetched[:0]
+                    await self.commit()
+                await self._commit_locally_if_due()
+                continue
+            if fetched:
                 self._fold(fetched, shard[0])
             self._folded = await reader.position(shard)  # Past any transaction markers.
             end = reader.known_end(shard) or 0
@@ -72,21 +90,18 @@ class Folding:
             else:
                 await asyncio.sleep(min(max(due_in, 0), CAUGHT_UP_PAUSE_SECONDS) if caught_up else 0)
             lag.set(max(end - self._committed, 0))
-            if time.monotonic() - self._stored_at >= LOCAL_COMMIT_SECONDS:
-                await self._commit_locally()
+            await self._commit_locally_if_due()
         if self._folded > self._committed:
             await self.commit()
         await self._commit_locally()
 
-    async def _fetch(self, reader: Reader, seconds: float) -> list[Fetched]:
+    async def _fold_aside(self, fetched: list[Fetched], topic: str) -> None:
+        """In a thread, so that heartbeats go on. The store must not be closed under it."""
+        folding = asyncio.ensure_future(asyncio.to_thread(self._fold, fetched, topic))
         try:
-            fetched = await reader.fetch(seconds, RECORDS_AT_ONCE)
-        except UnicodeDecodeError:
-            raise ItemfoldError(
-                f"partition {self._partition}: a record at or soon after offset {self._folded} has a header whose name "
-                "is not UTF-8, which aiokafka cannot read past. Delete the records up to it, then --accept-input-gap"
-            ) from None
-        return next(iter(fetched.values()), [])
+            await asyncio.shield(folding)
+        finally:
+            await asyncio.wait([folding])
 
     def _fold(self, fetched: list[Fetched], topic: str) -> None:
         """Each step runs over all the records before the next, which keeps its code in the processor's caches."""
@@ -98,7 +113,11 @@ class Folding:
             output_ms = now_ms if input_ms is None or input_ms > now_ms else input_ms
             if events := folder.fold(record).events:
                 outputs.append((events, output_ms, trace))
-            if input_ms is not None and (expired := folder.advance_time(input_ms)):
+            if (
+                input_ms is not None
+                and input_ms <= now_ms + MOST_AHEAD_MS
+                and (expired := folder.advance_time(input_ms))
+            ):
                 outputs.append((expired, output_ms, []))
         for output in outputs:
             self._transactions.add(*output)
@@ -124,8 +143,15 @@ class Folding:
         if self._first_timestamp_ms is not None:
             self._metrics.latency.observe(max(wall_clock_ms() - self._first_timestamp_ms, 0) / 1000)
             self._first_timestamp_ms = None
-        self._metrics.add(self._folder.take_counts())
+        counts = self._folder.take_counts()
+        if failures := counts.get(("dead_letters", "rule_failed")):
+            log.error("a rule failed: see `itemfold dead-letters`", partition=self._partition, records=failures)
+        self._metrics.add(counts)
         self._report_state()
+
+    async def _commit_locally_if_due(self) -> None:
+        if time.monotonic() - self._stored_at >= LOCAL_COMMIT_SECONDS:
+            await self._commit_locally()
 
     async def _commit_locally(self) -> None:
         """The local store may trail Kafka, but must never hold what Kafka has not committed."""

@@ -97,7 +97,14 @@ class Partition:
             self.folder = folder
             restoring.set(0)
             try:
-                await folding.run(reader, shard, self._config.commit_interval_ms / 1000, self.stopping, self._alive)
+                await folding.run(
+                    reader,
+                    shard,
+                    self._config.commit_interval_ms / 1000,
+                    self.stopping,
+                    self._alive,
+                    self._cluster.one_large_batch,
+                )
             finally:
                 self.folder = None
                 restoring.set(1)

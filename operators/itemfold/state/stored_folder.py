@@ -83,7 +83,10 @@ class StoredFolder(Folder):
             if seen_ms >= cutoff_ms or index == SESSIONS_AT_ONCE:
                 self._none_seen_before_ms = min(seen_ms, self._time.now_ms)
                 break
-            self._close(self._stored_session(session_id), "expired")
+            if seen_ms:
+                self._close(self._stored_session(session_id), "expired")
+            else:  # It came with no timestamp, before there was a time. Its idleness begins now.
+                self._stored_session(session_id).head.seen_ms = self._time.now_ms
         return self._output.events
 
     def mark_input_gap(self) -> Iterator[Events]:
@@ -93,7 +96,7 @@ class StoredFolder(Folder):
         while page := self._store.session_ids(after, SESSIONS_AT_ONCE):
             self._output.begin(None)
             for _, session_id in page:
-                self._mark_all_incomplete(self._stored_session(session_id), "input_gap")
+                self._stored_session(session_id).mark_all_incomplete("input_gap")
             yield self._output.events
             after = page[-1][0]
 

@@ -26,6 +26,8 @@ IncompleteReason = Literal[
     "injection_not_echoed",
     "input_gap",
     "out_of_order",
+    "records_missing",
+    "limit_reached",
 ]
 RejectReason = Literal[
     "provider_id",

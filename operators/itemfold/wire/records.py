@@ -1,10 +1,14 @@
 """One input record, whether it came from a topic or from a file."""
 
+from enum import Enum, auto
 from typing import Literal
 
 from msgspec import Raw, Struct
 
 MAX_RECORD_BYTES = 32 * 1024 * 1024
+
+NO_PREVIOUS = "none"
+LOST_BY_PUBLISHER = "lostByPublisher"
 
 Direction = Literal["client", "server"]
 
@@ -26,6 +30,8 @@ class Record(Struct, gc=False):
     sequence: int | None = None
     defect: "Defect | None" = None
     """Set by a reader that could not make a whole record. The record becomes a dead letter."""
+    previous: str | None = None
+    """The session's record before this one: `SEQUENCE`, `SEQUENCE@CONNECTION` or `none`. Only a tap knows."""
 
 
 DeadLetterReason = Literal[
@@ -38,6 +44,8 @@ DeadLetterReason = Literal[
     "too_large",
     "too_deep",
     "output_too_large",
+    "too_many_items",
+    "rule_failed",
 ]
 
 
@@ -58,3 +66,16 @@ class Line(Struct, omit_defaults=True, gc=False):
     direction: Direction | None = None
     connection: str | None = None
     sequence: int | None = None
+    previous: str | None = None
+
+
+class Bearing(Enum):
+    """How much a record's place among the others matters to the history."""
+
+    NO_LINK = auto()
+    """No record names it."""
+    ANYWHERE = auto()
+    IN_ORDER = auto()
+    """It is right if it comes before the next record that changes the history."""
+    AT_ONCE = auto()
+    """Any record that overtakes it may be misread."""

@@ -10,6 +10,10 @@ Takes root, component, values, kafka, command, port, env (a list) and secrets (v
 {{- $labels := print (include "itemfold.labels" $root) $component }}
 {{- $wanted := dict "SSL_CA_FILE" .kafka.tls.ca "SSL_CERT_FILE" .kafka.tls.certificate "SSL_KEY_FILE" .kafka.tls.key }}
 {{- $wanted = merge $wanted (dict "SSL_KEY_PASSWORD_FILE" .kafka.tls.keyPassword "SASL_PASSWORD_FILE" .kafka.sasl.password) .secrets }}
+{{- $command := .command }}
+{{- range $key, $value := .kafka.sasl.extensions }}
+{{- $command = append $command (printf "--sasl-extension=%s=%s" $key $value) }}
+{{- end }}
 {{- $secrets := dict }}
 {{- range $variable, $secret := $wanted }}
 {{- if $secret.name }}{{ $_ := set $secrets $variable $secret }}{{ end }}
@@ -66,7 +70,7 @@ spec:
         - name: {{ .component }}
           image: {{ printf "%s:%s" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
           imagePullPolicy: {{ $root.Values.image.pullPolicy }}
-          args: {{ concat .command .values.extraArgs | toJson }}
+          args: {{ concat $command .values.extraArgs | toJson }}
           env:
             - {name: ITEMFOLD_HTTP_PORT, value: {{ quote .port }}}
             - {name: ITEMFOLD_LOG_LEVEL, value: {{ $root.Values.logLevel }}}

@@ -4,6 +4,11 @@
 {{- $stream := merge dict $strimzi.config (dict "cleanup.policy" "delete") $size }}
 {{- $state := merge (dict "cleanup.policy" "compact" "segment.bytes" "134217728" "segment.ms" "86400000" "delete.retention.ms" "86400000") $size }}
 {{- range list "raw" "items" "identities" "activity" "results" "dead-letters" "state" }}
+{{- $config := deepCopy (ternary $state $stream (eq . "state")) }}
+{{- range $name, $value := get $strimzi.configByTopic . | default dict }}
+{{- $_ := set $config $name $value }}
+{{- if not $value }}{{ $_ := unset $config $name }}{{ end }}
+{{- end }}
 ---
 apiVersion: kafka.strimzi.io/v1
 kind: KafkaTopic
@@ -19,6 +24,6 @@ spec:
   topicName: {{ printf "%s.%s" $.Values.kafka.prefix . | quote }}
   partitions: {{ int $.Values.topics.partitions }}
   replicas: {{ int $strimzi.replicas }}
-  config: {{- ternary $state $stream (eq . "state") | toYaml | nindent 4 }}
+  config: {{- toYaml $config | nindent 4 }}
 {{- end }}
 {{- end }}

@@ -23,6 +23,7 @@ from itemfold.wire.jsontext import encode, encode_lines
 from itemfold.wire.records import Record
 
 REJECTIONS_SHOWN = 10
+EVENTS_AT_ONCE = 5000
 BATCH_BYTES = 64 * 1024
 
 
@@ -98,6 +99,7 @@ def _fold_all(
                 rejected += 1
                 if rejected <= REJECTIONS_SHOWN and not explain:
                     click.echo(_explanation(record, outcome), file=sys.stderr)
+        del outcomes  # Before the next batch, which may be as large.
         folder.cache.trim()
     return rejected
 
@@ -119,7 +121,8 @@ def _write(outcomes: list[Outcome], outputs: dict[Topic, BinaryIO]) -> None:
         for topic, event in outcome.events:
             by_topic[topic].append(event)
     for topic, events in by_topic.items():
-        outputs[topic].write(encode_lines(events))
+        for start in range(0, len(events), EVENTS_AT_ONCE):
+            outputs[topic].write(encode_lines(events[start : start + EVENTS_AT_ONCE]))
 
 
 def _explanation(record: Record, outcome: Outcome) -> str:

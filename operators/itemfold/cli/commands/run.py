@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from itemfold.cli.fold_options import fold_options
-from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
+from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
 from itemfold.cli.options import DIRECTORY, setting
 from itemfold.operator.config import OperatorConfig
 from itemfold.operator.instance import run_operator
@@ -23,17 +23,16 @@ POSITIVE = click.FloatRange(min=0, min_open=True, max=1e6)
 @setting("--session-timeout-ms", type=click.IntRange(min=1000), default=30_000, help="When a silent instance is out.")
 @setting("--idle-retention-days", type=POSITIVE, default=30, help="Close sessions idle this long, in stream time.")
 @setting("--stuck-seconds", type=POSITIVE, default=120, help="/healthz fails once a loop has not turned for so long.")
-@setting("--compression", type=click.Choice(["none", "gzip", "snappy", "lz4", "zstd"]), default="lz4")
+@compression_option
 @setting("--cloudevents", is_flag=True, help="Add binary-mode CloudEvents headers to the outputs.")
 @setting("--accept-input-gap", is_flag=True, help="Go on after input was lost, and mark open sessions incomplete.")
 @fold_options
 @kafka_options
-def run(state_dir: Path, idle_retention_days: float, compression: str, **options: Any) -> None:
+def run(state_dir: Path, idle_retention_days: float, **options: Any) -> None:
     """Run the operator. SIGTERM commits what has been folded, and exits 0."""
     config = OperatorConfig(
         state_dir=state_dir,
         idle_retention_ms=round(idle_retention_days * DAY_MS),
-        compression=None if compression == "none" else compression,
         **options,
     )
     # The state is large and has no cycles, so the collector would only walk it again and again.

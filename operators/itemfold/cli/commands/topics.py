@@ -1,9 +1,12 @@
+import re
+
 import click
 
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import max_record_bytes_option, setting
 from itemfold.kafka.connection import Connection
-from itemfold.kafka.topics import ALL_TOPICS, create_topics
+from itemfold.kafka.provisioning import Choice, create_topics
+from itemfold.kafka.topics import ALL_TOPICS, STATE
 
 
 @click.group()
@@ -14,10 +17,37 @@ def topics() -> None:
 @topics.command()
 @setting("--partitions", type=click.IntRange(min=1), required=True, help="It cannot be changed later.")
 @setting("--replication-factor", type=click.IntRange(min=1), help="By default, the broker's.")
+@setting(
+    "--topic-config",
+    multiple=True,
+    metavar="[TOPIC:]NAME=VALUE",
+    help="A setting such as retention.ms, for one topic or for all but `state`. Repeat it.",
+)
 @max_record_bytes_option
 @kafka_options
-def create(connection: Connection, partitions: int, replication_factor: int | None, max_record_bytes: int) -> None:
+def create(
+    connection: Connection,
+    partitions: int,
+    replication_factor: int | None,
+    topic_config: tuple[str, ...],
+    max_record_bytes: int,
+) -> None:
     """Create the topics that are missing, and check the rest."""
-    created = run_async(create_topics(connection, partitions, replication_factor or -1, max_record_bytes))
+    created = run_async(
+        create_topics(
+            connection, partitions, replication_factor or -1, max_record_bytes, list(map(_choice, topic_config))
+        )
+    )
     for topic in map(connection.topic, ALL_TOPICS):
         click.echo(f"{'created' if topic in created else 'exists '} {topic}")
+
+
+def _choice(text: str) -> Choice:
+    found = re.fullmatch(r"(?:([\w-]+):)?([\w.]+)=(.*)", text)
+    if not found or found[1] not in (None, *ALL_TOPICS):
+        raise click.UsageError(
+            f"--topic-config takes [TOPIC:]NAME=VALUE, where TOPIC is one of {', '.join(ALL_TOPICS)}"
+        )
+    if found[2] == "cleanup.policy" and (found[1] == STATE) != ("compact" in found[3]):
+        raise click.UsageError("the state topic must be compacted, and compacting any other would lose events")
+    return found[1], found[2], found[3]

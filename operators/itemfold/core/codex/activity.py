@@ -11,10 +11,11 @@ from itemfold.core.codex.reading import Incoming
 from itemfold.core.history import compactions
 from itemfold.core.history.context import note_hook
 from itemfold.core.lifecycle import threads, turns
+from itemfold.core.model.active import Thread
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.open_work import Place, ThreadState, Turn
 from itemfold.core.model.rows import Request
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import Timeline
 from itemfold.core.turn import gaps
 from itemfold.core.turn.server_requests import settle, wait_for_answer
@@ -29,7 +30,7 @@ def fold_activity(session: Session, incoming: Incoming) -> None:
     method, ids = incoming.method, incoming.params
     if method == methods.TURN_STARTED:
         threads.branch_if_concurrent(session, ids.thread_id)
-    thread = session.active.get(ids.thread_id) or _idle_thread(session, method, ids.thread_id or "")
+    thread = session.active.get(ids.thread_id or "") or _idle_thread(session, method, ids.thread_id or "")
     if method == methods.TURN_STARTED:
         _start_turn(session, thread, incoming)
         return
@@ -185,8 +186,7 @@ def _wait(linker: Linker, incoming: Incoming, public_call_id: str, call_id: str)
     if turn is linker.thread.state.turn:
         wait_for_answer(session, turn, request)
     else:
-        session.change(request, state="turn_ended")
-        session.add(request)
+        session.change(session.add(request), state="turn_ended")
     return request
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from itemfold.wire.codex.messages import Message
+from itemfold.wire.records import Record
 from itemfold.wire.shapes import Count, Shape
 
 MAX_BYTES = 2048
@@ -40,9 +41,13 @@ class Streak(msgspec.Struct, gc=False):
     method: str
     provider_params: dict[str, Any]
     public_ids: dict[str, str]
+    connection: str | None
+    previous: str | None
 
-    def next_delta(self, value: bytes) -> Delta | None:
+    def next_delta(self, record: Record, value: bytes) -> Delta | None:
         """The message under public ids, if it goes on with this streak."""
+        if record.previous != self.previous or record.connection != self.connection:
+            return None
         try:
             delta = _decode_delta(value)
         except (ValueError, RecursionError):
@@ -55,7 +60,7 @@ class Streak(msgspec.Struct, gc=False):
         return delta
 
 
-def start_streak(value: bytes, folded: Message) -> Streak | None:
+def start_streak(record: Record, value: bytes, folded: Message) -> Streak | None:
     """Call this once a fragment has been folded in full, which has put public ids in its params."""
     public_params = folded.params or {}
     if not may_be_delta(value) or not _FLAT.issuperset(map(type, public_params.values())):
@@ -63,5 +68,5 @@ def start_streak(value: bytes, folded: Message) -> Streak | None:
     with suppress(ValueError):
         delta = _decode_delta(value)
         public_ids = {name: public for name, public in public_params.items() if public != delta.params[name]}
-        return Streak(delta.method, delta.params, public_ids)
+        return Streak(delta.method, delta.params, public_ids, record.connection, record.previous)
     return None

@@ -19,9 +19,10 @@ from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.session import Session
 from itemfold.core.turn import gaps, server_requests
 from itemfold.core.turn.responses import complete_response, note_token_usage
+from itemfold.core.turn.shown import lacks_raw_items
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
-from itemfold.wire.events import Origin
+from itemfold.wire.events import MAIN, Origin
 
 Rule = Callable[[Session, Incoming], None]
 
@@ -45,6 +46,9 @@ def _raw_item(session: Session, incoming: Incoming) -> None:
     turn.has_raw_items, turn.followed = True, False
     if not (speaker.row.told and take_told_item(session, speaker, turn, copy)):
         Live(session, speaker, turn).fold(copy)
+    if session.head.holes and turn is thread.state.aside and not lacks_raw_items(session, turn):
+        gaps.clear_gap(session, thread, session.turn_at[turn.row])
+        turns.put_aside_away(session, thread)
     if thread.state.turn is None:
         threads.release_if_idle(session, thread)
 
@@ -130,8 +134,8 @@ def _from_harness(session: Session, incoming: Incoming, origin: Origin) -> Arriv
 
 def _harness_item(session: Session, incoming: Incoming) -> None:
     at = _from_harness(session, incoming, "harness")
-    running = (t.state.turn for t in reversed(session.active.values()) if t.timeline is at.timeline and t.state.turn)
-    turn = next(running, None)
+    running = session.active.running(lambda thread, _: thread.timeline is at.timeline)
+    turn = running[0].state.turn if running else None
     at.stated, at.turn = True, session.turn_at[turn.row] if turn else None
     fold_stated(at, turn, incoming.copies[0])
 
@@ -145,7 +149,10 @@ def _snapshot(session: Session, incoming: Incoming) -> None:
 
 
 def _history_replaced(session: Session, incoming: Incoming) -> None:
-    replace_history(_from_harness(session, incoming, "harness"), incoming.copies)
+    at = _from_harness(session, incoming, "harness")
+    replace_history(at, incoming.copies)
+    if at.timeline.name == MAIN:
+        session.head.holes = None
 
 
 def _tool_result(session: Session, incoming: Incoming) -> None:

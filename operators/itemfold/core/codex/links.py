@@ -5,10 +5,12 @@ from typing import Any, Literal
 from itemfold.core.history.live import Live
 from itemfold.core.item.copy import Copy
 from itemfold.core.item.digest import digest_of
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import OpenCall, Turn, push
 from itemfold.core.model.rows import Link
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import by_call_id, by_id
+from itemfold.core.turn import gaps
 from itemfold.core.turn.shown import take_unshown, text_checksum
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import text_of
@@ -157,8 +159,8 @@ class Linker:
             kind, view_id, self.thread.row.provider_id, session.turn_at[self.turn.row].provider_id
         )
         link = self._add(view_type, view_id, public_id, view, stage)
-        if view_type in views.OF_RAW_ITEMS:
-            push(self.turn.shown, link.row)
+        if view_type in views.OF_RAW_ITEMS and (oldest := push(self.turn.shown, link.row)) is not None:
+            gaps.note_forgotten_view(session, self.thread, self.turn, session.link_at[oldest])
         return link
 
     def _raw_item_that_came_first(self, view_type: str, view_id: str, view: dict[str, Any]) -> str | None:

@@ -7,7 +7,7 @@ import msgspec
 from itemfold.core.item.copy import Copy
 from itemfold.core.settings import Settings
 from itemfold.wire import jsontext
-from itemfold.wire.codex import methods
+from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.messages import (
     PARAMS,
     AnyActivity,
@@ -21,7 +21,8 @@ from itemfold.wire.codex.messages import (
 )
 from itemfold.wire.codex.methods import is_activity, is_fragment
 from itemfold.wire.jsontext import BadRecord
-from itemfold.wire.records import Record
+from itemfold.wire.limits import ALWAYS_WITHIN_BYTES, excess
+from itemfold.wire.records import Bearing, Record
 from itemfold.wire.shapes import MAX_ID_LENGTH
 from itemfold.wire.telling import BACKFILL_CONNECTION
 
@@ -89,6 +90,8 @@ def checked_value(record: Record, settings: Settings) -> bytes:
         raise BadRecord("null_value", "the record has no value")
     if len(record.value) > settings.max_record_bytes:
         raise BadRecord("too_large", f"{len(record.value)} bytes is past the limit of {settings.max_record_bytes}")
+    if len(record.value) > ALWAYS_WITHIN_BYTES and (too_much := excess(record.value)):
+        raise BadRecord("too_many_items", too_much)
     if len(record.session or "") > MAX_ID_LENGTH:
         raise BadRecord("wrong_shape", f"a session id has at most {MAX_ID_LENGTH} characters")
     if record.connection is not None and not has_usable_headers(record):
@@ -145,3 +148,20 @@ def _count_ids(activity: AnyActivity) -> int:
         lists = (view.receiver_thread_ids, view.agents_states, view.fragments, cited)
         count += _IDS_OUTSIDE_LISTS + sum(len(ids) for ids in lists if ids)
     return count
+
+
+_ANYWHERE = frozenset({methods.RAW_RESPONSE, methods.TOKEN_USAGE, methods.SETTINGS_UPDATED, methods.MODEL_REROUTED})
+_IN_ORDER = frozenset({methods.RAW_ITEM, methods.HARNESS_ITEM, methods.SNAPSHOT})
+
+
+def bearing_of(incoming: Incoming) -> Bearing:
+    method, params = incoming.method, incoming.params
+    if not methods.is_link(method):
+        return Bearing.NO_LINK
+    if method in _ANYWHERE or method == methods.REQUEST_RESOLVED:
+        return Bearing.ANYWHERE
+    if not isinstance(params, AnyActivity) or method == methods.TURN_STARTED or methods.is_hook(method):
+        return Bearing.IN_ORDER if method in _IN_ORDER else Bearing.AT_ONCE
+    view = params.item
+    is_plain = view is None or (view.type in views.OF_RAW_ITEMS and not view.receiver_thread_ids)
+    return Bearing.ANYWHERE if is_plain else Bearing.AT_ONCE

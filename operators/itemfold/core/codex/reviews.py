@@ -2,8 +2,9 @@
 
 from itemfold.core.item.copy import USER, Copy
 from itemfold.core.lifecycle import threads, turns
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import Turn
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.wire.codex.context import opening_tag
 
 

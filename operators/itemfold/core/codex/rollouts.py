@@ -8,9 +8,10 @@ from itemfold.core.history.write import Arrival, drop
 from itemfold.core.lifecycle import threads, turns
 from itemfold.core.lifecycle.adoption import adopt
 from itemfold.core.lifecycle.retelling import Retelling
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import Turn
 from itemfold.core.model.rows import TurnRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.core.turn import gaps
 from itemfold.core.turn.responses import complete_told_response, is_known_response
 from itemfold.core.turn.shown import lacks_raw_items
@@ -143,7 +144,7 @@ class RolloutRules:
 
     def _fill(self, row: TurnRow, turn: Turn) -> None:
         if row.told >= self.told.index and (row.gone or not lacks_raw_items(self.session, turn)):
-            turn.lacks_media = False
+            turn.stays_incomplete = False
             gaps.clear_gap(self.session, self.thread, row)
 
     def compacted(self) -> None:

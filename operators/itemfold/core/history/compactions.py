@@ -5,11 +5,12 @@ from bisect import bisect_left, bisect_right
 from itemfold.core.history.context import is_context, is_known_context
 from itemfold.core.history.write import Arrival, difference, drop, under_public_ids
 from itemfold.core.item.copy import Copy
+from itemfold.core.model.active import Thread
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.ids import derive_id
 from itemfold.core.model.open_work import Turn
 from itemfold.core.model.rows import Entry, Link, TurnRow
-from itemfold.core.model.session import COMPACTION, Session, Thread
+from itemfold.core.model.session import COMPACTION, Session
 from itemfold.core.model.timeline import Timeline, by_content, by_id_and_content
 from itemfold.wire.events import ReplacementItem, TimelineCompacted
 

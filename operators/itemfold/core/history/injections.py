@@ -7,10 +7,11 @@ from itemfold.core.history.open_calls import close_calls, park, unpark
 from itemfold.core.history.replayed import fold_replayed
 from itemfold.core.history.write import Arrival, difference, drop
 from itemfold.core.item.copy import Copy
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import ClientRequest, Expected
 from itemfold.core.model.pages import Table
 from itemfold.core.model.pending import Ask
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 
 LOOK_AHEAD = 16
 """How many expected items a server may leave unechoed in a row without the rest being mistaken for new."""

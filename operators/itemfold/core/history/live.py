@@ -5,9 +5,10 @@ from itemfold.core.history.context import fold_context, is_context
 from itemfold.core.history.open_calls import close_call, hold_call, open_call, unpark
 from itemfold.core.history.write import Arrival, add, difference, drop, has_same_role, is_equal, restate
 from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy, ids_conflict
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import OpenCall, Turn, push
 from itemfold.core.model.rows import Entry
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import by_call_id, by_content, by_id, by_id_and_content
 from itemfold.core.turn.gaps import check_media
 from itemfold.core.turn.responses import current_response, has_counted

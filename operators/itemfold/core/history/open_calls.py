@@ -33,6 +33,7 @@ def hold_call(session: Session, calls: list[OpenCall], original: Entry, copy: Co
 def open_call(session: Session, calls: list[OpenCall], call: OpenCall) -> OpenCall:
     if oldest := push(calls, call):
         _discard_copy(session, oldest)
+        session.mark_incomplete(session.entry_at[oldest.entry].timeline, "limit_reached")
     return call
 
 

@@ -4,8 +4,9 @@ from itemfold.core.history.compactions import undone_by
 from itemfold.core.history.injections import end_expectation
 from itemfold.core.history.open_calls import close_calls
 from itemfold.core.item.copy import USER
+from itemfold.core.model.active import Thread
 from itemfold.core.model.rows import Link, TurnRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import Timeline
 from itemfold.wire.events import ItemsRetracted, RetractReason
 
@@ -120,10 +121,9 @@ def retract(
         session.change(
             turn, position=None, gone=not (state and state.turn and state.turn.row == turn.row and not earliest)
         )
-    for thread in session.active.values():
-        if thread.timeline is timeline:
-            thread.cursor.stay_within(position)
-            close_calls(session, thread.cursor.calls)
+    for thread in session.active.on(timeline.name):
+        thread.cursor.stay_within(position)
+        close_calls(session, thread.cursor.calls)
     session.output.rules.append(f"retracted: {reason}")
     undone = undone_by(timeline, turns)
     session.emit(

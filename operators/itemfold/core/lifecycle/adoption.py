@@ -1,7 +1,8 @@
 """Taking up a thread that version 0.1 stored or published, when a rollout first tells of it."""
 
+from itemfold.core.model.active import Thread
 from itemfold.core.model.rows import Entry, ThreadRow, TurnRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.core.turn.responses import unmarked_responses
 from itemfold.core.turn.shown import views_without_items
 from itemfold.wire.telling import BACKFILL_CONNECTION

@@ -3,10 +3,11 @@
 from itemfold.core.history import injections, retractions
 from itemfold.core.item.copy import Copy
 from itemfold.core.lifecycle import threads
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import ClientRequest
 from itemfold.core.model.pending import Ask, RequestKey
 from itemfold.core.model.rows import ThreadRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 
 
 def choose_model(

@@ -12,9 +12,10 @@ from itemfold.core.history.replayed import fold_replayed
 from itemfold.core.history.write import Arrival, add, difference, drop, is_equal, restate
 from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy
 from itemfold.core.lifecycle import threads
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import OpenCall, Turn
 from itemfold.core.model.rows import Entry, TurnRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import by_content
 from itemfold.core.turn.shown import await_view, take_view
 from itemfold.wire.telling import Telling

@@ -9,9 +9,10 @@ from itemfold.core.history.compactions import undone_by
 from itemfold.core.history.open_calls import close_calls
 from itemfold.core.history.retractions import start_of, turns_from
 from itemfold.core.lifecycle.turns import put_aside_away, release_turn
+from itemfold.core.model.active import Thread
 from itemfold.core.model.pending import Ask
 from itemfold.core.model.rows import ThreadRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN, BranchReason, TimelineStarted
 
 _CUTS = (Ask.REVERT, Ask.ROLLBACK)
@@ -162,12 +163,14 @@ def start_branch(
         undone_compactions=undone_compactions or [],
     )
     session.emit("items", started)
+    if session.head.holes and reason != "fork":  # Its first records may be among them.
+        session.mark_incomplete(timeline, "records_missing")
 
 
 def branch_if_concurrent(session: Session, provider_id: str) -> None:
     """A thread that starts a turn unannounced, while another's is open, is a sub-agent not yet named."""
     row = thread_row(session, provider_id)
-    if row.timeline is None and any(state.turn and state.turn.announced for state in session.head.threads.values()):
+    if row.timeline is None and session.active.has_announced_turn():
         start_branch(session, row, "concurrent", None)
 
 
@@ -178,8 +181,8 @@ def note_replay(session: Session, thread: Thread) -> None:
     session.change(thread.row, fresh=False)
     name = thread.timeline.name
     session.pending.forget(_CUTS, lambda other: session.thread_at[other].timeline == name)
-    for other in list(session.active.values()):
-        if other is not thread and name in (other.row.timeline, other.row.parent_timeline or MAIN):
+    for other in session.active.on_or_under(name):
+        if other is not thread:
             release_thread(session, other)
 
 

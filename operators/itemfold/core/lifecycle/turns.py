@@ -4,9 +4,10 @@ from typing import Literal
 
 from itemfold.core.history import injections
 from itemfold.core.history.open_calls import close_calls
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import MAX_OPEN, Turn
 from itemfold.core.model.rows import ThreadRow, TurnRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.core.turn import gaps
 from itemfold.core.turn.responses import end_response, end_responses
 from itemfold.core.turn.server_requests import settle
@@ -32,6 +33,8 @@ def turn_for(session: Session, thread: Thread, provider_id: str) -> Turn:
         return _hear(session, thread, row)
     if aside and aside.row == row.row:
         return aside
+    if row.gap and row.completed and session.head.holes:  # Its items may be late, and not lost.
+        return revisit(session, thread, row)
     if row.completed or (turn and (turn.announced or row.row < turn.row)):
         return Turn(row.row)
     return open_turn(session, thread, row)
@@ -70,7 +73,8 @@ def open_turn(session: Session, thread: Thread, row: TurnRow) -> Turn:
     if row.position is None and not row.gone:
         session.change(row, position=len(thread.timeline.entries))
     own = thread.row
-    turn = thread.state.turn = Turn(row.row, model=own.model, usage=row.usage, total_tokens=own.total_tokens)
+    turn = Turn(row.row, model=own.model, usage=row.usage, total_tokens=own.total_tokens)
+    session.active.set_turn(thread, turn)
     turn.service_tier = own.tier_for_next_turn or own.service_tier
     turn.followed = own.source == "rollout" and not row.unheard
     if own.fresh or own.tier_for_next_turn:
@@ -149,5 +153,5 @@ def release_turn(session: Session, thread: Thread, why: Literal["turn_ended", "t
     close_calls(session, turn.calls)
     close_calls(session, thread.cursor.calls)
     session.change(thread.row, total_tokens=turn.total_tokens)
-    thread.state.turn = None
+    session.active.set_turn(thread, None)
     session.output.gauges.open_turns -= 1

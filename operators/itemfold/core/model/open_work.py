@@ -69,7 +69,8 @@ class Turn(Stored):
     """Whether the latest hook ran at the start of a session. None before any hook."""
     compactions: int | None = None
     """How many the wire has shown to complete. None until one starts."""
-    lacks_media: bool = False
+    stays_incomplete: bool = False
+    """More raw items would not mend it: only its rollout can."""
     review: Literal["entered", "running", "over"] | None = None
     reviewer: int | None = None
     """The thread that stands for an inline review."""
@@ -127,6 +128,17 @@ class ClientRequest(Stored, eq=False):
     """The model and tier to go back to if a turn is refused."""
 
 
+class Holes(Stored):
+    """Records that later ones have named, and that have not come."""
+
+    awaited: list[tuple[str, int]]
+    latest: tuple[str, int]
+    """The last record that came in its order."""
+    has_gone_on: bool = False
+    """The history may have changed since, so a late record would be out of its place."""
+    is_lasting: bool = False
+
+
 class Head(Stored):
     epoch: str
     seen_ms: int = 0
@@ -140,3 +152,4 @@ class Head(Stored):
     """Unlisted kinds that have opened a thread."""
     application_tags: list[str] = field(default_factory=list)
     """The tags under which the client has given context of its own."""
+    holes: Holes | None = None

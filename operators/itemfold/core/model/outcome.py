@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from itemfold.core.model.pages import Journal
 from itemfold.wire.events import Event, Topic
 from itemfold.wire.vocabulary import Verdict
 
@@ -37,15 +38,17 @@ class Gauges(Struct, gc=False):
 class Output:
     """Where the rules put what they produce. One is shared by all of a folder's sessions."""
 
-    __slots__ = ("counts", "dropped", "events", "gauges", "kept", "rules", "time_ms")
+    __slots__ = ("counts", "dropped", "events", "gauges", "journal", "kept", "rules", "time_ms")
 
     def __init__(self) -> None:
         self.counts: Counts = defaultdict(int)
         self.gauges = Gauges()
+        self.journal: Journal = []
         self.begin(None)
 
     def begin(self, time_ms: int | None) -> None:
         self.time_ms = time_ms
+        self.journal.clear()
         self.events: list[tuple[Topic, Event]] = []
         self.rules: list[str] = []
         self.kept = False

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -10,6 +10,8 @@ from msgspec.structs import force_setattr
 PAGE_SIZE = 16
 
 Value = TypeVar("Value")
+Journal = list[tuple[Any, ...]]
+"""How to undo each change that the current record has made: a function, and its arguments."""
 
 
 class Table(IntEnum):
@@ -25,35 +27,40 @@ class Table(IntEnum):
 class Pages(Generic[Value]):
     """Its values are frozen, so that nothing can change without being saved."""
 
-    __slots__ = ("_changed", "_values", "saved_pages", "values")
+    __slots__ = ("_changed", "_values", "journal", "saved_pages", "values")
 
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal | None = None) -> None:
         self._values: list[Value] = []
         self.values: Sequence[Value] = self._values
         self._changed: set[int] = set()
         self.saved_pages = 0
+        self.journal: Journal = [] if journal is None else journal
 
     def append(self, value: Value) -> None:
         self._changed.add(len(self._values) // PAGE_SIZE)
         self._values.append(value)
+        self.journal.append((self._values.pop,))
 
     def put(self, index: int, value: Value) -> None:
         self._changed.add(index // PAGE_SIZE)
+        self.journal.append((self._values.__setitem__, index, self._values[index]))
         self._values[index] = value
 
     def insert(self, index: int, *values: Value) -> None:
         self._values[index:index] = values
         self._changed.update(range(index // PAGE_SIZE, (len(self._values) - 1) // PAGE_SIZE + 1))
+        self.journal.append((self._values.__delitem__, slice(index, index + len(values))))
 
     def change(self, index: int, fields: dict[str, object]) -> None:
         """Set fields of a struct in place, since lookups refer to it."""
         value: Struct = self._values[index]  # type: ignore[assignment]
         for name in fields:
+            self.journal.append((force_setattr, value, name, getattr(value, name)))
             force_setattr(value, name, fields[name])
         self._changed.add(index // PAGE_SIZE)
 
     def set_field(self, index: int, name: str, value: object) -> None:
-        """The same for one field, at half the cost."""
+        """The same for one field, at a fraction of the cost. It cannot be undone."""
         force_setattr(self._values[index], name, value)  # type: ignore[arg-type]
         self._changed.add(index // PAGE_SIZE)
 
@@ -63,6 +70,7 @@ class Pages(Generic[Value]):
 
     def take_changed_pages(self) -> Iterator[tuple[int, list[Value]]]:
         for number in sorted(self._changed):
-            yield number, self._values[number * PAGE_SIZE : (number + 1) * PAGE_SIZE]
+            if page := self._values[number * PAGE_SIZE : (number + 1) * PAGE_SIZE]:
+                yield number, page
         self._changed.clear()
         self.saved_pages = -(-len(self._values) // PAGE_SIZE)

@@ -21,15 +21,17 @@ class Ask(StrEnum):
 
 
 class PendingRequests:
-    __slots__ = ("_requests",)
+    __slots__ = ("_gave_up_on", "_requests")
 
-    def __init__(self, stored: list[ClientRequest]) -> None:
-        self._requests = stored
+    def __init__(self, stored: list[ClientRequest], gave_up_on: Callable[[int], None]) -> None:
+        self._requests, self._gave_up_on = stored, gave_up_on
 
     def add(self, key: RequestKey, ask: Ask, thread: int, count: int | None = None) -> ClientRequest:
         self.note_id_in_use(key, ask)
         request = ClientRequest(*key, ask.value, thread, count)
-        push(self._requests, request)
+        oldest = push(self._requests, request)
+        if oldest and oldest.method in (Ask.ROLLBACK, Ask.REVERT, Ask.FORK):
+            self._gave_up_on(oldest.thread)
         return request
 
     def note_id_in_use(self, key: RequestKey, ask: Ask) -> None:

@@ -8,6 +8,9 @@ from bisect import insort
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
+from msgspec.structs import replace
+
+from itemfold.core.model.active import ActiveThreads, Thread
 from itemfold.core.model.by_turn import ByTurn
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.ids import derive_id
@@ -17,7 +20,15 @@ from itemfold.core.model.pages import Pages, Table
 from itemfold.core.model.pending import PendingRequests
 from itemfold.core.model.rows import ConnectionRow, Entry, Link, Request, Row, ThreadRow, TurnRow
 from itemfold.core.model.timeline import Timeline
-from itemfold.wire.events import IdentityAssigned, IdKind, IncompleteReason, SessionEvent, TimelineIncomplete, Topic
+from itemfold.wire.events import (
+    MAIN,
+    IdentityAssigned,
+    IdKind,
+    IncompleteReason,
+    SessionEvent,
+    TimelineIncomplete,
+    Topic,
+)
 
 COMPACTION = "(compaction)"
 """The type of the link that stands for a compaction."""
@@ -28,27 +39,20 @@ TableKey = tuple[Table, int]
 SomeRow = TypeVar("SomeRow", bound=Row)
 
 
-class Thread:
-    """A thread with something under way."""
-
-    __slots__ = ("cursor", "row", "state", "timeline")
-
-    def __init__(self, row: ThreadRow, state: ThreadState, cursor: Cursor) -> None:
-        self.row = row
-        self.state = state
-        self.cursor = cursor
-        self.timeline = cursor.timeline
-
-
 class Session:
     def __init__(self, session_id: str, head: Head, tables: dict[TableKey, Pages[Any]], output: Output) -> None:
         self.id = session_id
-        self.head = head
         self.tables = tables
         self.dropped_tables: list[tuple[TableKey, int]] = []
         """Tables that went since the last save, each with how many pages of it were stored."""
         self.output = output
-        self.pending = PendingRequests(head.requests)
+        for pages in tables.values():
+            pages.journal = output.journal
+        self._derive_from(head)
+
+    def _derive_from(self, head: Head) -> None:
+        self.head = head
+        self.pending = PendingRequests(head.requests, self._gave_up_on)
         self._index: Pages[Row] = self._table(Table.INDEX, 0)
         self.rows = self._index.values
         self.set_field = self._index.set_field
@@ -70,19 +74,29 @@ class Session:
         self.requests_by_call: dict[str, list[Request]] = {}
         self.requests_by_rpc_id: dict[tuple[int, int | str], Request] = {}
         self.connections: dict[str, ConnectionRow] = {}
-        self.active: dict[str, Thread] = {}
+        self.active = ActiveThreads(head.threads, self.output.journal)
         self.memo: object = None
         """What the last record left for the next, to save work. It is never stored."""
         self._by_turn: ByTurn | None = None
-        self._derive_from_stored()
-
-    def _derive_from_stored(self) -> None:
         for row in self.rows:
             self._derive(row)
         for timeline in self.timelines.values():
             timeline.entries.sort(key=lambda entry: entry.position or 0)
         for state in self.head.threads.values():
             self._activate(self.thread_at[state.row], state)
+
+    def begin_record(self) -> Head:
+        """What `undo` needs besides the journal."""
+        self.active.begin_record()
+        before = replace(self.head)
+        before.seq, before.requests = before.seq.copy(), before.requests.copy()
+        return before
+
+    def undo(self, before: Head) -> None:
+        """Go back to how things were before the current record, whose rule has failed."""
+        for step, *arguments in reversed(self.output.journal):
+            step(*arguments)
+        self._derive_from(before)
 
     def add(self, row: SomeRow) -> SomeRow:
         """Append a row, which has `len(session.rows)` as its number, to the index."""
@@ -93,6 +107,9 @@ class Session:
     def change(self, row: Row, **fields: object) -> None:
         """The only way to change a row. It is saved with the session's next changes."""
         self._index.change(row.row, fields)
+
+    def _gave_up_on(self, thread: int) -> None:
+        self.mark_incomplete(self.thread_at[thread].timeline or MAIN, "limit_reached")
 
     def _derive(self, row: Row) -> None:
         if type(row) is Entry:
@@ -156,28 +173,31 @@ class Session:
     def _table(self, table: Table, owner: int) -> Pages[Any]:
         pages = self.tables.get((table, owner))
         if pages is None:
-            pages = self.tables[table, owner] = Pages()
+            pages = self.tables[table, owner] = Pages(self.output.journal)
+            self.output.journal.append((self.tables.pop, (table, owner)))
         return pages
 
     def drop_table(self, table: Table, owner: int) -> None:
         pages = self.tables.pop((table, owner), None)
+        if pages:
+            self.output.journal.append((self.tables.__setitem__, (table, owner), pages))
         if pages and pages.saved_pages:
             self.dropped_tables.append(((table, owner), pages.saved_pages))
+            self.output.journal.append((self.dropped_tables.pop,))
 
     def activate(self, row: ThreadRow) -> Thread:
         assert row.timeline is not None
         last = min(row.last_position, len(self.timeline(row.timeline).entries) - 1)
-        state = self.head.threads[row.row] = ThreadState(row.row, Place(last_match=last, last_live=last))
+        state = ThreadState(row.row, Place(last_match=last, last_live=last))
         return self._activate(row, state)
 
     def _activate(self, row: ThreadRow, state: ThreadState) -> Thread:
         assert row.timeline is not None
         cursor = Cursor(self.timeline(row.timeline), state.place, self.bits(row.row), row.row)
-        thread = self.active[row.provider_id] = Thread(row, state, cursor)
-        return thread
+        return self.active.add(Thread(row, state, cursor))
 
     def deactivate(self, thread: Thread) -> None:
-        del self.active[thread.row.provider_id], self.head.threads[thread.row.row]
+        self.active.remove(thread)
         self.drop_table(Table.HOLDS, thread.row.row)
 
     def emit(self, topic: Topic, event: SessionEvent) -> None:
@@ -232,6 +252,13 @@ class Session:
     def _name(self, row: Row, public_id: str) -> str:
         self.change(row, public_id=public_id)
         return public_id
+
+    def timeline_names(self) -> list[str]:
+        return list(dict.fromkeys([MAIN, *(row.timeline or MAIN for row in self.thread_rows.values())]))
+
+    def mark_all_incomplete(self, reason: IncompleteReason) -> None:
+        for timeline in self.timeline_names():
+            self.mark_incomplete(timeline, reason)
 
     def mark_incomplete(self, timeline: str, reason: IncompleteReason, turn: Turn | None = None) -> None:
         self.output.counts["incomplete_timelines", reason] += 1

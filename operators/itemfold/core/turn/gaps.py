@@ -1,9 +1,10 @@
 """Turns whose items are missing: marked at the first sign, and cleared once they have all come."""
 
 from itemfold.core.item.copy import Copy
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import Turn
-from itemfold.core.model.rows import TurnRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.rows import Link, TurnRow
+from itemfold.core.model.session import Session
 from itemfold.core.turn.shown import lacks_raw_items
 from itemfold.wire.codex.context import kinds_of
 from itemfold.wire.events import TimelineFilled
@@ -37,7 +38,14 @@ def check_response(session: Session, thread: Thread, turn: Turn) -> None:
 def check_media(session: Session, thread: Thread, turn: Turn, prompt: Copy) -> None:
     """A server can be set to leave images out of its notifications. The metadata still lists them."""
     if any(kind in _MEDIA_KINDS for kind in kinds_of(prompt.item)) and not prompt.attachments():
-        turn.lacks_media = True
+        turn.stays_incomplete = True
+        mark_gap(session, thread, turn)
+
+
+def note_forgotten_view(session: Session, thread: Thread, turn: Turn, view: Link) -> None:
+    """So many wait for their items that the oldest has had to go."""
+    if view.stage == "completed" and not view.shows_a_tool:
+        turn.stays_incomplete = True
         mark_gap(session, thread, turn)
 
 
@@ -45,7 +53,7 @@ def check_end(session: Session, thread: Thread, turn: Turn) -> None:
     row = session.turn_at[turn.row]
     if lacks_raw_items(session, turn) or (turn.followed and not row.whole):
         mark_gap(session, thread, turn)
-    elif turn.has_raw_items and not turn.lacks_media:
+    elif turn.has_raw_items and not turn.stays_incomplete:
         clear_gap(session, thread, row)
 
 

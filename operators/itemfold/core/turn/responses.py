@@ -4,14 +4,16 @@ from hashlib import sha256
 
 from msgspec.structs import astuple
 
+from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import Turn, push
 from itemfold.core.model.rows import TurnRow
-from itemfold.core.model.session import Session, Thread
+from itemfold.core.model.session import Session
 from itemfold.wire.events import ResponseCompleted, Usage
 from itemfold.wire.telling import Telling
 
 _MARK_BYTES = 6
 _UUID_LENGTH = 36
+_MOST_TOKENS = 2**63 - 1
 
 
 def current_response(session: Session, thread: Thread, turn: Turn) -> str | None:
@@ -99,6 +101,8 @@ def has_counted(row: TurnRow, told: Telling) -> bool:
 
 
 def _take_usage(session: Session, turn: Turn, usage: Usage) -> None:
+    if turn.usage and max(astuple(turn.usage)) + max(astuple(usage)) > _MOST_TOKENS:
+        raise OverflowError("a turn's usage does not fit in 64 bits")
     _open_response(session, turn)
     turn.response_usage, turn.response_repeat = usage, _count(session, session.turn_at[turn.row], usage)
 

@@ -44,7 +44,7 @@ def note_direct_answer(session: Session, rpc_id: int | str, connection: str | No
         )
 
     # Latest first: a dead server's turn may still wait on the same request id.
-    for thread in reversed(session.active.values()):
+    for thread in session.active.running(lambda _, turn: turn.waiting):
         if thread.state.turn and settle(session, thread.state.turn, "answered_directly", is_answered):
             session.output.rules.append("the harness answered a request directly")
             return
@@ -65,8 +65,8 @@ def fold_result(session: Session, call_id: str, request_id: int | None, result: 
 
 def _accept(session: Session, request: Request, result: Any) -> None:
     turn_row = session.turn_at[request.turn]
-    thread = session.active[session.thread_at[turn_row.thread].provider_id]
-    assert thread.state.turn is not None
+    thread = session.active.get(session.thread_at[turn_row.thread].provider_id)
+    assert thread and thread.state.turn is not None
     settle(session, thread.state.turn, "already_answered", lambda other: other is request)
     event = ResultAccepted(
         call_id=request.public_call_id,
@@ -92,7 +92,7 @@ def _why_unknown(session: Session, call_id: str) -> RejectReason:
     if call_id in session.requests_by_call or any(timeline.call_with(call_id) for timeline in timelines):
         return "not_waiting"
     # A forked or resumed thread has no raw calls: its calls are known only as they were shown.
-    shown = any((state.turn.row, call_id) in session.links for state in session.head.threads.values() if state.turn)
+    shown = session.active.running(lambda _, turn: (turn.row, call_id) in session.links)
     if shown or any(timeline.positions(by_call_id, call_id) for timeline in timelines):
         return "provider_id"
     return "unknown_id"

@@ -12,8 +12,8 @@ from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 from aiokafka.protocol.commit import OffsetFetchRequest
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client import internals
 from itemfold.kafka.client.connecting import client_options, connected
+from itemfold.kafka.client.internals.network import send_request
 from itemfold.kafka.client.reading import Shard
 from itemfold.kafka.client.topic_ids import TopicShape, topic_shapes
 from itemfold.kafka.connection import Connection, Unreachable
@@ -83,19 +83,29 @@ class Admin:
                 settings[topic] = {name: value for name, value, *_ in entries}
         return settings
 
-    async def create(self, topics: Mapping[str, dict[str, str]], partitions: int, replicas: int) -> None:
+    async def create(
+        self, topics: Mapping[str, dict[str, str]], partitions: int, replicas: int, *, dry_run: bool = False
+    ) -> str | None:
+        """Returns the broker's words if it refuses their settings."""
         wanted = [NewTopic(name, partitions, 1, topic_configs=settings) for name, settings in topics.items()]
         for topic in wanted:
             topic.replication_factor = replicas  # The constructor refuses -1, which asks for the broker's default.
-        for name, code, *message in (await self._client.create_topics(wanted)).topic_errors:
+        for name, code, *message in (await self._client.create_topics(wanted, validate_only=dry_run)).topic_errors:
             _raise_if_passing(code)
+            if code in (
+                errors.PolicyViolationError.errno,
+                errors.InvalidConfigurationError.errno,
+                errors.InvalidRequestError.errno,
+            ):
+                return f"{name}: {message[0]}"
             if code not in (0, errors.TopicAlreadyExistsError.errno):
                 raise ItemfoldError(f"cannot create {name}: {errors.for_code(code).__name__}: {message[0]}")
+        return None
 
     async def group_offsets(self, group: str) -> dict[Shard, tuple[int, str]]:
         """With each one's note. aiokafka's own call answers "nothing" while the coordinator is loading."""
         coordinator = await self._client.find_coordinator(group)
-        response = await internals.send_request(self._client, OffsetFetchRequest(group, None), coordinator)
+        response = await send_request(self._client, OffsetFetchRequest(group, None), coordinator)
         rows = [(topic, *row) for topic, partitions in response.topics for row in partitions]
         for code in filter(None, [response.error_code, *(row[-1] for row in rows)]):
             raise errors.for_code(code)(group)

@@ -2,17 +2,19 @@
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, Protocol, TypeVar
 
-from aiokafka import AIOKafkaProducer, errors
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
 from aiokafka.abc import AbstractTokenProvider
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.protocol.metadata import MetadataRequest
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client import internals
+from itemfold.kafka.client.internals.consuming import mend_consumer
+from itemfold.kafka.client.internals.network import mend_network
+from itemfold.kafka.client.internals.producing import abandon, mend_producer
 from itemfold.kafka.connection import Connection, Unreachable
 
 CONNECT_SECONDS = 15
@@ -30,7 +32,8 @@ def client_options(connection: Connection) -> dict[str, Any]:
         "sasl_mechanism": connection.sasl_mechanism,
         "sasl_plain_username": connection.sasl_username,
         "sasl_plain_password": connection.sasl_password,
-        "sasl_oauth_token_provider": connection.oauth_token and _TokenProvider(connection.oauth_token),
+        "sasl_oauth_token_provider": connection.oauth_token
+        and _TokenProvider(connection.oauth_token, connection.sasl_extensions),
     }
 
 
@@ -39,8 +42,11 @@ class _NoToken(errors.KafkaConnectionError):  # type: ignore[misc]
 
 
 class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
-    def __init__(self, fetch: Callable[[], str]) -> None:
-        self._fetch = fetch
+    def __init__(self, fetch: Callable[[], str], extensions: Iterable[tuple[str, str]]) -> None:
+        self._fetch, self._extensions = fetch, dict(extensions)
+
+    def extensions(self) -> dict[str, str]:
+        return self._extensions
 
     async def token(self) -> str:
         try:
@@ -64,7 +70,10 @@ async def connected(client: AnyClient, connection: Connection) -> AsyncIterator[
     """Start an aiokafka consumer, producer or admin client and close it afterwards, each within a deadline."""
     try:
         await _start(client, connection)
-        internals.mend(client)
+        if isinstance(client, AIOKafkaConsumer):
+            mend_consumer(client)
+        elif isinstance(client, AIOKafkaProducer):
+            mend_producer(client)
         yield client
     finally:
         await asyncio.shield(_close(client))  # A cancellation must not leave it half closed.
@@ -72,32 +81,38 @@ async def connected(client: AnyClient, connection: Connection) -> AsyncIterator[
 
 async def _start(client: Client, connection: Connection) -> None:
     # With a token that the broker has rejected, a client starts as if all were well.
-    if connection.oauth_token and (problem := await _find_problem(connection)):
-        raise problem
+    must_choose = connection.oauth_token or "," in connection.bootstrap_servers
+    mend_network(client, await _first_to_answer(connection) if must_choose else None)
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
             await client.start()
     except (errors.KafkaConnectionError, OSError):
+        await _first_to_answer(connection)
         where = connection.bootstrap_servers
-        raise await _find_problem(connection) or Unreachable(
+        raise Unreachable(
             f"Kafka at {where} answers, but its cluster does not: check the advertised listeners"
         ) from None
 
 
-async def _find_problem(connection: Connection) -> ItemfoldError | None:
-    """Why no bootstrap server can be used, if none can. aiokafka gives one error for every cause."""
-    hosts = collect_hosts(connection.bootstrap_servers)
-    attempts = [asyncio.create_task(_try_broker(connection, host, port)) for host, port, _ in hosts]
+async def _first_to_answer(connection: Connection) -> str:
+    """A bootstrap server that can be used, or else why none can. aiokafka gives one error for every cause."""
+
+    async def attempt(server: str) -> tuple[str, ItemfoldError | None]:
+        ((host, port, _),) = collect_hosts(server)
+        return server, await _try_broker(connection, host, port)
+
+    attempts = [asyncio.create_task(attempt(server.strip())) for server in connection.bootstrap_servers.split(",")]
     problems = []
     try:
-        for attempt in asyncio.as_completed(attempts):
-            if (problem := await attempt) is None:
-                return None
+        for finished in asyncio.as_completed(attempts):
+            server, problem = await finished
+            if problem is None:
+                return server
             problems.append(problem)
     finally:
         for task in attempts:
             task.cancel()
-    return min(problems, key=lambda problem: isinstance(problem, Unreachable))  # A refusal says more.
+    raise min(problems, key=lambda problem: isinstance(problem, Unreachable)) from None  # A refusal says more.
 
 
 async def _try_broker(connection: Connection, host: str, port: int) -> ItemfoldError | None:
@@ -149,4 +164,4 @@ async def _close(client: Any) -> None:
             await (client.stop() if hasattr(client, "stop") else client.close())
         return
     if isinstance(client, AIOKafkaProducer):
-        await internals.abandon(client)
+        await abandon(client)

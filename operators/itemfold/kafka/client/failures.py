@@ -30,3 +30,7 @@ def was_fenced(error: BaseException) -> bool:
 
 def is_too_large(error: BaseException) -> bool:
     return isinstance(error, errors.MessageSizeTooLargeError | errors.RecordListTooLargeError)
+
+
+def is_about_its_time(error: BaseException) -> bool:
+    return isinstance(error, errors.InvalidTimestampError)

@@ -8,6 +8,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.connecting import client_options, connected
+from itemfold.kafka.client.internals.consuming import answered_at
 from itemfold.kafka.connection import Connection
 
 Shard = tuple[str, int]
@@ -60,6 +61,10 @@ class Reader:
         """The last stable offset at the latest fetch. None until the broker has accepted our offset."""
         end: int | None = self._consumer.last_stable_offset(TopicPartition(*shard))
         return end
+
+    def answered_at(self, shard: Shard) -> float | None:
+        """When its leader last answered a fetch, by the monotonic clock."""
+        return answered_at(self._consumer).get(shard)
 
     async def starts(self, shards: Iterable[Shard]) -> dict[Shard, int]:
         return dict(await self._consumer.beginning_offsets(_partitions(shards)))

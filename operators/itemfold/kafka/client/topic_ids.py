@@ -8,7 +8,7 @@ from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.metadata import MetadataRequest_v4
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Int64, Schema
 
-from itemfold.kafka.client import internals
+from itemfold.kafka.client.internals.network import send_request
 
 TEXT = CompactString("utf-8")
 NODES = CompactArray(Int32)
@@ -72,7 +72,7 @@ class TopicShape(NamedTuple):
 
 async def topic_shapes(admin: AIOKafkaAdminClient, topics: Iterable[str]) -> dict[str, TopicShape]:
     """The topics that exist. Before Kafka 2.8 there are no topic ids, and the cluster's id and the name must do."""
-    metadata = (await internals.send_request(admin, _Metadata(list(topics)))).to_object()
+    metadata = (await send_request(admin, _Metadata(list(topics)))).to_object()
     return {
         topic["topic"]: TopicShape(
             f"{metadata['cluster_id']}/{topic['topic']}/{topic.get('id_high', 0):x}/{topic.get('id_low', 0):x}",

@@ -12,7 +12,7 @@ from aiokafka.partitioner import murmur2
 from aiokafka.structs import OffsetAndMetadata
 
 from itemfold.kafka.client.connecting import client_options, connected
-from itemfold.kafka.client.internals import Batch
+from itemfold.kafka.client.internals.producing import Batch
 from itemfold.kafka.client.reading import Shard
 from itemfold.kafka.connection import Connection
 

@@ -80,3 +80,8 @@ def is_approval_review(method: str) -> bool:
 def asks_for_an_output(method: str) -> bool:
     """Whether a server request is for a tool's result, and not for an approval."""
     return method.startswith("item/tool/")
+
+
+def is_link(method: str | None) -> bool:
+    """Whether a session's next record names this one. The loss of any other would change no history."""
+    return method is None or not (is_fragment(method) or method in (TOOL_RESULT, SESSION_CLOSED))

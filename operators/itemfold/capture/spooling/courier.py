@@ -6,66 +6,40 @@ import math
 import threading
 import time
 from contextlib import suppress
-from itertools import takewhile
 
 import uvloop
 
-from itemfold.capture.spool import Spool
+from itemfold.capture.spooling.rounds import Reconnect, Rounds
+from itemfold.capture.spooling.spool import Spool
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.raw_topic import RawTopic, raw_topic
-from itemfold.wire.codex import methods
-from itemfold.wire.jsontext import encode
-from itemfold.wire.records import Record
 
 log = logging.getLogger("itemfold")
 
-CLOSING_MESSAGE = encode({"method": methods.SESSION_CLOSED, "params": {}})
-
-ROUND_BYTES = 256 * 1024
 LINGER_SECONDS = 0.005
 IDLE_SECONDS = 1.0
 """How often to look for what other processes have left."""
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
 REPEAT_WARNING_SECONDS = 60
-OLDEST_TIMESTAMP_MS = 24 * 3_600_000
 
 
-async def send_round(spool: Spool, topic: RawTopic) -> bool:
-    """Send the head of the spool, and return whether this process had any to send.
-
-    A crash between the send and the removal sends the records again, and the operator knows them by sequence.
-    """
-    with spool.sending() as allowed:
-        if not allowed or not (records := spool.head(ROUND_BYTES)):
-            return False
-        # A closed session forgets its sequences, so what came before the close must never be sent again after it.
-        records = list(takewhile(lambda record: record.value != CLOSING_MESSAGE, records)) or records[:1]
-        await topic.send(map(_within_retention, records))
-        spool.remove_through(records[-1])
-    return True
-
-
-def _within_retention(record: Record) -> Record:
-    """Kafka deletes by timestamp, so a record that waited for long is stamped as it is sent."""
-    if (record.timestamp_ms or 0) < time.time() * 1000 - OLDEST_TIMESTAMP_MS:
-        record.timestamp_ms = None
-    return record
-
-
-async def drain(spool: Spool, connection: Connection) -> None:
+async def drain(spool: Spool, connection: Connection, compression: str | None) -> None:
     """Empty the spool, or raise what stands in the way."""
-    async with raw_topic(connection) as topic:
-        while not spool.is_empty():
-            if not await send_round(spool, topic):
-                await asyncio.sleep(LINGER_SECONDS)
+    rounds = Rounds(spool)
+    while True:
+        with suppress(Reconnect):
+            async with raw_topic(connection, compression) as topic:
+                while await rounds.send(topic) or not spool.is_empty():
+                    await asyncio.sleep(LINGER_SECONDS)
+            return
 
 
 class Courier:
     """No method waits for Kafka."""
 
-    def __init__(self, spool: Spool, connection: Connection) -> None:
-        self._spool = spool
+    def __init__(self, spool: Spool, connection: Connection, compression: str | None) -> None:
+        self._spool, self._rounds, self._compression = spool, Rounds(spool), compression
         self._connection = connection
         self._retry_seconds = FIRST_RETRY_SECONDS
         self._warned_at = -math.inf
@@ -91,8 +65,10 @@ class Courier:
     async def _carry_for_ever(self) -> None:
         while not self._task.cancelling():
             try:
-                async with raw_topic(self._connection) as topic:
+                async with raw_topic(self._connection, self._compression) as topic:
                     await self._carry(topic)
+            except Reconnect:
+                pass
             except Exception as error:  # Whatever it was, the records are safe, and a new producer starts afresh.
                 self._report(error)
                 await asyncio.sleep(self._retry_seconds)
@@ -101,9 +77,10 @@ class Courier:
     async def _carry(self, topic: RawTopic) -> None:
         while not self._task.cancelling():
             self._news.clear()
-            while await send_round(self._spool, topic):
+            while await self._rounds.send(topic):
                 self._report_recovery()
             if self._spool.is_empty():
+                self._spool.tidy()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(IDLE_SECONDS):
                         await self._news.wait()

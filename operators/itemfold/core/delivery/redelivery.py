@@ -64,3 +64,8 @@ class _OlderSequences:
         if not found:
             pages.insert(index, word, 0)
         pages.put(index + 1, pages.values[index + 1] | 1 << bit)
+
+
+def has_seen(session: Session, connection: str, sequence: int) -> bool:
+    row = session.connections.get(connection)
+    return row is not None and sequence <= row.highest and not was_missing(session, row, sequence)

@@ -1,0 +1,54 @@
+"""What a fork inherits. It is copied only when the parent is about to change it."""
+
+import sqlite3
+from typing import NamedTuple
+
+FROM_THE_START = -(2**62)
+
+
+class Stretch(NamedTuple):
+    """A timeline's places below a position, and what to add to those to get the fork's."""
+
+    timeline: int
+    below: int
+    shift: int
+
+
+class Forks:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._execute = database.execute
+
+    def stretches(self, timeline: int) -> list[Stretch]:
+        """All the places of its history, oldest first."""
+        found = [Stretch(timeline, 2**62, 0)]
+        query = "SELECT parent, below, cut FROM forks WHERE timeline = ?"
+        while link := self._execute(query, (found[-1].timeline,)).fetchone():
+            found.append(Stretch(link[0], link[1], found[-1].shift - link[2]))
+        return found[::-1]
+
+    def add(self, fork: int, parent: int, cut: int) -> bool:
+        """Returns whether the parent has all that the fork begins with."""
+        (last,) = self._execute("SELECT max(position) FROM places WHERE timeline = ?", (parent,)).fetchone()
+        length = 0 if last is None else max(last + 1, 0)
+        self._execute("INSERT INTO forks VALUES (?, ?, ?, ?)", (fork, parent, cut, min(cut, length)))
+        return length >= cut
+
+    def before_change(self, parent: int, position: int) -> None:
+        query = "SELECT timeline, cut, below FROM forks WHERE parent = ? AND below > ?"
+        for fork, cut, below in self._execute(query, (parent, position)).fetchall():
+            self._copy(fork, Stretch(parent, below, -cut), position)
+            self._execute("UPDATE forks SET below = ? WHERE timeline = ?", (position, fork))
+
+    def before_replacement(self, parent: int) -> None:
+        """It loses what it inherited as well, so its forks take all of that."""
+        for (fork,) in self._execute("SELECT timeline FROM forks WHERE parent = ?", (parent,)).fetchall():
+            for stretch in self.stretches(fork)[:-1]:
+                self._copy(fork, stretch, FROM_THE_START)
+        self._execute("DELETE FROM forks WHERE ? IN (parent, timeline)", (parent,))
+
+    def _copy(self, fork: int, stretch: Stretch, start: int) -> None:
+        self._execute(
+            "INSERT INTO places SELECT ?, position + ?, item FROM places"
+            " WHERE timeline = ? AND position >= ? AND position < ?",
+            (fork, stretch.shift, stretch.timeline, start, stretch.below),
+        )

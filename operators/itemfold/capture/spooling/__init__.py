@@ -1,0 +1,1 @@
+"""Records on their way from a publisher to Kafka."""

@@ -1,0 +1,1 @@
+"""Whether a session's records have all come, and only once."""

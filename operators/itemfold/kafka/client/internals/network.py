@@ -1,0 +1,101 @@
+"""Giving up on one silent broker soon, and without holding up requests to the others."""
+
+import asyncio
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from aiokafka import AIOKafkaProducer, errors
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.client import AIOKafkaClient, ConnectionGroup
+from aiokafka.conn import CloseReason
+
+from itemfold.kafka.client.internals.subclassing import replaces_what_it_names
+
+ANSWER_SECONDS = 5.0
+"""Doubled each time that a broker is too slow, up to the client's own timeout: it may be sending a large record."""
+AVOID_SECONDS = 3.0
+
+_FETCH = 1
+_MAY_TAKE_LONG = (11, 14, 19)
+"""Joining a group, waiting for its assignment, and creating topics."""
+
+
+@replaces_what_it_names
+class _Client(AIOKafkaClient):  # type: ignore[misc]
+    turns: defaultdict[object, asyncio.Lock]
+    timeouts: Counter[int]
+    avoided_until: defaultdict[int, float]
+    on_fetch: Callable[[Any], None] | None = None
+
+    @property
+    def _get_conn_lock(self) -> nullcontext[None]:
+        return nullcontext()
+
+    async def _get_conn(self, node: int, *, group: Any = ConnectionGroup.DEFAULT, no_hint: bool = False) -> Any:
+        """aiokafka connects under one lock for all brokers, and waits 40 s for one that accepts and says nothing."""
+        if (known := self._conns.get((node, group))) and known.connected():
+            return known
+        async with self.turns[node, group]:
+            if time.monotonic() < self.avoided_until[node]:
+                return None
+            try:
+                async with asyncio.timeout(_patience(self, node)):
+                    return await super()._get_conn(node, group=group, no_hint=no_hint)
+            except TimeoutError:
+                _note_silence(self, node)
+                return None
+
+    async def send(self, node: int, request: Any, *, group: Any = ConnectionGroup.DEFAULT) -> Any:
+        try:
+            async with asyncio.timeout(None if request.API_KEY in _MAY_TAKE_LONG else _patience(self, node)):
+                response = await super().send(node, request, group=group)
+        except TimeoutError:
+            if link := self._conns.get((node, group)):
+                link.close(reason=CloseReason.CONNECTION_TIMEOUT)
+            _note_silence(self, node)
+            raise errors.RequestTimedOutError from None
+        if request.API_KEY in (0, _FETCH):
+            self.timeouts.pop(node, None)
+        if request.API_KEY == _FETCH and self.on_fetch:
+            self.on_fetch(response)
+        return response
+
+    async def _metadata_update(self, metadata: Any, topics: Any) -> bool:
+        """It asks the brokers in a random order, past `send`. Another try soon meets one that answers."""
+        for _ in range(8):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ANSWER_SECONDS + 1):
+                    return bool(await super()._metadata_update(metadata, topics))
+        return False
+
+    def get_random_node(self) -> int | None:
+        nodes = [broker.nodeId for broker in self.cluster.brokers()]
+        return min(nodes, key=lambda node: (self.timeouts[node], random.random()), default=None)
+
+
+def _patience(client: _Client, node: int) -> float:
+    return ANSWER_SECONDS * 2.0 ** min(client.timeouts[node], 3)
+
+
+def _note_silence(client: _Client, node: int) -> None:
+    client.timeouts[node] += 1
+    client.avoided_until[node] = time.monotonic() + AVOID_SECONDS
+    client.force_metadata_update()
+
+
+def mend_network(owner: Any, bootstrap: str | None) -> None:
+    """Call this before a consumer, producer or admin client starts. It tries its bootstrap servers one by one."""
+    client = owner.client if isinstance(owner, AIOKafkaProducer) else owner._client
+    client.__class__ = _Client
+    client.turns, client.timeouts, client.avoided_until = defaultdict(asyncio.Lock), Counter(), defaultdict(float)
+    if bootstrap:
+        client._bootstrap_servers = [bootstrap]
+
+
+async def send_request(admin: AIOKafkaAdminClient, request: object, node: int | None = None) -> Any:
+    """For what the admin client has no call for, or answers wrongly."""
+    return await admin._send_request(request, node)

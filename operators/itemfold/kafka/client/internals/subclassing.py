@@ -1,0 +1,18 @@
+"""The check that a fix still has its target."""
+
+from typing import TypeVar
+
+from itemfold.errors import ItemfoldError
+
+Subclass = TypeVar("Subclass", bound=type)
+
+
+def replaces_what_it_names(subclass: Subclass) -> Subclass:
+    """A method that aiokafka no longer has, or no longer calls by that name, would silently do nothing."""
+    (base,) = subclass.__bases__
+    replaced = [name for name, value in vars(subclass).items() if callable(value) or isinstance(value, property)]
+    if gone := [name for name in replaced if not hasattr(base, name)]:
+        raise ItemfoldError(
+            f"this aiokafka has no {base.__name__}.{gone[0]}. Install the version that itemfold asks for"
+        )
+    return subclass

@@ -1,0 +1,94 @@
+"""Creating a deployment's topics, also on a cluster that allows less than itemfold would ask for."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.admin import Admin, open_admin, patiently
+from itemfold.kafka.connection import Connection
+from itemfold.kafka.topics import ALL_TOPICS, MESSAGE_HEADROOM, STATE, inspect_topics, topic_settings
+from itemfold.observe.logs import log
+from itemfold.wire.records import MAX_RECORD_BYTES
+
+APPEAR_SECONDS = 5
+TUNING = ("segment.bytes", "segment.ms", "delete.retention.ms")
+"""The state topic works without these, so they are left out where the cluster refuses them."""
+COMMON_CAPS = (20 * 1024 * 1024, 8 * 1024 * 1024, 2 * 1024 * 1024, 1024 * 1024, 1_000_000)
+SMALL_HEADROOM = 64 * 1024
+
+Choice = tuple[str | None, str, str]
+"""A topic, or None for all but the state topic; a setting; and its value, or nothing to leave it to the broker."""
+Plan = dict[str, dict[str, str]]
+
+
+async def create_topics(
+    connection: Connection,
+    partitions: int,
+    replicas: int = -1,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    choices: Sequence[Choice] = (),
+) -> list[str]:
+    """Create the topics that are missing and return their names. Existing ones are checked, never changed."""
+    async with open_admin(connection) as admin:
+        existing = await patiently(lambda: admin.partition_counts(map(connection.topic, ALL_TOPICS)))
+        if other := [f"{topic} has {count}" for topic, count in existing.items() if count != partitions]:
+            raise ItemfoldError(
+                f"asked for {partitions} partitions, but {', '.join(other)}. "
+                "Sessions cannot move between partitions: to change the count, use a new --prefix"
+            )
+        names = [name for name in ALL_TOPICS if connection.topic(name) not in existing]
+        plan = {connection.topic(name): _settings(name, max_record_bytes, choices) for name in names}
+
+        async def refusal(plan: Plan, dry_run: bool = True) -> str | None:
+            return await patiently(lambda: admin.create(plan, partitions, replicas, dry_run=dry_run))
+
+        if plan:
+            chosen = {key for topic, key, _ in choices if topic == STATE}
+            plan = await _what_is_allowed(plan, refusal, connection.topic(STATE), set(TUNING) - chosen)
+            if refused := await refusal(plan, dry_run=False):
+                raise ItemfoldError(f"cannot create {refused}")
+            await patiently(lambda: _wait_to_appear(admin, list(plan)))
+        await patiently(lambda: inspect_topics(admin, connection))
+    return list(plan)
+
+
+def _settings(name: str, max_record_bytes: int, choices: Sequence[Choice]) -> dict[str, str]:
+    settings = topic_settings(name, max_record_bytes)
+    for topic, key, value in sorted(choices, key=lambda choice: choice[0] is not None):
+        if topic == name or (topic is None and (name != STATE or key in ("max.message.bytes", "min.insync.replicas"))):
+            settings[key] = value
+    return {key: value for key, value in settings.items() if value}
+
+
+async def _what_is_allowed(
+    plan: Plan, refusal: Callable[[Plan], Awaitable[str | None]], state: str, optional: set[str]
+) -> Plan:
+    """Asks by dry runs, so that nothing is half made."""
+    if not (refused := await refusal(plan)):
+        return plan
+    plain = {
+        topic: {k: v for k, v in own.items() if topic != state or k not in optional} for topic, own in plan.items()
+    }
+    if not await refusal(plain):
+        log.warning("the cluster refuses to tune the state topic, so it has the cluster's own settings")
+        return plain
+    for cap in COMMON_CAPS:
+        if not await refusal({topic: own | {"max.message.bytes": str(cap)} for topic, own in plain.items()}):
+            raise ItemfoldError(f"this cluster takes records of up to {cap:,} bytes. Pass {_flags_for(cap)}")
+    raise ItemfoldError(f"cannot create {refused}. To leave a setting to the cluster, pass --topic-config NAME=")
+
+
+def _flags_for(cap: int) -> str:
+    is_small = cap < 4 * MESSAGE_HEADROOM
+    limit = f"--max-record-bytes {cap - (SMALL_HEADROOM if is_small else MESSAGE_HEADROOM)}"
+    here = f"{limit} --topic-config max.message.bytes={cap}" if is_small else limit
+    return f"{here}, and give run, tap and publish {limit} too"
+
+
+async def _wait_to_appear(admin: Admin, topics: list[str]) -> None:
+    """If they never do, the check that follows says so."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(APPEAR_SECONDS):
+            while len(await admin.partition_counts(topics)) < len(topics):
+                await asyncio.sleep(0.05)
