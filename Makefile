@@ -4,7 +4,7 @@ WORKERS ?= 3
 LATEST_CODEX ?= 0.177.3
 BIN := .venv/bin
 
-.PHONY: demo demo-kafka test test-latest lint broker soak bench check-deploy
+.PHONY: demo demo-kafka test test-latest test-s3 lint broker soak bench check-deploy
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -36,6 +36,9 @@ test: lint
 test-latest: .venv/installed-dev
 	@$(BIN)/python -m tests.support.broker --fetch-only
 	ITEMFOLD_TEST_CODEX=$(LATEST_CODEX) $(BIN)/pytest -m codex --numprocesses $(WORKERS) --dist loadfile
+
+test-s3: .venv/installed-dev
+	$(BIN)/pytest -m s3
 
 broker: .venv/installed
 	@$(BIN)/python -m tests.support.broker --port $(PORT)

@@ -140,6 +140,12 @@ TROUBLE = [
         {"{{stage}}": per_second("itemfold_compactions_total", by="stage")},
     ),
     graph(
+        "Unrelated threads",
+        "Threads that began with none of their session's history. Bind each conversation to a session of its own.",
+        "cps",
+        {"threads": per_second("itemfold_unrelated_threads_total")},
+    ),
+    graph(
         "Tool results by outcome",
         "Any outcome but accepted settled nothing.",
         "cps",
@@ -179,6 +185,15 @@ CACHE = [
         "Each cache holds them all.",
         "short",
         {"{{instance}}": now("itemfold_cache_sessions", by="instance")},
+    ),
+    graph(
+        "Blobs",
+        "A failure is a deletion that will be tried again, or a history that lacked a blob.",
+        "cps",
+        {
+            "deleted": per_second("itemfold_cache_blobs_deleted_total"),
+            "failures": per_second("itemfold_cache_blob_failures_total"),
+        },
     ),
     graph(
         "Cache size",

@@ -31,6 +31,9 @@ ADDED_LATER = {
     "error",
     "role",
     "name",
+    "labels",
+    "blobs",
+    "answer_id",
 }
 """Fields that the events of version 0.1 lack."""
 
@@ -63,11 +66,17 @@ def _definitions(structs):
     return definitions
 
 
+def may_be_absent(topic, event_name):
+    if event_name == "SessionLabelled":
+        return set()
+    return ADDED_LATER | ({"request_id"} if topic == "results" else set())
+
+
 def output(topic):
     definitions = _definitions(EVENTS[topic])
-    for definition in definitions.values():
+    for name, definition in definitions.items():
         # A struct's defaults are for the code that builds it. On the wire every field is present.
-        definition["required"] = [name for name in definition["properties"] if name not in ADDED_LATER]
+        definition["required"] = [key for key in definition["properties"] if key not in may_be_absent(topic, name)]
         for field in definition["properties"].values():
             field.pop("default", None)
     return {

@@ -9,11 +9,12 @@ from aiohttp.test_utils import TestClient, TestServer
 from openapi_spec_validator import validate
 from yarl import URL
 
-from itemfold.cache.api import Api, is_loopback
+from itemfold.cache.api import Api
 from itemfold.cache.database import open_database
 from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import Histories
 from itemfold.cache.store import Store
+from itemfold.observe.http import is_loopback
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.shapes import MAX_ID_LENGTH
 from tests.cache.service import history_path

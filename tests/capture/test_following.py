@@ -225,6 +225,7 @@ def test_a_sub_agent_has_its_items_and_a_name(bench, raw):
         thread = server.start_thread()
         server.turn(thread, "delegate")
         server.wait_for(lambda m: m.get("method") == "turn/completed" and m["params"]["threadId"] != thread)
+        server.turn(thread, "and then")  # The parent's notice of its sub-agent's end comes when it will.
         server.stop()
 
     folded = Folded(bench.tapped)

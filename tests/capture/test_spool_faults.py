@@ -49,7 +49,7 @@ def test_a_record_that_kafka_refuses_is_marked_and_the_rest_go_on(deployment, tm
 
     before, marker, *rest = deployment.read("raw")
     assert texts([before, *rest]) == ["before", "beside", "after"]
-    assert (marker.key(), b"refused by Kafka" in marker.value()) == (b"s", True)
+    assert (marker.key(), b"too large" in marker.value()) == (b"s", True)
 
 
 def tap_on_a_full_disk(room, *options):

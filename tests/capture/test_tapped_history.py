@@ -64,3 +64,4 @@ def test_an_item_past_the_limit_leaves_its_history_marked_incomplete(tmp_path):
 
     assert histories(events) == [["before", "after"]]
     assert [event["reason"] for event in of_type("timeline.incomplete", events)] == ["dead_letter"]
+    assert [event["reason"] for event in of_type("dead_letter", events)] == ["too_large"]

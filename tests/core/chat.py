@@ -9,6 +9,7 @@ from itemfold import Folder, Record, StoredFolder, encode
 from tests.core.ledger import Ledger
 
 IDLE = {"sessions": 1, "open_turns": 0, "open_responses": 0, "waiting_calls": 0}
+FOUND = {"success": True, "contentItems": []}
 USAGE = {"inputTokens": 10, "outputTokens": 5, "totalTokens": 15}
 
 
@@ -167,7 +168,7 @@ class Chat(Wire):
         events = self.fold({"id": rpc_id, "method": "item/tool/call", "params": params}, **headers)
         return events[-1]["params"]["callId"] if events else None
 
-    def answer(self, call_id, result="found", **params):
+    def answer(self, call_id, result=FOUND, **params):
         """`harness/toolResult`. Returns the reply to send, or why there is none."""
         (event,) = self.harness("toolResult", callId=call_id, result=result, **params)
         return event.get("reply") or event["reason"]

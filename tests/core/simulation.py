@@ -5,7 +5,7 @@ import random
 import uuid
 
 from tests.cache.stories import assistant, call, output, reasoning, user
-from tests.core.chat import USAGE
+from tests.core.chat import FOUND, USAGE
 from tests.core.ledger import METADATA
 
 VERSIONS = (133, 147, 169)
@@ -93,7 +93,7 @@ class Simulation:
         for call_id, arguments, _ in rng.sample(calls, len(calls)):
             chat.view("started", "dynamicToolCall", call_id, tool="lookup", arguments=arguments)
             self.rpc_id += 1
-            assert chat.answer(chat.ask(self.rpc_id, call_id, arguments)) == {"id": self.rpc_id, "result": "found"}
+            assert chat.answer(chat.ask(self.rpc_id, call_id, arguments)) == {"id": self.rpc_id, "result": FOUND}
             chat.view("completed", "dynamicToolCall", call_id, tool="lookup", arguments=arguments)
         for call_id, _, position in calls:
             if rng.random() < 0.08:

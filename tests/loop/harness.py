@@ -12,8 +12,8 @@ from tests.support.deployment import ITEMFOLD
 MINTED_ID = re.compile(r"\w+_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-def tapped_server(deployment, model, version, session, **options):
-    tap = ITEMFOLD, "tap", "--session", session, "--spool-dir", deployment.directory / "spool", "--"
+def tapped_server(deployment, model, version, session, *flags, **options):
+    tap = ITEMFOLD, "tap", "--session", session, "--spool-dir", deployment.directory / "spool", *flags, "--"
     return AppServer(deployment.directory / session, model, version, wrapper=tap, env=deployment.env, **options)
 
 

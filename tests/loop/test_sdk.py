@@ -7,7 +7,7 @@ import psutil
 import pytest
 from openai_codex import Codex, CodexConfig
 
-from tests.capture.oracle import Agent
+from tests.capture.oracle import Agent, text_of
 from tests.loop.harness import conversation, fetch_history
 from tests.support.appserver import DEFAULT_MODEL, WITH_THE_SDK, AppServer, codex_binary
 from tests.support.deployment import ITEMFOLD
@@ -26,10 +26,10 @@ class User:
         self.home.mkdir()
         (self.home / "config.toml").write_text(model.config)
 
-    def codex(self):
+    def codex(self, flags=("--session", SESSION)):
         # Nothing of the user's environment, such as a proxy or an API key, may reach the server.
         env = self.deployment.env | {"PATH": os.environ["PATH"], "HOME": self.home, "CODEX_HOME": self.home}
-        tap = ITEMFOLD, "tap", "--session", SESSION, "--spool-dir", self.spool, "--"
+        tap = ITEMFOLD, "tap", *flags, "--spool-dir", self.spool, "--"
         command = "env", "-i", *(f"{k}={v}" for k, v in env.items()), *tap, codex_binary(WITH_THE_SDK), "app-server"
         return Codex(CodexConfig(launch_args_override=tuple(map(str, command)), cwd=str(self.folder)))
 
@@ -112,3 +112,34 @@ def test_a_rebuilt_thread_shows_the_model_what_the_original_would(deployment, tm
     responses = [event for event in user.events("response.completed") if event["usage"]]
     assert len({event["key"] for event in responses}) == len(responses) == len(model.inputs) - 2  # Two never ended.
     assert user.events("timeline.incomplete") == deployment.events("dead-letters") == []
+
+
+def test_two_users_on_one_worker_are_two_sessions_and_go_on_at_another(deployment, tmp_path):
+    def bound(name):
+        return {"config": {"itemfold": {"session": name, "labels": {"user": name}}}}
+
+    def prompts(name, turn):
+        history = fetch_history(user.cache, name, turn, repairs="none")
+        assert history["verdict"] == "complete"
+        return [text_of(item) for item in history["items"] if item.get("role") == "user"], history["items"]
+
+    operator = deployment.create_topics(2).start_operator().ready()
+    with Agent(DEFAULT_MODEL) as model:
+        user = User(deployment, model, tmp_path)
+        with user.codex(["--label", "pool=eu"]) as codex:
+            threads = {name: codex.thread_start(**bound(name)) for name in ("ann", "bob")}
+            for number in range(2):
+                running = {name: thread.turn(f"run {number} for {name}") for name, thread in threads.items()}
+                turns = {name: turn.run().id for name, turn in running.items()}
+            codex.thread_fork(threads["ann"].id).run("in a fork")
+        with user.codex(["--label", "pool=eu"]) as codex:
+            for name, thread in threads.items():
+                said, items = prompts(name, turns[name])
+                assert said == [f"run 0 for {name}", f"run 1 for {name}"]
+                turn = user.check_rebuild(items, codex.thread_resume(thread.id, **bound(name)))
+                assert prompts(name, turn)[0] == [*said, "and now?"]
+
+    deployment.drain()
+    assert [(e["session"], e["reason"]) for e in user.events("timeline.started")] == [("ann", "fork")]
+    assert all(e["labels"] == {"pool": "eu", "user": e["session"]} for e in user.events("response.completed"))
+    assert operator.metric("itemfold_unrelated_threads_total") == 0

@@ -12,7 +12,8 @@ from itemfold import Folder, Record
 from itemfold.capture.files import read_records
 from itemfold.wire.codex.messages import PARAMS
 from schemas.generate import FOLDER, files
-from schemas.json_schema import ADDED_LATER, EVENTS
+from schemas.json_schema import EVENTS, may_be_absent
+from tests.core.chat import FOUND
 from tests.support.deployment import RECORDINGS
 
 
@@ -40,7 +41,8 @@ def what_recordings_lack():
     send("turn/started", threadId="t", turn={"id": "u"})
     asked = send("item/tool/call", 0, threadId="t", turnId="u", callId="call_0", tool="lookup", arguments={})
     for _ in ("accepted", "rejected"):
-        send("harness/toolResult", callId=dict(asked)["activity"].params["callId"], result={"success": True})
+        send("harness/toolResult", callId=dict(asked)["activity"].params["callId"], result=FOUND)
+    send("harness/labels", labels={"tenant": "acme"})
     send("model/rerouted", threadId="t", toModel="other")
     send("serverRequest/resolved", threadId="t", requestId=0)
     send("thread/settings/updated", threadId="t", threadSettings={"model": "other"})
@@ -102,7 +104,7 @@ def test_an_event_may_gain_a_field_but_not_lose_one(outputs):
     for topic, event in {event["type"]: (topic, event) for topic, event in outputs}.values():
         assert validator(topic).is_valid(event | {"added_later": 1})
         assert not validator(topic).is_valid(event | {"v": 2})
-        for field in event.keys() - ADDED_LATER:
+        for field in event.keys() - may_be_absent(topic, event["type"].title().replace(".", "")):
             assert not validator(topic).is_valid({key: event[key] for key in event if key != field}), field
 
 

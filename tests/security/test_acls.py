@@ -1,13 +1,23 @@
 """The table of ACLs in docs/security.md, against the broker's authorizer: all suffice, and each is needed."""
 
+import asyncio
+import json
+import os
 import re
+import subprocess
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import pytest
 from confluent_kafka import admin
 
+from itemfold.errors import ItemfoldError
+from itemfold.executor import Connection, Executor
+from itemfold.wire.events import Activity, ResultAccepted
 from tests.deploy.traffic import SAMPLE, SESSION, traffic
+from tests.support.deployment import ITEMFOLD
 from tests.support.waiting import wait_until
 
 MANUAL = Path(__file__).parents[2] / "docs/security.md"
@@ -16,6 +26,9 @@ RESOURCES = {
     "Group": admin.ResourceType.GROUP,
     "TransactionalId": admin.ResourceType.TRANSACTIONAL_ID,
 }
+
+
+ASKED = {"id": 0, "method": "item/tool/call", "params": {"threadId": "t", "callId": "c"}}
 
 
 class Acl(NamedTuple):
@@ -98,6 +111,47 @@ def tap(deployment, env):
     return None if deployment.read("raw") else done.stderr
 
 
+def tap_answering(deployment, env):
+    """The server is `cat`, so it asks whatever it is sent, and shows the answer that it gets."""
+    command = [ITEMFOLD, "tap", "--answer", "--spool-dir", deployment.directory, "--flush-seconds", "0", "cat"]
+    out, log = deployment.directory / "out", deployment.directory / "log"
+    with ExitStack() as stack:
+        files = {"stdout": stack.enter_context(out.open("wb")), "stderr": stack.enter_context(log.open("wb"))}
+        tap = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | deployment.env | env, **files)
+        stack.enter_context(tap)
+        tap.stdin.write(json.dumps(ASKED).encode() + b"\n")
+        tap.stdin.flush()
+        wait_until(lambda: deployment.read("raw") or "allow this" in log.read_text(), log.read_text)
+        for record in deployment.read("raw"):
+            connection = dict(record.headers())["connection"].decode()
+            ids = {"provider_thread_id": "t", "provider_turn_id": None, "provider_call_id": "c", "call_id": "c"}
+            send(deployment, "results", ResultAccepted(connection=connection, reply={"id": 0, "result": 1}, **ids))
+        wait_until(lambda: "result" in out.read_text() or "allow this" in log.read_text(), log.read_text)
+    return None if "result" in out.read_text() else log.read_text()
+
+
+def executor(deployment, env):
+    async def answer(connection):
+        async with Executor(connection) as running:
+            with suppress(TimeoutError):  # No operator is there to say the outcome.
+                await running.answer(await anext(aiter(running)), {}, seconds=2)
+
+    send(deployment, "activity", Activity(session="s", method="item/tool/call", params={}, request_id=1))
+    names = ("bootstrap_servers", "security_protocol", "sasl_mechanism", "sasl_username", "sasl_password")
+    given = {name: value for name in names if (value := env.get(f"ITEMFOLD_{name.upper()}"))}
+    try:
+        asyncio.run(answer(Connection(prefix=deployment.prefix, **given)))
+    except ItemfoldError as error:
+        return str(error)
+    return None if deployment.read("raw") else "nothing was sent"
+
+
+def send(deployment, topic, event):
+    producer = deployment.producer()
+    producer.produce(deployment.topic(topic), msgspec.json.encode(event))
+    producer.flush()
+
+
 def cache(deployment, env):
     service = deployment.start("cache", "--state-dir", deployment.state_dir(), env=env)
     wait_until(lambda: service.process.poll() or "cut off" in service.output() or ready(service), service.output, 30)
@@ -125,6 +179,8 @@ USES = {
     "run": run,
     "publish": publish,
     "tap": tap,
+    "tap --answer": tap_answering,
+    "Executor": executor,
     "cache": cache,
     "status": status,
     "dead-letters": dead_letters,

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import re
 import time
 from contextlib import ExitStack, suppress
@@ -16,7 +15,7 @@ from itemfold.cache.bodies import Bodies, Body, Busy, Wanted, etag_of, respond
 from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import CacheReason, Histories, Repairs, Unknown, View
 from itemfold.cache.openapi import DEFAULT_WAIT_MS, MAX_WAIT_MS, Problem, description
-from itemfold.observe.http import add_service_routes
+from itemfold.observe.http import add_service_routes, is_loopback
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import MAIN
@@ -25,13 +24,6 @@ OPEN_PATHS = frozenset({"/metrics", "/healthz", "/readyz"})
 HISTORY_PARAMETERS = ("timeline", "after_turn", "wait_ms", "view", "repairs")
 MAX_URL_BYTES = 32 * 1024
 """Room for the longest session id and turn id, percent-encoded."""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Api:
@@ -101,6 +93,7 @@ class Api:
             except Busy:
                 return _problem(503, "busy", "too many large histories are being sent", {"Retry-After": "5"})
             self._metrics.histories.labels(body.judged.verdict).inc()
+            self._metrics.blob_failures.inc("missing_blob" in body.judged.reasons)
             return await respond(request, body.etag, body.content)
 
     async def _when_ready(self, wanted: Wanted, turn: str | None, wait_ms: int, files: ExitStack) -> Body:

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-import sqlite3
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -62,7 +61,9 @@ class Bodies:
         file = files.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
         # Taken now, while the doubts still describe it.
         database = files.enter_context(snapshot(path))
-        building = asyncio.get_running_loop().run_in_executor(self._builder, _write, database, file, wanted, doubts)
+        building = asyncio.get_running_loop().run_in_executor(
+            self._builder, _write, Histories(database, self._histories.blobs), file, wanted, doubts
+        )
         try:
             return await asyncio.shield(building)
         finally:
@@ -73,10 +74,8 @@ class Bodies:
         self._large -= 1
 
 
-def _write(database: sqlite3.Connection, file: BinaryIO, wanted: Wanted, doubts: list[CacheReason]) -> Body:
-    judged = Histories(database).write_history(
-        file.write, wanted.session, wanted.timeline, doubts, wanted.view, wanted.repairs
-    )
+def _write(histories: Histories, file: BinaryIO, wanted: Wanted, doubts: list[CacheReason]) -> Body:
+    judged = histories.write_history(file.write, wanted.session, wanted.timeline, doubts, wanted.view, wanted.repairs)
     file.seek(0)
     return Body(judged, hashlib.file_digest(file, "sha256").hexdigest()[:32], file)  # type: ignore[call-overload]
 

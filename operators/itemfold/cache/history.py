@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from itemfold.blobs.store import Blobs
 from itemfold.cache.database import file_of
 from itemfold.cache.forks import FROM_THE_START, Forks
 from itemfold.cache.repairs import Entry, RepairReason, repair
@@ -22,6 +23,7 @@ CacheReason = Literal[
     "cache_behind",
     "turn_not_arrived",
     "compaction_not_captured",
+    "missing_blob",
 ]
 Reason = IncompleteReason | CacheReason | RepairReason
 View = Literal["all", "model"]
@@ -39,7 +41,7 @@ WHERE timeline = ? ORDER BY position DESC, compactions.id DESC LIMIT 1
 """
 
 _ITEMS = """
-SELECT body, typed, items.call_id, response_id,
+SELECT body, typed, blobs, items.call_id, response_id,
        item.public_id IS NOT NULL, item.provider_id, call.public_id IS NOT NULL, call.provider_id
 FROM places JOIN items ON items.id = places.item
 LEFT JOIN identities item ON item.public_id = items.item_id
@@ -47,7 +49,12 @@ LEFT JOIN identities call ON call.public_id = items.call_id
 WHERE timeline = ? AND position >= ? AND position < ? ORDER BY position
 """
 
-_SIZES = "SELECT length(body) FROM places JOIN items ON items.id = item WHERE timeline = ? AND position < ?"
+_SIZES = f"""
+SELECT length(body) + blobs * {LARGE_BYTES} FROM places JOIN items ON items.id = item
+WHERE timeline = ?1 AND position < ?2
+UNION ALL SELECT length(body) + blobs * {LARGE_BYTES} FROM compactions JOIN items ON items.id = result
+WHERE timeline = ?1
+"""
 
 # A provider's turn id can come again in another thread. It then means the latest such turn.
 _TURN_COMPLETED = """
@@ -84,8 +91,8 @@ class Unknown(Exception):
 
 
 class Histories:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._execute = database.execute
+    def __init__(self, database: sqlite3.Connection, blobs: Blobs | None = None) -> None:
+        self._execute, self.blobs = database.execute, blobs
         self._forks = Forks(database)
         self.file = file_of(database)
 
@@ -99,7 +106,7 @@ class Histories:
     ) -> History:
         """Raises Unknown. `doubts` are the caller's own reasons to call the history incomplete."""
         timeline_id, flaws = self._find(session, timeline, doubts)
-        entries = list(self._entries(timeline_id, view, flaws))
+        entries = [self._with_content(session, entry, flaws) for entry in self._entries(timeline_id, view, flaws)]
         verdict, reasons = _judge(flaws, repair(entries) if repairs == "openai" else [])
         return History([entry.item for entry in entries], verdict, reasons)
 
@@ -115,14 +122,25 @@ class Histories:
         """The same JSON, with only an outline and one item in memory at a time. What it returns has no items."""
         timeline_id, flaws = self._find(session, timeline, doubts)
         outline = [entry.outline(number) for number, entry in enumerate(self._entries(timeline_id, view, flaws))]
-        judged = History([], *_judge(flaws, repair(outline) if repairs == "openai" else []))
+        repaired = repair(outline) if repairs == "openai" else []
         whole = enumerate(self._entries(timeline_id, view, set()))
         write(b'{"items":[')
         for index, entry in enumerate(outline):
-            item = entry.item if entry.number is None else entry.fill(next(e for n, e in whole if n == entry.number))
-            write(b"," + encode(item) if index else encode(item))
+            item = entry.item
+            if entry.number is not None:
+                item = entry.fill(self._with_content(session, next(e for n, e in whole if n == entry.number), flaws))
+            write(b"," if index else b"")
+            write(encode(item))
+        judged = History([], *_judge(flaws, repaired))
         write(encode(judged).removeprefix(b'{"items":['))
         return judged
+
+    def _with_content(self, session: str, entry: Entry, flaws: set[Reason]) -> Entry:
+        if entry.has_blobs and self.blobs:
+            entry.item = self.blobs.put_back(session, entry.item, lambda: flaws.add("missing_blob"))
+        elif entry.has_blobs:
+            flaws.add("missing_blob")
+        return entry
 
     def is_large(self, session: str, timeline: str) -> bool:
         """Whether building its history would hold up other requests."""
@@ -157,10 +175,12 @@ class Histories:
         start, replacement = self._last_compaction(timeline, flaws) if view == "model" else (FROM_THE_START, [])
         yield from replacement
         for stretch in self._forks.stretches(timeline):
-            for body, typed, *ids in self._execute(_ITEMS, (stretch.timeline, start - stretch.shift, stretch.below)):
+            for body, typed, blobs, *ids in self._execute(
+                _ITEMS, (stretch.timeline, start - stretch.shift, stretch.below)
+            ):
                 item = decode_object(body)
                 if typed or not was_wrongly_history(item):
-                    yield _restore_ids(item, ids, flaws)
+                    yield _restore_ids(item, ids, flaws, blobs)
 
     def _last_compaction(self, timeline: int, flaws: set[Reason]) -> tuple[int, list[Entry]]:
         """Where it was made, and its result. Without the result, the whole history is the best there is."""
@@ -170,7 +190,10 @@ class Histories:
             return FROM_THE_START, []
         return position, [
             _restore_ids(
-                part.item, [part.call_id, None, *self._mapping(part.item_id), *self._mapping(part.call_id)], flaws
+                part.item,
+                [part.call_id, None, *self._mapping(part.item_id), *self._mapping(part.call_id)],
+                flaws,
+                part.blobs,
             )
             for part in _decode_replacement(body)
         ]
@@ -213,7 +236,7 @@ def _judge(flaws: set[Reason], repaired: list[RepairReason]) -> tuple[Judgement,
     return "incomplete" if flaws else "repaired" if repaired else "complete", [*sorted(flaws), *repaired]
 
 
-def _restore_ids(item: dict[str, Any], ids: list[Any], flaws: set[Reason]) -> Entry:
+def _restore_ids(item: dict[str, Any], ids: list[Any], flaws: set[Reason], blobs: object) -> Entry:
     call, response, item_is_mapped, provider_id, call_is_mapped, provider_call_id = ids
     if not item_is_mapped or (call and not call_is_mapped):
         flaws.add("missing_mapping")
@@ -226,4 +249,4 @@ def _restore_ids(item: dict[str, Any], ids: list[Any], flaws: set[Reason]) -> En
         item["call_id"] = call if provider_call_id is None else provider_call_id
     else:
         call = None
-    return Entry(str(item.get("type")), item, call, response)
+    return Entry(str(item.get("type")), item, call, response, has_blobs=bool(blobs))

@@ -7,10 +7,12 @@ from collections.abc import Container, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from itemfold.blobs.store import Blobs
 from itemfold.cache.database import size_bytes
 from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import Histories
 from itemfold.cache.store import CACHED_TOPICS, Store, Unreadable, decode_event
+from itemfold.cache.sweeps import Sweeps
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import Admin, open_admin, patiently
 from itemfold.kafka.client.failures import KafkaError, needs_a_person
@@ -31,11 +33,17 @@ SILENCE_SECONDS = 5
 
 class Intake:
     def __init__(
-        self, connection: Connection, database: sqlite3.Connection, freshness: Freshness, metrics: CacheMetrics
+        self,
+        connection: Connection,
+        database: sqlite3.Connection,
+        freshness: Freshness,
+        metrics: CacheMetrics,
+        blobs: Blobs | None = None,
     ) -> None:
         self._connection = connection
         self._database = database
-        self._store = Store(database)
+        self._sweeps = Sweeps(database, blobs, metrics) if blobs else None
+        self._store = Store(database, self._sweeps)
         self._freshness = freshness
         self._metrics = metrics
         self._names = {connection.topic(name): name for name in CACHED_TOPICS}
@@ -51,12 +59,18 @@ class Intake:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Follow until stopped. Raises only if Kafka forbids reading, or this database has never reached it."""
-        await _first_to_end(self._keep_following(), self._keep_erasing(), stop.wait())
+        await _first_to_end(self._keep_following(), self._keep_erasing(), self._keep_sweeping(), stop.wait())
 
     async def _keep_erasing(self) -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             self._store.erase_deleted_text()
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            if self._sweeps and not (self._freshness.problem or self._freshness.behind):
+                await self._sweeps.sweep()
 
     async def _keep_following(self) -> None:
         while True:

@@ -61,6 +61,7 @@ class Entry(Struct, gc=False):
     response: str | None = None
     number: int | None = None
     """For an outline, which item it is of."""
+    has_blobs: bool = False
 
     def outline(self, number: int) -> "Entry":
         """All that the rules read or change."""

@@ -7,6 +7,7 @@ import sqlite3
 from typing import Literal
 
 from itemfold.cache.database import empty_log
+from itemfold.cache.sweeps import Sweeps
 from itemfold.cache.timelines import Timelines
 from itemfold.wire.events import (
     MAIN,
@@ -47,8 +48,8 @@ def decode_event(topic: CachedTopic, value: bytes) -> SessionEvent:
 class Store:
     """Writes events. The caller owns the transaction."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+    def __init__(self, database: sqlite3.Connection, sweeps: Sweeps | None = None) -> None:
+        self._database, self._sweeps = database, sweeps
         self._execute = database.execute
         self._timelines = Timelines(database)
         self._log_has_deleted_text = False
@@ -141,6 +142,8 @@ class Store:
             self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", key)
         if topic == "items":
             self._forget_other_epochs(event)
+            if self._sweeps:
+                self._sweeps.schedule(event)
         self._log_has_deleted_text = True
 
     def _forget_other_epochs(self, event: SessionEvent) -> None:

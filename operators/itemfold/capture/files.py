@@ -1,5 +1,6 @@
 """Reading files of messages, one a line, as records."""
 
+import os
 import re
 import sys
 from codecs import BOM_UTF8
@@ -13,6 +14,7 @@ from typing import BinaryIO, cast
 import msgspec
 
 from itemfold.capture.layouts import LINES_TO_JUDGE_BY, is_object, other_layout
+from itemfold.capture.markers import methods_named_in
 from itemfold.capture.rollouts.entries import (
     Header,
     NumberedLine,
@@ -23,6 +25,7 @@ from itemfold.capture.rollouts.entries import (
 )
 from itemfold.capture.rollouts.families import Report, read_rollouts
 from itemfold.errors import ItemfoldError
+from itemfold.wire.codex import methods
 from itemfold.wire.records import MAX_RECORD_BYTES, Defect, Line, Record
 
 if sys.version_info >= (3, 14):
@@ -37,8 +40,10 @@ LINE_HEADROOM = 16 * 1024
 
 Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
 
+_LABELS = methods.LABELS.encode()
 _decode_line = msgspec.json.Decoder(Line).decode
 _LEADING_SESSION = re.compile(rb'\{\s*"session"\s*:\s*("(?:[^"\\]|\\.){1,2048}")')
+_AS_A_TAP_WRITES = re.compile(rb'(\{"session":.{1,8192}?,"previous":(?:null|"[^"]*"),"message":)(.*)\}')
 
 
 def open_binary(path: Path) -> AbstractContextManager[BinaryIO]:
@@ -158,12 +163,20 @@ def _stream_records(lines: Iterator[NumberedLine], source: str, session: str | N
             _salvage_session(record, line)
         elif b'"message"' in line:
             _unwrap(record, line)
+        if _LABELS in line and methods_named_in(line) == [methods.LABELS]:
+            record.offset = 0
         yield record
 
 
 def file_lines(path: Path, opener: Opener, limit: int) -> Iterator[NumberedLine]:
     with opener(path) as file:
         yield from (_compressed_lines if path.suffix == ".zst" else read_lines)(file, limit)
+
+
+def plain_size(compressed: Path) -> int | None:
+    with suppress(zstd.ZstdError, EOFError), zstd.ZstdFile(compressed) as file:
+        return file.seek(0, os.SEEK_END)
+    return None
 
 
 def _compressed_lines(file: BinaryIO, limit: int) -> Iterator[NumberedLine]:
@@ -204,12 +217,19 @@ def _unwrap(record: Record, text: bytes) -> None:
         _salvage_session(record, text)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
         _salvage_session(record, text)  # The core meets the same fault, and names it.
+        if found := _AS_A_TAP_WRITES.fullmatch(
+            text
+        ):  # A marker of a loss is cut short, and has its place in the chain.
+            with suppress(ValueError):
+                _take_headers(record, _decode_line(found[1] + b"null}"), found[2])
     else:
         if line.message:
-            record.session = line.session or record.session
-            record.value = bytes(line.message)
-            record.direction, record.connection, record.sequence = line.direction, line.connection, line.sequence
-            record.previous = line.previous
+            _take_headers(record, line, bytes(line.message))
+
+
+def _take_headers(record: Record, line: Line, value: bytes) -> None:
+    record.session, record.value, record.previous = line.session or record.session, value, line.previous
+    record.direction, record.connection, record.sequence = line.direction, line.connection, line.sequence
 
 
 def _salvage_session(record: Record, text: bytes) -> None:

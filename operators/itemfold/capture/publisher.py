@@ -13,17 +13,22 @@ from typing import Any, Self
 
 from msgspec.json import encode
 
+from itemfold.blobs.store import Blobs
+from itemfold.capture.bindings import Binding
 from itemfold.capture.chains import Role, role_of
+from itemfold.capture.fitting import Fitter
 from itemfold.capture.following.follower import Follower
 from itemfold.capture.following.notes import Notes
+from itemfold.capture.markers import loss_marker
 from itemfold.capture.sessions import ThreadSessions
 from itemfold.capture.sinks import FileSink, KafkaSink
 from itemfold.capture.spooling.rounds import CLOSING_MESSAGE
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES
-from itemfold.capture.traffic import UNREADABLE, Selected, Traffic, loss_marker, split_injection
+from itemfold.capture.traffic import Selected, Traffic
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.wire.codex import methods
+from itemfold.wire.labels import checked_labels, labels_message
 from itemfold.wire.limits import excess
 from itemfold.wire.records import MAX_RECORD_BYTES, Direction, Record
 
@@ -52,16 +57,19 @@ class Publisher:
         max_record_bytes: int = MAX_RECORD_BYTES,
         rollouts: bool = True,
         compression: str | None = "lz4",
+        labels: Mapping[str, str] | None = None,
+        blobs: str | Path | None = None,
     ) -> None:
-        """`session` is that of the observed traffic. Without it, each top-level thread is a session.
+        """`session` is that of threads which are not bound to one. Without it, each top-level thread is a session.
 
-        With `rollouts`, what the server does not send is read from its files.
+        With `rollouts`, what the server does not send is read from its files. Every session gets the `labels`.
         """
-        self._session = session if session is None else _checked(session)
-        self._max_record_bytes = max_record_bytes
-        self._connection = str(uuid.uuid4())
+        self.connection = str(uuid.uuid4())
+        """What `result.accepted` calls the observed server."""
+        self._fitter = Fitter(max_record_bytes, Blobs(blobs) if blobs else None)
+        self._labels, self._labelled = _checked_labels(labels or {}), set[str]()
         self._sequence = itertools.count()
-        self._traffic, self._sessions = Traffic(), ThreadSessions()
+        self._traffic, self._sessions = Traffic(), ThreadSessions(session if session is None else _checked(session))
         self._lock = threading.Lock()
         self._closed = False
         self._dropped = 0
@@ -72,24 +80,43 @@ class Publisher:
             if isinstance(destination, Connection)
             else FileSink(destination)
         )
-        self._follower = Follower(self._store_or_mark, Notes(self._sink.notes), max_record_bytes, reads_files=rollouts)
+        notes = Notes(self._sink.notes)
+        self._follower = Follower(self._store_or_mark, notes, self._fitter.read_limit, reads_files=rollouts)
         self._follower.pick_up()
 
-    def observe(self, direction: Direction, line: bytes) -> None:
+    def observe(
+        self, direction: Direction, line: bytes, *, session: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> None:
         """Publish what the operator uses of a line that the client or the server sent.
 
         Call it before passing the line on. What cannot be stored is logged and marked as lost, never raised.
+        With a request that starts, resumes or forks a thread, `session` and `labels` bind that thread.
         """
+        binding = None
+        if session is not None or labels:
+            binding = Binding(session if session is None else _checked(session), _checked_labels(labels or {}))
         with self._lock:
-            if self._closed or not (message := self._traffic.select(direction, line)):
+            if self._closed or not (message := self._traffic.select(direction, line, binding)):
                 return
             if self._traffic.codex_home:
                 self._follower.note_home(self._traffic.codex_home)
-            if self._session:
-                self._publish(self._session, message)
-            else:
-                for session, placed in self._sessions.place(message, self._traffic.opening_thread):
-                    self._publish(session, placed)
+            opening, is_binding = self._traffic.opening_thread, self._traffic.binding_thread
+            for placed in self._sessions.place(message, opening=opening, binding=is_binding):
+                self._publish(*placed)
+
+    def claim(self, rpc_id: int | str, thread_id: str, call_id: str) -> bool:
+        """Whether this request of the server's still waits for an answer about this call. It is true only once."""
+        with self._lock:
+            return self._traffic.claim(rpc_id, thread_id, call_id)
+
+    def lose_sight_of(self, thread_id: str) -> None:
+        """Say that no more of a thread's messages will be observed until it is resumed."""
+        with self._lock:
+            self._follower.lose_sight_of(thread_id)
+
+    def labels(self, session: str, labels: Mapping[str, str]) -> None:
+        """Label a session. A label that is set cannot be changed."""
+        self._state(session, labels_message(_checked_labels(labels)), "aside")
 
     def item(self, session: str, item: Item, *, thread_id: str | None = None) -> None:
         """State an item, such as a tool's output. The provider's copies never override it."""
@@ -112,6 +139,7 @@ class Publisher:
         """Have the operator and the cache forget the session."""
         with self._lock:
             self._follower.forget(session)
+            self._labelled.discard(session)
         self._state(session, CLOSING_MESSAGE, "end")
 
     def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
@@ -140,14 +168,24 @@ class Publisher:
     def _state(self, session: str, value: bytes, role: Role = "link") -> None:
         if too_much := excess(value):
             raise ItemfoldError(f"the message is too large: {too_much}")
-        if len(value) > self._max_record_bytes:
-            raise ItemfoldError(f"the message has {len(value)} bytes, past the limit of {self._max_record_bytes}")
+        if len(value := self._fitter.by_reference(_checked(session), value)) > self._fitter.limit:
+            raise ItemfoldError(f"the message has {len(value)} bytes, past the limit of {self._fitter.limit}")
         with self._lock:
             if self._closed:
                 raise ItemfoldError("the publisher is closed")
-            self._store(_checked(session), "client", [value], role)
+            if role == "link":
+                self._label(session, None)
+            self._store(session, "client", [value], role)
+
+    def _label(self, session: str | None, binding: Binding | None) -> None:
+        """With each binding, as the session may have expired since the last."""
+        labels = self._labels | (binding.labels if binding else {})
+        if session and labels and (binding or session not in self._labelled):
+            self._labelled.add(session)
+            self._store_or_mark(session, Selected("client", labels_message(labels), methods.LABELS, None))
 
     def _publish(self, session: str | None, message: Selected) -> None:
+        self._label(session, message.binding if message.announced else None)
         try:
             self._follower.before(session, message)
         finally:
@@ -156,24 +194,18 @@ class Publisher:
 
     def _store_or_mark(self, session: str | None, message: Selected) -> None:
         try:
-            self._store(session, message.direction, self._fit(message), role_of(message.method))
+            self._store(
+                session,
+                message.direction,
+                self._fitter.fit(session, message.method, message.value),
+                role_of(message.method),
+            )
         except ItemfoldError as error:
             self._dropped += 1
             if (session, message.thread) not in self._gaps:
                 log.error("DROPPING EVENTS of session %r, whose history will be incomplete: %s", session, error)
                 self._gaps[session, message.thread] = False
                 self._mark_gaps()
-
-    def _fit(self, message: Selected) -> list[bytes]:
-        limit, parts = self._max_record_bytes, [message.value]
-        if message.method == methods.INJECT and (len(message.value) > limit or excess(message.value)):
-            with suppress(*UNREADABLE):
-                parts = list(split_injection(message.value, limit))
-        for index, part in enumerate(parts):
-            if len(part) > limit:
-                log.error("dropping %d bytes of %s, past --max-record-bytes", len(part), message.method or "a reply")
-                parts[index] = loss_marker(message.thread, "too large")
-        return parts
 
     def _store(self, session: str | None, direction: Direction, values: list[bytes], role: Role) -> None:
         try:
@@ -186,7 +218,7 @@ class Publisher:
 
     def _append(self, session: str | None, direction: Direction, values: list[bytes], role: Role = "link") -> None:
         now = time.time_ns() // 1_000_000
-        shared: dict[str, Any] = {"timestamp_ms": now, "direction": direction, "connection": self._connection}
+        shared: dict[str, Any] = {"timestamp_ms": now, "direction": direction, "connection": self.connection}
         self._sink.append([Record(session, value, sequence=next(self._sequence), **shared) for value in values], role)
 
     def _mark_gaps(self) -> None:
@@ -208,6 +240,13 @@ class Publisher:
 
 def _harness(method: str, thread_id: str | None, **params: object) -> bytes:
     return encode({"method": method, "params": params | ({"threadId": thread_id} if thread_id else {})})
+
+
+def _checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    try:
+        return checked_labels(labels)
+    except ValueError as error:
+        raise ItemfoldError(str(error)) from None
 
 
 def _checked(session: str) -> str:

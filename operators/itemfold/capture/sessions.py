@@ -1,7 +1,11 @@
-"""Naming sessions after top-level threads, for a client that names none."""
+"""Which session each thread of a server belongs to."""
+
+import logging
 
 from itemfold.capture.traffic import Selected
 from itemfold.wire.codex import methods
+
+log = logging.getLogger("itemfold")
 
 MAX_HELD = 1000
 
@@ -9,31 +13,51 @@ Placed = list[tuple[str | None, Selected]]
 
 
 class ThreadSessions:
-    """Each top-level thread is a session, and its forks and sub-agents go with it.
+    """A top-level thread has the session that it is bound to, or else the default, or else one named after it.
 
-    A sub-agent can speak before its parent names it. Where several sessions could have spawned it,
-    its messages are held until one of them does name it.
+    Forks and sub-agents go with their parent. A sub-agent can speak before its parent names it. Where several sessions
+    could have spawned it, its messages are held until one of them does name it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, default: str | None) -> None:
+        self._default = default
+        self._is_shared = default is None
         self._sessions: dict[str, str] = {}
         self._in_turn: set[str] = set()
         self._held: dict[str, list[Selected]] = {}
-        self._latest: str | None = None
+        self._latest = default
 
-    def place(self, message: Selected, opening_thread: bool) -> Placed:
-        """The messages that can be published now, with their sessions."""
+    def place(self, message: Selected, *, opening: bool, binding: bool) -> Placed:
+        """The messages that can be published now, with their sessions.
+
+        `opening` says that a request to open a thread is unanswered, and `binding` that one of those binds it.
+        """
         thread = message.thread
+        self._is_shared |= binding
         if thread is None:
-            return [(self._latest, message)]
+            # It is a loss, and could be of any that is running.
+            return [(session, message) for session in sorted(self._busy())] or [(self._latest, message)]
+        if message.binding:
+            self._bind(thread, message)
         if thread not in self._sessions:
-            if (session := self._find_session(thread, message, opening_thread)) is None:
+            if (session := self._find_session(thread, message, opening, binding)) is None:
                 self._held.setdefault(thread, []).append(message)
                 return []
             self._sessions[thread] = session
         earlier = self._held.pop(thread, [])
         # An announcement goes first: it tells the operator which timeline the rest belong to.
         return self._release(thread, [message, *earlier] if message.announced else [*earlier, message])
+
+    def _bind(self, thread: str, message: Selected) -> None:
+        """A fork's request binds its source too, if that is not known here."""
+        assert message.binding is not None
+        wanted = thread if message.binding.is_faulty else message.binding.session
+        known = self._sessions.get(thread) or self._sessions.get(message.parent or "")
+        if wanted and known is None:
+            self._sessions[thread] = wanted
+        elif wanted not in (None, known) and message.announced:
+            log.warning("the thread %r stays in the session %r, which has its history", thread, known)
+            message.binding = None  # Its labels are another session's.
 
     def release_all(self) -> Placed:
         """Give up waiting: each thread still held becomes a session of its own."""
@@ -44,15 +68,21 @@ class ThreadSessions:
             placed += self._release(thread, self._held.pop(thread))
         return placed
 
-    def _find_session(self, thread: str, message: Selected, opening_thread: bool) -> str | None:
-        if message.parent:
-            return self._sessions.get(message.parent, message.parent)
-        if message.announced or message.direction == "client":
-            return thread
-        busy = {self._sessions[other] for other in self._in_turn}
-        if not opening_thread and len(busy) <= 1:
-            return next(iter(busy), thread)
+    def _busy(self) -> set[str]:
+        return {self._sessions[thread] for thread in self._in_turn}
+
+    def _find_session(self, thread: str, message: Selected, opening: bool, binding: bool) -> str | None:
+        if not self._is_shared:
+            return self._default
+        if message.parent in self._sessions:
+            return self._sessions[message.parent]
         waited_enough = message.method == methods.TURN_COMPLETED or len(self._held.get(thread, ())) >= MAX_HELD
+        if binding and message.method == methods.THREAD_STARTED:  # The reply will say whose it is.
+            return None
+        if message.announced or message.direction == "client":
+            return self._default or message.parent or thread
+        if not opening and len(busy := self._busy()) <= 1:
+            return next(iter(busy), self._default or thread)
         return thread if waited_enough else None
 
     def _release(self, thread: str, messages: list[Selected]) -> Placed:

@@ -15,9 +15,9 @@ from msgspec.json import encode
 
 from itemfold.capture.chains import Link, Role, chain, role_of
 from itemfold.capture.losses import Losses
+from itemfold.capture.markers import loss_marker
 from itemfold.capture.spooling.courier import LINGER_SECONDS, Courier
 from itemfold.capture.spooling.spool import NOTES, Spool, spool_folder
-from itemfold.capture.traffic import loss_marker
 from itemfold.kafka.connection import Connection
 from itemfold.wire.records import Record
 

@@ -1,29 +1,24 @@
 """Choosing what to publish of one connection's traffic. Only what is listed leaves the machine."""
 
 import logging
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 
+from itemfold.capture.bindings import Binding, binding_in
+from itemfold.capture.markers import loss_marker, methods_named_in, thread_named_in
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.messages import spawned_by
 from itemfold.wire.codex.methods import NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
-from itemfold.wire.limits import MAX_CONTAINERS
-from itemfold.wire.records import LOST_BY_PUBLISHER, Direction
+from itemfold.wire.records import Direction
 
 log = logging.getLogger("itemfold")
 
 RequestId = int | str
 THREAD_OPENERS = OPENING_REQUESTS | {methods.FORK}
 UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
-
-ITEMS_A_PART = 10_000
-_METHOD = re.compile(rb'"method"\s*:\s*"([^"]{1,100})"')
-_THREAD = re.compile(rb'"threadId"\s*:\s*"([\w-]{1,100})"')
 
 KEPT_PARAMS = {
     methods.START_TURN: ("threadId", "model", "serviceTier", "serviceTierForTurn"),
@@ -114,6 +109,8 @@ class _Subject(Struct, rename="camel"):
     call_id: Any = None
     item_id: Any = None
     experimental_raw_events: Any = None
+    request_id: Any = None
+    binding: Any = None
 
 
 class Opening(Struct):
@@ -143,6 +140,7 @@ class Selected(Struct):
     call: str | None = None
     """The id of that item, or of the call that a request is about."""
     opening: Opening | None = None
+    binding: Binding | None = None
 
 
 class Traffic:
@@ -150,30 +148,43 @@ class Traffic:
 
     def __init__(self) -> None:
         self._client_requests: dict[RequestId, tuple[str, _Subject]] = {}
-        self._server_requests: dict[RequestId, tuple[str, str | None]] = {}
+        self._server_requests: dict[RequestId, tuple[str, str | None, str | None]] = {}
         self.codex_home: str | None = None
 
     @property
     def opening_thread(self) -> bool:
         return any(method in THREAD_OPENERS for method, _ in self._client_requests.values())
 
-    def select(self, direction: Direction, line: bytes) -> Selected | None:
+    @property
+    def binding_thread(self) -> bool:
+        return any(request.binding for _, request in self._client_requests.values())
+
+    def claim(self, rpc_id: RequestId, thread: str, call: str) -> bool:
+        """Take the answering of a request of the server's, if it is about this call and still waits."""
+        method, *about = self._server_requests.get(rpc_id, (None, None, None))
+        if is_waiting := about == [thread, None if method == methods.ELICITATION else call]:
+            del self._server_requests[rpc_id]
+        return is_waiting
+
+    def select(self, direction: Direction, line: bytes, binding: Binding | None = None) -> Selected | None:
         line = line.strip()
         try:
             message = msgspec.json.decode(line, type=Message)
-            return self._from_client(message, line) if direction == "client" else self._from_server(message, line)
+            if direction == "client":
+                return self._from_client(message, line, binding)
+            return self._from_server(message, line)
         except UNREADABLE:
             if line:
                 # It could be anything, such as a login.
                 log.warning("not publishing a line of %d bytes from the %s: it is not JSON-RPC", len(line), direction)
             return _loss_of(direction, line)
 
-    def _from_client(self, message: Message, line: bytes) -> Selected | None:
+    def _from_client(self, message: Message, line: bytes, binding: Binding | None) -> Selected | None:
         method = message.method
         if method is None:
             if message.id not in self._server_requests:
                 return None
-            asked, thread = self._server_requests.pop(message.id)
+            asked, thread, _ = self._server_requests.pop(message.id)
             if asked == methods.ELICITATION and message.result:  # What a person filled in may be a password.
                 action = msgspec.json.decode(message.result, type=dict[str, Raw]).get("action")
                 line = encode({"id": message.id, "result": {"action": action}})
@@ -183,6 +194,7 @@ class Traffic:
         ):
             return None
         subject = _subject(message)
+        subject.binding = (binding or binding_in(message.params)) if method in THREAD_OPENERS else None
         self._client_requests[message.id], thread = (method, subject), subject.thread_id
         if method in OPENING_REQUESTS or thread is None:
             return None
@@ -191,7 +203,7 @@ class Traffic:
             trimmed = {name: params[name] for name in kept if name in params}
             more = _turn_options(message) if method == methods.START_TURN else {}
             line = encode({"id": message.id, "method": method, "params": trimmed | more})
-        return Selected("client", line, method, thread)
+        return Selected("client", line, method, thread, binding=subject.binding)
 
     def _from_server(self, message: Message, line: bytes) -> Selected | None:
         method = message.method
@@ -210,8 +222,10 @@ class Traffic:
         selected = Selected("server", line, method, subject.thread_id, children=_children(subject.item))
         selected.turn = _text(subject.turn_id or (subject.turn and subject.turn.id))
         if message.id is not None:
-            self._server_requests[message.id] = method, subject.thread_id
             selected.call = _text(subject.call_id or subject.item_id)
+            self._server_requests[message.id] = method, subject.thread_id, selected.call
+        elif method == methods.REQUEST_RESOLVED and isinstance(subject.request_id, RequestId):
+            self._server_requests.pop(subject.request_id, None)
         elif subject.item and method != methods.RAW_ITEM:
             selected.view, selected.call = _text(subject.item.type), _text(subject.item.id)
         return selected
@@ -230,6 +244,7 @@ class Traffic:
             reply.result = Raw(encode(opened))
             if (selected := _announcement(reply, opened)) and opening and opened.thread:
                 selected.opening, opening.is_idle = opening, opened.thread.status == {"type": "idle"}
+                selected.binding = request.binding
             return selected
         if method in OPENING_REQUESTS or thread is None:
             return None
@@ -240,12 +255,11 @@ class Traffic:
 
 def _loss_of(direction: Direction, line: bytes) -> Selected | None:
     """A marker in place of a line that cannot be read, unless its bytes show that no history needs it."""
-    named = [found.replace(b"\\/", b"/").decode(errors="replace") for found in _METHOD.findall(line)]
+    named = methods_named_in(line)
     needed = methods.NOTIFICATIONS | methods.TRACKED_REQUESTS | {methods.TURN_STARTED, methods.TURN_COMPLETED}
     if not (needed.intersection(named) if named else line.startswith(b"{")):
         return None
-    found = _THREAD.search(line)
-    thread = found[1].decode() if found else None
+    thread = thread_named_in(line)
     return Selected(direction, loss_marker(thread, "unreadable"), None, thread)
 
 
@@ -291,35 +305,3 @@ def _announcement(message: Message, opened: Opened) -> Selected | None:
 
 def _error_code(reply: Message) -> Raw | None:
     return msgspec.json.decode(reply.error, type=dict[str, Raw]).get("code")
-
-
-class _Injected(Struct, rename="camel"):
-    thread_id: str
-    items: list[Raw]
-
-
-def split_injection(line: bytes, limit: int) -> Iterator[bytes]:
-    """Consecutive injections with the same items and request id. Only a part of one item can pass the limit."""
-    message = msgspec.json.decode(line, type=Message)
-    injected = msgspec.json.decode(message.params, type=_Injected)
-
-    def part(items: list[Raw]) -> bytes:
-        return encode({"id": message.id, "method": methods.INJECT, "params": _Injected(injected.thread_id, items)})
-
-    room = min(limit, 2 * MAX_CONTAINERS) - len(part([]))  # So few bytes cannot hold too many values.
-    items: list[Raw] = []
-    size = 0
-    for item in injected.items:
-        if items and (size + len(item) > room or len(items) == ITEMS_A_PART):
-            yield part(items)
-            items, size = [], 0
-        items.append(item)
-        size += len(item) + len(",")
-    yield part(items)
-
-
-def loss_marker(thread: str | None, why: str) -> bytes:
-    """An item cut short. The operator makes a dead letter of it, and marks the history as incomplete."""
-    return encode({"method": methods.RAW_ITEM, "params": {"threadId": thread, LOST_BY_PUBLISHER: why}}).removesuffix(
-        b"}}"
-    )

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from itemfold.wire.labels import checked_labels
 from itemfold.wire.records import MAX_RECORD_BYTES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,3 +43,21 @@ max_record_bytes_option = setting(
     default=MAX_RECORD_BYTES,
     help="Refuse larger input records.",
 )
+
+blobs_option = setting("--blobs", metavar="DIR|s3://BUCKET/PREFIX", help="Where long strings are kept, by reference.")
+
+
+def _labels(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for key, is_pair, value in (pair.partition("=") for pair in pairs):
+        if not is_pair or labels.setdefault(key, value) != value:
+            raise click.BadParameter("give KEY=VALUE, with one value for each key")
+    try:
+        return checked_labels(labels)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def label_option(meaning: str, *, variable: bool = True) -> Callable[[Function], Function]:
+    option = setting if variable else click.option
+    return option("--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help=meaning)

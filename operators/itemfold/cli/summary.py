@@ -29,6 +29,7 @@ def summarise(counts: Counts, gauges: Gauges) -> dict[str, Any]:
         "results": by_first_label("results"),
         "dead_letters": by_first_label("dead_letters"),
         "incomplete": by_first_label("incomplete_timelines"),
+        "unrelated_threads": counts["unrelated_threads",],
         "open": {name: getattr(gauges, name) for name in gauges.__struct_fields__},
     }
 

@@ -4,12 +4,13 @@ import re
 
 from itemfold.wire.codex import methods
 from itemfold.wire.events import DeadLetter, IncompleteReason, Source
-from itemfold.wire.records import LOST_BY_PUBLISHER, Defect, Record
+from itemfold.wire.records import LOST_AS_TOO_LARGE, LOST_BY_PUBLISHER, Defect, Record
 
 MAX_ORIGINAL_BYTES = 64 * 1024
 
 _METHOD = re.compile(rb'"method"\s*:\s*"([^"]{1,100})"')
 _THREAD = re.compile(rb'"threadId"\s*:\s*"([ !#-\[\]-~]{1,1024})"')
+_TOO_LARGE = re.compile(rf'"{LOST_BY_PUBLISHER}":"{LOST_AS_TOO_LARGE}","size":(\d{{1,18}})$'.encode())
 _CHANGES_HISTORY = frozenset(map(str.encode, methods.CHANGE_HISTORY))
 
 
@@ -48,6 +49,12 @@ def thread_named_in(record: Record) -> str | None:
 
 def is_loss_marker(record: Record) -> bool:
     return LOST_BY_PUBLISHER.encode() in (record.value or b"")[:256]
+
+
+def as_publisher_says(record: Record) -> Defect | None:
+    """A marker is no JSON, which is not what was wrong with the message that it stands for."""
+    found = _TOO_LARGE.search(record.value or b"", 0, 2048)
+    return Defect("too_large", f"the publisher left out a message of {int(found[1]):,} bytes") if found else None
 
 
 def failure(error: Exception) -> Defect:

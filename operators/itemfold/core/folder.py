@@ -12,6 +12,7 @@ from itemfold.core.codex.dispatch import route
 from itemfold.core.codex.reading import REPLY, Incoming, Unused, bearing_of, checked_value, has_usable_headers, read
 from itemfold.core.delivery import holes, redelivery
 from itemfold.core.lifecycle import threads
+from itemfold.core.lifecycle.labels import add_labels, announce_labels
 from itemfold.core.model.ids import derive_epoch
 from itemfold.core.model.open_work import Head
 from itemfold.core.model.outcome import Counts, Gauges, Outcome, Output
@@ -59,6 +60,12 @@ class Folder:
         self._output.counts.clear()
         return counts
 
+    def take_mixed_sessions(self) -> list[str]:
+        """The latest few, since the last call, in which a thread began that seems unrelated to the history."""
+        found = list(dict.fromkeys(self._output.mixed_sessions))
+        self._output.mixed_sessions.clear()
+        return found
+
     def fold(self, record: Record) -> Outcome:
         """Fold one record. Bad input never raises: it comes back as a dead letter."""
         counts = self._output.counts
@@ -78,7 +85,11 @@ class Folder:
             session_id = session_id or _thread_named_by(incoming)
         except BadRecord as error:
             return self._reject(record, error.defect)
+        if session_id and incoming.method == methods.LABELS:
+            return self._label(session_id, record, incoming.params.labels)
         session = self._sessions.get(session_id) if session_id else None
+        if session and not session.head.epoch and incoming.method != methods.SESSION_CLOSED:
+            session = None
         if session and self._is_redelivery(session, record):
             return self._ignored(session_id, incoming.method, _REDELIVERY)
         is_stray_reply = incoming.method == REPLY and not incoming.params and record.previous is None
@@ -140,8 +151,22 @@ class Folder:
         seq["activity"] += 1
         return Outcome(session.id, delta.method, "emitted", [_PASSED_ON], [("activity", event)])
 
+    def _label(self, session_id: str, record: Record, labels: dict[str, str]) -> Outcome:
+        """Labels take no sequence and begin no epoch, so a session has the same public ids with them or without."""
+        self._output.begin(record.timestamp_ms)
+        session = self._sessions.get(session_id)
+        if session is None:
+            session = self._sessions[session_id] = Session(session_id, Head(""), {}, self._output)
+        session.head.seen_ms = self._time.last_seen(session.head.seen_ms, record.timestamp_ms or 0)
+        if defect := add_labels(session, labels):
+            self._dead_letter(record, session_id, defect)
+        return self._outcome(session_id, methods.LABELS, "rejected" if defect else self._output.verdict())
+
     def _new_session(self, session_id: str, first: Record) -> Session:
-        return Session(session_id, Head(derive_epoch(self.settings.namespace, session_id, first)), {}, self._output)
+        head = Head(derive_epoch(self.settings.namespace, session_id, first))
+        if labelled := self._sessions.get(session_id):
+            head.labels = labelled.head.labels
+        return Session(session_id, head, {}, self._output)
 
     def _open_unless_stray(self, session: Session, is_link: bool = False) -> bool:
         """A stray record, such as a result that comes after the close, must not bring a session back."""
@@ -160,6 +185,7 @@ class Folder:
     def _opened(self, session: Session) -> None:
         self._sessions[session.id] = session
         self._output.gauges.sessions += 1
+        announce_labels(session)
 
     def _is_redelivery(self, session: Session, record: Record) -> bool:
         if record.sequence is None or record.connection is None:
@@ -171,6 +197,9 @@ class Folder:
         return True
 
     def _close(self, session: Session, reason: CloseReason) -> None:
+        if not session.head.epoch:
+            del self._sessions[session.id]
+            return
         self._output.journal.clear()
         self._attempt(session, _release_all, None)
         session.emit("items", SessionClosed(reason=reason))
@@ -181,12 +210,13 @@ class Folder:
         self._output.rules.append(f"session {reason}")
 
     def _reject(self, record: Record, defect: Defect) -> Outcome:
-        damage = dead_letters.damage(record)
+        damage, defect = dead_letters.damage(record), dead_letters.as_publisher_says(record) or defect
         thread = dead_letters.thread_named_in(record) if damage else None
         session_id = record.session or thread
         if session_id and len(session_id) > MAX_ID_LENGTH:
             session_id = None
         session = self._sessions.get(session_id) if session_id else None
+        session = session if session and session.head.epoch else None
         if not has_usable_headers(record):
             record = replace(record, connection=None, sequence=None)
         if session and self._is_redelivery(session, record):

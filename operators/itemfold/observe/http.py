@@ -1,5 +1,6 @@
 """The routes that every long-running command serves, and the server that carries them."""
 
+import ipaddress
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -30,18 +31,32 @@ def _probe_route(probe: Probe) -> Handler:
     return route
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 @asynccontextmanager
-async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[None]:
+async def quiet_runner(app: web.Application) -> AsyncIterator[web.AppRunner]:
     # aiohttp would log paths, which carry session ids, and the faulty line of a bad request, which may be a token's.
     unheard = logging.Logger("aiohttp.server", logging.CRITICAL)
     runner = web.AppRunner(app, access_log=None, logger=unheard, shutdown_timeout=1)
     await runner.setup()
     try:
+        yield runner
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[int]:
+    """Yields the port."""
+    async with quiet_runner(app) as runner:
         try:
             await web.TCPSite(runner, host, port).start()
         except OSError as error:
             raise ItemfoldError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         log.info("listening", host=host, port=runner.addresses[0][1])
-        yield
-    finally:
-        await runner.cleanup()
+        yield runner.addresses[0][1]

@@ -60,6 +60,9 @@ class OperatorMetrics(Catalogue):
         self.misplaced_sessions = counter(
             "misplaced_sessions", "Sessions opened on a partition that their key does not hash to."
         )
+        self.unrelated_threads = counter(
+            "unrelated_threads", "Threads that began with none of the history that their session had."
+        )
         self.items = counter("items", "Items added.", item_class=get_args(ItemClass), item_type=ITEM_TYPES)
         self.echoes = counter(
             "echoes", "Copies of items that were dropped.", reason=get_args(EchoReason), item_type=ITEM_TYPES
@@ -154,6 +157,10 @@ class CacheMetrics(Catalogue):
         )
         self.requests = self._counter(
             "cache_requests", "API requests, by class of status.", status=("2xx", "3xx", "4xx", "5xx")
+        )
+        self.blobs_deleted = self._counter("cache_blobs_deleted", "Blobs deleted with their sessions.")
+        self.blob_failures = self._counter(
+            "cache_blob_failures", "Deletions that failed, and histories that lacked a blob."
         )
         self.history_duration = self._seconds("cache_history_duration", "Time to build a history, without waits.")
         self.sessions = self._gauge("cache_sessions", "Sessions in the cache.")

@@ -146,6 +146,8 @@ class Folding:
         counts = self._folder.take_counts()
         if failures := counts.get(("dead_letters", "rule_failed")):
             log.error("a rule failed: see `itemfold dead-letters`", partition=self._partition, records=failures)
+        for session in self._folder.take_mixed_sessions():
+            log.warning("a session seems to hold unrelated conversations: bind each thread to its own", session=session)
         self._metrics.add(counts)
         self._report_state()
 

@@ -96,7 +96,8 @@ class StoredFolder(Folder):
         while page := self._store.session_ids(after, SESSIONS_AT_ONCE):
             self._output.begin(None)
             for _, session_id in page:
-                self._stored_session(session_id).mark_all_incomplete("input_gap")
+                if (session := self._stored_session(session_id)).head.epoch:
+                    session.mark_all_incomplete("input_gap")
             yield self._output.events
             after = page[-1][0]
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from itemfold.wire.records import DeadLetterReason
 
@@ -37,7 +37,10 @@ RejectReason = Literal[
     "answered_directly",
     "turn_ended",
     "thread_ended",
+    "wrong_shape",
 ]
+HasBlobs = bool | UnsetType
+"""Present, and true, only where some strings are references to blobs."""
 
 
 class SessionEvent(Struct, kw_only=True, tag_field="type", gc=False):
@@ -66,6 +69,7 @@ class ItemEvent(SessionEvent, kw_only=True):
     typed: bool = False
     """It reads like Codex's own context, but a person typed it."""
     item: dict[str, Any]
+    blobs: HasBlobs = UNSET
 
 
 class ItemAdded(ItemEvent, tag="item.added", kw_only=True):
@@ -114,6 +118,7 @@ class ResponseCompleted(SessionEvent, tag="response.completed", kw_only=True):
     usage: Usage | None
     service_tier: str | None = None
     key: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 class TurnError(Struct, gc=False):
@@ -134,6 +139,7 @@ class TurnCompleted(SessionEvent, tag="turn.completed", kw_only=True):
     usage: Usage | None
     service_tier: str | None = None
     error: TurnError | None = None
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 class TimelineStarted(SessionEvent, tag="timeline.started", kw_only=True):
@@ -173,6 +179,7 @@ class ReplacementItem(Struct, gc=False):
     item_id: str
     call_id: str | None
     item: dict[str, Any]
+    blobs: HasBlobs = UNSET
 
 
 class TimelineCompacted(SessionEvent, tag="timeline.compacted", kw_only=True):
@@ -186,6 +193,12 @@ class TimelineCompacted(SessionEvent, tag="timeline.compacted", kw_only=True):
     position: int
     turn_id: str | None
     items: list[ReplacementItem] | None
+
+
+class SessionLabelled(SessionEvent, tag="session.labelled", kw_only=True):
+    """All of the session's labels, whenever it gains one. None ever changes."""
+
+    labels: dict[str, str]
 
 
 class SessionClosed(SessionEvent, tag="session.closed", kw_only=True):
@@ -210,6 +223,7 @@ class Activity(SessionEvent, tag="activity", kw_only=True):
     method: str
     params: dict[str, Any]
     request_id: int | None = None
+    blobs: HasBlobs = UNSET
 
 
 class ResultAccepted(SessionEvent, tag="result.accepted", kw_only=True):
@@ -221,6 +235,9 @@ class ResultAccepted(SessionEvent, tag="result.accepted", kw_only=True):
     provider_call_id: str
     connection: str | None
     reply: dict[str, Any]
+    request_id: int | None = None
+    answer_id: str | None = None
+    blobs: HasBlobs = UNSET
 
 
 class ResultRejected(SessionEvent, tag="result.rejected", kw_only=True):
@@ -228,6 +245,7 @@ class ResultRejected(SessionEvent, tag="result.rejected", kw_only=True):
 
     call_id: str
     reason: RejectReason
+    answer_id: str | None = None
 
 
 class Source(Struct, gc=False):
@@ -264,6 +282,7 @@ ItemsEvent = (
     | TimelineIncomplete
     | TimelineFilled
     | TimelineCompacted
+    | SessionLabelled
     | SessionClosed
 )
 IdentitiesEvent = IdentityAssigned | SessionClosed

@@ -9,6 +9,7 @@ MAX_RECORD_BYTES = 32 * 1024 * 1024
 
 NO_PREVIOUS = "none"
 LOST_BY_PUBLISHER = "lostByPublisher"
+LOST_AS_TOO_LARGE = "too large"
 
 Direction = Literal["client", "server"]
 
@@ -46,6 +47,7 @@ DeadLetterReason = Literal[
     "output_too_large",
     "too_many_items",
     "rule_failed",
+    "label_conflict",
 ]
 
 

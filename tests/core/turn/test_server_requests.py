@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cache.stories import call, output
-from tests.core.chat import IDLE, Chat
+from tests.core.chat import FOUND, IDLE, Chat
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def waiting(chat):
 
 
 def test_an_answer_gives_the_reply_to_send_and_where(chat, waiting):
-    assert chat.answer(waiting, {"success": True}) == {"id": 7, "result": {"success": True}}
+    assert chat.answer(waiting) == {"id": 7, "result": FOUND}
     (event,) = chat.of("result.accepted")
     fields = ("call_id", "provider_thread_id", "provider_turn_id", "provider_call_id", "connection")
     assert [event[field] for field in fields] == [waiting, "thread-1", "turn-1", "call_0", "server-1"]
@@ -71,10 +71,7 @@ def test_a_stale_answer_never_settles_a_later_call_with_the_same_ids(chat, waiti
     chat.rebuild(call("call_0"))
     chat.start_turn(call("call_0"))
     later = chat.ask(7, connection="server-2")
-    assert (chat.answer(waiting, "stale"), chat.answer(later, "fresh")) == (
-        "thread_ended",
-        {"id": 7, "result": "fresh"},
-    )
+    assert (chat.answer(waiting), chat.answer(later)) == ("thread_ended", {"id": 7, "result": FOUND})
 
 
 def test_nor_one_in_the_same_turn(chat, waiting):
@@ -141,9 +138,9 @@ def test_a_request_id_tells_two_requests_about_one_call_apart(chat):
         for number in (0, 1)
     )
 
-    assert chat.answer(command, requestId=second)["id"] == 1
-    assert chat.answer(command, requestId=second) == "already_answered"
-    assert chat.answer(command, requestId=first)["id"] == 0
+    assert chat.answer(command, {"decision": "accept"}, requestId=second)["id"] == 1
+    assert chat.answer(command, {"decision": "accept"}, requestId=second) == "already_answered"
+    assert chat.answer(command, {"decision": "accept"}, requestId=first)["id"] == 0
 
 
 def test_a_request_that_comes_after_its_turn_does_not_wait(chat):
@@ -167,3 +164,10 @@ def test_an_mcp_tools_approval_is_answered_by_the_public_id_of_its_call(chat):
 
     assert event["params"]["callId"] == calls[1]
     assert chat.answer(calls[1], {"action": "accept"}) == {"id": 3, "result": {"action": "accept"}}
+
+
+@pytest.mark.parametrize(
+    "result", ["found", {"success": True}, {"decision": "accept"}, FOUND | {"contentItems": ["hi"]}]
+)
+def test_a_result_of_the_wrong_shape_settles_nothing(chat, waiting, result):
+    assert (chat.answer(waiting, result), chat.answer(waiting)["id"]) == ("wrong_shape", 7)

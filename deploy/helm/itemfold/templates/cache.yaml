@@ -1,9 +1,11 @@
 {{- $cache := .Values.cache }}
 {{- if $cache.enabled }}
 {{- $_ := required "cache.token.name is required: the cache serves conversations" $cache.token.name }}
+{{- $command := list "cache" }}
+{{- with $cache.blobs }}{{ $command = append $command (print "--blobs=" .) }}{{ end }}
 {{ include "itemfold.workload" (dict
   "root" . "component" "cache" "values" $cache "kafka" (mergeOverwrite (deepCopy .Values.kafka) $cache.kafka) "port" 8464
-  "command" (list "cache") "env" list "secrets" (dict "TOKEN_FILE" $cache.token)
+  "command" $command "env" list "secrets" (dict "TOKEN_FILE" $cache.token)
 ) }}
 ---
 # For clients: only caches that have caught up.

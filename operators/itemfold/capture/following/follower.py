@@ -14,10 +14,11 @@ from itemfold.capture.following.home import Home
 from itemfold.capture.following.notes import Note, Notes
 from itemfold.capture.following.past import Past, ToldMessages
 from itemfold.capture.following.thread import FollowedThread, Mode
+from itemfold.capture.markers import loss_marker, too_large_marker
 from itemfold.capture.rollouts.entries import Header, thread_named_by
 from itemfold.capture.rollouts.outbox import Told
 from itemfold.capture.rollouts.translation import Translation
-from itemfold.capture.traffic import Opening, Selected, loss_marker
+from itemfold.capture.traffic import Opening, Selected
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.methods import is_fragment
@@ -214,6 +215,14 @@ class Follower:
             helper = self._helpers[header.id] = FollowedThread(header.id, parent.session, "followed", self._parent_of)
             helper.move_to(path, self._max_record_bytes)
 
+    def lose_sight_of(self, thread_id: str) -> None:
+        """The server goes on unheard. Resuming the thread catches up with its rollout, if it has one."""
+        if thread := self._threads.get(thread_id):
+            thread.is_loaded = False
+            if thread.turn and thread.has_rollout is False:
+                marker = loss_marker(thread_id, "no client was listening")
+                self._publish(thread.session, Selected("server", marker, methods.RAW_ITEM, thread_id))
+
     def forget(self, session: str) -> None:
         """The session is closed, and nothing that is left of it may bring it back."""
         for thread in self._threads.values():
@@ -269,10 +278,10 @@ class Follower:
     def _publish_told(self, session: str | None, thread_id: str, told: Told) -> None:
         # A line that cannot be read may hold configuration, so none of it leaves the machine.
         if told.loses_item:
-            self._publish(
-                session,
-                Selected("server", loss_marker(thread_id, "unreadable in its rollout"), methods.RAW_ITEM, thread_id),
-            )
+            marker = loss_marker(thread_id, "unreadable in its rollout")
+            if told.defect and told.defect.reason == "too_large":
+                marker = too_large_marker(marker, told.defect.size)
+            self._publish(session, Selected("server", marker, methods.RAW_ITEM, thread_id))
         elif isinstance(told.message, dict):
             self._publish(
                 session, Selected(told.direction, told.encoded(self._max_record_bytes), told.method, thread_id)

@@ -53,6 +53,10 @@ class Lines:
         self._held: list[Line] = []
         self._was_announced = False
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def take(self, numbered: NumberedLine) -> Iterator[Line]:
         line = self._parse(*numbered)
         is_user = line.kind == "response_item" and self._classify(line)

@@ -59,6 +59,10 @@ class Translation:
     def open_turn(self) -> str | None:
         return self._turn.id if self._turn and self._own_turn else None
 
+    @property
+    def is_in_turn(self) -> bool:
+        return self._turn is not None or not self._announced
+
     def begin_file(self, rollout: Rollout) -> None:
         header, out = rollout.header, self.out
         out.source, out.line, out.time_ms = rollout.source, 1, round(header.timestamp.timestamp() * 1000)

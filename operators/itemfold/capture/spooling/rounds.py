@@ -6,9 +6,9 @@ from itertools import takewhile
 
 from msgspec.json import encode
 
+from itemfold.capture.markers import loss_marker, too_large_marker
 from itemfold.capture.spooling.queue import Queue
 from itemfold.capture.spooling.spool import Spool
-from itemfold.capture.traffic import loss_marker
 from itemfold.kafka.client.failures import is_about_its_time, is_too_large
 from itemfold.kafka.connection import Unreachable
 from itemfold.kafka.raw_topic import RawTopic
@@ -91,7 +91,7 @@ class Rounds:
         if self._restamp or (record.timestamp_ms or 0) < time.time() * 1000 - OLDEST_TIMESTAMP_MS:
             record.timestamp_ms = None
         if _name(record) in self._refused:
-            record.value = loss_marker(None, "refused by Kafka")
+            record.value = too_large_marker(record.value or b"")
         return record
 
     async def _send_losses(self, topic: RawTopic) -> None:

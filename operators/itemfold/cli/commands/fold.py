@@ -7,11 +7,14 @@ from typing import BinaryIO
 
 import click
 
+from itemfold.blobs.store import Blobs
 from itemfold.capture.files import STDIN, expand, read_records
+from itemfold.capture.fitting import Fitter
+from itemfold.capture.loading import by_reference, labelled
 from itemfold.capture.rollouts.families import Report
 from itemfold.cli.fold_options import fold_options
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions
-from itemfold.cli.options import DIRECTORY, printable, setting
+from itemfold.cli.options import DIRECTORY, blobs_option, label_option, printable, setting
 from itemfold.cli.progress import reading_progress
 from itemfold.cli.summary import describe, summarise
 from itemfold.core.model.outcome import Outcome
@@ -31,6 +34,8 @@ BATCH_BYTES = 64 * 1024
 @input_options
 @setting("--out", type=DIRECTORY, required=True, help="Where to write items.jsonl and the other outputs.")
 @setting("--session", help="The session of bare lines. By default, their file's name.")
+@label_option("A label for every session. Repeat it.")
+@blobs_option
 @click.option("--explain", is_flag=True, help="Print each record's verdict and the rule behind it.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @fold_options
@@ -40,6 +45,8 @@ def fold(
     threads_file: Path | None,
     out: Path,
     session: str | None,
+    labels: dict[str, str],
+    blobs: str | None,
     explain: bool,
     as_json: bool,
     settings: Settings,
@@ -56,7 +63,10 @@ def fold(
     with closing(folder), ExitStack() as stack:
         outputs = _open_outputs(out, paths, stack)
         opener = stack.enter_context(reading_progress(paths, wanted=not explain))
-        records = read_records(paths, session, settings.max_record_bytes, opener, sessions=sessions, report=report)
+        fitter = Fitter(settings.max_record_bytes, Blobs(blobs) if blobs else None)
+        records = read_records(paths, session, fitter.read_limit, opener, sessions=sessions, report=report)
+        if labels or blobs:
+            records = by_reference(labelled(records, labels), fitter)
         # An explanation of a live stream must not wait for more of it.
         batches = _batches(records, 0 if explain else BATCH_BYTES)
         rejected = _fold_all(folder, batches, outputs, explain=explain, explain_on_stderr=as_json)
@@ -64,6 +74,8 @@ def fold(
     summary |= {"unknown_lines": dict(report.unknown_lines), "bad_files": len(report.bad_files)}
     click.echo(encode(summary) if as_json else describe(summary))
     report_bad_files(report)
+    for mixed in folder.take_mixed_sessions():
+        click.echo(printable(f"The session '{mixed}' seems to hold unrelated conversations."), err=True)
     if rejected:
         click.echo(f"Rejected {rejected:,}: see {printable(str(out / 'dead-letters.jsonl'))}", err=True)
     if rejected or report.bad_files:

@@ -4,11 +4,12 @@ from typing import get_args
 import click
 import msgspec
 
+from itemfold.blobs.store import Blobs
 from itemfold.cache.database import open_database
 from itemfold.cache.history import Histories, Repairs, Unknown, View
 from itemfold.cache.store import CACHED_TOPICS, CachedTopic, Store, Unreadable, decode_event
 from itemfold.capture.files import read_lines
-from itemfold.cli.options import printable
+from itemfold.cli.options import blobs_option, printable
 from itemfold.errors import ItemfoldError
 from itemfold.wire.events import MAIN
 
@@ -33,14 +34,17 @@ MAX_EVENT_BYTES = 1024**3
     show_default=True,
     help="Repaired for the Responses API, or exactly as it was.",
 )
-def history(directory: Path, session: str, timeline: str, view: View, repairs: Repairs) -> None:
+@blobs_option
+def history(directory: Path, session: str, timeline: str, view: View, repairs: Repairs, blobs: str | None) -> None:
     """Print a session's history from the output of `fold`, as the cache would serve it."""
     with open_database() as database:
         store = Store(database)
         for topic in CACHED_TOPICS:
             _load(store, topic, directory / f"{topic}.jsonl", session)
         try:
-            found = Histories(database).history(session, timeline, view=view, repairs=repairs)
+            found = Histories(database, Blobs(blobs) if blobs else None).history(
+                session, timeline, view=view, repairs=repairs
+            )
         except Unknown as unknown:
             wanted = f"timeline '{timeline}' in" if unknown.what == "timeline" else "open"
             raise ItemfoldError(printable(f"{directory} has no {wanted} session '{session}'")) from None

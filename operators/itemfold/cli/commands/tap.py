@@ -1,91 +1,151 @@
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from itemfold.blobs.store import Blobs
+from itemfold.capture.answers import Interject, deliver_answers
 from itemfold.capture.publisher import FLUSH_SECONDS, Publisher
-from itemfold.capture.raw_events import RawEventsWarning, with_raw_events
-from itemfold.capture.relay import exit_as, relay
 from itemfold.capture.spooling.courier import drain as drain_spool
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES, NOTES, Spool, spool_folder
-from itemfold.cli.kafka_options import compression_option, kafka_options, run_async
-from itemfold.cli.options import DIRECTORY, max_record_bytes_option, printable, setting
+from itemfold.capture.transports.clients import Clients
+from itemfold.capture.transports.raw_events import RawEventsWarning, with_raw_events
+from itemfold.capture.transports.stdio import Editor, Relay, exit_as
+from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
+from itemfold.cli.options import DIRECTORY, blobs_option, label_option, max_record_bytes_option, printable, setting
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
+
+if TYPE_CHECKING:
+    from itemfold.capture.transports.sockets import Address
+
+Answers = Callable[[Interject], Coroutine[Any, Any, None]]
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-@setting("--session", help="The conversation's id. By default, each top-level thread is a session.")
+@setting("--session", help="The session of threads that are not bound. By default, each top-level thread is one.")
+@label_option("A label for every session. Repeat it.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Append to this file, not to Kafka.")
 @setting("--raw-events", is_flag=True, help="Turn raw events on for a client that does not ask for them.")
-@setting(
-    "--no-rollouts", is_flag=True, help="Read none of Codex's files. Threads without raw events then give no items."
-)
+@setting("--no-rollouts", is_flag=True, help="Read none of Codex's files. Threads without raw events give no items.")
+@setting("--answer", is_flag=True, help="Write the replies that the operator accepts to the server.")
+@click.option("--listen", metavar="URL", help="Run no command: take clients at ws://HOST:PORT or unix://PATH.")
+@click.option("--upstream", metavar="URL", help="The server that they are passed to.")
+@click.option("--beyond-loopback", is_flag=True, help="Let --listen name any address.")
 @setting("--spool-dir", type=DIRECTORY, help="Where events wait for Kafka. By default, ~/.local/state/itemfold/spool.")
 @setting(
     "--max-spool-bytes", type=click.IntRange(min=65536), default=MAX_SPOOL_BYTES, help="Past it, events are dropped."
 )
 @setting("--flush-seconds", type=click.FloatRange(min=0), default=FLUSH_SECONDS, help="The wait for Kafka at exit.")
 @click.option("--drain", is_flag=True, help="Run no command: send what is in the spool, and exit.")
+@blobs_option
 @compression_option
 @max_record_bytes_option
 @kafka_options
 def tap(
     connection: Connection,
     command: tuple[str, ...],
-    session: str | None,
     out: Path | None,
     raw_events: bool,
     no_rollouts: bool,
-    spool_dir: Path | None,
-    max_spool_bytes: int,
+    answer: bool,
+    listen: str | None,
+    upstream: str | None,
+    beyond_loopback: bool,
     flush_seconds: float,
     drain: bool,
-    compression: str | None,
-    max_record_bytes: int,
+    **publishing: Any,
 ) -> None:
     """Run an App Server and publish its events: `itemfold tap --session ID -- codex app-server`.
 
     Input, output, signals and the exit status pass through.
     """
-    if drain == bool(command):
-        raise click.UsageError("give either the server's command, as in `-- codex app-server`, or --drain")
+    if drain + bool(command) + bool(listen) != 1 or bool(listen) != bool(upstream):
+        raise click.UsageError(
+            "give either the server's command, as in `-- codex app-server`, or --listen with --upstream, or --drain"
+        )
+    if answer and out:
+        raise click.UsageError("--answer takes its replies from Kafka, so it cannot go with --out")
+    start = partial(Publisher, out or connection, rollouts=not no_rollouts, **publishing)
     if drain:
-        _drain(connection, spool_dir, compression, rollouts=not no_rollouts)
+        _drain(connection, publishing["spool_dir"], publishing["compression"], None if no_rollouts else start)
         return
-    publisher = Publisher(
-        out or connection,
-        session=session,
-        spool_dir=spool_dir,
-        max_spool_bytes=max_spool_bytes,
-        max_record_bytes=max_record_bytes,
-        rollouts=not no_rollouts,
-        compression=compression,
-    )
-    warning = RawEventsWarning()
-
-    def from_client(line: bytes) -> None:
-        publisher.observe("client", line)
-        if no_rollouts:
-            warning.check(line)
-
+    sockets = _addresses(listen, upstream, beyond_loopback) if listen and upstream else None
+    publisher, edit = start(), with_raw_events if raw_events else None
+    blobs = Blobs(publishing["blobs"]) if answer and publishing["blobs"] else None
+    answers = partial(deliver_answers, connection, publisher, blobs) if answer else None
     try:
-        edit = with_raw_events if raw_events else None
-        status = relay(command, from_client, partial(publisher.observe, "server"), edit)
+        if sockets:
+            status = run_async(_serve(publisher, *sockets, edit, answers))
+        else:
+            status = _run(publisher, command, edit, answers, RawEventsWarning() if no_rollouts else None)
     finally:
         publisher.close(flush_seconds)
     exit_as(status)
 
 
-def _drain(connection: Connection, spool_dir: Path | None, compression: str | None, *, rollouts: bool) -> None:
+def _run(
+    publisher: Publisher,
+    command: tuple[str, ...],
+    edit: Editor | None,
+    answers: Answers | None,
+    warning: RawEventsWarning | None,
+) -> int:
+    def from_client(line: bytes) -> None:
+        publisher.observe("client", line)
+        if warning:
+            warning.check(line)
+
+    async def interject(_thread: str, line: bytes, may: Callable[[], bool]) -> None:
+        relay.interject(line, may)
+
+    relay = Relay(command)
+    if answers:
+        threading.Thread(target=run_async, args=[answers(interject)], daemon=True).start()
+    return relay.run(from_client, partial(publisher.observe, "server"), edit or (bytes if answers else None))
+
+
+def _addresses(listen: str, upstream: str, beyond_loopback: bool) -> tuple["Address", "Address"]:
+    from itemfold.capture.transports.sockets import Address  # aiohttp would slow the start of every other tap.
+    from itemfold.observe.http import is_loopback
+
+    address = Address.parse(listen)
+    if address.url.scheme == "wss":
+        raise click.UsageError("the tap speaks no TLS: put a proxy in front of ws://")
+    if not (beyond_loopback or is_loopback(address.url.host or "")):
+        raise click.UsageError(
+            "the server would take every client for a local one. If you mean it, pass --beyond-loopback"
+        )
+    return address, Address.parse(upstream)
+
+
+async def _serve(
+    publisher: Publisher, listen: "Address", upstream: "Address", edit: Editor | None, answers: Answers | None
+) -> int:
+    from itemfold.capture.transports.sockets import SocketRelay
+
+    stop, relay = stop_signal(), SocketRelay(upstream, Clients(publisher), edit)
+    async with relay.listening(listen):
+        answering = asyncio.create_task(answers(relay.interject) if answers else stop.wait())
+        await stop.wait()
+        answering.cancel()
+    return 0
+
+
+def _drain(
+    connection: Connection, spool_dir: Path | None, compression: str | None, start: Callable[[], Publisher] | None
+) -> None:
     spool = Spool(spool_folder(connection, spool_dir))
     try:
         waiting = spool.count()
-        if rollouts and any((spool.folder / NOTES).glob("*.json")):
-            # A publisher begins by finishing the turns of killed taps.
-            Publisher(connection, spool_dir=spool_dir, compression=compression).close()
+        if start and any((spool.folder / NOTES).glob("*.json")):
+            start().close()  # It begins by finishing the turns of killed taps.
         run_async(drain_spool(spool, connection, compression))
     finally:
         spool.close()

@@ -5,6 +5,8 @@ Only the fields that wire/messages.py names are touched. Users' text and tools' 
 
 from typing import Any
 
+from msgspec import UNSET
+
 from itemfold.core.codex import reviews
 from itemfold.core.codex.links import Linker
 from itemfold.core.codex.reading import Incoming
@@ -117,7 +119,8 @@ def _emit(linker: Linker, thread: Thread, turn: Turn, incoming: Incoming) -> Non
         _note_hook(linker.turn, params["run"])
     elif ids.item and not incoming.message.rollout:
         _note_view(linker, ids.item.type, has_ended=method == methods.ITEM_COMPLETED, is_backfill=incoming.is_backfill)
-    session.emit("activity", Activity(method=method, params=params, request_id=request.row if request else None))
+    request_id, blobs = request.row if request else None, incoming.message.blobs
+    session.emit("activity", Activity(method=method, params=params, request_id=request_id, blobs=blobs or UNSET))
 
 
 def _note_hook(turn: Turn, run: dict[str, Any]) -> None:

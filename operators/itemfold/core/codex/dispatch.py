@@ -19,6 +19,7 @@ from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.session import Session
 from itemfold.core.turn import gaps, server_requests
 from itemfold.core.turn.responses import complete_response, note_token_usage
+from itemfold.core.turn.server_requests import Answer
 from itemfold.core.turn.shown import lacks_raw_items
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
@@ -157,7 +158,8 @@ def _history_replaced(session: Session, incoming: Incoming) -> None:
 
 def _tool_result(session: Session, incoming: Incoming) -> None:
     params = incoming.params
-    server_requests.fold_result(session, params.call_id, params.request_id, params.result)
+    answer = Answer(params.call_id, params.request_id, params.result, params.answer_id, incoming.message.blobs)
+    server_requests.fold_result(session, answer)
 
 
 RULES: dict[str, Rule] = {
@@ -184,7 +186,7 @@ RULES: dict[str, Rule] = {
     methods.HISTORY_REPLACED: _history_replaced,
     methods.TOOL_RESULT: _tool_result,
 }
-"""Any other method that gets this far is activity, or closes the session."""
+"""Any other method that gets this far is activity, or labels or closes the session."""
 
 
 def route(session: Session, incoming: Incoming) -> None:

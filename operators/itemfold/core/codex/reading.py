@@ -6,7 +6,7 @@ import msgspec
 
 from itemfold.core.item.copy import Copy
 from itemfold.core.settings import Settings
-from itemfold.wire import jsontext
+from itemfold.wire import jsontext, references
 from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.messages import (
     PARAMS,
@@ -75,6 +75,9 @@ def read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
         return _read_reply(record, message, fields)
     params = _shaped({} if message.params is None else message.params, shape)
     copies = _copies(params, len(value)) if shape in _CARRY_ITEMS else []
+    for copy in copies if message.blobs else ():
+        if references.PREFIX.encode() in jsontext.encode(copy.item):
+            references.mark(copy.item)
     incoming = Incoming(message, method, params, copies, record.direction, record.connection)
     limit = settings.max_event_bytes
     # The shortest id in a list takes three bytes, so nothing grows sixteenfold.

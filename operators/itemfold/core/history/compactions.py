@@ -2,6 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 
+from msgspec import UNSET
+
 from itemfold.core.history.context import is_context, is_known_context
 from itemfold.core.history.write import Arrival, difference, drop, under_public_ids
 from itemfold.core.item.copy import Copy
@@ -13,6 +15,7 @@ from itemfold.core.model.rows import Entry, Link, TurnRow
 from itemfold.core.model.session import COMPACTION, Session
 from itemfold.core.model.timeline import Timeline, by_content, by_id_and_content
 from itemfold.wire.events import ReplacementItem, TimelineCompacted
+from itemfold.wire.references import is_marked
 
 
 def note_shown_compaction(session: Session, thread: Thread, turn: Turn) -> None:
@@ -94,7 +97,8 @@ def _replacement(at: Arrival, position: int, copies: list[Copy]) -> list[Replace
         else:
             entry = _add_summary(at, copy, position if copy is copies[-1] else 0, calls.get(copy.call_id))
         calls[copy.call_id] = entry.public_call_id
-        items.append(ReplacementItem(entry.public_id, entry.public_call_id, under_public_ids(entry, copy)))
+        item, blobs = under_public_ids(entry, copy), is_marked(copy.item)
+        items.append(ReplacementItem(entry.public_id, entry.public_call_id, item, blobs or UNSET))
     return items
 
 

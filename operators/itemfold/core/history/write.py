@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy
 from itemfold.core.model.rows import Entry, TurnRow
@@ -10,6 +10,7 @@ from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import Timeline, by_call_id, by_id
 from itemfold.wire.codex.context import METADATA, reads_like_context
 from itemfold.wire.events import ItemAdded, ItemClass, ItemEvent, ItemRevised, Origin
+from itemfold.wire.references import is_marked
 from itemfold.wire.vocabulary import ITEM_TYPES, OTHER_ITEM_TYPE, EchoReason
 
 
@@ -165,6 +166,7 @@ def emit_item(at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy
         orphan=entry.kind is OUTPUT and at.timeline.call_with(entry.public_call_id) is None,
         typed=entry.typed,
         item=under_public_ids(entry, copy),
+        blobs=is_marked(copy.item) or UNSET,
     )
     session.output.kept = True
     session.output.rules.append(rule)

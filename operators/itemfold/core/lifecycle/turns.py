@@ -12,7 +12,7 @@ from itemfold.core.turn import gaps
 from itemfold.core.turn.responses import end_response, end_responses
 from itemfold.core.turn.server_requests import settle
 from itemfold.core.turn.shown import views_without_items
-from itemfold.wire.events import TurnCompleted, TurnError
+from itemfold.wire.events import MAIN, TurnCompleted, TurnError
 
 
 def turn_row(session: Session, thread: ThreadRow, provider_id: str) -> TurnRow:
@@ -73,6 +73,8 @@ def open_turn(session: Session, thread: Thread, row: TurnRow) -> Turn:
     if row.position is None and not row.gone:
         session.change(row, position=len(thread.timeline.entries))
     own = thread.row
+    if own.fresh and thread.timeline.name == MAIN:
+        _note_if_unrelated(session, thread)
     turn = Turn(row.row, model=own.model, usage=row.usage, total_tokens=own.total_tokens)
     session.active.set_turn(thread, turn)
     turn.service_tier = own.tier_for_next_turn or own.service_tier
@@ -81,6 +83,14 @@ def open_turn(session: Session, thread: Thread, row: TurnRow) -> Turn:
         session.change(own, fresh=False, tier_for_next_turn=None)
     session.output.gauges.open_turns += 1
     return turn
+
+
+def _note_if_unrelated(session: Session, thread: Thread) -> None:
+    """A new thread that was given none of the history does not go on with it."""
+    others = (turn for turn in thread.timeline.turns if turn.thread != thread.row.row and turn.position is not None)
+    if thread.timeline.entries and any(others):
+        session.output.counts["unrelated_threads",] += 1
+        session.output.mixed_sessions.append(session.id)
 
 
 def revisit(session: Session, thread: Thread, row: TurnRow) -> Turn:
@@ -135,6 +145,7 @@ def complete_turn(
         usage=turn.usage,
         service_tier=turn.service_tier,
         error=error,
+        labels=session.head.labels,
     )
     session.emit("items", event)
 

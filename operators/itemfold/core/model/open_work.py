@@ -141,6 +141,7 @@ class Holes(Stored):
 
 class Head(Stored):
     epoch: str
+    """Empty while nothing but labels has come."""
     seen_ms: int = 0
     ids_assigned: int = 0
     items_parked: int = 0
@@ -153,3 +154,5 @@ class Head(Stored):
     application_tags: list[str] = field(default_factory=list)
     """The tags under which the client has given context of its own."""
     holes: Holes | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    """Replaced and never changed, since events share it."""

@@ -1,6 +1,6 @@
 """What folding produces: events and a verdict for each record, and running counts."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from typing import Any
 
 from msgspec import Struct
@@ -38,12 +38,13 @@ class Gauges(Struct, gc=False):
 class Output:
     """Where the rules put what they produce. One is shared by all of a folder's sessions."""
 
-    __slots__ = ("counts", "dropped", "events", "gauges", "journal", "kept", "rules", "time_ms")
+    __slots__ = ("counts", "dropped", "events", "gauges", "journal", "kept", "mixed_sessions", "rules", "time_ms")
 
     def __init__(self) -> None:
         self.counts: Counts = defaultdict(int)
         self.gauges = Gauges()
         self.journal: Journal = []
+        self.mixed_sessions: deque[str] = deque(maxlen=10)
         self.begin(None)
 
     def begin(self, time_ms: int | None) -> None:

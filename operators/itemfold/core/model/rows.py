@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from itemfold.core.item.copy import Kind
-from itemfold.wire.codex import methods, views
+from itemfold.wire.codex import answers, methods, views
 from itemfold.wire.events import ItemClass, Usage
 
 
@@ -171,6 +171,9 @@ class Request(Row, tag=4, frozen=True):
     @property
     def asks_for_an_output(self) -> bool:
         return methods.asks_for_an_output(self.method)
+
+    def takes(self, result: object) -> bool:
+        return answers.fits(self.method, result)
 
 
 class ConnectionRow(Row, tag=5, frozen=True):

@@ -52,6 +52,7 @@ def end_response(
         usage=usage,
         service_tier=turn.service_tier,
         key=_key(thread, turn_row, usage, repeat),
+        labels=session.head.labels,
     )
     session.emit("items", event)
     session.output.gauges.open_responses -= 1

@@ -3,11 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import UNSET, Struct
+
 from itemfold.core.model.open_work import Turn, push
 from itemfold.core.model.rows import Request, RequestState
 from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import by_call_id
 from itemfold.wire.events import RejectReason, ResultAccepted, ResultRejected
+
+
+class Answer(Struct, gc=False):
+    call_id: str
+    request_id: int | None
+    result: Any
+    answer_id: str | None
+    has_blobs: bool
 
 
 def wait_for_answer(session: Session, turn: Turn, request: Request) -> None:
@@ -50,20 +60,22 @@ def note_direct_answer(session: Session, rpc_id: int | str, connection: str | No
             return
 
 
-def fold_result(session: Session, call_id: str, request_id: int | None, result: Any) -> None:
-    requests = session.requests_by_call.get(call_id, [])
-    requests = [request for request in requests if request_id in (None, request.row)]
+def fold_result(session: Session, answer: Answer) -> None:
+    requests = session.requests_by_call.get(answer.call_id, [])
+    requests = [request for request in requests if answer.request_id in (None, request.row)]
     waiting = next((request for request in requests if request.state == "waiting"), None)
-    if waiting:
-        _accept(session, waiting, result)
+    if waiting and waiting.takes(answer.result):
+        _accept(session, waiting, answer)
         return
-    reason = _why_settled(session, requests[-1]) if requests else _why_unknown(session, call_id)
+    reason: RejectReason = "wrong_shape"
+    if not waiting:
+        reason = _why_settled(session, requests[-1]) if requests else _why_unknown(session, answer.call_id)
     session.output.counts["results", reason] += 1
     session.output.rules.append(f"result rejected: {reason}")
-    session.emit("results", ResultRejected(call_id=call_id, reason=reason))
+    session.emit("results", ResultRejected(call_id=answer.call_id, reason=reason, answer_id=answer.answer_id))
 
 
-def _accept(session: Session, request: Request, result: Any) -> None:
+def _accept(session: Session, request: Request, answer: Answer) -> None:
     turn_row = session.turn_at[request.turn]
     thread = session.active.get(session.thread_at[turn_row.thread].provider_id)
     assert thread and thread.state.turn is not None
@@ -74,7 +86,10 @@ def _accept(session: Session, request: Request, result: Any) -> None:
         provider_turn_id=turn_row.provider_id,
         provider_call_id=request.call_id,
         connection=request.connection,
-        reply={"id": request.rpc_id, "result": result},
+        reply={"id": request.rpc_id, "result": answer.result},
+        request_id=request.row,
+        answer_id=answer.answer_id,
+        blobs=answer.has_blobs or UNSET,
     )
     session.output.counts["results", "accepted"] += 1
     session.output.rules.append("result accepted")

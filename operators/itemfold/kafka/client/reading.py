@@ -72,6 +72,12 @@ class Reader:
     async def ends(self, shards: Iterable[Shard]) -> dict[Shard, int]:
         return dict(await self._consumer.end_offsets(_partitions(shards)))
 
+    async def offsets_at(self, shards: list[Shard], time_ms: int) -> dict[Shard, int]:
+        """Of each one's first record from that time on, or else its end."""
+        ends = await self.ends(shards)
+        found = await self._consumer.offsets_for_times(dict.fromkeys(_partitions(shards), time_ms))
+        return {shard: at.offset if (at := found[shard]) else ends[shard] for shard in shards}
+
 
 def _partitions(shards: Iterable[Shard]) -> list[TopicPartition]:
     return [TopicPartition(*shard) for shard in shards]

@@ -4,6 +4,7 @@ from typing import Any
 
 from itemfold.wire.codex import methods
 from itemfold.wire.events import TurnError, Usage
+from itemfold.wire.labels import Labels
 from itemfold.wire.shapes import MAX_ID_LENGTH, Count, Id, Item, RpcId, Shape
 from itemfold.wire.telling import Telling
 
@@ -20,6 +21,8 @@ class Message(Shape, kw_only=True):
     error: Any = None
     emitted_at_ms: Count | None = None
     rollout: Telling | None = None
+    blobs: bool = False
+    """Its long strings are references."""
 
 
 class AboutThread(Shape, kw_only=True):
@@ -246,6 +249,12 @@ class ToolResult(FromHarness, kw_only=True):
     result: Any
     request_id: Count | None = None
     """From the activity event. It tells apart two requests about one call."""
+    answer_id: Id | None = None
+    """Comes back on `results`, so that an executor knows its own answer's outcome."""
+
+
+class SessionLabels(Shape, kw_only=True):
+    labels: Labels
 
 
 PARAMS: dict[str, type[Shape]] = {
@@ -274,6 +283,7 @@ PARAMS: dict[str, type[Shape]] = {
     methods.SNAPSHOT: HarnessItems,
     methods.HISTORY_REPLACED: HarnessItems,
     methods.TOOL_RESULT: ToolResult,
+    methods.LABELS: SessionLabels,
     methods.SESSION_CLOSED: FromHarness,
 }
 """The shape of each method's params. Activity that is not listed has the shape AnyActivity."""

@@ -28,6 +28,7 @@ INJECT = "thread/inject_items"
 REVERT = "thread/revert"
 ROLLBACK = "thread/rollback"
 START_TURN = "turn/start"
+UNSUBSCRIBE = "thread/unsubscribe"
 
 # From a rollout, and from the harness
 FOLLOWING = "rollout/following"
@@ -37,6 +38,7 @@ HARNESS_ITEM = "harness/item"
 SNAPSHOT = "harness/snapshot"
 HISTORY_REPLACED = "harness/historyReplaced"
 TOOL_RESULT = "harness/toolResult"
+LABELS = "harness/labels"
 SESSION_CLOSED = "harness/sessionClosed"
 
 TRACKED_REQUESTS = frozenset({INJECT, REVERT, ROLLBACK, FORK, START_TURN})
@@ -84,4 +86,4 @@ def asks_for_an_output(method: str) -> bool:
 
 def is_link(method: str | None) -> bool:
     """Whether a session's next record names this one. The loss of any other would change no history."""
-    return method is None or not (is_fragment(method) or method in (TOOL_RESULT, SESSION_CLOSED))
+    return method is None or not (is_fragment(method) or method in (TOOL_RESULT, LABELS, SESSION_CLOSED))

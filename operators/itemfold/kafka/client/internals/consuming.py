@@ -5,7 +5,7 @@ import time
 import weakref
 from collections import OrderedDict
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.consumer.fetcher import Fetcher, FetchResult, PartitionRecords
@@ -104,7 +104,8 @@ class _Fetches(OrderedDict[TopicPartition, Any]):
         if isinstance(result, FetchResult):
             records = result._partition_records
             # The fetcher knows a result by its exact type.
-            result.getall, records.__class__ = partial(_FetchResult.getall, weakref.proxy(result)), _Records
+            result.getall = partial(_FetchResult.getall, cast(_FetchResult, weakref.proxy(result)))
+            records.__class__ = _Records
             result.as_fetched = self._data.pop(partition), list(records._aborted_transactions)
         super().__setitem__(partition, result)
 

@@ -1,0 +1,1 @@
+"""Long strings, stored once for each session under their digest."""

@@ -1,0 +1,74 @@
+"""Taking a message's long strings out, and putting them back."""
+
+import math
+from collections.abc import Callable
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from itemfold.blobs.places import place_at
+from itemfold.wire import references
+from itemfold.wire.jsontext import BadRecord, encode, parse
+from itemfold.wire.limits import excess
+from itemfold.wire.references import LONG, PREFIX
+
+MAX_MESSAGE_BYTES = 256 * 1024 * 1024
+"""The longest line that is read from a file, before its strings are taken out."""
+
+
+class Blobs:
+    """Every lookup is within one session's folder, so no reference can name another's blob."""
+
+    def __init__(self, location: str | Path) -> None:
+        self._place = place_at(location)
+
+    def take_out(self, session: str, value: bytes) -> bytes:
+        """The message with references, once their blobs are stored. Raises OSError."""
+        if (len(value) <= LONG and PREFIX.encode() not in value) or excess(value):
+            return value
+        stored: dict[str, str] = {}
+
+        def refer(text: str) -> str:
+            if len(text) <= LONG and not references.digest_in(text):
+                return text
+            if text not in stored:
+                stored[text] = references.digest_of(content := text.encode())
+                self._place.put(_folder(session), stored[text], content)
+            return PREFIX + stored[text]
+
+        try:
+            message = parse(value)
+        except BadRecord:
+            return value
+        if message.get("blobs") is True:  # It is from a recording, and has its references.
+            return value
+        message = references.with_strings(message, refer)
+        return encode(message | {"blobs": True}) if stored else value
+
+    def put_back(self, session: str, value: Any, on_missing: Callable[[], object]) -> Any:
+        """For a part of an event that has `blobs`. A reference whose blob is missing or damaged stays."""
+
+        def content_of(text: str) -> str:
+            if not (digest := references.digest_in(text)):
+                return text
+            try:
+                content = self._place.get(_folder(session), digest)
+                if references.digest_of(content) == digest:
+                    return content.decode()
+            except (OSError, UnicodeDecodeError):
+                pass
+            on_missing()
+            return text
+
+        return references.with_strings(value, content_of)
+
+    def delete(self, session: str, written_before: float = math.inf) -> int:
+        """Return how many went. Raises OSError."""
+        names = [name for name, at in self._place.written(_folder(session)).items() if at < written_before]
+        if names:
+            self._place.delete(_folder(session), names)
+        return len(names)
+
+
+def _folder(session: str) -> str:
+    return sha256(session.encode()).hexdigest()[:32]

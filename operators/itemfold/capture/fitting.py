@@ -1,0 +1,89 @@
+"""Making a message fit in records: long strings go by reference, and an injection is split."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.json import encode
+
+from itemfold.blobs.store import MAX_MESSAGE_BYTES, Blobs
+from itemfold.capture.markers import too_large_marker
+from itemfold.capture.traffic import UNREADABLE, RequestId
+from itemfold.wire.codex import methods
+from itemfold.wire.limits import MAX_CONTAINERS, excess
+
+log = logging.getLogger("itemfold")
+
+ITEMS_A_PART = 10_000
+STORE_PAUSE_SECONDS = 30
+"""After a failure. The agent waits for each attempt."""
+
+
+class _Injected(Struct, rename="camel"):
+    thread_id: str
+    items: list[Raw]
+
+
+class _Injection(Struct, omit_defaults=True, kw_only=True):
+    id: RequestId | None = None
+    method: str
+    params: _Injected
+    rollout: Raw = Raw()
+    blobs: bool = False
+
+
+class Fitter:
+    def __init__(self, max_record_bytes: int, blobs: Blobs | None) -> None:
+        self.limit, self.blobs = max_record_bytes, blobs
+        self.read_limit = max(max_record_bytes, MAX_MESSAGE_BYTES) if blobs else max_record_bytes
+        """The longest line that is worth reading."""
+        self._paused_until = 0.0
+
+    def by_reference(self, session: str | None, value: bytes) -> bytes:
+        """While the store fails, strings stay where they are."""
+        if self.blobs and session and time.monotonic() >= self._paused_until:
+            try:
+                return self.blobs.take_out(session, value)
+            except OSError as error:
+                log.error("cannot store a blob, so long strings stay in their records: %s", error)
+                self._paused_until = time.monotonic() + STORE_PAUSE_SECONDS
+        return value
+
+    def fit(self, session: str | None, method: str | None, value: bytes) -> list[bytes]:
+        parts = in_parts(value, len(value)) if method == methods.INJECT and excess(value) else [value]
+        parts = [self.by_reference(session, part) for part in parts]
+        if method == methods.INJECT:
+            parts = [p for part in parts for p in (in_parts(part, self.limit) if len(part) > self.limit else [part])]
+        for index, part in enumerate(parts):
+            if len(part) > self.limit:
+                advice = "" if self.blobs else ". With --blobs, long strings go by reference"
+                log.error("dropping %d bytes of %s, past --max-record-bytes%s", len(part), method or "a reply", advice)
+                parts[index] = too_large_marker(part)
+        return parts
+
+
+def in_parts(value: bytes, limit: int) -> list[bytes]:
+    """An injection as several with its items and request id. Only a part of one item can pass the limit."""
+    with suppress(*UNREADABLE):
+        if (injection := msgspec.json.decode(value, type=_Injection)).method == methods.INJECT:
+            return list(_split(injection, limit))
+    return [value]
+
+
+def _split(injection: _Injection, limit: int) -> Iterator[bytes]:
+    def part(items: list[Raw]) -> bytes:
+        return encode(msgspec.structs.replace(injection, params=_Injected(injection.params.thread_id, items)))
+
+    room = min(limit, 2 * MAX_CONTAINERS) - len(part([]))  # So few bytes cannot hold too many values.
+    items: list[Raw] = []
+    size = 0
+    for item in injection.params.items:
+        if items and (size + len(item) > room or len(items) == ITEMS_A_PART):
+            yield part(items)
+            items, size = [], 0
+        items.append(item)
+        size += len(item) + len(",")
+    yield part(items)

@@ -1,0 +1,71 @@
+"""Records from files, made ready for the raw topic."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from itemfold.capture.fitting import Fitter, in_parts
+from itemfold.capture.markers import too_large_marker
+from itemfold.wire.labels import labels_message
+from itemfold.wire.limits import excess
+from itemfold.wire.records import Defect, Record
+
+if TYPE_CHECKING:  # `fold` needs no Kafka client.
+    from itemfold.kafka.raw_topic import RawTopic
+
+CHUNK_BYTES = 2 * 1024 * 1024
+STUB_BYTES = 512
+
+
+def labelled(records: Iterable[Record], labels: dict[str, str]) -> Iterator[Record]:
+    """With the labels ahead of each session's first record."""
+    seen = set[str | None]([None])
+    for record in records:
+        if labels and record.session not in seen:
+            seen.add(record.session)
+            yield Record(record.session, labels_message(labels), source=record.source, line=record.line)
+        yield record
+
+
+def by_reference(records: Iterable[Record], fitter: Fitter) -> Iterator[Record]:
+    """Raises OSError: a file can be read again when the store is back."""
+    for record in records:
+        if fitter.blobs and record.session and record.value and not record.defect:
+            record.value = fitter.blobs.take_out(record.session, record.value)
+        yield record
+
+
+def _split_by_count(record: Record) -> list[Record]:
+    """An injection with too many items, as several records. The later ones count on a connection of their own."""
+    if record.defect or not record.value or not excess(record.value):
+        return [record]
+    first, *rest = in_parts(record.value, len(record.value))
+    own = None if record.sequence is None else f"{record.connection}/{record.sequence}"
+    later = (replace(record, value=part, connection=own, sequence=n, previous=None) for n, part in enumerate(rest))
+    return [replace(record, value=first), *later]
+
+
+async def load(topic: "RawTopic", records: Iterable[Record], fitter: Fitter, rejected: Callable[[Record], None]) -> int:
+    """Send them in order, and return how many went as they were."""
+    chunk: list[Record] = []
+    chunk_bytes = published = 0
+    for record in by_reference((part for whole in records for part in _split_by_count(whole)), fitter):
+        value = record.value or b""
+        if len(value) > fitter.limit and not record.defect:
+            record.defect = Defect("too_large", f"the message has {len(value)} bytes, past --max-record-bytes")
+        if record.defect:
+            # What is sent is not valid JSON, and becomes a dead letter: so the session learns of the loss.
+            is_large = record.defect.reason == "too_large"
+            stub = value[: min(STUB_BYTES, len(value) - 1)]
+            record.value = too_large_marker(value, record.defect.size) if is_large else stub
+            rejected(record)
+        else:
+            published += 1
+        chunk.append(record)
+        chunk_bytes += len(value)
+        if chunk_bytes >= CHUNK_BYTES:
+            await topic.send(chunk)
+            chunk, chunk_bytes = [], 0
+    await topic.send(chunk)
+    return published

@@ -1,0 +1,36 @@
+"""What is published in place of a message that is lost: one that is cut short, and so becomes a dead letter."""
+
+import re
+
+from msgspec.json import encode
+
+from itemfold.wire.codex import methods
+from itemfold.wire.records import LOST_AS_TOO_LARGE, LOST_BY_PUBLISHER
+
+_METHOD = re.compile(rb'"method"\s*:\s*"([^"]{1,100})"')
+_THREAD = re.compile(rb'"threadId"\s*:\s*"([\w-]{1,100})"')
+_REPLY = re.compile(rb'\{(?:\s*"(?:id|jsonrpc)"\s*:[^,]{1,100},)*\s*"(?:result|error)"')
+
+
+def methods_named_in(line: bytes) -> list[str]:
+    """The line could not be read, so its bytes are only searched. A tool's own data may name a method too."""
+    return [found.replace(b"\\/", b"/").decode(errors="replace") for found in _METHOD.findall(line)]
+
+
+def thread_named_in(line: bytes) -> str | None:
+    found = _THREAD.search(line)
+    return found[1].decode() if found else None
+
+
+def loss_marker(thread: str | None, why: str) -> bytes:
+    """It stands for an item, so the history is marked incomplete."""
+    return encode({"method": methods.RAW_ITEM, "params": {"threadId": thread, LOST_BY_PUBLISHER: why}})[:-2]
+
+
+def too_large_marker(value: bytes, size: int | None = None) -> bytes:
+    """It names the message's own method, so only a lost item marks the history. `value` may be only the start."""
+    named = methods_named_in(value)
+    is_harmless = _REPLY.match(value) or (named and methods.CHANGE_HISTORY.isdisjoint(named))
+    method = methods.RAW_ITEM if not is_harmless else named[0] if named and not _REPLY.match(value) else None
+    params = {"threadId": thread_named_in(value), LOST_BY_PUBLISHER: LOST_AS_TOO_LARGE, "size": size or len(value)}
+    return encode({"method": method, "params": params})[:-2]

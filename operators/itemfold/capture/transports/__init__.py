@@ -1,0 +1,1 @@
+"""Standing between clients and a server."""

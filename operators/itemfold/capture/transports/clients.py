@@ -1,0 +1,128 @@
+"""Several clients of one server, shown to a publisher as if they were one.
+
+Their request ids overlap, so each gets a prefix. Every subscriber hears a thread's events, so only one is listened to.
+"""
+
+import threading
+from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.json import encode
+
+from itemfold.capture.publisher import Publisher
+from itemfold.capture.traffic import THREAD_OPENERS, UNREADABLE, Message, RequestId
+from itemfold.wire.codex import methods
+
+_TO_EVERYONE = (methods.THREAD_STARTED, methods.THREAD_CLOSED)
+
+
+class _Named(Struct):
+    id: Any = None
+
+
+class _About(Struct, rename="camel"):
+    thread_id: str | None = None
+    turn_id: Any = None
+    thread: _Named | None = None
+    turn: _Named | None = None
+
+
+def _about(part: Raw) -> tuple[str | None, object]:
+    """The thread and the turn."""
+    with suppress(*UNREADABLE):
+        about = msgspec.json.decode(part, type=_About)
+        thread = about.thread_id or (about.thread and about.thread.id)
+        return thread if type(thread) is str else None, about.turn_id or (about.turn and about.turn.id)
+    return None, None
+
+
+class Clients:
+    """Safe for threads. A client is any number that is its own."""
+
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher, self._lock = publisher, threading.Lock()
+        self._asked: dict[tuple[int, RequestId], tuple[str, str | None]] = {}
+        self._source: dict[str, int] = {}
+        """The client through which each thread is heard."""
+        self._running: set[str] = set()
+        self._ended: defaultdict[str, deque[tuple[object, int]]] = defaultdict(lambda: deque(maxlen=4))
+        """A thread's latest turns, and through whom they were heard. Its next source may still be reading those."""
+
+    def source_of(self, thread: str) -> int | None:
+        return self._source.get(thread)
+
+    def is_needed(self, client: int) -> bool:
+        """Whether a running turn is heard through it."""
+        with self._lock:
+            return any(self._source.get(thread) == client for thread in self._running)
+
+    def from_client(self, client: int, line: bytes) -> None:
+        with self._lock:
+            with suppress(*UNREADABLE):
+                message = msgspec.json.decode(line, type=Message)
+                if message.method and message.id is not None:
+                    thread, _ = _about(message.params)
+                    self._asked[client, message.id] = message.method, thread
+                    if thread and message.method == methods.START_TURN:
+                        self._running.add(thread)
+                    line = _as_own(client, message)
+            self._publisher.observe("client", line)
+
+    def from_server(self, client: int, line: bytes) -> None:
+        with self._lock:
+            with suppress(*UNREADABLE):
+                message = msgspec.json.decode(line, type=Message)
+                if message.method is None:
+                    self._note_reply(client, message)
+                    line = _as_own(client, message)
+                elif not self._is_news(client, message):
+                    return
+            self._publisher.observe("server", line)
+
+    def _note_reply(self, client: int, reply: Message) -> None:
+        method, thread = self._asked.pop((client, reply.id), (None, None)) if reply.id is not None else (None, None)
+        if method in THREAD_OPENERS and (opened := _about(reply.result)[0]):
+            self._source.setdefault(opened, client)
+        elif thread and method == methods.START_TURN and reply.error:
+            self._running.discard(thread)
+        elif thread and method == methods.UNSUBSCRIBE and self._source.get(thread) == client:
+            self._release(thread)
+
+    def _is_news(self, client: int, message: Message) -> bool:
+        thread, turn = _about(message.params)
+        if thread is None:
+            return False
+        if message.method in _TO_EVERYONE:
+            return self._source.get(thread) == client
+        is_published = message.method in methods.NOTIFICATIONS or methods.is_activity(
+            message.method or "", has_id=message.id is not None
+        )
+        if not is_published or self._source.setdefault(thread, client) != client:
+            return False
+        if any(turn == ended and client != source for ended, source in self._ended.get(thread, ())):
+            return False
+        if message.method == methods.TURN_STARTED:
+            self._running.add(thread)
+        elif message.method == methods.TURN_COMPLETED:
+            self._running.discard(thread)
+            self._ended[thread].append((turn, client))
+        return True
+
+    def leave(self, client: int) -> None:
+        with self._lock:
+            self._asked = {key: asked for key, asked in self._asked.items() if key[0] != client}
+            for thread in [thread for thread, source in self._source.items() if source == client]:
+                self._release(thread)
+
+    def _release(self, thread: str) -> None:
+        del self._source[thread]
+        if thread in self._running:
+            self._running.remove(thread)
+            self._publisher.lose_sight_of(thread)
+
+
+def _as_own(client: int, message: Message) -> bytes:
+    return encode(msgspec.structs.replace(message, id=f"{client}:{message.id!r}"))

@@ -1,0 +1,149 @@
+"""Standing in front of a server that speaks WebSocket, over TCP or a unix socket."""
+
+import asyncio
+import errno
+import itertools
+import logging
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+from aiohttp import WSCloseCode, WSMsgType, web
+from multidict import CIMultiDict
+from yarl import URL
+
+from itemfold.capture.transports.clients import Clients
+from itemfold.capture.transports.stdio import MAX_LINE_BYTES, Editor, show
+from itemfold.errors import ItemfoldError
+from itemfold.observe.http import quiet_runner
+
+log = logging.getLogger("itemfold")
+
+CONNECT_SECONDS = 10
+_OF_ONE_HOP = ("connection", "upgrade", "host", "content-length", "transfer-encoding", "sec-websocket-")
+
+Upstream = aiohttp.ClientWebSocketResponse[bool]
+
+
+@dataclass(frozen=True)
+class Address:
+    url: URL
+    socket_path: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        if text.startswith("unix://") and (path := text.removeprefix("unix://")):
+            return cls(URL("ws://localhost"), path)
+        with suppress(ValueError):
+            if (url := URL(text)).scheme in ("ws", "wss") and url.host and url.explicit_port is not None:
+                return cls(url.origin())
+        raise ItemfoldError("an address is ws://HOST:PORT or unix://PATH")
+
+
+class SocketRelay:
+    """The server does all authentication: each client's headers go to it, and its refusal comes back."""
+
+    def __init__(self, upstream: Address, clients: Clients, edit: Editor | None) -> None:
+        self._upstream, self._clients, self._edit = upstream, clients, edit
+        self._numbers = itertools.count()
+        self._links: dict[int, Upstream] = {}
+
+    @asynccontextmanager
+    async def listening(self, address: Address) -> AsyncIterator[None]:
+        path = self._upstream.socket_path
+        connector = aiohttp.UnixConnector(path, limit=0) if path else aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(total=CONNECT_SECONDS)
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()
+        ) as s:
+            app = web.Application()
+            app.router.add_get("/{path:.*}", partial(self._serve, s))
+            async with quiet_runner(app) as runner:
+                await _listen(runner, address)
+                log.info("listening on %s", address.socket_path or f"port {runner.addresses[0][1]}")
+                yield
+
+    async def interject(self, thread: str, line: bytes, may: Callable[[], bool]) -> None:
+        source = self._clients.source_of(thread)
+        if source is not None and (link := self._links.get(source)) and await asyncio.to_thread(may):
+            with suppress(ConnectionError):
+                await link.send_frame(line, WSMsgType.TEXT)
+
+    async def _serve(self, session: aiohttp.ClientSession, request: web.Request) -> web.StreamResponse:
+        headers = CIMultiDict((k, v) for k, v in request.headers.items() if not k.lower().startswith(_OF_ONE_HOP))
+        url = self._upstream.url.with_path(request.rel_url.raw_path, encoded=True).with_query(request.query)
+        offered = [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name]
+        try:
+            if not web.WebSocketResponse().can_prepare(request):
+                async with session.get(url, headers=headers, allow_redirects=False) as answer:
+                    return web.Response(status=answer.status, body=await answer.read())
+            link = await session.ws_connect(
+                url, headers=headers, protocols=offered, max_msg_size=MAX_LINE_BYTES, decode_text=False
+            )
+        except aiohttp.WSServerHandshakeError as refusal:
+            return web.Response(status=refusal.status if refusal.status >= 400 else 502)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            log.error("cannot reach the server: %s", type(error).__name__)
+            return web.Response(status=502)
+        chosen = [link.protocol] if link.protocol else []
+        client = web.WebSocketResponse(protocols=chosen, max_msg_size=MAX_LINE_BYTES, compress=False, decode_text=False)
+        number = next(self._numbers)
+        self._links[number] = link
+        try:
+            await client.prepare(request)
+            await self._relay(number, client, link)
+        finally:
+            del self._links[number]
+            await link.close()
+            await asyncio.to_thread(self._clients.leave, number)
+        return client
+
+    async def _relay(self, number: int, client: web.WebSocketResponse[bool], link: Upstream) -> None:
+        """A turn goes on when its client leaves, so the link stays until that turn has been heard."""
+
+        async def requests() -> None:
+            with suppress(ConnectionError):
+                async for message in client:
+                    if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                        line = self._edit(message.data) if self._edit else message.data
+                        await asyncio.to_thread(show, partial(self._clients.from_client, number), line)
+                        await link.send_frame(line, message.type)
+            if not await asyncio.to_thread(self._clients.is_needed, number):
+                await link.close()
+
+        sending = asyncio.create_task(requests())
+        try:
+            async for message in link:
+                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    await asyncio.to_thread(show, partial(self._clients.from_server, number), message.data)
+                    with suppress(ConnectionError):
+                        await client.send_frame(message.data, message.type)
+                if client.closed and not await asyncio.to_thread(self._clients.is_needed, number):
+                    break
+        finally:
+            sending.cancel()
+            await client.close(code=WSCloseCode.OK if link.close_code == WSCloseCode.OK else WSCloseCode.GOING_AWAY)
+
+
+async def _listen(runner: web.AppRunner, address: Address) -> None:
+    path, url = address.socket_path, address.url
+    try:
+        await (web.SockSite(runner, _private_socket(path)) if path else web.TCPSite(runner, url.host, url.port)).start()
+    except OSError as error:
+        raise ItemfoldError(f"cannot listen on {address.socket_path or address.url}: {error.strerror}") from None
+
+
+def _private_socket(path: str) -> socket.socket:
+    """Nobody can connect before it listens, and by then only its owner may."""
+    if Path(path).is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == errno.ECONNREFUSED:  # A killed tap left it.
+                Path(path).unlink()
+    bound = socket.socket(socket.AF_UNIX)
+    bound.bind(path)
+    Path(path).chmod(0o600)
+    return bound

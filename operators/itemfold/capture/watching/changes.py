@@ -1,0 +1,40 @@
+"""Which of a home's rollouts may have changed. The system says so, and idle files cost nothing."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from pathlib import Path
+
+from watchfiles import awatch
+
+from itemfold.capture.following.home import FOLDERS
+
+TICK_MS = 500
+RESCAN_SECONDS = 600
+"""For what the system did not report, as on a network file system."""
+
+
+def _rollouts(places: Iterable[Path]) -> list[Path]:
+    found = (file for place in places for file in (place.rglob("rollout-*") if place.is_dir() else [place]))
+    return sorted({f for f in found if f.name.startswith("rollout-") and f.name.endswith((".jsonl", ".jsonl.zst"))})
+
+
+def _roots(home: Path) -> list[Path]:
+    """A home also has logs, databases and whole working trees."""
+    return [home / name for name in FOLDERS if (home / name).is_dir()] or [home]
+
+
+async def changes(home: Path, stop: asyncio.Event) -> AsyncGenerator[list[Path], None]:
+    """First every rollout, and then those that changed. It yields at least every tick."""
+    while not stop.is_set():
+        roots, rescan_at = _roots(home), 0.0
+        options = {"debounce": 200, "step": 20, "rust_timeout": TICK_MS}
+        watching = awatch(*roots, watch_filter=None, stop_event=stop, yield_on_timeout=True, **options)  # type: ignore[arg-type]
+        async with aclosing(watching):
+            async for events in watching:
+                if is_due := time.monotonic() >= rescan_at:
+                    rescan_at = time.monotonic() + RESCAN_SECONDS
+                yield _rollouts(roots if is_due else (Path(name) for _, name in events))
+                if _roots(home) != roots:
+                    break

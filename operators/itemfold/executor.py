@@ -1,0 +1,185 @@
+"""Answering tool calls and approvals from any process, by public id. See docs/executors.md."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+
+from itemfold.blobs.store import Blobs
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.failures import KafkaError
+from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.connection import Connection
+from itemfold.kafka.raw_topic import RawTopic, raw_topic
+from itemfold.kafka.tailing import shards_of, tail
+from itemfold.wire.codex import methods
+from itemfold.wire.codex.answers import Decision
+from itemfold.wire.events import Activity, RejectReason, ResultAccepted, ResultRejected, ResultsEvent
+from itemfold.wire.records import Record
+from itemfold.wire.tolerant import TolerantDecoder
+
+__all__ = ["Call", "Connection", "Executor", "Outcome", "decision", "text_output"]
+
+Outcome = Literal["accepted"] | RejectReason
+
+_decode = TolerantDecoder[Activity | ResultsEvent](Activity | ResultsEvent).decode
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request of the server's that waits for an answer. Every id in it is public."""
+
+    session: str
+    call_id: str
+    request_id: int
+    method: str
+    params: dict[str, Any]
+
+    @property
+    def tool(self) -> str | None:
+        """None for an approval or a question."""
+        return self.params.get("tool") if self.method == methods.TOOL_CALL else None
+
+    @property
+    def arguments(self) -> Any:
+        return self.params.get("arguments")
+
+
+def text_output(text: str, *, success: bool = True) -> dict[str, Any]:
+    return {"success": success, "contentItems": [{"type": "inputText", "text": text}]}
+
+
+def decision(word: Decision) -> dict[str, Any]:
+    return {"decision": word}
+
+
+class Executor:
+    """`async with` it, and `async for` over it. It first yields the calls that are waiting already."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        *,
+        look_back_seconds: float = 3600,
+        share: tuple[int, int] = (0, 1),
+        blobs: str | Path | None = None,
+    ) -> None:
+        """With `share=(i, n)`, n executors divide the sessions between them, and this is number i, from 0."""
+        if not 0 <= share[0] < share[1]:
+            raise ItemfoldError("share is (i, n), with i from 0 to n - 1")
+        self._connection, self._look_back_seconds, self._share = connection, look_back_seconds, share
+        self._blobs = Blobs(blobs) if blobs else None
+        self._waiting: dict[tuple[str, int], Activity] = {}
+        """By epoch and request, oldest first. One leaves as it is handed out."""
+        self._answered: set[tuple[str, int | None]] = set()
+        self._outcomes: dict[str, asyncio.Future[Outcome]] = {}
+        self._news = asyncio.Event()
+        self._sending = asyncio.Lock()
+        self._writer = AsyncExitStack()
+        self._topic: RawTopic | None = None
+
+    async def __aenter__(self) -> Self:
+        number, count = self._share
+        shards = await shards_of(self._connection, "activity", "results")
+        self._reading = asyncio.create_task(self._read([shard for shard in shards if shard[1] % count == number]))
+        self._reading.add_done_callback(lambda _: self._news.set())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._reading.cancel()
+        await asyncio.wait([self._reading])
+        await self._writer.aclose()
+
+    async def __aiter__(self) -> AsyncIterator[Call]:
+        while True:
+            await self._news.wait()
+            if self._reading.done():
+                self._reading.result()
+            if key := next(iter(self._waiting), None):
+                event = self._waiting.pop(key)
+                yield Call(event.session, _call_id(event), key[1], event.method, await self._params(event))
+            else:
+                self._news.clear()
+
+    async def answer(self, call: Call, result: Mapping[str, Any], seconds: float = 60) -> Outcome:
+        """Return `accepted`, or why not. After a TimeoutError the outcome is unknown, and answering again is safe."""
+        answer_id = str(uuid.uuid4())
+        params = {"callId": call.call_id, "requestId": call.request_id, "answerId": answer_id, "result": dict(result)}
+        value = msgspec.json.encode({"method": methods.TOOL_RESULT, "params": params})
+        outcome = self._outcomes[answer_id] = asyncio.Future[Outcome]()
+        try:
+            async with asyncio.timeout(seconds):
+                if self._blobs:
+                    value = await asyncio.to_thread(self._blobs.take_out, call.session, value)
+                await self._send(Record(call.session, value, direction="client"))
+                return await outcome
+        finally:
+            del self._outcomes[answer_id]
+
+    async def _send(self, record: Record) -> None:
+        async with self._sending:
+            topic, self._topic = self._topic, None  # After a failure it cannot be used again.
+            try:
+                if topic is None:
+                    await self._writer.aclose()
+                    topic = await self._writer.enter_async_context(raw_topic(self._connection))
+                await topic.send([record])
+            except KafkaError as error:
+                raise ItemfoldError(f"Kafka: {error}") from None
+            self._topic = topic
+
+    async def _params(self, event: Activity) -> dict[str, Any]:
+        def fail() -> None:
+            raise ItemfoldError("a call needs a blob that is not to be had: check `blobs`")
+
+        params = event.params
+        if event.blobs and self._blobs:
+            params = await asyncio.to_thread(self._blobs.put_back, event.session, params, fail)
+        elif event.blobs:
+            fail()
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(params))  # Fractions become floats.
+        return plain
+
+    async def _read(self, shards: list[Shard]) -> None:
+        since_ms = int((time.time() - self._look_back_seconds) * 1000)
+        async with aclosing(tail(self._connection, shards, since_ms)) as batches:
+            async for batch, is_current in batches:
+                for _, records in sorted(batch.items()):
+                    for record in records:
+                        with suppress(ValueError, RecursionError):
+                            self._take(_decode(record.value or b""))
+                if is_current:
+                    # The two topics are read independently, so an answer can be read before its request.
+                    self._waiting = {key: event for key, event in self._waiting.items() if key not in self._answered}
+                    self._answered.clear()
+                    self._news.set()
+
+    def _take(self, event: object) -> None:
+        match event:
+            case Activity(request_id=int(number)):
+                self._waiting[event.epoch, number] = event
+            case Activity(method=methods.ITEM_COMPLETED, params={"item": {"id": call}}):
+                self._drop(lambda request: _call_id(request) == call)
+            case Activity(method=methods.TURN_COMPLETED, params={"turn": {"id": turn}}):
+                self._drop(lambda request: request.params.get("turnId") == turn)
+            case Activity(method=methods.SESSION_CLOSED, epoch=epoch):
+                self._drop(lambda request: request.epoch == epoch)
+            case ResultAccepted() | ResultRejected():
+                if (outcome := self._outcomes.get(event.answer_id or "")) and not outcome.done():
+                    outcome.set_result(event.reason if isinstance(event, ResultRejected) else "accepted")
+                if isinstance(event, ResultAccepted):
+                    self._answered.add((event.epoch, event.request_id))
+
+    def _drop(self, is_over: Callable[[Activity], bool]) -> None:
+        for key in [key for key, request in self._waiting.items() if is_over(request)]:
+            del self._waiting[key]
+
+
+def _call_id(request: Activity) -> str:
+    return str(request.params.get("callId") or request.params.get("itemId"))

@@ -1,0 +1,31 @@
+"""Strings that describe a session, such as its tenant and user."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from itemfold.wire.codex import methods
+
+MAX_LABELS = 32
+RULE = (
+    f"there can be {MAX_LABELS} labels, with keys of up to 64 letters, digits and `_./-`,"
+    " and values of up to 256 characters"
+)
+
+Key = Annotated[str, Meta(min_length=1, max_length=64, pattern=r"^[A-Za-z0-9_./-]+$(?!\n)")]
+Labels = Annotated[dict[Key, Annotated[str, Meta(max_length=256)]], Meta(max_length=MAX_LABELS)]
+
+
+def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    """Raises ValueError."""
+    try:
+        checked: dict[str, str] = msgspec.json.decode(msgspec.json.encode(dict(labels)), type=Labels)
+    except (ValueError, TypeError):
+        raise ValueError(RULE) from None
+    return checked
+
+
+def labels_message(labels: dict[str, str]) -> bytes:
+    return msgspec.json.encode({"method": methods.LABELS, "params": {"labels": labels}})
