@@ -4,7 +4,7 @@ WORKERS ?= 3
 LATEST_CODEX ?= 0.177.3
 BIN := .venv/bin
 
-.PHONY: demo demo-kafka test test-latest test-s3 lint broker soak bench check-deploy
+.PHONY: demo demo-kafka test test-latest test-s3 test-browser screenshot lint broker soak bench check-deploy
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -39,6 +39,12 @@ test-latest: .venv/installed-dev
 
 test-s3: .venv/installed-dev
 	$(BIN)/pytest -m s3
+
+test-browser: .venv/installed-dev
+	$(BIN)/pytest -m browser
+
+screenshot: .venv/installed-dev
+	$(BIN)/python -m tests.inspector.screenshot
 
 broker: .venv/installed
 	@$(BIN)/python -m tests.support.broker --port $(PORT)

@@ -187,6 +187,18 @@ CACHE = [
         {"{{instance}}": now("itemfold_cache_sessions", by="instance")},
     ),
     graph(
+        "Live feeds",
+        "Those that are open.",
+        "short",
+        {"{{instance}}": now("itemfold_cache_feeds", by="instance")},
+    ),
+    graph(
+        "Feeds that ended",
+        "Many that are slow or told to reload mean that clients cannot keep up.",
+        "cps",
+        {"{{reason}}": per_second("itemfold_cache_feeds_ended_total", by="reason")},
+    ),
+    graph(
         "Blobs",
         "A failure is a deletion that will be tried again, or a history that lacked a blob.",
         "cps",

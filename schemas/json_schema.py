@@ -34,6 +34,9 @@ ADDED_LATER = {
     "labels",
     "blobs",
     "answer_id",
+    "turn_ids",
+    "session_echoes",
+    "session_saved_bytes",
 }
 """Fields that the events of version 0.1 lack."""
 

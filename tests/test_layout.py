@@ -39,6 +39,7 @@ def test_the_check_notices_what_it_is_there_for():
 
 def test_no_folder_is_a_heap():
     sizes = Counter(path.parent for path in PACKAGE.rglob("*.py") if path.name != "__init__.py")
+    del sizes[PACKAGE / "cli/commands"]  # One for each command.
     assert max(sizes.values()) <= 15
 
 

@@ -12,7 +12,7 @@ import random
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 from tests.cache.service import Publisher, history_path, start_cache
 from tests.cache.stories import Story, assistant, call, output, reasoning, user
@@ -68,16 +68,21 @@ def measure(deployment, items, sessions, requests):
     return histories, probes, len(body)
 
 
+@contextmanager
+def lone_deployment(partitions=1):
+    with ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="itemfold-bench-"))
+        address = os.environ.get("ITEMFOLD_TEST_BROKER") or stack.enter_context(Broker(directory)).address
+        yield stack.enter_context(Deployment(address, directory)).create_topics(partitions)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, default=TARGET_ITEMS, help="in each history")
     parser.add_argument("--sessions", type=int, default=50)
     parser.add_argument("--requests", type=int, default=500)
     options = parser.parse_args()
-    with ExitStack() as stack:
-        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="itemfold-bench-"))
-        address = os.environ.get("ITEMFOLD_TEST_BROKER") or stack.enter_context(Broker(directory)).address
-        deployment = stack.enter_context(Deployment(address, directory)).create_topics()
+    with lone_deployment() as deployment:
         histories, probes, size = measure(deployment, options.items, options.sessions, options.requests)
     median, floor = statistics.median(histories), statistics.median(probes)
     print(f"{options.items} items ({size / 1000:.0f} KB), {options.sessions} sessions, {options.requests} requests")

@@ -5,7 +5,8 @@ from collections import Counter
 import msgspec
 
 from itemfold import Folder, Record
-from itemfold.cache.history import Histories, Unknown
+from itemfold.cache.history import Histories
+from itemfold.cache.scope import Unknown
 from itemfold.cache.store import CACHED_TOPICS, Store
 from itemfold.capture.files import read_records
 from itemfold.wire.events import ItemEvent, ItemsRetracted

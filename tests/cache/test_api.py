@@ -9,10 +9,10 @@ from aiohttp.test_utils import TestClient, TestServer
 from openapi_spec_validator import validate
 from yarl import URL
 
-from itemfold.cache.api import Api
 from itemfold.cache.database import open_database
 from itemfold.cache.freshness import Freshness
-from itemfold.cache.history import Histories
+from itemfold.cache.http.access import Access
+from itemfold.cache.http.api import Api
 from itemfold.cache.store import Store
 from itemfold.observe.http import is_loopback
 from itemfold.observe.metrics import CacheMetrics
@@ -25,9 +25,7 @@ class Cache:
     def __init__(self, database, token):
         self.store, self.freshness, self.metrics = Store(database), Freshness(), CacheMetrics()
         self.freshness.caught_up()
-        self.client = TestClient(
-            TestServer(Api(Histories(database), self.freshness, self.metrics, token).application())
-        )
+        self.client = TestClient(TestServer(Api(database, self.freshness, self.metrics, Access(token)).application()))
 
     def receive(self, records):
         apply(self.store, records)
@@ -188,7 +186,7 @@ async def test_the_openapi_description_is_valid_and_true(cache, story):
     validate(document)
 
     routes = {resource.canonical for resource in cache.client.app.router.resources()}
-    assert routes == {*document["paths"], "/openapi.json"}
+    assert routes == {*document["paths"], "/openapi.json", "/", "/inspector/{file}"}
     for route, path in [
         ("/v1/sessions/{id}/history", history_path("chat", after_turn="turn-9", wait_ms=0)),
         ("/v1/sessions/{id}/history", history_path("unseen")),

@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from itemfold.cache.database import open_database
-from itemfold.cache.history import Histories, Unknown
+from itemfold.cache.history import Histories
+from itemfold.cache.scope import Unknown
 from itemfold.cache.store import Store
 from tests.cache.stories import (
     Story,

@@ -91,7 +91,7 @@ class Gate:
     def __init__(self, broker_address):
         host, port = broker_address.rsplit(":", 1)
         self._broker = host, int(port)
-        self._listener = socket.socket()
+        self._listener, self._clients, self._is_cut = socket.socket(), [], False
         self._listener.bind(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
 
@@ -99,10 +99,22 @@ class Gate:
         self._listener.listen()
         threading.Thread(target=self._accept, daemon=True).start()
 
+    def cut(self):
+        self._is_cut = True
+        for client in self._clients:
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+
+    def mend(self):
+        self._is_cut = False
+
     def _accept(self):
         with suppress(OSError):
             while True:
                 client, broker = self._listener.accept()[0], socket.create_connection(self._broker)
+                self._clients.append(client)
+                if self._is_cut:
+                    self.cut()
                 for ends in ((client, broker), (broker, client)):
                     threading.Thread(target=self._copy, args=ends, daemon=True).start()
 

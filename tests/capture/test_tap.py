@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from itemfold.capture import relay
+from itemfold.capture.transports import stdio
 from itemfold.capture.transports.raw_events import with_raw_events
 from tests.capture.support import line, look_up_then_answer, raw_item, read_lines, request
 from tests.support.appserver import NEWEST, AppServer, ScriptedModel, each_server
@@ -64,10 +64,10 @@ def test_a_missing_command_is_one_clear_line(tap):
 
 @pytest.mark.parametrize("edit", [None, bytes.lower])
 def test_a_line_past_the_limit_passes_through_and_only_its_start_is_seen(monkeypatch, edit):
-    monkeypatch.setattr(relay, "MAX_LINE_BYTES", 2000)
+    monkeypatch.setattr(stdio, "MAX_LINE_BYTES", 2000)
     chunks = [b"a\n" + b"x" * 1500, b"x" * 1500, b"x" * 1500, b"x\nb\n"]
 
-    pieces = list(relay._pieces(iter(chunks), edit))
+    pieces = list(stdio._pieces(iter(chunks), edit))
 
     assert b"".join(data for data, _ in pieces) == b"".join(chunks)
     assert [seen for _, seen in pieces if seen] == [b"a\n", b"x" * 1024, b"b\n"]

@@ -16,3 +16,4 @@ def test_the_demo_shows_what_was_kept_and_dropped_and_the_timeline():
     assert "21 history" in done.stdout
     assert [(int(position), kind) for position, _, kind in rows] == list(enumerate(turn * 3))
     assert len({item_id for _, item_id, _ in rows}) == 21
+    assert done.stdout.endswith(" inspect --sample\n")

@@ -31,7 +31,7 @@ class Wire:
     def __init__(self, settings=None, *, session="chat", restoring=True, folder=None):
         self.folder, self.session = folder or Folder(settings), session
         self.saved = {} if restoring else None
-        self.records, self.events, self.verdicts = [], [], []
+        self.records, self.events, self.verdicts, self.emitted = [], [], [], []
         self.counts, self.ledgers, self.ledger = Counter(), defaultdict(Ledger), Ledger()
 
     def fold(self, value, **fields):
@@ -52,6 +52,7 @@ class Wire:
         self.records.append(record)
         self.verdicts.append(outcome.verdict)
         self.events += events
+        self.emitted += outcome.events
         return events
 
     def _check_restored_folder_agrees(self, record, outcome):

@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,7 @@ def assert_works(programs, cwd):
     """The demo folds its sample, from a package that is not the checkout. `--help` imports every command."""
     place = output_of(programs / "python", "-c", "import itemfold; print(itemfold.__file__)", cwd=cwd)
     assert place.startswith(str(programs.parent))
+    assert (Path(place).parent / "inspector/index.html").is_file()
     assert "dead-letters" in output_of(programs / "itemfold", "--help", cwd=cwd)
     assert re.search(r"Echoes dropped +[1-9]", output_of(programs / "itemfold", "demo", cwd=cwd))
 

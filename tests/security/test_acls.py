@@ -152,14 +152,19 @@ def send(deployment, topic, event):
     producer.flush()
 
 
-def cache(deployment, env):
-    service = deployment.start("cache", "--state-dir", deployment.state_dir(), env=env)
+def cache(deployment, env, *flags):
+    service = deployment.start("cache", *flags, "--state-dir", deployment.state_dir(), env=env)
     wait_until(lambda: service.process.poll() or "cut off" in service.output() or ready(service), service.output, 30)
     return None if ready(service) else service.output()
 
 
 def ready(service):
     return service.get("/readyz")[0] == 200
+
+
+def explain(deployment, env):
+    deployment.produce(traffic())
+    return complaint(deployment.itemfold("explain", "--session", SESSION, env=env))
 
 
 def status(deployment, env):
@@ -182,6 +187,8 @@ USES = {
     "tap --answer": tap_answering,
     "Executor": executor,
     "cache": cache,
+    "cache --activity": lambda deployment, env: cache(deployment, env, "--activity"),
+    "explain": explain,
     "status": status,
     "dead-letters": dead_letters,
 }

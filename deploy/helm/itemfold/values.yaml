@@ -59,6 +59,7 @@ cache:
   enabled: false
   replicas: 1 # Each holds every session.
   token: {name: "", key: token} # Required.
+  activity: false # For live feeds and fuller transcripts. The cache's user must then read that topic too.
   blobs: "" # s3://BUCKET/PREFIX, as the taps have it. Give the AWS_* variables in extraEnv.
   kafka: {} # Laid over `kafka`, to give the cache a user of its own.
   extraArgs: []

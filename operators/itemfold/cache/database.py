@@ -99,6 +99,48 @@ CREATE TABLE forks ( -- A fork reads its parent's places in place, for as long a
     cut INTEGER NOT NULL,
     below INTEGER NOT NULL -- It has its own copies of those from here up to the cut.
 );
+ALTER TABLE items ADD COLUMN turn_id TEXT;
+ALTER TABLE epochs ADD COLUMN last_ms INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE epochs ADD COLUMN tokens INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE epochs ADD COLUMN echoes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE epochs ADD COLUMN saved_bytes INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX epochs_by_time ON epochs (last_ms, session);
+CREATE TABLE labels (epoch INTEGER PRIMARY KEY REFERENCES epochs ON DELETE CASCADE, padding BLOB, body BLOB NOT NULL);
+CREATE TABLE label_digests (
+    epoch INTEGER REFERENCES epochs ON DELETE CASCADE, digest BLOB,
+    PRIMARY KEY (epoch, digest)
+) WITHOUT ROWID;
+CREATE TABLE branches (
+    id INTEGER PRIMARY KEY,
+    epoch INTEGER NOT NULL REFERENCES epochs ON DELETE CASCADE, after_turn TEXT,
+    padding BLOB, started BLOB NOT NULL -- Its `timeline.started`.
+);
+CREATE INDEX branches_by_epoch ON branches (epoch);
+CREATE TABLE turns (
+    id INTEGER PRIMARY KEY,
+    epoch INTEGER NOT NULL REFERENCES epochs ON DELETE CASCADE, turn_id TEXT NOT NULL,
+    timeline TEXT NOT NULL, started_ms INTEGER,
+    reverted INTEGER NOT NULL DEFAULT 0,
+    padding BLOB, ending BLOB, -- Its `turn.completed`.
+    UNIQUE (epoch, turn_id)
+);
+CREATE TABLE streams ( -- An epoch on `activity`. It is served only while `epochs` has it too.
+    id INTEGER PRIMARY KEY,
+    session TEXT NOT NULL, epoch TEXT NOT NULL,
+    next_seq INTEGER NOT NULL,
+    whole_from INTEGER NOT NULL, -- The seq after the latest gap.
+    stored_at REAL NOT NULL,
+    UNIQUE (session, epoch)
+);
+CREATE TABLE activity (
+    stream INTEGER NOT NULL REFERENCES streams ON DELETE CASCADE, seq INTEGER NOT NULL,
+    turn_id TEXT,
+    part_of TEXT, -- Set on what a later event will say whole, or say again.
+    padding BLOB, body BLOB NOT NULL,
+    UNIQUE (stream, seq)
+);
+CREATE INDEX activity_by_turn ON activity (stream, turn_id, seq);
+CREATE INDEX activity_by_whole ON activity (stream, part_of) WHERE part_of IS NOT NULL;
 CREATE INDEX forks_by_parent ON forks (parent, below);
 CREATE INDEX compactions_by_result ON compactions (result);
 CREATE TRIGGER release_result AFTER DELETE ON compactions

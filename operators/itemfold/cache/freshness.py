@@ -1,9 +1,11 @@
 """What the intake tells the routes: which sessions may be out of date, and when one has changed."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
+from itemfold.cache.history import Histories
+from itemfold.cache.scope import EVERYTHING
 from itemfold.kafka.client.reading import Shard
 from itemfold.kafka.client.writing import partition_of
 
@@ -19,15 +21,16 @@ class Freshness:
         """The sessions that may have more events in a transaction of which a part is stored."""
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
-    def is_behind(self, session: str, stored_in: Callable[[str], list[int]]) -> bool:
-        if self.problem or self.is_half_stored(session):
+    def is_behind(self, session: str, histories: Histories) -> bool:
+        if self.problem or self.is_half_stored(session, histories):
             return True
-        return bool(self.behind) and not self.behind.isdisjoint(
-            [partition_of(session, self.partitions), *stored_in(session)]
-        )
+        partitions = [partition_of(session, self.partitions), *histories.partitions(session)] if self.behind else []
+        return any(partition in self.behind for partition in partitions)
 
-    def is_half_stored(self, session: str) -> bool:
-        return any(session in sessions for sessions in self.half_stored.values())
+    def is_half_stored(self, session: str, histories: Histories) -> bool:
+        """Only to a reader who may know that the session exists."""
+        is_so = any(session in sessions for sessions in list(self.half_stored.values()))
+        return is_so and (histories.scope == EVERYTHING or histories.knows(session))
 
     async def changed(self, session: str) -> None:
         change = self._changes.setdefault(session, asyncio.Event())

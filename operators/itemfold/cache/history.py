@@ -8,9 +8,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.database import file_of
 from itemfold.cache.forks import FROM_THE_START, Forks
 from itemfold.cache.repairs import Entry, RepairReason, repair
+from itemfold.cache.scope import EVERYTHING, Scope, Unknown
 from itemfold.wire.codex.context import was_wrongly_history
 from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
 from itemfold.wire.jsontext import decode_object, decoder, encode
@@ -85,16 +85,11 @@ class Identity(Struct):
     provider_turn_id: str | None
 
 
-class Unknown(Exception):
-    def __init__(self, what: Literal["session", "timeline", "identity"]) -> None:
-        self.what = what
-
-
 class Histories:
-    def __init__(self, database: sqlite3.Connection, blobs: Blobs | None = None) -> None:
+    def __init__(self, database: sqlite3.Connection, blobs: Blobs | None = None, scope: Scope = EVERYTHING) -> None:
+        self.scope = scope
         self._execute, self.blobs = database.execute, blobs
         self._forks = Forks(database)
-        self.file = file_of(database)
 
     def history(
         self,
@@ -109,6 +104,13 @@ class Histories:
         entries = [self._with_content(session, entry, flaws) for entry in self._entries(timeline_id, view, flaws)]
         verdict, reasons = _judge(flaws, repair(entries) if repairs == "openai" else [])
         return History([entry.item for entry in entries], verdict, reasons)
+
+    def judge(self, session: str, doubts: Iterable[CacheReason]) -> tuple[Judgement, list[Reason], int]:
+        """What `history` would say of `main`, without fetching any blob, and how many items that has."""
+        timeline_id, flaws = self._find(session, MAIN, doubts)
+        outline = [entry.outline(number) for number, entry in enumerate(self._entries(timeline_id, "all", flaws))]
+        count = len(outline)
+        return *_judge(flaws, repair(outline)), count
 
     def write_history(
         self,
@@ -156,7 +158,7 @@ class Histories:
         epochs = self._epochs(session)
         if not epochs:
             raise Unknown("session")
-        epoch, in_doubt, identities_gap = epochs[0]
+        epoch, in_doubt, identities_gap, _ = epochs[0]
         query = "SELECT id, replaced FROM timelines WHERE epoch = ? AND name = ?"
         if not (found := self._execute(query, (epoch, timeline)).fetchone()):
             raise Unknown("timeline")
@@ -208,28 +210,34 @@ class Histories:
         return bool(epochs and self._execute(_TURN_COMPLETED, {"epoch": epochs[0][0], "turn": turn}).fetchone())
 
     def identity(self, public_id: str) -> Identity:
+        in_scope, values = self.scope.condition()
         row = self._execute(
             "SELECT public_id, session, kind, provider_id, provider_thread_id, provider_turn_id"
-            " FROM identities JOIN epochs ON epochs.id = epoch WHERE public_id = ?",
-            (public_id,),
+            f" FROM identities JOIN epochs ON epochs.id = identities.epoch WHERE public_id = ? AND {in_scope}",
+            (public_id, *values),
         ).fetchone()
         if not row:
             raise Unknown("identity")
         return Identity(*row)
 
     def partitions(self, session: str) -> list[int]:
-        rows = self._execute("SELECT partition FROM epochs WHERE session = ? AND partition IS NOT NULL", (session,))
-        return [partition for (partition,) in rows]
+        return [partition for *_, partition in self._epochs(session) if partition is not None]
+
+    def knows(self, session: str) -> bool:
+        return bool(self._epochs(session))
 
     def session_count(self) -> int:
         return int(self._execute("SELECT count(DISTINCT session) FROM epochs").fetchone()[0])
 
-    def _epochs(self, session: str) -> list[tuple[int, int, int]]:
-        """The session's epochs that have begun on `items`, newest first."""
-        return self._execute(
-            "SELECT id, in_doubt, identities_gap FROM epochs WHERE session = ? AND next_items_seq > 0 ORDER BY id DESC",
-            (session,),
+    def _epochs(self, session: str) -> list[tuple[int, int, int, int | None]]:
+        """The session's epochs that have begun on `items`, newest first. None of them, if that one is out of scope."""
+        in_scope, values = self.scope.condition()
+        rows = self._execute(
+            f"SELECT {in_scope}, id, in_doubt, identities_gap, partition FROM epochs"
+            " WHERE session = ? AND next_items_seq > 0 ORDER BY id DESC",
+            (*values, session),
         ).fetchall()
+        return [row[1:] for row in rows] if rows and rows[0][0] else []
 
 
 def _judge(flaws: set[Reason], repaired: list[RepairReason]) -> tuple[Judgement, list[Reason]]:

@@ -1,4 +1,4 @@
-"""Following `items` and `identities` into the database, each batch in one transaction with its offsets."""
+"""Following the output topics into the database, each batch in one transaction with its offsets."""
 
 import asyncio
 import sqlite3
@@ -8,10 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from itemfold.blobs.store import Blobs
+from itemfold.cache.activity import ORPHAN_SECONDS
 from itemfold.cache.database import size_bytes
 from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import Histories
-from itemfold.cache.store import CACHED_TOPICS, Store, Unreadable, decode_event
+from itemfold.cache.recent import Recent
+from itemfold.cache.store import CACHED_TOPICS, WITH_ACTIVITY, Store, Unreadable, decode_event
 from itemfold.cache.sweeps import Sweeps
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import Admin, open_admin, patiently
@@ -39,14 +41,17 @@ class Intake:
         freshness: Freshness,
         metrics: CacheMetrics,
         blobs: Blobs | None = None,
+        recent: Recent | None = None,
     ) -> None:
+        """With `recent`, it follows `activity` too."""
+        self._recent = recent
         self._connection = connection
         self._database = database
         self._sweeps = Sweeps(database, blobs, metrics) if blobs else None
         self._store = Store(database, self._sweeps)
         self._freshness = freshness
         self._metrics = metrics
-        self._names = {connection.topic(name): name for name in CACHED_TOPICS}
+        self._names = {connection.topic(name): name for name in (WITH_ACTIVITY if recent else CACHED_TOPICS)}
         self._shapes: dict[str, TopicShape] = {}
         self._stored: dict[Shard, int] = {}
         self._goals: dict[Shard, int | None] = {}
@@ -59,7 +64,9 @@ class Intake:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Follow until stopped. Raises only if Kafka forbids reading, or this database has never reached it."""
-        await _first_to_end(self._keep_following(), self._keep_erasing(), self._keep_sweeping(), stop.wait())
+        await _first_to_end(
+            self._keep_following(), self._keep_erasing(), self._keep_sweeping(), self._keep_tidying(), stop.wait()
+        )
 
     async def _keep_erasing(self) -> None:
         while True:
@@ -71,6 +78,13 @@ class Intake:
             await asyncio.sleep(CHECK_SECONDS)
             if self._sweeps and not (self._freshness.problem or self._freshness.behind):
                 await self._sweeps.sweep()
+
+    async def _keep_tidying(self) -> None:
+        while True:
+            await asyncio.sleep(ORPHAN_SECONDS)
+            if not (self._freshness.problem or self._freshness.behind):
+                with self._database:
+                    self._store.forget_orphans()
 
     async def _keep_following(self) -> None:
         while True:
@@ -111,7 +125,9 @@ class Intake:
         with self._database:
             for name, number, topic_id, offset in self._database.execute("SELECT * FROM offsets").fetchall():
                 shard = self._connection.topic(name), number
-                if self._shapes[shard[0]].id == topic_id:
+                if shard[0] not in self._shapes:  # It once had --activity.
+                    self._database.execute("DELETE FROM streams")
+                elif self._shapes[shard[0]].id == topic_id:
                     self._stored[shard] = offset
                 else:
                     self._lose(shard, "the topic was recreated, or this is another cluster")
@@ -143,6 +159,8 @@ class Intake:
             sessions = self._commit(batch, moved)
             self._freshness.announce(sessions | self._note_transactions(reader, batch, moved))
             self._report(reader, batch)
+            if self._recent:
+                self._recent.trim()
             await asyncio.sleep(0)  # With records at hand, nothing above lets a request in.
 
     async def _skip_to_start(self, reader: Reader, shards: list[Shard]) -> None:
@@ -170,6 +188,8 @@ class Intake:
                         self._skip(shard, record)
                         continue
                     self._store.apply(topic, event, shard[1])
+                    if self._recent and topic == "activity":
+                        self._recent.add(event)
                     sessions.add(event.session)
                     stored += 1
                 self._metrics.events.labels(topic).inc(stored)

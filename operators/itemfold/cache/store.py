@@ -1,16 +1,20 @@
-"""Applying `items` and `identities` events to the database.
+"""Applying events to the database.
 
-The two topics are read independently, so what is stored never depends on how they interleave.
+The topics are read independently, so what is stored never depends on how they interleave.
 """
 
 import sqlite3
 from typing import Literal
 
+from itemfold.cache.activity import ActivityLog
 from itemfold.cache.database import empty_log
+from itemfold.cache.outlines import Outlines
 from itemfold.cache.sweeps import Sweeps
 from itemfold.cache.timelines import Timelines
 from itemfold.wire.events import (
+    CLOSED_METHOD,
     MAIN,
+    Activity,
     IdentitiesEvent,
     IdentityAssigned,
     ItemsEvent,
@@ -21,12 +25,14 @@ from itemfold.wire.events import (
 )
 from itemfold.wire.tolerant import TolerantDecoder
 
-CachedTopic = Literal["items", "identities"]
+CachedTopic = Literal["items", "identities", "activity"]
 CACHED_TOPICS: tuple[CachedTopic, ...] = ("items", "identities")
 
+WITH_ACTIVITY: tuple[CachedTopic, ...] = (*CACHED_TOPICS, "activity")
 _DECODERS: dict[str, TolerantDecoder[SessionEvent]] = {
     "items": TolerantDecoder(ItemsEvent),
     "identities": TolerantDecoder(IdentitiesEvent),
+    "activity": TolerantDecoder(Activity),
 }
 
 
@@ -40,8 +46,10 @@ def decode_event(topic: CachedTopic, value: bytes) -> SessionEvent:
     except (ValueError, RecursionError) as error:
         raise Unreadable(str(error)) from None
     numbers = (event.seq, getattr(event, "position", None), getattr(event, "parent_position", None))
-    if not event.epoch or not all(0 <= number < 2**62 for number in numbers if number):
+    if not (event.epoch and event.epoch.isprintable() and all(0 <= number < 2**62 for number in numbers if number)):
         raise Unreadable("it has no epoch, or a seq or position out of range")
+    if event.time_ms and abs(event.time_ms) >= 2**62:
+        event.time_ms = None
     return event
 
 
@@ -51,11 +59,13 @@ class Store:
     def __init__(self, database: sqlite3.Connection, sweeps: Sweeps | None = None) -> None:
         self._database, self._sweeps = database, sweeps
         self._execute = database.execute
-        self._timelines = Timelines(database)
+        self._timelines, self._outlines, self._activity = Timelines(database), Outlines(database), ActivityLog(database)
         self._log_has_deleted_text = False
 
     def apply(self, topic: CachedTopic, event: SessionEvent, partition: int | None = None) -> None:
-        if isinstance(event, SessionClosed):
+        if topic == "activity":
+            self._add_activity(event)
+        elif isinstance(event, SessionClosed):
             self._close(topic, event)
         elif self._is_closing(topic, event):
             return
@@ -75,6 +85,16 @@ class Store:
         """Call between transactions. It costs a checkpoint, if anything was deleted."""
         if self._log_has_deleted_text:
             self._log_has_deleted_text = not empty_log(self._database)
+
+    def forget_orphans(self) -> None:
+        self._log_has_deleted_text |= self._activity.forget_orphans()
+
+    def _add_activity(self, event: SessionEvent) -> None:
+        if isinstance(event, Activity) and event.method == CLOSED_METHOD:
+            self._activity.forget(event.session, None)
+            self._log_has_deleted_text = True
+        else:
+            self._activity.add(event)
 
     def _epoch(self, event: SessionEvent) -> int:
         key = (event.session, event.epoch)
@@ -97,7 +117,7 @@ class Store:
         )
 
     def _add_to_history(self, epoch: int, event: SessionEvent, partition: int | None) -> None:
-        if not self._advance(epoch, event.seq, partition):
+        if not self._advance(epoch, event, partition):
             return
         if isinstance(event, TurnCompleted):
             self._execute("INSERT OR IGNORE INTO completed_turns VALUES (?, ?)", (epoch, event.turn_id))
@@ -105,16 +125,19 @@ class Store:
             self._log_has_deleted_text = True
             if event.reason == "replaced" and event.timeline == MAIN:
                 self._forget_other_epochs(event)
+        self._outlines.apply(epoch, event)
         self._timelines.apply(epoch, event)
 
-    def _advance(self, epoch: int, seq: int, partition: int | None) -> bool:
+    def _advance(self, epoch: int, event: SessionEvent, partition: int | None) -> bool:
         """Count an event of `items`, and note any gap before it. False if it has been applied already."""
+        seq = event.seq
         expected, in_doubt = self._execute(
             "SELECT next_items_seq, in_doubt FROM epochs WHERE id = ?", (epoch,)
         ).fetchone()
         if in_doubt and seq == 0:  # The same input is being folded again, into new topics.
             self._execute("DELETE FROM timelines WHERE epoch = ?", (epoch,))
             self._execute("DELETE FROM completed_turns WHERE epoch = ?", (epoch,))
+            self._outlines.start_over(epoch)
             expected = 0
         if seq < expected:
             return False
@@ -123,8 +146,8 @@ class Store:
         if seq > expected:
             self._timelines.mark_gap(epoch)
         self._execute(
-            "UPDATE epochs SET next_items_seq = ?, in_doubt = 0, partition = ? WHERE id = ?",
-            (seq + 1, partition, epoch),
+            "UPDATE epochs SET next_items_seq = ?, in_doubt = 0, partition = ?, last_ms = max(last_ms, ?) WHERE id = ?",
+            (seq + 1, partition, event.time_ms or 0, epoch),
         )
         return True
 
@@ -140,6 +163,7 @@ class Store:
             other = "identities" if topic == "items" else "items"
             self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, ?)", (*key, other))
             self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", key)
+            self._activity.forget(*key)
         if topic == "items":
             self._forget_other_epochs(event)
             if self._sweeps:

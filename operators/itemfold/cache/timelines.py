@@ -74,7 +74,8 @@ class Timelines:
         place = (timeline, event.position)
         self._forks.before_change(timeline, event.position or 0)
         self._execute("DELETE FROM places WHERE timeline = ? AND position = ?", place)
-        item = self._store(event.item, event.item_id, event.call_id, event.response_id, event.typed, bool(event.blobs))
+        ids = event.item_id, event.call_id, event.response_id, event.turn_id
+        item = self._store(event.item, *ids, typed=event.typed, blobs=bool(event.blobs))
         self._execute("INSERT INTO places VALUES (?, ?, ?)", (*place, item))
 
     def _store(
@@ -83,11 +84,13 @@ class Timelines:
         item_id: str,
         call_id: str | None = None,
         response_id: str | None = None,
+        turn_id: str | None = None,
+        *,
         typed: bool = False,
         blobs: bool = False,
     ) -> int | None:
-        values = (item_id, call_id, response_id, PAGE_BYTES, msgspec.json.encode(body), typed, blobs)
-        return self._execute("INSERT INTO items VALUES (NULL, ?, ?, ?, zeroblob(?), ?, ?, ?)", values).lastrowid
+        values = (item_id, call_id, response_id, PAGE_BYTES, msgspec.json.encode(body), typed, blobs, turn_id)
+        return self._execute("INSERT INTO items VALUES (NULL, ?, ?, ?, zeroblob(?), ?, ?, ?, ?)", values).lastrowid
 
     def _compact(self, timeline: int, event: TimelineCompacted) -> None:
         self._undo(timeline, [event.compaction_id])

@@ -28,3 +28,16 @@ def fold_options(command: Callable[..., Result]) -> Callable[..., Result]:
         return command(settings=settings, **own)
 
     return with_settings
+
+
+DAY_MS = 24 * 3_600_000
+POSITIVE = click.FloatRange(min=0, min_open=True, max=1e6)
+
+idle_retention_option = setting(
+    "--idle-retention-days",
+    "idle_retention_ms",
+    type=POSITIVE,
+    default=30,
+    callback=lambda _context, _option, days: round(days * DAY_MS),
+    help="Close sessions idle this long, in stream time.",
+)

@@ -1,13 +1,17 @@
 """What `fold` and `publish` share: their input files, and what is said about them."""
 
 from collections.abc import Callable
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import click
 
 from itemfold.capture.rollouts.families import Report
-from itemfold.cli.options import EXISTING_FILE, Function, printable
+from itemfold.cli.options import EXISTING_FILE, Function
+from itemfold.wire.printing import printable
+
+SAMPLE = files("itemfold") / "samples" / "two-rebuilds.jsonl"
 
 
 def input_options(command: Function) -> Function:

@@ -5,10 +5,25 @@ from typing import Any
 
 import click
 
-from itemfold.cli.options import printable
 from itemfold.errors import ItemfoldError
+from itemfold.wire.printing import printable
 
-COMMANDS = ("demo", "fold", "history", "topics", "publish", "tap", "run", "cache", "status", "dead-letters")
+COMMANDS = (
+    "demo",
+    "fold",
+    "history",
+    "transcript",
+    "sessions",
+    "inspect",
+    "topics",
+    "publish",
+    "tap",
+    "run",
+    "cache",
+    "status",
+    "explain",
+    "dead-letters",
+)
 
 
 class Failure(click.ClickException):

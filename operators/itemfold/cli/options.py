@@ -1,13 +1,14 @@
 """Options that several commands share, and the rule that each has an ITEMFOLD_* variable."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from itemfold.wire.labels import checked_labels
+from itemfold.wire.labels import labels_from_pairs
 from itemfold.wire.records import MAX_RECORD_BYTES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,6 +23,11 @@ def setting(flag: str, *names: str, **attributes: Any) -> Callable[[Function], F
     return click.option(flag, *names, envvar=variable, show_envvar=True, show_default=True, **attributes)
 
 
+def utf8(argument: str) -> str:
+    """An option's type. Bytes that are not UTF-8 reach Python as text that cannot be encoded."""
+    return argument.encode().decode()
+
+
 def secret(file: Path | None, variable: str) -> str | None:
     """A secret from its file, or else from its variable. Never from a flag, which `ps` would show."""
     if file is None:
@@ -32,11 +38,6 @@ def secret(file: Path | None, variable: str) -> str | None:
         raise click.UsageError(f"{file} is not UTF-8 text") from None
 
 
-def printable(text: str) -> str:
-    """Users' text with control characters escaped, so that it cannot drive a terminal."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
 max_record_bytes_option = setting(
     "--max-record-bytes",
     type=click.IntRange(min=1024),
@@ -44,16 +45,24 @@ max_record_bytes_option = setting(
     help="Refuse larger input records.",
 )
 
+token_file_option = setting(
+    "--token-file", type=EXISTING_FILE, help="Has the cache's bearer token. Or set ITEMFOLD_TOKEN."
+)
+
+
+def bearer_token(file: Path | None) -> str | None:
+    token = secret(file, "ITEMFOLD_TOKEN")
+    if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
+        raise click.UsageError("the token must be one word of printable ASCII, and not empty")
+    return token
+
+
 blobs_option = setting("--blobs", metavar="DIR|s3://BUCKET/PREFIX", help="Where long strings are kept, by reference.")
 
 
 def _labels(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for key, is_pair, value in (pair.partition("=") for pair in pairs):
-        if not is_pair or labels.setdefault(key, value) != value:
-            raise click.BadParameter("give KEY=VALUE, with one value for each key")
     try:
-        return checked_labels(labels)
+        return labels_from_pairs(pairs)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 

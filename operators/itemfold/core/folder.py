@@ -12,17 +12,18 @@ from itemfold.core.codex.dispatch import route
 from itemfold.core.codex.reading import REPLY, Incoming, Unused, bearing_of, checked_value, has_usable_headers, read
 from itemfold.core.delivery import holes, redelivery
 from itemfold.core.lifecycle import threads
+from itemfold.core.lifecycle.closing import announce_close
 from itemfold.core.lifecycle.labels import add_labels, announce_labels
 from itemfold.core.model.ids import derive_epoch
 from itemfold.core.model.open_work import Head
-from itemfold.core.model.outcome import Counts, Gauges, Outcome, Output
+from itemfold.core.model.outcome import Counts, Decision, Gauges, Outcome, Output
 from itemfold.core.model.session import Session
 from itemfold.core.settings import Settings
 from itemfold.core.stream_time import StreamTime
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.messages import ThreadOpened
 from itemfold.wire.codex.methods import is_fragment
-from itemfold.wire.events import Activity, CloseReason, SessionClosed
+from itemfold.wire.events import Activity, CloseReason
 from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.records import Bearing, Defect, Record
 from itemfold.wire.shapes import MAX_ID_LENGTH
@@ -65,6 +66,11 @@ class Folder:
         found = list(dict.fromkeys(self._output.mixed_sessions))
         self._output.mixed_sessions.clear()
         return found
+
+    def trace(self) -> list[Decision]:
+        """From now on, what becomes of each item is added to this list. The caller empties it."""
+        self._output.decisions = []
+        return self._output.decisions
 
     def fold(self, record: Record) -> Outcome:
         """Fold one record. Bad input never raises: it comes back as a dead letter."""
@@ -202,8 +208,7 @@ class Folder:
             return
         self._output.journal.clear()
         self._attempt(session, _release_all, None)
-        session.emit("items", SessionClosed(reason=reason))
-        session.emit("identities", SessionClosed(reason=reason))
+        announce_close(session, reason)
         del self._sessions[session.id]
         self._output.gauges.sessions -= 1
         self._output.counts["sessions_closed", reason] += 1

@@ -1,22 +1,30 @@
 """Reading what a topic holds now, from its start."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin
 from itemfold.kafka.client.connecting import CONNECT_SECONDS
 from itemfold.kafka.client.reading import Fetched, Reader, Shard, open_reader
+from itemfold.kafka.client.writing import partition_of
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import require_topics
 
 
-async def scan(connection: Connection, name: str) -> AsyncIterator[tuple[Shard, Fetched]]:
-    """Every record that was committed when the reading began, one partition after another."""
+async def scan(
+    connection: Connection, name: str, sessions: Iterable[str] | None = None, *, elsewhere: bool = False
+) -> AsyncIterator[tuple[Shard, Fetched]]:
+    """Every record that was committed when the reading began, one partition after another.
+
+    With `sessions`, only the partitions that those hash to are read or, with `elsewhere`, only the others.
+    """
     topic = connection.topic(name)
     async with open_admin(connection) as admin:
         count = (await require_topics(admin, [topic]))[topic]
-    shards = [(topic, number) for number in range(count)]
+    own = range(count) if sessions is None else {partition_of(session, count) for session in sessions}
+    if not (shards := [(topic, number) for number in range(count) if (number in own) != elsewhere]):
+        return
     async with open_reader(connection, wait_ms=20) as reader:
         starts, ends = await reader.starts(shards), await reader.ends(shards)
         for shard in shards:

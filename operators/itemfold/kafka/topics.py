@@ -51,11 +51,11 @@ async def inspect_topics(admin: Admin, connection: Connection) -> Layout:
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{topic} has {count}" for topic, count in counts.items())
         raise ItemfoldError(f"partition counts must agree, but {listed}. Create new topics under a new --prefix")
-    written = await admin.settings([connection.topic(name) for name in ALL_TOPICS if name != RAW])
     state = connection.topic(STATE)
+    written = await admin.settings([state])
     if (policy := written[state]["cleanup.policy"]) != "compact":
         raise ItemfoldError(f"{state} has cleanup.policy={policy}, which loses state. Set it to compact")
-    limit, tightest = min((int(settings["max.message.bytes"]), topic) for topic, settings in written.items())
+    limit, tightest = await message_limit(admin, connection)
     if limit < SMALLEST_MESSAGE_LIMIT:
         raise ItemfoldError(f"{tightest} has max.message.bytes={limit}. Set it to {SMALLEST_MESSAGE_LIMIT} or more")
     raw = connection.topic(RAW)
@@ -67,6 +67,12 @@ async def inspect_topics(admin: Admin, connection: Connection) -> Layout:
         tombstone_retention_ms=int(written[state].get("delete.retention.ms") or 24 * HOUR_MS),
         max_message_bytes=limit,
     )
+
+
+async def message_limit(admin: Admin, connection: Connection) -> tuple[int, str]:
+    """The smallest among the topics that the operator writes, and the topic that has it."""
+    written = await admin.settings([connection.topic(name) for name in ALL_TOPICS if name != RAW])
+    return min((int(settings["max.message.bytes"]), topic) for topic, settings in written.items())
 
 
 async def require_topics(admin: Admin, topics: Iterable[str]) -> dict[str, int]:

@@ -18,7 +18,7 @@ from prometheus_client import (
 
 from itemfold.wire.events import CloseReason, IdKind, IncompleteReason, ItemClass, RejectReason
 from itemfold.wire.records import DeadLetterReason
-from itemfold.wire.vocabulary import ITEM_TYPES, EchoReason, RebuildReason, Verdict
+from itemfold.wire.vocabulary import ITEM_TYPES, EchoReason, FeedEnd, RebuildReason, Verdict
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -150,7 +150,7 @@ class CacheMetrics(Catalogue):
 
     def __init__(self) -> None:
         super().__init__()
-        self.events = self._counter("cache_events", "Events stored.", topic=("items", "identities"))
+        self.events = self._counter("cache_events", "Events stored.", topic=("items", "identities", "activity"))
         self.unreadable_events = self._counter("cache_unreadable_events", "Records that were no itemfold event.")
         self.histories = self._counter(
             "cache_histories", "Histories served.", verdict=("complete", "repaired", "incomplete")
@@ -162,6 +162,8 @@ class CacheMetrics(Catalogue):
         self.blob_failures = self._counter(
             "cache_blob_failures", "Deletions that failed, and histories that lacked a blob."
         )
+        self.feeds_ended = self._counter("cache_feeds_ended", "Live feeds that ended.", reason=get_args(FeedEnd))
+        self.feeds = self._gauge("cache_feeds", "Live feeds that are open.")
         self.history_duration = self._seconds("cache_history_duration", "Time to build a history, without waits.")
         self.sessions = self._gauge("cache_sessions", "Sessions in the cache.")
         self.size_bytes = self._gauge("cache_size_bytes", "Size of the database on disk.")

@@ -4,12 +4,15 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
+from itemfold.wire.codex import methods
 from itemfold.wire.records import DeadLetterReason
 
 Topic = Literal["items", "identities", "activity", "results", "dead-letters"]
 OUTPUT_TOPICS: tuple[Topic, ...] = ("items", "identities", "activity", "results", "dead-letters")
 
 MAIN = "main"
+CLOSED_METHOD = methods.SESSION_CLOSED
+"""That of the last event of an epoch on `activity`."""
 
 ItemClass = Literal["history", "context", "trajectory"]
 Origin = Literal["provider", "harness"]
@@ -90,6 +93,8 @@ class ItemsRetracted(SessionEvent, tag="items.retracted", kw_only=True):
     position: int
     reason: RetractReason
     undone_compactions: list[str] = field(default_factory=list)
+    turn_ids: list[str] = field(default_factory=list)
+    """The turns that a revert or rollback took back, also those with no items."""
 
 
 class Usage(Struct, gc=False):
@@ -140,6 +145,9 @@ class TurnCompleted(SessionEvent, tag="turn.completed", kw_only=True):
     service_tier: str | None = None
     error: TurnError | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    session_echoes: int = 0
+    session_saved_bytes: int = 0
+    """These two count from the epoch's start."""
 
 
 class TimelineStarted(SessionEvent, tag="timeline.started", kw_only=True):
@@ -205,6 +213,8 @@ class SessionClosed(SessionEvent, tag="session.closed", kw_only=True):
     """The session is forgotten. The last event of its epoch on `items` and on `identities`."""
 
     reason: CloseReason
+    session_echoes: int = 0
+    session_saved_bytes: int = 0
 
 
 class IdentityAssigned(SessionEvent, tag="identity.assigned", kw_only=True):

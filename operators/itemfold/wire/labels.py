@@ -1,6 +1,6 @@
 """Strings that describe a session, such as its tenant and user."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 import msgspec
@@ -25,6 +25,15 @@ def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
     except (ValueError, TypeError):
         raise ValueError(RULE) from None
     return checked
+
+
+def labels_from_pairs(pairs: Iterable[str]) -> dict[str, str]:
+    """Raises ValueError."""
+    labels: dict[str, str] = {}
+    for key, is_pair, value in (pair.partition("=") for pair in pairs):
+        if not is_pair or labels.setdefault(key, value) != value:
+            raise ValueError("give KEY=VALUE, with one value for each key")
+    return checked_labels(labels)
 
 
 def labels_message(labels: dict[str, str]) -> bytes:

@@ -13,6 +13,8 @@ EchoReason = Literal[
     "context",
 ]
 
+FeedEnd = Literal["closed", "reload", "expired", "behind", "slow", "left"]
+
 RebuildReason = Literal["missing", "corrupt", "foreign", "stale"]
 
 OTHER_ITEM_TYPE = "other"

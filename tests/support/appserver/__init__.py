@@ -4,7 +4,16 @@ import pytest
 
 from tests.support.appserver.binaries import FROM_NPM, NEWEST, OLDEST, RECORDED, VERSIONS, WITH_THE_SDK, codex_binary
 from tests.support.appserver.client import AppServer, RpcError, tool_output
-from tests.support.appserver.model import DEFAULT_MODEL, OLD_MODEL, ScriptedModel, call, reasoning, run_code, say
+from tests.support.appserver.model import (
+    DEFAULT_MODEL,
+    OLD_MODEL,
+    ScriptedModel,
+    call,
+    reasoning,
+    run_code,
+    say,
+    stream,
+)
 
 __all__ = [
     "DEFAULT_MODEL",
@@ -24,6 +33,7 @@ __all__ = [
     "reasoning",
     "run_code",
     "say",
+    "stream",
     "tool_output",
 ]
 

@@ -30,6 +30,11 @@ def say(text, **fields):
     return {"type": "message", "role": "assistant", "status": "completed", "content": content, **fields}
 
 
+def stream(pieces):
+    """A message whose text is sent as the iterable gives it."""
+    return say("", pieces=pieces)
+
+
 def reasoning(text, **fields):
     summary = [{"type": "summary_text", "text": text}]
     return {"type": "reasoning", "summary": summary, "encrypted_content": f"sealed:{text}", **fields}
@@ -61,7 +66,15 @@ class ScriptedModel:
         yield "response.created", {"response": {"id": f"resp_{number}"}}
         for index, item in enumerate(self.script(request["input"])):
             prefix = {"message": "msg", "reasoning": "rs", "custom_tool_call": "ctc"}.get(item["type"], "fc")
-            yield "response.output_item.done", {"item": {"id": f"{prefix}_{number}_{index}", **item}}
+            item = {"id": f"{prefix}_{number}_{index}", **item}
+            if pieces := item.pop("pieces", None):
+                yield "response.output_item.added", {"item": item | {"content": []}}
+                said = []
+                for piece in pieces:
+                    said.append(piece)
+                    yield "response.output_text.delta", {"delta": piece}
+                item |= say("".join(said))
+            yield "response.output_item.done", {"item": item}
         yield "response.completed", {"response": {"id": f"resp_{number}", "usage": USAGE}}
 
     def __enter__(self):

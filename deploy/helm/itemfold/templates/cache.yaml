@@ -2,6 +2,7 @@
 {{- if $cache.enabled }}
 {{- $_ := required "cache.token.name is required: the cache serves conversations" $cache.token.name }}
 {{- $command := list "cache" }}
+{{- if $cache.activity }}{{ $command = append $command "--activity" }}{{ end }}
 {{- with $cache.blobs }}{{ $command = append $command (print "--blobs=" .) }}{{ end }}
 {{ include "itemfold.workload" (dict
   "root" . "component" "cache" "values" $cache "kafka" (mergeOverwrite (deepCopy .Values.kafka) $cache.kafka) "port" 8464

@@ -1,16 +1,25 @@
-import re
+import resource
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.api import Api
 from itemfold.cache.database import open_database
 from itemfold.cache.freshness import Freshness
-from itemfold.cache.history import Histories
+from itemfold.cache.http.access import Access
+from itemfold.cache.http.api import Api
+from itemfold.cache.http.feed import MAX_FEEDS
 from itemfold.cache.intake import Intake
+from itemfold.cache.recent import Recent
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
-from itemfold.cli.options import DIRECTORY, EXISTING_FILE, blobs_option, secret, setting
+from itemfold.cli.options import (
+    DIRECTORY,
+    bearer_token,
+    blobs_option,
+    setting,
+    token_file_option,
+)
 from itemfold.kafka.connection import Connection
 from itemfold.observe.http import is_loopback, serving
 from itemfold.observe.metrics import CacheMetrics
@@ -20,25 +29,39 @@ from itemfold.observe.metrics import CacheMetrics
 @setting("--state-dir", type=DIRECTORY, required=True, help="Where the database is kept.")
 @setting("--http-port", type=click.IntRange(0, 65535), default=8464)
 @setting("--http-host", default="127.0.0.1", help="Any address but loopback needs a token.")
-@setting("--token-file", type=EXISTING_FILE, help="The bearer token that requests must send. Or set ITEMFOLD_TOKEN.")
+@token_file_option
+@setting("--activity", is_flag=True, help="Read `activity` too, for live feeds and fuller transcripts.")
 @blobs_option
 @kafka_options
 def cache(
-    connection: Connection, state_dir: Path, http_port: int, http_host: str, token_file: Path | None, blobs: str | None
+    connection: Connection,
+    state_dir: Path,
+    http_port: int,
+    http_host: str,
+    token_file: Path | None,
+    activity: bool,
+    blobs: str | None,
 ) -> None:
-    """Serve each session's history over HTTP, ready to inject."""
-    token = secret(token_file, "ITEMFOLD_TOKEN")
-    if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
-        raise click.UsageError("the token must be one word of printable ASCII, and not empty")
+    """Serve histories, transcripts and the inspector over HTTP."""
+    token = bearer_token(token_file)
     if token is None and not is_loopback(http_host):
         raise click.UsageError("to listen beyond loopback, give a token with --token-file or ITEMFOLD_TOKEN")
-    run_async(_serve(connection, state_dir, http_host, http_port, token, Blobs(blobs) if blobs else None))
+    access, store, recent = Access(token), Blobs(blobs) if blobs else None, Recent() if activity else None
+
+    async def serve() -> None:
+        stop, freshness, metrics = stop_signal(), Freshness(), CacheMetrics()
+        with open_database(state_dir) as database:
+            api = Api(database, freshness, metrics, access, store, recent)
+            async with serving(api.application(), http_host, http_port):
+                await Intake(connection, database, freshness, metrics, store, recent).run(stop)
+
+    _allow_many_sockets()
+    run_async(serve())
 
 
-async def _serve(
-    connection: Connection, state_dir: Path, host: str, port: int, token: str | None, blobs: Blobs | None
-) -> None:
-    stop, freshness, metrics = stop_signal(), Freshness(), CacheMetrics()
-    with open_database(state_dir) as database:
-        async with serving(Api(Histories(database, blobs), freshness, metrics, token).application(), host, port):
-            await Intake(connection, database, freshness, metrics, blobs).run(stop)
+def _allow_many_sockets() -> None:
+    """The usual limit is 1,024, and each feed takes one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 2 * MAX_FEEDS if hard == resource.RLIM_INFINITY else min(2 * MAX_FEEDS, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

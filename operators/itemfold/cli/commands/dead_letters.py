@@ -7,10 +7,10 @@ import click
 import msgspec
 
 from itemfold.cli.kafka_options import kafka_options, run_async
-from itemfold.cli.options import printable
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.scanning import scan
 from itemfold.wire.events import DeadLetter
+from itemfold.wire.printing import printable
 from itemfold.wire.records import DeadLetterReason
 from itemfold.wire.tolerant import TolerantDecoder
 

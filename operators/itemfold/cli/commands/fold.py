@@ -14,7 +14,7 @@ from itemfold.capture.loading import by_reference, labelled
 from itemfold.capture.rollouts.families import Report
 from itemfold.cli.fold_options import fold_options
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions
-from itemfold.cli.options import DIRECTORY, blobs_option, label_option, printable, setting
+from itemfold.cli.options import DIRECTORY, blobs_option, label_option, setting
 from itemfold.cli.progress import reading_progress
 from itemfold.cli.summary import describe, summarise
 from itemfold.core.model.outcome import Outcome
@@ -23,6 +23,7 @@ from itemfold.errors import ItemfoldError
 from itemfold.state.stored_folder import StoredFolder
 from itemfold.wire.events import OUTPUT_TOPICS, Event, Topic
 from itemfold.wire.jsontext import encode, encode_lines
+from itemfold.wire.printing import printable
 from itemfold.wire.records import Record
 
 REJECTIONS_SHOWN = 10

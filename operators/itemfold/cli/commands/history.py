@@ -5,15 +5,11 @@ import click
 import msgspec
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.database import open_database
-from itemfold.cache.history import Histories, Repairs, Unknown, View
-from itemfold.cache.store import CACHED_TOPICS, CachedTopic, Store, Unreadable, decode_event
-from itemfold.capture.files import read_lines
-from itemfold.cli.options import blobs_option, printable
-from itemfold.errors import ItemfoldError
+from itemfold.cache.history import Histories, Repairs, View
+from itemfold.cache.store import CACHED_TOPICS
+from itemfold.cli.options import blobs_option
+from itemfold.cli.outputs import as_a_cache, naming_what_is_unknown, read_output
 from itemfold.wire.events import MAIN
-
-MAX_EVENT_BYTES = 1024**3
 
 
 @click.command()
@@ -37,28 +33,7 @@ MAX_EVENT_BYTES = 1024**3
 @blobs_option
 def history(directory: Path, session: str, timeline: str, view: View, repairs: Repairs, blobs: str | None) -> None:
     """Print a session's history from the output of `fold`, as the cache would serve it."""
-    with open_database() as database:
-        store = Store(database)
-        for topic in CACHED_TOPICS:
-            _load(store, topic, directory / f"{topic}.jsonl", session)
-        try:
-            found = Histories(database, Blobs(blobs) if blobs else None).history(
-                session, timeline, view=view, repairs=repairs
-            )
-        except Unknown as unknown:
-            wanted = f"timeline '{timeline}' in" if unknown.what == "timeline" else "open"
-            raise ItemfoldError(printable(f"{directory} has no {wanted} session '{session}'")) from None
-        except UnicodeEncodeError:
-            raise click.UsageError("--session and --timeline take UTF-8 text") from None
-    click.echo(msgspec.json.encode(found))
-
-
-def _load(store: Store, topic: CachedTopic, path: Path, session: str) -> None:
-    with path.open("rb") as file:
-        for number, line, _ in read_lines(file, MAX_EVENT_BYTES):
-            try:
-                event = decode_event(topic, line)
-            except Unreadable as error:
-                raise ItemfoldError(printable(f"{path}:{number} is not an event of `{topic}`: {error}")) from None
-            if event.session == session:
-                store.apply(topic, event)
+    events = read_output(directory, CACHED_TOPICS)
+    with as_a_cache(events, session) as database, naming_what_is_unknown(directory, session, timeline):
+        histories = Histories(database, Blobs(blobs) if blobs else None)
+        click.echo(msgspec.json.encode(histories.history(session, timeline, view=view, repairs=repairs)))

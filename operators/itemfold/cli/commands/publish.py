@@ -14,10 +14,11 @@ from itemfold.capture.spooling.spool import spool_folder
 from itemfold.capture.watching.watch import Watch
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions, unknown_lines
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
-from itemfold.cli.options import DIRECTORY, blobs_option, label_option, max_record_bytes_option, printable, setting
+from itemfold.cli.options import DIRECTORY, blobs_option, label_option, max_record_bytes_option, setting
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.raw_topic import RawTopic, raw_topic
 from itemfold.kafka.topics import RAW
+from itemfold.wire.printing import printable
 from itemfold.wire.records import Record
 
 

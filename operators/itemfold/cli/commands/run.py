@@ -1,17 +1,13 @@
 import gc
-from pathlib import Path
 from typing import Any
 
 import click
 
-from itemfold.cli.fold_options import fold_options
+from itemfold.cli.fold_options import POSITIVE, fold_options, idle_retention_option
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
 from itemfold.cli.options import DIRECTORY, setting
 from itemfold.operator.config import OperatorConfig
 from itemfold.operator.instance import run_operator
-
-DAY_MS = 24 * 3_600_000
-POSITIVE = click.FloatRange(min=0, min_open=True, max=1e6)
 
 
 @click.command()
@@ -21,20 +17,16 @@ POSITIVE = click.FloatRange(min=0, min_open=True, max=1e6)
 @setting("--instance-id", help="Static membership: a restart within the session timeout moves no partitions.")
 @setting("--commit-interval-ms", type=click.IntRange(1, 10_000), default=100)
 @setting("--session-timeout-ms", type=click.IntRange(min=1000), default=30_000, help="When a silent instance is out.")
-@setting("--idle-retention-days", type=POSITIVE, default=30, help="Close sessions idle this long, in stream time.")
+@idle_retention_option
 @setting("--stuck-seconds", type=POSITIVE, default=120, help="/healthz fails once a loop has not turned for so long.")
 @compression_option
 @setting("--cloudevents", is_flag=True, help="Add binary-mode CloudEvents headers to the outputs.")
 @setting("--accept-input-gap", is_flag=True, help="Go on after input was lost, and mark open sessions incomplete.")
 @fold_options
 @kafka_options
-def run(state_dir: Path, idle_retention_days: float, **options: Any) -> None:
+def run(**options: Any) -> None:
     """Run the operator. SIGTERM commits what has been folded, and exits 0."""
-    config = OperatorConfig(
-        state_dir=state_dir,
-        idle_retention_ms=round(idle_retention_days * DAY_MS),
-        **options,
-    )
+    config = OperatorConfig(**options)
     # The state is large and has no cycles, so the collector would only walk it again and again.
     gc.freeze()
     gc.set_threshold(50_000)

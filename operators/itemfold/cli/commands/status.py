@@ -3,10 +3,10 @@ import json
 import click
 import msgspec
 
+from itemfold.cli.columns import table
 from itemfold.cli.kafka_options import kafka_options, run_async
-from itemfold.cli.options import printable
 from itemfold.kafka.connection import Connection
-from itemfold.kafka.status import Status, read_status
+from itemfold.kafka.status import read_status
 
 COLUMNS = ("partition", "owner", "host", "committed", "end", "lag")
 
@@ -21,16 +21,7 @@ def status(connection: Connection, as_json: bool) -> None:
         click.echo(json.dumps(msgspec.to_builtins(found)))
         return
     click.echo(f"group {found.group}: {found.state}, instances {found.instances}, lag {found.lag}")
-    click.echo(_table(found))
+    click.echo(table(COLUMNS, ([getattr(row, column) for column in COLUMNS] for row in found.partitions)))
     for row in found.partitions:
         if row.lost:
             click.echo(f"partition {row.partition}: retention removed {row.lost} offsets before they were folded")
-
-
-def _table(found: Status) -> str:
-    rows = [[column.upper() for column in COLUMNS]]
-    for partition in found.partitions:
-        values = (getattr(partition, column) for column in COLUMNS)
-        rows.append(["-" if value is None else printable(str(value)) for value in values])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

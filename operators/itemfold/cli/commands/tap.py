@@ -17,9 +17,10 @@ from itemfold.capture.transports.clients import Clients
 from itemfold.capture.transports.raw_events import RawEventsWarning, with_raw_events
 from itemfold.capture.transports.stdio import Editor, Relay, exit_as
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
-from itemfold.cli.options import DIRECTORY, blobs_option, label_option, max_record_bytes_option, printable, setting
+from itemfold.cli.options import DIRECTORY, blobs_option, label_option, max_record_bytes_option, setting
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
+from itemfold.wire.printing import printable
 
 if TYPE_CHECKING:
     from itemfold.capture.transports.sockets import Address

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from msgspec import UNSET
 
 from itemfold.core.history.context import is_context, is_known_context
-from itemfold.core.history.write import Arrival, difference, drop, under_public_ids
+from itemfold.core.history.write import Arrival, drop_echo, under_public_ids
 from itemfold.core.item.copy import Copy
 from itemfold.core.model.active import Thread
 from itemfold.core.model.cursor import Cursor
@@ -151,7 +151,7 @@ def take_summary(at: Arrival, cursor: Cursor, copy: Copy) -> Entry | None:
     cursor.hold(entry)
     if entry.stands_for:
         cursor.skip_to(entry.stands_for - 1)
-    drop(at.session, copy, difference(entry, copy), "replay: a compaction's result")
+    drop_echo(at.session, entry, copy, "replay: a compaction's result")
     return entry
 
 

@@ -93,7 +93,7 @@ def is_supplied_context(at: Arrival, copy: Copy) -> bool:
 
 def fold_context(at: Arrival, copy: Copy) -> None:
     """Each distinct context is emitted once in a session."""
-    if copy.digest in at.session.unplaced:
-        drop(at.session, copy, "context", "known context")
+    if known := at.session.unplaced.get(copy.digest):
+        drop(at.session, copy, "context", "known context", known)
     else:
         add(at, copy, "new context", item_class="context")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itemfold.core.history.context import is_context, is_supplied_context
 from itemfold.core.history.open_calls import close_calls, park, unpark
 from itemfold.core.history.replayed import fold_replayed
-from itemfold.core.history.write import Arrival, difference, drop
+from itemfold.core.history.write import Arrival, drop, drop_echo
 from itemfold.core.item.copy import Copy
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import ClientRequest, Expected
@@ -13,6 +13,7 @@ from itemfold.core.model.pages import Table
 from itemfold.core.model.pending import Ask
 from itemfold.core.model.session import Session
 
+_EXPECTED = "expected echo of an injection"
 LOOK_AHEAD = 16
 """How many expected items a server may leave unechoed in a row without the rest being mistaken for new."""
 
@@ -92,9 +93,10 @@ def _take_echo(session: Session, thread: Thread, due: Expected, echo: Copy) -> N
         if injected.id is None and echo.id is not None:
             injected.id = injected.item["id"] = echo.id
         _place(session, thread, injected)
+    elif due.entry is None:
+        drop(session, echo, "identical", _EXPECTED)
     else:
-        reason = "identical" if due.entry is None else difference(session.entry_at[due.entry], echo)
-        drop(session, echo, reason, "expected echo of an injection")
+        drop_echo(session, session.entry_at[due.entry], echo, _EXPECTED)
 
 
 def _place(session: Session, thread: Thread, injected: Copy) -> None:

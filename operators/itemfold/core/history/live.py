@@ -3,7 +3,7 @@
 from itemfold.core.history import pairing
 from itemfold.core.history.context import fold_context, is_context
 from itemfold.core.history.open_calls import close_call, hold_call, open_call, unpark
-from itemfold.core.history.write import Arrival, add, difference, drop, has_same_role, is_equal, restate
+from itemfold.core.history.write import Arrival, add, drop_echo, has_same_role, is_equal, restate
 from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy, ids_conflict
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import OpenCall, Turn, push
@@ -80,7 +80,7 @@ class Live:
         shown_as = self._take_view(copy)
         known = self.session.unplaced.get(copy.digest)
         if known and copy.id and known.provider_id == copy.id and not shown_as and not self._is_compacting():
-            drop(self.session, copy, difference(known, copy), "live: known id")
+            drop_echo(self.session, known, copy, "live: known id")
         else:
             response_id = self._response(copy)
             add(self.at, copy, "trajectory", item_class="trajectory", response_id=response_id, shown_as=shown_as)
@@ -138,7 +138,7 @@ class Live:
 
     def _hold(self, original: Entry, copy: Copy, rule: str) -> None:
         if self.turn is not self.thread.state.turn:
-            drop(self.session, copy, difference(original, copy), f"live: {rule}")
+            drop_echo(self.session, original, copy, f"live: {rule}")
             return
         call = hold_call(self.session, self.turn.calls, original, copy, rule)
         call.response_id = None if self.turn.after_output else self.turn.response_id

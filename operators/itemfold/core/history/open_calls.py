@@ -3,7 +3,7 @@
 These are the only payloads in a session's state. Each is stored by itself, as it may be large.
 """
 
-from itemfold.core.history.write import difference, drop
+from itemfold.core.history.write import drop_echo
 from itemfold.core.item.copy import Copy
 from itemfold.core.model.open_work import OpenCall, push
 from itemfold.core.model.pages import Table
@@ -26,7 +26,7 @@ def unpark(session: Session, parked: int) -> Copy:
 
 def hold_call(session: Session, calls: list[OpenCall], original: Entry, copy: Copy, rule: str) -> OpenCall:
     """Count a call as an echo, but keep it in case it turns out to be a call of its own."""
-    drop(session, copy, difference(original, copy), f"held: {rule}")
+    drop_echo(session, original, copy, f"held: {rule}")
     return open_call(session, calls, OpenCall(copy.call_id or "", original.row, parked=park(session, copy)))
 
 

@@ -4,7 +4,7 @@ from itemfold.core.history import matching, pairing
 from itemfold.core.history.compactions import note_foreign_compaction, take_summary
 from itemfold.core.history.context import fold_context, is_context, is_known_context
 from itemfold.core.history.open_calls import close_call, close_calls, hold_call, open_call, unpark
-from itemfold.core.history.write import Arrival, add, difference, drop, is_equal, restate
+from itemfold.core.history.write import Arrival, add, drop, drop_echo, is_equal, restate
 from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy, ids_conflict
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.open_work import OpenCall
@@ -73,7 +73,7 @@ def _repeated(at: Arrival, cursor: Cursor, copy: Copy, earlier: Entry) -> Entry:
     if copy.kind is CALL:
         hold_call(at.session, cursor.calls, earlier, copy, "second copy in one replay")
     else:
-        drop(at.session, copy, difference(earlier, copy), "replay: second copy in one replay")
+        drop_echo(at.session, earlier, copy, "replay: second copy in one replay")
     return earlier
 
 
@@ -81,7 +81,7 @@ def fold_replayed_trajectory(at: Arrival, cursor: Cursor, copy: Copy) -> Entry |
     """Fold the copy if it is trajectory, which a summary is only once it has been seen to be one."""
     known = at.session.unplaced.get(copy.digest)
     if known and known.item_class == "trajectory" and not ids_conflict(known.provider_id, copy.id):
-        drop(at.session, copy, difference(known, copy), "replay: known trajectory")
+        drop_echo(at.session, known, copy, "replay: known trajectory")
         # At the start of a replay it stands in for what came before.
         if cursor.last_match < 0 and copy.type != "other":
             cursor.pass_new()

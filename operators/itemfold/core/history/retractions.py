@@ -125,7 +125,11 @@ def retract(
         thread.cursor.stay_within(position)
         close_calls(session, thread.cursor.calls)
     session.output.rules.append(f"retracted: {reason}")
-    undone = undone_by(timeline, turns)
-    session.emit(
-        "items", ItemsRetracted(timeline=timeline.name, position=position, reason=reason, undone_compactions=undone)
+    event = ItemsRetracted(
+        timeline=timeline.name,
+        position=position,
+        reason=reason,
+        undone_compactions=undone_by(timeline, turns),
+        turn_ids=[turn.public_id for turn in turns if turn.public_id and reason != "replaced"],
     )
+    session.emit("items", event)

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy
+from itemfold.core.model.outcome import Decision
 from itemfold.core.model.rows import Entry, TurnRow
 from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import Timeline, by_call_id, by_id
@@ -105,9 +106,9 @@ def restate(at: Arrival, entry: Entry, copy: Copy, rule: str) -> None:
     if at.stated and not entry.stated:
         at.session.change(entry, stated=True)
     if entry.stated and not at.stated and entry.call_id is not None and not is_same(entry, copy):
-        drop(at.session, copy, "harness_authority", rule)
+        drop(at.session, copy, "harness_authority", rule, entry)
     elif is_same(entry, copy):
-        drop(at.session, copy, difference(entry, copy), rule)
+        drop_echo(at.session, entry, copy, rule)
     else:
         take_content(at, entry, copy)
         at.session.output.counts["revisions",] += 1
@@ -133,12 +134,25 @@ def difference(entry: Entry, copy: Copy) -> EchoReason:
     return "identical"
 
 
-def drop(session: Session, copy: Copy, reason: EchoReason, rule: str) -> None:
-    output = session.output
+def drop_echo(session: Session, entry: Entry, copy: Copy, rule: str) -> None:
+    drop(session, copy, difference(entry, copy), rule, entry)
+
+
+def drop(session: Session, copy: Copy, reason: EchoReason, rule: str, original: Entry | None = None) -> None:
+    output, head, size = session.output, session.head, copy.size
     output.dropped = True
     output.rules.append(rule)
     output.counts["echoes", reason, _type_label(copy)] += 1
-    output.counts["suppressed_bytes", reason] += copy.size
+    output.counts["suppressed_bytes", reason] += size
+    head.echoes += 1
+    head.saved_bytes += size
+    if output.decisions is not None:
+        output.decisions.append(_decision(session, original, copy, rule, is_kept=False))
+
+
+def _decision(session: Session, entry: Entry | None, copy: Copy, rule: str, *, is_kept: bool) -> Decision:
+    turn_id = session.turn_at[entry.turn].public_id if entry and entry.turn is not None else None
+    return Decision(is_kept, rule, copy.type, (copy.id, copy.call_id), entry, turn_id)
 
 
 def under_public_ids(entry: Entry, copy: Copy) -> dict[str, Any]:
@@ -171,6 +185,8 @@ def emit_item(at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy
     session.output.kept = True
     session.output.rules.append(rule)
     session.emit("items", event)
+    if session.output.decisions is not None:
+        session.output.decisions.append(_decision(session, entry, copy, rule, is_kept=True))
 
 
 def _type_label(copy: Copy) -> str:

@@ -9,7 +9,7 @@ from itemfold.core.history.context import fold_context, is_context, is_known_con
 from itemfold.core.history.live import Live
 from itemfold.core.history.open_calls import close_call, open_call
 from itemfold.core.history.replayed import fold_replayed
-from itemfold.core.history.write import Arrival, add, difference, drop, is_equal, restate
+from itemfold.core.history.write import Arrival, add, drop, drop_echo, is_equal, restate
 from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy
 from itemfold.core.lifecycle import threads
 from itemfold.core.model.active import Thread
@@ -30,7 +30,7 @@ def take_told_item(session: Session, thread: Thread, turn: Turn, copy: Copy) -> 
     if entry is None:
         return False
     session.change(entry, unheard=False)
-    drop(session, copy, difference(entry, copy), "a rollout has told this item")
+    drop_echo(session, entry, copy, "a rollout has told this item")
     take_view(session, turn, copy)
     if copy.kind is USER and entry.row in turn.unshown:
         turn.unshown.remove(entry.row)
@@ -114,7 +114,7 @@ class Retelling:
         if self._take_expected_echo():
             pass
         elif is_equal(entry, self.copy) or entry.position is None:
-            drop(self.session, self.copy, difference(entry, self.copy), "rollout: known from another telling")
+            drop_echo(self.session, entry, self.copy, "rollout: known from another telling")
         else:
             restate(self.at, entry, self.copy, "rollout: known id")
         if entry.step is None and entry.turn in (None, self.row.row):

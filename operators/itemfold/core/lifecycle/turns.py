@@ -146,6 +146,8 @@ def complete_turn(
         service_tier=turn.service_tier,
         error=error,
         labels=session.head.labels,
+        session_echoes=session.head.echoes,
+        session_saved_bytes=session.head.saved_bytes,
     )
     session.emit("items", event)
 

@@ -156,3 +156,5 @@ class Head(Stored):
     holes: Holes | None = None
     labels: dict[str, str] = field(default_factory=dict)
     """Replaced and never changed, since events share it."""
+    echoes: int = 0
+    saved_bytes: int = 0

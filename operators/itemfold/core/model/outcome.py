@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from itemfold.core.model.pages import Journal
+from itemfold.core.model.rows import Entry
 from itemfold.wire.events import Event, Topic
 from itemfold.wire.vocabulary import Verdict
 
@@ -28,6 +29,17 @@ class Outcome(Struct, gc=False):
         return ", ".join(rule if n == 1 else f"{rule} ({n} items)" for rule, n in Counter(self.rules).items())
 
 
+class Decision(Struct, gc=False):
+    """What became of one copy of an item. `entry` is that item, where it is known."""
+
+    is_kept: bool
+    rule: str
+    type: str
+    provider_ids: tuple[str | None, str | None]
+    entry: Entry | None
+    turn_id: str | None
+
+
 class Gauges(Struct, gc=False):
     sessions: int = 0
     open_turns: int = 0
@@ -38,13 +50,25 @@ class Gauges(Struct, gc=False):
 class Output:
     """Where the rules put what they produce. One is shared by all of a folder's sessions."""
 
-    __slots__ = ("counts", "dropped", "events", "gauges", "journal", "kept", "mixed_sessions", "rules", "time_ms")
+    __slots__ = (
+        "counts",
+        "decisions",
+        "dropped",
+        "events",
+        "gauges",
+        "journal",
+        "kept",
+        "mixed_sessions",
+        "rules",
+        "time_ms",
+    )
 
     def __init__(self) -> None:
         self.counts: Counts = defaultdict(int)
         self.gauges = Gauges()
         self.journal: Journal = []
         self.mixed_sessions: deque[str] = deque(maxlen=10)
+        self.decisions: list[Decision] | None = None
         self.begin(None)
 
     def begin(self, time_ms: int | None) -> None:

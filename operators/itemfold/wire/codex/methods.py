@@ -17,6 +17,8 @@ ITEM_COMPLETED = "item/completed"
 HOOK_STARTED = "hook/started"
 HOOK_COMPLETED = "hook/completed"
 TOOL_CALL = "item/tool/call"
+PLAN_UPDATED = "turn/plan/updated"
+DIFF_UPDATED = "turn/diff/updated"
 ELICITATION = "mcpServer/elicitation/request"
 
 # From the client
@@ -52,6 +54,10 @@ NOTIFICATIONS = frozenset(
 """Server notifications that a rule reads, besides those that become activity."""
 CHANGE_HISTORY = frozenset({RAW_ITEM, INJECT, ROLLBACK, THREAD_REVERTED, HARNESS_ITEM, SNAPSHOT, HISTORY_REPLACED})
 """Without one of these, a history is wrong."""
+
+APPROVALS = frozenset({"item/commandExecution/requestApproval", "item/fileChange/requestApproval"})
+SAID_AGAIN_WHOLE = frozenset({PLAN_UPDATED, DIFF_UPDATED})
+"""Each of these replaces the last of its turn."""
 
 REPLAY_TURN_PREFIX = "auto-compact-"
 """How the turn id of a raw item begins if it came outside any turn."""

@@ -30,6 +30,14 @@ RAW_TYPES = {
     "functionCallOutput": "function_call_output",
 }
 """The type of the raw item that has the same id as its view."""
+STREAMED_FIELDS: dict[str, tuple[str, str | None]] = {
+    "item/agentMessage/delta": ("text", None),
+    "item/plan/delta": ("text", None),
+    "item/commandExecution/outputDelta": ("aggregatedOutput", None),
+    "item/reasoning/summaryTextDelta": ("summary", "summaryIndex"),
+    "item/reasoning/textDelta": ("content", "contentIndex"),
+}
+"""The field of its view that a delta adds to and, if that is a list, the param that says to which part."""
 
 
 def view_named_by(method: str) -> str:

@@ -5,25 +5,20 @@ from typing import Any, get_args
 
 import msgspec
 
-from itemfold.cache.history import History, Identity, Repairs, View
+from itemfold.cache.history import History, Identity, Judgement, Repairs, View
+from itemfold.cache.http.histories import DEFAULT_WAIT_MS, MAX_WAIT_MS
+from itemfold.cache.http.problems import Problem
+from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Page
+from itemfold.cache.transcript.model import Transcript
+from itemfold.cache.transcript.writing import Format
 from itemfold.wire.events import MAIN
-
-DEFAULT_WAIT_MS = 10_000
-MAX_WAIT_MS = 60_000
 
 TEXT = {"type": "string"}
 
 
-class Problem(msgspec.Struct):
-    """Why a request failed: a code for programs, and a sentence for people."""
-
-    error: str
-    detail: str
-
-
 def description() -> dict[str, Any]:
-    (history, identity, problem), schemas = msgspec.json.schema_components(
-        (History, Identity, Problem), ref_template="#/components/schemas/{name}"
+    (history, identity, problem, page, transcript), schemas = msgspec.json.schema_components(
+        (History, Identity, Problem, Page, Transcript), ref_template="#/components/schemas/{name}"
     )
     failures = {
         "304": {"description": "If-None-Match has the current ETag."},
@@ -31,16 +26,47 @@ def description() -> dict[str, Any]:
         "401": _json("The cache has a token, and the request does not.", problem),
         "403": _json("The cache has no token, and the Host header does not name loopback.", problem),
         "404": _json("Never seen, or closed.", problem),
-        "503": _json(
-            "Not found so far, by a cache that has not caught up with Kafka. Or busy with large histories.", problem
-        ),
+        "503": _json("Not found so far, by a cache that has not caught up with Kafka. Or busy.", problem),
     }
     wait = {"type": "integer", "minimum": 0, "maximum": MAX_WAIT_MS, "default": DEFAULT_WAIT_MS}
+    session = _parameter("id", "path", "The session id, percent-encoded.", TEXT)
+    limit = {"type": "integer", "minimum": 1, "maximum": MAX_LIMIT, "default": DEFAULT_LIMIT}
+    list_sessions = {
+        "operationId": "listSessions",
+        "summary": "The sessions, newest first",
+        "parameters": [
+            _parameter("label", "query", "KEY=VALUE. All must hold.", {"type": "array", "items": TEXT}),
+            _parameter("verdict", "query", "Only those with it.", TEXT | {"enum": list(get_args(Judgement))}),
+            _parameter("search", "query", "Part of the id, of a label's value, or of `first_prompt`.", TEXT),
+            _parameter("limit", "query", "The most that a page has.", limit),
+            _parameter("after", "query", "The last page's `next`.", TEXT),
+        ],
+        "responses": {"200": _json("A page.", page), **failures},
+    }
+    as_asked = _json("The transcript.", transcript)
+    as_asked["content"]["text/markdown"] = {"schema": TEXT}
+    get_transcript = {
+        "operationId": "getTranscript",
+        "summary": "What a person saw",
+        "parameters": [session, _parameter("format", "query", "How it is written.", _one_of(Format))],
+        "responses": {"200": as_asked, **failures},
+    }
+    events = "Each message is an event of `activity`. A last one named reload, closed or expired says why it ends."
+    follow = {
+        "operationId": "followActivity",
+        "summary": "A session's activity, live",
+        "parameters": [
+            session,
+            _parameter("after", "query", "A transcript's `cursor`. By default, from now on.", TEXT),
+            _parameter("Last-Event-ID", "header", "The last event's id. It wins over `after`.", TEXT),
+        ],
+        "responses": {"200": {"description": events, "content": {"text/event-stream": {"schema": TEXT}}}, **failures},
+    }
     get_history = {
         "operationId": "getHistory",
         "summary": "A timeline's items, ready for thread/inject_items",
         "parameters": [
-            _parameter("id", "path", "The session id, percent-encoded.", TEXT),
+            session,
             _parameter("timeline", "query", "A branch, as timeline.started names it.", TEXT | {"default": MAIN}),
             _parameter("after_turn", "query", "Wait for this turn's end. Its public id or the provider's.", TEXT),
             _parameter("wait_ms", "query", "How long after_turn may wait.", wait),
@@ -61,6 +87,9 @@ def description() -> dict[str, Any]:
         "security": [{"token": []}, {}],
         "paths": {
             "/v1/sessions/{id}/history": {"get": get_history},
+            "/v1/sessions": {"get": list_sessions},
+            "/v1/sessions/{id}/transcript": {"get": get_transcript},
+            "/v1/sessions/{id}/activity": {"get": follow},
             "/v1/identities/{public_id}": {"get": get_identity},
             "/metrics": _open_route("Prometheus metrics", {"200": "The metrics."}),
             "/healthz": _open_route("Liveness", {"200": "The process answers."}),

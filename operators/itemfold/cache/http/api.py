@@ -1,0 +1,135 @@
+"""The routes, and what stands before them all."""
+
+import sqlite3
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from itemfold.blobs.store import Blobs
+from itemfold.cache.freshness import Freshness
+from itemfold.cache.history import Histories, Judgement
+from itemfold.cache.http.access import Access
+from itemfold.cache.http.bodies import Workshop, Write, body_of, respond
+from itemfold.cache.http.feed import FeedRoute
+from itemfold.cache.http.histories import HistoryRoute
+from itemfold.cache.http.inspector import add_inspector
+from itemfold.cache.http.openapi import description
+from itemfold.cache.http.problems import Query, Refusal, bad_request
+from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, place_of
+from itemfold.cache.recent import Recent
+from itemfold.cache.scope import Scope, Unknown, shown_epoch
+from itemfold.cache.transcript.building import Builder
+from itemfold.cache.transcript.writing import Format, write_transcript
+from itemfold.observe.http import add_service_routes
+from itemfold.observe.logs import log
+from itemfold.observe.metrics import CacheMetrics
+from itemfold.wire.jsontext import encode
+from itemfold.wire.labels import labels_from_pairs
+
+MAX_URL_BYTES = 32 * 1024
+"""Room for the longest session id and turn id, percent-encoded."""
+MARKDOWN = "text/markdown; charset=utf-8"
+Route = Callable[[web.Request, Scope], Awaitable[web.StreamResponse]]
+
+
+class Api:
+    def __init__(
+        self,
+        database: sqlite3.Connection,
+        freshness: Freshness,
+        metrics: CacheMetrics,
+        access: Access,
+        blobs: Blobs | None = None,
+        recent: Recent | None = None,
+    ) -> None:
+        self._database, self._freshness, self._metrics = database, freshness, metrics
+        self._access, self._blobs, self._recent = access, blobs, recent
+        self._workshop, self._listing = Workshop(database), Listing()
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._problems], handler_args={"max_line_size": MAX_URL_BYTES})
+        session = r"/v1/sessions/{id:[\s\S]+}"  # The default refuses braces, and a proxy may have decoded the slashes.
+        routes: dict[str, Route] = {
+            "/v1/sessions": self._sessions,
+            f"{session}/history": HistoryRoute(self._database, self._blobs, self._freshness, self._metrics).get,
+            f"{session}/transcript": self._transcript,
+            f"{session}/activity": FeedRoute(self._database, self._recent, self._freshness, self._metrics).get,
+            "/v1/identities/{public_id}": self._identity,
+            "/openapi.json": self._description,
+        }
+        for path, route in routes.items():
+            app.router.add_get(path, self._guarded(route), allow_head=not path.endswith("/activity"))
+        add_inspector(app)
+        add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._freshness.problem)
+        return app
+
+    @web.middleware
+    async def _problems(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            response = await handler(request)
+        except Refusal as refusal:
+            response = refusal.response
+        except web.HTTPClientError as error:
+            response = Refusal(error.status, "no_such_route", "see /openapi.json for the routes").response
+        except Exception:
+            log.exception("a request failed")
+            response = Refusal(500, "internal_error", "see the cache's log").response
+        if request.path not in ("/metrics", "/healthz", "/readyz"):
+            self._metrics.requests.labels(f"{response.status // 100}xx").inc()
+        return response
+
+    def _guarded(self, route: Route) -> Handler:
+        async def handler(request: web.Request) -> web.StreamResponse:
+            scope = self._access.scope_of(request)
+            if not request.raw_path.isascii():
+                raise bad_request("percent-encode the URL")
+            try:
+                return await route(request, scope)
+            except Unknown as unknown:
+                raise self._not_found(unknown, request.match_info.get("id"), scope) from None
+
+        return handler
+
+    def _not_found(self, unknown: Unknown, session: str | None, scope: Scope) -> Refusal:
+        """A harness may take 404 for a new conversation, so only a cache that has caught up says it."""
+        freshness, histories = self._freshness, Histories(self._database, scope=scope)
+        if freshness.is_behind(session, histories) if session else freshness.problem or freshness.behind:
+            return Refusal(503, "cache_behind", freshness.problem or "a partition is behind", {"Retry-After": "1"})
+        return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
+
+    async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
+        query = Query(request, "label", "verdict", "search", "limit", "after")
+        wanted = Filter(search=query.get("search", ""), limit=query.number("limit", DEFAULT_LIMIT, 1, MAX_LIMIT))
+        wanted.verdict = query.choice("verdict", Judgement) if query.get("verdict") else None
+        try:
+            wanted.labels = labels_from_pairs(query.getall("label", []))
+            wanted.after = place_of(after) if (after := query.get("after")) else wanted.after
+        except ValueError:
+            raise bad_request("each label is KEY=VALUE, and `after` is a page's `next`") from None
+
+        def write(database: sqlite3.Connection, out: Write) -> None:
+            histories = Histories(database, scope=scope)
+            out(encode(self._listing.page(database, scope, wanted, lambda s: self._freshness.is_behind(s, histories))))
+
+        with ExitStack() as files:
+            return await respond(request, (await self._workshop.build(write, files))[1])
+
+    async def _transcript(self, request: web.Request, scope: Scope) -> web.StreamResponse:
+        session, wanted = request.match_info["id"], Query(request, "format").choice("format", Format)
+        shown_epoch(self._database, session, scope)
+
+        def write(database: sqlite3.Connection, out: Write) -> None:
+            write_transcript(Builder(database, session, scope, self._blobs, is_live=bool(self._recent)), wanted, out)
+
+        with ExitStack() as files:
+            _, body = await self._workshop.build(write, files)
+            return await respond(request, body if wanted == "json" else body._replace(content_type=MARKDOWN))
+
+    async def _identity(self, request: web.Request, scope: Scope) -> web.StreamResponse:
+        identity = Histories(self._database, scope=scope).identity(request.match_info["public_id"])
+        return await respond(request, body_of(encode(identity)))
+
+    async def _description(self, request: web.Request, _: Scope) -> web.StreamResponse:
+        return await respond(request, body_of(encode(description())))

@@ -1,0 +1,97 @@
+"""HTTP bodies. A large one is built in a thread, and waits for its client in a file."""
+
+import asyncio
+import hashlib
+import io
+import os
+import sqlite3
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import BinaryIO, NamedTuple, TypeVar
+
+from aiohttp import web
+
+from itemfold.cache.database import file_of, snapshot
+from itemfold.cache.http.problems import Refusal
+
+CHUNK_BYTES = 256 * 1024
+CHUNK_SECONDS = 30
+"""How long a client may take over one chunk."""
+MOST_LARGE_AT_ONCE = 32
+
+
+Write = Callable[[bytes], object]
+Result = TypeVar("Result")
+
+
+class Body(NamedTuple):
+    etag: str
+    content: bytes | BinaryIO
+    content_type: str = "application/json"
+
+
+def body_of(content: bytes, content_type: str = "application/json") -> Body:
+    return Body(hashlib.sha256(content).hexdigest()[:32], content, content_type)
+
+
+class Workshop:
+    """Builds one body at a time. Histories have one to themselves, so that no reader delays a rebuild."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database, self._path = database, file_of(database)
+        self._builder = ThreadPoolExecutor(1, "itemfold-bodies")
+        self._open = 0
+
+    async def build(
+        self, write: Callable[[sqlite3.Connection, Write], Result], files: ExitStack
+    ) -> tuple[Result, Body]:
+        """Raises Refusal when it is busy. What it opens lasts until `files` is closed."""
+        if self._path is None:
+            return _written(write, self._database, io.BytesIO())
+        if self._open >= MOST_LARGE_AT_ONCE:
+            raise Refusal(503, "busy", "too many large answers are being sent", {"Retry-After": "5"})
+        self._open += 1
+        files.callback(self._count_out)
+        file = files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))  # noqa: SIM115
+        # Taken now, while the caller's doubts still describe it.
+        with snapshot(self._path) as database:
+            building = asyncio.get_running_loop().run_in_executor(self._builder, _written, write, database, file)
+            try:
+                return await asyncio.shield(building)
+            finally:
+                await asyncio.wait([building])
+
+    def _count_out(self) -> None:
+        self._open -= 1
+
+
+def _written(
+    write: Callable[[sqlite3.Connection, Write], Result], database: sqlite3.Connection, file: BinaryIO
+) -> tuple[Result, Body]:
+    result = write(database, file.write)
+    file.seek(0)
+    return result, Body(hashlib.file_digest(file, "sha256").hexdigest()[:32], file)  # type: ignore[call-overload]
+
+
+async def respond(request: web.Request, body: Body) -> web.StreamResponse:
+    etag, content, content_type = body
+    unchanged = any(known.value in (etag, "*") for known in request.if_none_match or ())
+    headers = {"ETag": f'"{etag}"', "Cache-Control": "private, no-cache"}
+    if unchanged:
+        return web.Response(status=304, headers=headers)
+    if isinstance(content, bytes):
+        return web.Response(body=content, headers=headers | {"Content-Type": content_type})
+    response = web.StreamResponse(headers=headers | {"Content-Type": content_type})
+    response.content_length = content.seek(0, os.SEEK_END)
+    content.seek(0)
+    try:
+        await response.prepare(request)
+        while request.method != "HEAD" and (chunk := content.read(CHUNK_BYTES)):
+            async with asyncio.timeout(CHUNK_SECONDS):
+                await response.write(chunk)
+    except (TimeoutError, ConnectionError):
+        if request.transport:
+            request.transport.abort()
+    return response

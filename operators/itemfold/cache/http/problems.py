@@ -1,0 +1,44 @@
+"""Why a request is refused, and reading its parameters."""
+
+import re
+from typing import Any, get_args
+
+import msgspec
+from aiohttp import web
+
+
+class Problem(msgspec.Struct):
+    """Why a request failed: a code for programs, and a sentence for people."""
+
+    error: str
+    detail: str
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, error: str, detail: str, headers: dict[str, str] | None = None) -> None:
+        body = msgspec.json.encode(Problem(error, detail))
+        self.response = web.Response(status=status, body=body, content_type="application/json", headers=headers)
+
+
+def bad_request(detail: str) -> Refusal:
+    return Refusal(400, "bad_request", detail)
+
+
+class Query:
+    def __init__(self, request: web.Request, *allowed: str) -> None:
+        # A misspelt after_turn would otherwise give a stale history, and no sign of it.
+        if not set(request.query) <= set(allowed):
+            raise bad_request(f"the parameters are {', '.join(allowed)}")
+        self.get, self.getall = request.query.get, request.query.getall
+
+    def number(self, name: str, default: int, least: int, most: int) -> int:
+        text = self.get(name, str(default))
+        if not re.fullmatch(r"[0-9]{1,6}", text) or not least <= int(text) <= most:
+            raise bad_request(f"{name} is a whole number from {least} to {most}")
+        return int(text)
+
+    def choice(self, name: str, words: Any) -> Any:
+        """The first of the words is the default."""
+        if (word := self.get(name, get_args(words)[0])) not in get_args(words):
+            raise bad_request(f"{name} is {' or '.join(get_args(words))}")
+        return word

@@ -1,0 +1,80 @@
+"""What `items` says of a session beside its histories: its labels, totals, turns and branches."""
+
+import sqlite3
+
+from itemfold.cache.database import PAGE_BYTES
+from itemfold.cache.scope import label_digests
+from itemfold.wire.events import (
+    ItemEvent,
+    ItemsRetracted,
+    ResponseCompleted,
+    SessionEvent,
+    SessionLabelled,
+    TimelineStarted,
+    TurnCompleted,
+)
+from itemfold.wire.jsontext import encode
+
+_MOST = 2**53
+_TURNS_BETWEEN = """
+SELECT DISTINCT turn_id FROM timelines JOIN places ON places.timeline = timelines.id JOIN items ON items.id = item
+WHERE epoch = ? AND name = ? AND position BETWEEN ? AND ? AND turn_id IS NOT NULL
+"""
+
+
+class Outlines:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._execute = database.execute
+
+    def apply(self, epoch: int, event: SessionEvent) -> None:
+        """Call this before the event changes its timeline."""
+        if isinstance(event, ItemEvent | ResponseCompleted | TurnCompleted) and event.turn_id:
+            self._note_turn(epoch, event.turn_id, event.timeline, event.time_ms)
+        match event:
+            case ResponseCompleted() if event.usage:
+                tokens = min(abs(event.usage.total_tokens), _MOST)
+                self._execute("UPDATE epochs SET tokens = min(tokens + ?, ?) WHERE id = ?", (tokens, _MOST, epoch))
+            case TurnCompleted():
+                self._end_turn(epoch, event)
+            case ItemsRetracted() if event.reason != "replaced":
+                self._revert(epoch, event)
+            case TimelineStarted():
+                last = (event.parent_position or 0) - 1
+                after = self._turns_between(epoch, event.parent, last, last) if last >= 0 else []
+                values = epoch, next(iter(after), None), PAGE_BYTES, encode(event)
+                self._execute("INSERT INTO branches VALUES (NULL, ?, ?, zeroblob(?), ?)", values)
+            case SessionLabelled():
+                self._label(epoch, event.labels)
+
+    def start_over(self, epoch: int) -> None:
+        for table in ("turns", "branches"):
+            self._execute(f"DELETE FROM {table} WHERE epoch = ?", (epoch,))
+        self._execute("UPDATE epochs SET tokens = 0 WHERE id = ?", (epoch,))
+
+    def _note_turn(self, epoch: int, turn_id: str, timeline: str, time_ms: int | None) -> None:
+        query = "INSERT OR IGNORE INTO turns (epoch, turn_id, timeline, started_ms) VALUES (?, ?, ?, ?)"
+        self._execute(query, (epoch, turn_id, timeline, time_ms))
+
+    def _end_turn(self, epoch: int, event: TurnCompleted) -> None:
+        query = "UPDATE turns SET padding = zeroblob(?), ending = ? WHERE epoch = ? AND turn_id = ?"
+        self._execute(query, (PAGE_BYTES, encode(event), epoch, event.turn_id))
+        totals = (min(abs(total), _MOST) for total in (event.session_echoes, event.session_saved_bytes))
+        self._execute("UPDATE epochs SET echoes = ?, saved_bytes = ? WHERE id = ?", (*totals, epoch))
+        if event.labels:  # Their announcement may have left the topic before this cache began.
+            self._label(epoch, event.labels)
+
+    def _revert(self, epoch: int, event: ItemsRetracted) -> None:
+        """Version 0.1 did not name the turns."""
+        for turn_id in event.turn_ids or self._turns_between(epoch, event.timeline, event.position, _MOST):
+            self._note_turn(epoch, turn_id, event.timeline, None)
+            self._execute("UPDATE turns SET reverted = 1 WHERE epoch = ? AND turn_id = ?", (epoch, turn_id))
+
+    def _turns_between(self, epoch: int, timeline: str | None, first: int, last: int) -> list[str]:
+        return [turn_id for (turn_id,) in self._execute(_TURNS_BETWEEN, (epoch, timeline, first, last))]
+
+    def _label(self, epoch: int, labels: dict[str, str]) -> None:
+        query = "INSERT OR IGNORE INTO label_digests VALUES (?, ?)"
+        if sum(self._execute(query, (epoch, digest)).rowcount for digest in label_digests(labels)):
+            self._execute(
+                "INSERT OR REPLACE INTO labels VALUES (?, zeroblob(?), ?)", (epoch, PAGE_BYTES, encode(labels))
+            )

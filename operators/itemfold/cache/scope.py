@@ -1,0 +1,58 @@
+"""Which sessions a reader may see. Every query that finds a session goes through one."""
+
+import math
+import sqlite3
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Literal, NamedTuple
+
+from itemfold.wire.jsontext import decode_object, encode
+
+
+class Unknown(Exception):
+    """It does not exist, or it is out of scope. Nothing tells the two apart."""
+
+    def __init__(self, what: Literal["session", "timeline", "identity"]) -> None:
+        self.what = what
+
+
+def label_digests(labels: Mapping[str, str]) -> list[bytes]:
+    return [sha256(encode(pair)).digest()[:16] for pair in labels.items()]
+
+
+class Scope(NamedTuple):
+    session: str | None = None
+    labels: Mapping[str, str] = {}
+    expires: float = math.inf
+
+    def condition(self) -> tuple[str, list[object]]:
+        """SQL that holds for the rows of `epochs` that are in scope, and its values."""
+        values: list[object] = [*label_digests(self.labels)]
+        terms = ["EXISTS (SELECT 1 FROM label_digests WHERE epoch = epochs.id AND digest = ?)"] * len(values)
+        if self.session is not None:
+            terms, values = [*terms, "epochs.session = ?"], [*values, self.session]
+        return " AND ".join(terms) or "1", values
+
+
+EVERYTHING = Scope()
+
+IS_SHOWN = """epochs.id = (
+    SELECT id FROM epochs own WHERE session = epochs.session
+    AND (next_items_seq > 0 OR EXISTS (SELECT 1 FROM streams WHERE session = own.session AND epoch = own.name))
+    ORDER BY next_items_seq > 0 DESC, id DESC LIMIT 1
+)"""
+"""Holds for the one row of `epochs` that stands for its session. A first turn can show before it has any item."""
+
+
+def shown_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> tuple[int, str]:
+    """Its row and its name. Raises Unknown."""
+    in_scope, values = scope.condition()
+    query = f"SELECT id, name FROM epochs WHERE session = ? AND {IS_SHOWN} AND {in_scope}"
+    if not (row := database.execute(query, (session, *values)).fetchone()):
+        raise Unknown("session")
+    return row[0], row[1]
+
+
+def labels_of(database: sqlite3.Connection, epoch: int) -> dict[str, str]:
+    row = database.execute("SELECT body FROM labels WHERE epoch = ?", (epoch,)).fetchone()
+    return decode_object(row[0]) if row else {}

@@ -1,0 +1,77 @@
+"""A turn, from its `activity`. The inspector's live.js does the same with the feed."""
+
+from typing import Any
+
+from itemfold.cache.activity import text_at
+from itemfold.cache.transcript.model import Entry, Request, Turn
+from itemfold.wire.codex import methods, views
+from itemfold.wire.events import Activity
+
+_MOST_PARTS = 1000
+
+
+class Shown:
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self.entries: dict[str, Entry] = {}
+        self.thread_id: str | None = None
+        self.saw_start = False
+        self.saw_content = False
+        """A backfill shows compactions and some starts, and nothing that anybody said."""
+
+    def take(self, event: Activity) -> None:
+        method, params, turn = event.method, event.params, self._turn
+        self.thread_id = self.thread_id or text_at(params, "threadId")
+        if method == methods.TURN_STARTED:
+            self.saw_start, turn.started_ms, turn.status = True, event.time_ms, "inProgress"
+        elif method == methods.TURN_COMPLETED:
+            self._end(event)
+        elif method == methods.PLAN_UPDATED:
+            turn.plan = params.get("plan")
+        elif method in (methods.ITEM_STARTED, methods.ITEM_COMPLETED) and type(params.get("item")) is dict:
+            self._show(params["item"], str(event.seq), done=method == methods.ITEM_COMPLETED)
+        elif event.request_id is not None:
+            self._ask(event.request_id, method, params)
+        elif (field := views.STREAMED_FIELDS.get(method)) and (item_id := text_at(params, "itemId")):
+            self._grow(self._entry(item_id, views.view_named_by(method)), *field, params)
+
+    def _entry(self, item_id: str, view_type: str) -> Entry:
+        self.saw_content = True
+        return self.entries.setdefault(item_id, Entry({"type": view_type, "id": item_id}))
+
+    def _show(self, view: dict[str, Any], unnamed: str, *, done: bool) -> None:
+        entry = self.entries.setdefault(text_at(view, "id") or unnamed, Entry(view))
+        if done or not entry.done:
+            entry.item, entry.done = view, done
+        self.saw_content |= done and view.get("type") != views.COMPACTION
+        for request in entry.requests if done else ():
+            if request.method in methods.APPROVALS and request.outcome != "accepted":
+                request.outcome = "declined" if view.get("status") == "declined" else "accepted"
+            elif request.outcome == "waiting":
+                request.outcome = None
+
+    def _ask(self, request_id: int, method: str, params: dict[str, Any]) -> None:
+        item_id = text_at(params, "callId") or text_at(params, "itemId") or str(request_id)
+        entry = self._entry(item_id, views.view_named_by(method))
+        if method == methods.TOOL_CALL:
+            entry.item = {name: params.get(name) for name in ("tool", "arguments")} | entry.item
+        else:
+            entry.requests.append(Request(request_id, method, params))
+
+    @staticmethod
+    def _grow(entry: Entry, field: str, index_name: str | None, params: dict[str, Any]) -> None:
+        text, item = text_at(params, "delta") or "", entry.item
+        if entry.done:
+            return
+        if index_name is None:
+            item[field] = (text_at(item, field) or "") + text
+        elif type(index := params.get(index_name, 0)) is int and 0 <= index < _MOST_PARTS:
+            parts = [str(part) for part in item[field]] if type(item.get(field)) is list else []
+            item[field] = parts = parts + [""] * (index + 1 - len(parts))
+            parts[index] += text
+
+    def _end(self, event: Activity) -> None:
+        self._turn.status, self._turn.ended_ms = text_at(event.params, "turn", "status"), event.time_ms
+        for request in (request for entry in self.entries.values() for request in entry.requests):
+            if request.outcome == "waiting":
+                request.outcome = None

@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from itemfold.blobs.store import Blobs
+from itemfold.cache.transcript.building import Builder
+from itemfold.cache.transcript.writing import Format, write_transcript
+from itemfold.cli.options import blobs_option
+from itemfold.cli.outputs import naming_what_is_unknown, whole_cache
+
+
+@click.command()
+@click.argument("path", metavar="DIR", type=click.Path(exists=True, path_type=Path))
+@click.option("--session", required=True, metavar="ID", help="The session to print.")
+@click.option("--format", "wanted", type=click.Choice(get_args(Format)), default="json", show_default=True)
+@blobs_option
+def transcript(path: Path, session: str, wanted: Format, blobs: str | None) -> None:
+    """Print what a person saw of a session, from the output of `fold`, a recording or rollouts."""
+    with whole_cache([path], session) as database, naming_what_is_unknown(path, session):
+        builder = Builder(database, session, blobs=Blobs(blobs) if blobs else None)
+        write_transcript(builder, wanted, lambda part: click.echo(part, nl=False))
+    click.echo(nl=wanted == "json")

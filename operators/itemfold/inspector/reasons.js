@@ -1,0 +1,40 @@
+// Each reason in plain words, and what to do about it.
+
+const RESTATE = "Have the harness send its own log as harness/historyReplaced.";
+const BACKFILL = "Publish the thread's rollout into this session: itemfold publish --thread THREAD=SESSION ~/.codex";
+const WAIT = "Ask again in a moment.";
+
+export const GAPS = {
+  missing_raw_items: ["A turn's items came neither as raw events nor from a rollout.", BACKFILL],
+  out_of_order: ["Missing items came late, so they are not where the model saw them.", RESTATE],
+  dead_letter: ["A record that changes the history was rejected.", `See why with itemfold dead-letters. ${RESTATE}`],
+  revert_without_request: ["Turns were reverted, but the request that says which was not captured.", RESTATE],
+  unknown_cut: ["Turns were taken back, and where the cut falls is not known.", RESTATE],
+  unknown_fork_point: ["It is a fork, and what it began with is not known.", RESTATE],
+  injection_not_echoed: ["An item was injected during a turn, and the server never showed where it went.", RESTATE],
+  input_gap: ["The operator was told to go on past input that it never read.", RESTATE],
+  records_missing: ["Some of its records never reached the operator.", `Run itemfold tap --drain where it was captured. If that sends nothing: ${RESTATE}`],
+  limit_reached: ["More calls or requests were open at once than itemfold keeps track of.", RESTATE],
+  sequence_gap: ["This cache missed some of its events.", `Ask a cache that has run for longer. ${RESTATE}`],
+  missing_mapping: ["An item's original id has not reached the cache.", WAIT],
+  events_lost: ["Events left the topic before the cache read them, and some may be this session's.", "The session's next event will tell."],
+  overlapping_epochs: ["It began again without closing, so this is only its latest part.", `Check that all publishers partition by murmur2. ${RESTATE}`],
+  cache_behind: ["The cache has not caught up with Kafka.", WAIT],
+  turn_not_arrived: ["The turn that was waited for has not arrived.", WAIT],
+  compaction_not_captured: ["The result of its last compaction is not known, so all of it is shown.", BACKFILL],
+  missing_blob: ["A long string is not in the blob store.", "Give the cache the same --blobs as the tap."],
+};
+
+export const REPAIRS = {
+  unanswered_call: ["A call had no output, so it was given one that says it was aborted.", "If the call may have had an effect, check before the agent tries again."],
+  unanswerable_call: ["A call with no output was left out, since none can be made up for its type."],
+  orphan_output: ["An output with no call before it was left out."],
+  stranded_reasoning: ["Reasoning that nothing followed was left out."],
+  refused_item_id: ["An id that the API would refuse was removed."],
+  refused_reasoning_id: ["Reasoning under an id that the API would refuse was left out."],
+  repeated_item_id: ["Two items had one id, so the later has none."],
+  repeated_reasoning_id: ["Reasoning that repeats an earlier id was left out."],
+  long_call_id: ["A call id was too long, so the public id stands in for it."],
+  empty_call_id: ["A call id was empty, so the public id stands in for it."],
+  ambiguous_call_id: ["A reused call id would pair an output with the wrong call, so the public id stands in for it."],
+};

@@ -1,0 +1,162 @@
+"""The inspector, in a real browser."""
+
+import json
+import queue
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.cache.live import labelled_chat
+from tests.cache.service import start_cache
+from tests.cache.stories import assistant, call, output, user
+from tests.capture.support import Gate
+from tests.cli.support import lines
+from tests.inspector.browser import chromium, inspecting
+from tests.loop.harness import tapped_server
+from tests.support.appserver import DEFAULT_MODEL, NEWEST, ScriptedModel, say, stream
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.browser
+expect.set_options(timeout=30_000)
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        opened, faults = context.new_page(), []
+        opened.requested = []
+        opened.on("request", lambda request: opened.requested.append(request.url))
+        opened.on("pageerror", lambda error: error.name == "AbortError" or faults.append(error))
+        opened.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
+        yield opened
+        assert faults == []
+
+
+def recording(folder, chat):
+    path = folder / "chat.jsonl"
+    path.write_bytes(lines(*({"session": chat.session, "message": json.loads(r.value)} for r in chat.records)))
+    return path
+
+
+def test_a_turn_streams_in_through_a_cut_connection(deployment, page):
+    deployment.create_topics().start_operator()
+    cache = start_cache(deployment, "--activity", env={"ITEMFOLD_TOKEN": "sesame"}).ready()
+    pieces, script = queue.Queue(), iter([say("ready"), None])
+
+    def transcript():
+        return json.loads(cache.get("/v1/sessions/s/transcript", {"Authorization": "Bearer sesame"})[1])
+
+    def stored():
+        return transcript()["turns"][-1]["entries"][-1]["item"].get("text")
+
+    def loads():
+        return sum(url.endswith("s/transcript") and "#" not in url for url in page.requested)
+
+    with (
+        closing(Gate(f"127.0.0.1:{cache.port}")) as gate,
+        ScriptedModel(lambda _: [next(script) or stream(iter(pieces.get, None))], DEFAULT_MODEL) as model,
+        tapped_server(deployment, model, NEWEST, "s", raw=False) as server,
+    ):
+        gate.open()
+        server.turn(thread := server.start_thread(), "hello")
+        wait_until(lambda: transcript().get("turns", [{}])[0].get("ended_ms"), "the first turn")
+        page.goto(f"http://{gate.address}/")
+        page.get_by_label("Token").fill("sesame")
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="s", exact=True).click()
+        expect(page.locator(".tabs .badge")).to_have_text("live")
+        answer = page.locator(".answer .text").nth(1)
+
+        with page.expect_request("**/activity"):  # It reads the transcript again as a turn starts.
+            turn = server.start_turn(thread, "tell me")
+        pieces.put("One, ")
+        expect(answer).to_have_text("One,")
+        before = loads()
+        gate.cut()
+        pieces.put("two, 🎉\n\n")
+        wait_until(lambda: "two" in stored(), "the cache to go on")
+        expect(page.locator(".tabs .badge")).to_have_text("reconnecting")
+        gate.mend()
+        pieces.put("three.")
+        expect(answer).to_contain_text("three.")
+        assert (answer.text_content(), loads()) == ("One, two, 🎉\n\nthree.", before)
+
+        pieces.put(None)
+        server.finish_turn(turn)
+        expect(page.locator(".turn").nth(1)).to_contain_text("15 tokens")
+        assert answer.text_content() == stored()
+    assert not [text for text in (*page.requested, page.url, cache.output()) if "sesame" in text]
+
+
+def test_markup_in_every_field_shows_as_text_and_nothing_is_fetched_from_elsewhere(tmp_path, page):
+    chat, remote = labelled_chat(MARKUP, tenant=MARKUP), "http://127.0.0.1:9/picture.png"
+    chat.new_thread(model=MARKUP)
+    chat.start_turn(user(MARKUP), call("c", MARKUP, name=MARKUP), output("c", MARKUP), assistant(f"![a]({remote})"))
+    views = {
+        "userMessage": {"content": [{"type": "text", "text": MARKUP}, {"type": "image", "url": remote}]},
+        "agentMessage": {"text": f"{MARKUP} ![a]({remote})"},
+        "reasoning": {"summary": [MARKUP]},
+        "commandExecution": {"command": MARKUP, "aggregatedOutput": MARKUP, "status": MARKUP, "exitCode": MARKUP},
+        "fileChange": {"changes": [{"path": MARKUP, "diff": MARKUP}]},
+        "mcpToolCall": {"tool": MARKUP, "arguments": MARKUP, "result": {"content": [{"text": MARKUP}]}},
+        "subAgentActivity": {"agentThreadId": "child", "agentPath": MARKUP},
+        "webSearch": {"query": MARKUP},
+        MARKUP: {},
+    }
+    for name, fields in views.items():
+        chat.show(name, name, **fields)
+    chat.activity("turn/plan/updated", plan=[{"step": MARKUP, "status": MARKUP}])
+    chat.notify("turn/completed", turn={"id": chat.turn, "status": MARKUP, "error": {"message": MARKUP}})
+
+    def check(selector):
+        expect(page.locator(selector).first).to_be_visible()
+        for summary in page.locator("summary").all():
+            summary.click()
+        assert all(MARKUP in text for text in page.locator(selector).all_text_contents())
+        assert page.locator("main img, main script").count() == 0
+
+    with inspecting(recording(tmp_path, chat)) as url:
+        assert "default-src 'none'" in page.goto(url).headers["content-security-policy"]
+        check(".name, .chip, td .clip")
+        page.locator(".name").click()
+        check(".entry, .turn, h1, .tree li li")
+        assert page.locator(".entry").count() == len(views)
+        page.get_by_role("link", name="History").click()
+        check(".items details:not(:last-child)")
+        page.get_by_role("link", name="Usage").click()
+        check("td.grow")
+    assert [each for each in page.requested if not each.startswith(url)] == []
+
+
+def test_a_long_session_on_a_narrow_screen_by_keyboard(tmp_path, page):
+    chat = labelled_chat("long")
+    for number in range(100):
+        chat.play(*(assistant(f"item {number * 100 + index}") for index in range(100)))
+    chat.notify("thread/reverted")
+    page.set_viewport_size({"width": 360, "height": 640})
+    with inspecting(recording(tmp_path, chat)) as url:
+        page.goto(url)
+        page.locator(".name").wait_for()
+        page.keyboard.press("/")
+        page.keyboard.type("nothing\n")
+        expect(page.get_by_text("No session matches")).to_be_visible()
+        page.go_back()
+        page.locator(".name").press("Enter")
+        expect(page.get_by_text("item 9999")).to_be_in_viewport()
+        assert page.locator(".entry").count() <= 400
+        for view, text in (("History", "the request that says which"), ("Usage", "Tokens a turn")):
+            page.get_by_role("link", name=view).press("Enter")
+            expect(page.get_by_text(text)).to_be_visible()
+            assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.goto(f"{url}#/sessions/never/transcript")
+        expect(page.get_by_text("No such session")).to_be_visible()
+    page.goto(f"{url}#/")
+    expect(page.get_by_text("The cache does not answer")).to_be_visible()
