@@ -1,4 +1,4 @@
-"""Lag, latency, commits, restores, state, dead letters and the cache."""
+"""Lag, latency, commits, restores, state, dead letters, the cache and the export."""
 
 from dashboards.panels import board, graph, in_range, number, per_second, quantiles, series, total
 
@@ -140,6 +140,12 @@ TROUBLE = [
         {"{{stage}}": per_second("itemfold_compactions_total", by="stage")},
     ),
     graph(
+        "Records of erased sessions",
+        "They are dropped. A steady rate means that a publisher still has the session.",
+        "cps",
+        {"records": per_second("itemfold_erased_records_total")},
+    ),
+    graph(
         "Unrelated threads",
         "Threads that began with none of their session's history. Bind each conversation to a session of its own.",
         "cps",
@@ -215,9 +221,41 @@ CACHE = [
     ),
 ]
 
+EXPORT = [
+    graph(
+        "Export lag",
+        "Output offsets that are not in the tables yet. It rises between commits.",
+        "short",
+        {"{{instance}}": now("itemfold_export_lag_records", by="instance")},
+    ),
+    graph(
+        "Events exported",
+        "Counted when their rows commit.",
+        "cps",
+        {
+            "exported": per_second("itemfold_export_events_total"),
+            "unreadable": per_second("itemfold_export_unreadable_events_total"),
+        },
+    ),
+    graph(
+        "Time to commit the tables",
+        "It includes compaction and erasures.",
+        "s",
+        quantiles("itemfold_export_commit_duration_seconds"),
+    ),
+]
+
 DASHBOARD = board(
     "itemfold-operator-health",
     "itemfold / Operator health",
     __doc__,
-    {"Summary": SUMMARY, "Flow": FLOW, "Recovery": RECOVERY, "State": STATE, "Bad input": TROUBLE, "Cache": CACHE},
+    {
+        "Summary": SUMMARY,
+        "Flow": FLOW,
+        "Recovery": RECOVERY,
+        "State": STATE,
+        "Bad input": TROUBLE,
+        "Cache": CACHE,
+        "Export": EXPORT,
+    },
 )

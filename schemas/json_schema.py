@@ -19,7 +19,7 @@ EVENTS = {
     "identities": get_args(events.IdentitiesEvent),
     "activity": (events.Activity,),
     "results": get_args(events.ResultsEvent),
-    "dead-letters": (events.DeadLetter,),
+    "dead-letters": get_args(events.DeadLettersEvent),
 }
 
 ADDED_LATER = {

@@ -183,3 +183,21 @@ tests:
             exp_annotations:
               summary: A record made a rule fail, and its session is incomplete.
               runbook: docs/runbook.md#itemfoldrulefailed
+
+  - name: an export that is stuck, but not one that is busy or idle
+    interval: 1m
+    input_series:
+      - {series: 'itemfold_export_lag_records{instance="stuck"}', values: 5x40}
+      - {series: 'itemfold_export_commit_duration_seconds_count{instance="stuck"}', values: 1x40}
+      - {series: 'itemfold_export_lag_records{instance="busy"}', values: 5x40}
+      - {series: 'itemfold_export_commit_duration_seconds_count{instance="busy"}', values: 1+1x40}
+      - {series: 'itemfold_export_lag_records{instance="idle"}', values: 0x40}
+      - {series: 'itemfold_export_commit_duration_seconds_count{instance="idle"}', values: 1x40}
+    alert_rule_test:
+      - alertname: ItemfoldExportBehind
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: stuck}
+            exp_annotations:
+              summary: The export at stuck commits nothing.
+              runbook: docs/runbook.md#itemfoldexportbehind

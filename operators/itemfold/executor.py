@@ -149,8 +149,8 @@ class Executor:
     async def _read(self, shards: list[Shard]) -> None:
         since_ms = int((time.time() - self._look_back_seconds) * 1000)
         async with aclosing(tail(self._connection, shards, since_ms)) as batches:
-            async for batch, is_current in batches:
-                for _, records in sorted(batch.items()):
+            async for batch, *_, is_current in batches:
+                for records in map(batch.__getitem__, sorted(batch)):
                     for record in records:
                         with suppress(ValueError, RecursionError):
                             self._take(_decode(record.value or b""))

@@ -11,8 +11,9 @@ from itemfold.cache.freshness import Freshness
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
 from itemfold.cache.recent import Recent
-from itemfold.cache.store import WITH_ACTIVITY, Store
+from itemfold.cache.store import Store
 from itemfold.observe.metrics import CacheMetrics
+from itemfold.wire.decoding import WITH_ACTIVITY
 from tests.cache.stories import apply
 from tests.core.chat import Chat
 

@@ -7,8 +7,9 @@ import msgspec
 from itemfold import Folder, Record
 from itemfold.cache.history import Histories
 from itemfold.cache.scope import Unknown
-from itemfold.cache.store import CACHED_TOPICS, Store
+from itemfold.cache.store import Store
 from itemfold.capture.files import read_records
+from itemfold.wire.decoding import CACHED_TOPICS
 from itemfold.wire.events import ItemEvent, ItemsRetracted
 from tests.cache.stories import apply, user
 

@@ -7,8 +7,9 @@ import msgspec
 
 from itemfold.cache.database import open_database
 from itemfold.cache.history import Histories
-from itemfold.cache.store import Store, decode_event
+from itemfold.cache.store import Store
 from itemfold.wire import events
+from itemfold.wire.decoding import decode_event
 
 
 def user(text, **more):

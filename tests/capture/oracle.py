@@ -8,8 +8,9 @@ import msgspec
 from itemfold import Folder
 from itemfold.cache.database import open_database
 from itemfold.cache.history import Histories
-from itemfold.cache.store import CACHED_TOPICS, Store
+from itemfold.cache.store import Store
 from itemfold.capture.files import expand, read_records
+from itemfold.wire.decoding import CACHED_TOPICS
 from tests.cache.stories import apply
 from tests.core.chat import Wire
 from tests.loop.harness import conversation

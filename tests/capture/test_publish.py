@@ -58,7 +58,7 @@ def test_a_line_that_cannot_be_sent_is_reported_and_leaves_a_stub(deployment, tm
     assert done.returncode == 1
     assert [line.split(": ")[0] for line in done.stderr.splitlines()] == [f"{file}:1", f"{file}:2"]
     assert [record.value() for record in deployment.read("raw")] == [
-        json.dumps(huge).encode()[:512],
+        b'{"method":"x","params":{"threadId":null,"lostByPublisher":"too large","size":50058',
         json.dumps(odd).encode()[:-1],
         json.dumps(CLOSE).encode(),
     ]

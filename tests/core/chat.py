@@ -45,7 +45,7 @@ class Wire:
             self._check_restored_folder_agrees(record, outcome)
         events = [json.loads(text) for _, text in as_bytes(outcome.events)]
         for (topic, _), event in zip(outcome.events, events, strict=True):
-            if topic != "dead-letters":
+            if event["type"] != "dead_letter":
                 self.ledger = self.ledgers[event["session"], event["epoch"]]
                 self.ledger.take(topic, event)
         self._check_verdict(outcome.verdict, {event["type"] for event in events})

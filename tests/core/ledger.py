@@ -35,7 +35,7 @@ class Ledger:
 
     def take(self, topic, event):
         assert (event["v"], event["seq"]) == (1, self._seq[topic]), "seq has a gap"
-        assert not self.closed, "an event follows session.closed"
+        assert not self.closed or event.get("reason") == "erased", "an event follows session.closed"
         self._seq[topic] += 1
         match event["type"]:
             case "identity.assigned":
@@ -56,7 +56,7 @@ class Ledger:
                 assert all(found in self.identities for found in shown), f"a provider's id in {event}"
             case "session.closed":
                 assert not self._open_responses, "a response never got its identity"
-                self.closed = topic == "identities"
+                self.closed |= topic == "identities"
 
     def _assign(self, event):
         public_id = event["public_id"]

@@ -5,6 +5,7 @@ import tomllib
 import pytest
 import yaml
 
+from itemfold.cache.http.tokens import sign
 from itemfold.kafka.topics import ALL_TOPICS, topic_settings
 from tests.deploy.image import local_environment, stages
 from tests.deploy.tools import ROOT, attempt, output_of, tool
@@ -158,7 +159,7 @@ def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
         secrets = {
             "tls": {key: (cluster.files / file).read_text() for key, file in pem.items()} | {"password": KEY_PASSWORD},
             "login": {"password": PASSWORD},
-            "api": {"token": "a-token"},
+            "api": {"token": "a-token", "key": "k" * 32},
         }
         scram = {"username": USER, "password": {"name": "login"}}
         values = {
@@ -168,10 +169,14 @@ def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
                 "securityProtocol": "SSL",
                 "tls": {part: {"name": "tls"} for part in ("ca", "certificate", "key", "keyPassword")},
             },
-            "operator": {"idNamespace": "eu: west", "deltas": False, "cloudevents": True},
+            "operator": {"idNamespace": "eu: west", "deltas": False, "cloudevents": True, "eraseWithLastThread": True},
+            "export": {"enabled": True, "text": True, "keepLabels": ["tenant"]},
             "cache": {
                 "enabled": True,
                 "token": {"name": "api"},
+                "signingKey": {"name": "api"},
+                "activity": True,
+                "allowOrigins": ["https://app.invalid"],
                 "kafka": {
                     "bootstrapServers": cluster.broker.addresses["SASLTLS"],
                     "securityProtocol": "SASL_SSL",
@@ -188,6 +193,8 @@ def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
         history = f"/v1/sessions/{SESSION}/history"
         wait_until(lambda: cache.get(history, {"Authorization": "Bearer a-token"})[0] == 200, "a history")
         assert cache.get(history)[0] == 401
+        assert cache.get(history, {"Authorization": f"Bearer {sign('k' * 32, SESSION, {}, 60)}"})[0] == 200
+        start_pod(deployment, manifests["StatefulSet", "itemfold-export"], secrets)
         assert "itemfold-itemfold-operator-0" in deployment.itemfold("status").stdout
         assert "ce_type" in dict(deployment.read("items")[0].headers())
 

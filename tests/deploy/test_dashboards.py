@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from dashboards.build import generated_files
-from itemfold.observe.metrics import CacheMetrics, OperatorMetrics
+from itemfold.observe.metrics import CacheMetrics, ExportMetrics, OperatorMetrics
 from tests.deploy.tools import ROOT
 
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted(ROOT.glob("dashboards/grafana/*.json"))]
@@ -20,7 +20,7 @@ RECORDED = {rule["record"] for group in GROUPS for rule in group["rules"] if "re
 def catalogue():
     """Each metric's name, as it is scraped, with its type and labels."""
     found = {}
-    for metrics in (OperatorMetrics(), CacheMetrics()):
+    for metrics in (OperatorMetrics(), CacheMetrics(), ExportMetrics()):
         for collector in metrics.registry._collector_to_names:
             for family in collector.collect():
                 suffix = {"counter": "_total", "info": "_info"}.get(family.type, "")

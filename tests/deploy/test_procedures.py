@@ -1,4 +1,4 @@
-"""The procedures of docs/deployment.md, followed step by step."""
+"""The procedures of the manual, followed step by step."""
 
 import json
 

@@ -59,15 +59,16 @@ def test_the_rules_fire_when_they_should():
     assert "SUCCESS" in output_of(tool("promtool"), "test", "rules", RULES / "rules.test.yaml")
 
 
-def test_every_panel_shows_data_from_a_running_operator_and_cache(deployment, tmp_path):
+def test_every_panel_shows_data_from_a_running_operator_cache_and_export(deployment, tmp_path):
     deployment.create_topics(2)
     operator = deployment.start_operator().ready()
     cache = deployment.start("cache", "--state-dir", deployment.state_dir("cache")).ready()
+    export = deployment.start("export", "--tables", tmp_path / "tables", "--commit-seconds", 0.1).ready()
     targets = [(panel["title"], target) for panel in PANELS for target in panel["targets"]]
     variables = [each["query"] for each in DASHBOARDS[0]["templating"]["list"] if each["type"] == "query"]
 
-    with Prometheus(tmp_path, operator=operator, cache=cache) as prometheus:
-        wait_until(lambda: len(prometheus.query("itemfold_build_info") or []) == 2, "a scrape before any traffic")
+    with Prometheus(tmp_path, operator=operator, cache=cache, export=export) as prometheus:
+        wait_until(lambda: len(prometheus.query("itemfold_build_info") or []) == 3, "a scrape before any traffic")
         deployment.produce(traffic())
         deployment.drain()
         wait_until(lambda: cache.get(f"/v1/sessions/{SESSION}/history")[0] == 200, "a history")
@@ -83,7 +84,7 @@ def test_every_panel_shows_data_from_a_running_operator_and_cache(deployment, tm
             assert all(labels.keys() == named for labels, _ in prometheus.query(target["expr"])), title
         for variable in variables:
             among, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable).groups()
-            assert len({labels[label] for labels, _ in prometheus.query(among)}) == 2
+            assert len({labels[label] for labels, _ in prometheus.query(among)}) == 3
         ((_, share),) = prometheus.query(dict(targets)["Share dropped"]["expr"])
         echoes, items = operator.metric("itemfold_echoes_total"), operator.metric("itemfold_items_total")
         assert 0 < share < 1
@@ -97,5 +98,5 @@ def test_every_panel_shows_data_from_a_running_operator_and_cache(deployment, tm
         firing = 'ALERTS{alertstate="firing"}'
         wait_until(lambda: "ItemfoldDeadLetters" in str(prometheus.query(firing)), "the alert on the bad record")
 
-    for service in (operator, cache):
+    for service in (operator, cache, export):
         output_of(tool("promtool"), "check", "metrics", input=service.get("/metrics")[1].decode())

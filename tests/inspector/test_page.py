@@ -7,11 +7,11 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
+from tests.analytics.support import recording
 from tests.cache.live import labelled_chat
 from tests.cache.service import start_cache
 from tests.cache.stories import assistant, call, output, user
 from tests.capture.support import Gate
-from tests.cli.support import lines
 from tests.inspector.browser import chromium, inspecting
 from tests.loop.harness import tapped_server
 from tests.support.appserver import DEFAULT_MODEL, NEWEST, ScriptedModel, say, stream
@@ -38,12 +38,6 @@ def page(browser):
         opened.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
         yield opened
         assert faults == []
-
-
-def recording(folder, chat):
-    path = folder / "chat.jsonl"
-    path.write_bytes(lines(*({"session": chat.session, "message": json.loads(r.value)} for r in chat.records)))
-    return path
 
 
 def test_a_turn_streams_in_through_a_cut_connection(deployment, page):
@@ -123,7 +117,7 @@ def test_markup_in_every_field_shows_as_text_and_nothing_is_fetched_from_elsewhe
         assert all(MARKUP in text for text in page.locator(selector).all_text_contents())
         assert page.locator("main img, main script").count() == 0
 
-    with inspecting(recording(tmp_path, chat)) as url:
+    with inspecting(recording(tmp_path / "chat.jsonl", chat)) as url:
         assert "default-src 'none'" in page.goto(url).headers["content-security-policy"]
         check(".name, .chip, td .clip")
         page.locator(".name").click()
@@ -142,7 +136,7 @@ def test_a_long_session_on_a_narrow_screen_by_keyboard(tmp_path, page):
         chat.play(*(assistant(f"item {number * 100 + index}") for index in range(100)))
     chat.notify("thread/reverted")
     page.set_viewport_size({"width": 360, "height": 640})
-    with inspecting(recording(tmp_path, chat)) as url:
+    with inspecting(recording(tmp_path / "chat.jsonl", chat)) as url:
         page.goto(url)
         page.locator(".name").wait_for()
         page.keyboard.press("/")

@@ -3,6 +3,7 @@
 import json
 import time
 
+from tests.core.chat import FOUND
 from tests.operator.stage import said
 from tests.support.deployment import RECORDINGS
 from tests.support.waiting import wait_until
@@ -19,12 +20,12 @@ def test_a_waiting_call_survives_the_loss_of_the_instance_and_its_disk(stage):
 
     operator = stage.start_operator(name="another disk").ready()
     wait_until(lambda: operator.metric("itemfold_waiting_calls") == 1, "the call to be waiting")
-    result = {"method": "harness/toolResult", "params": {"callId": shown["params"]["callId"], "result": "found"}}
+    result = {"method": "harness/toolResult", "params": {"callId": shown["params"]["callId"], "result": FOUND}}
     stage.produce([("chat", result), ("chat", result)])
     stage.drain()
 
     accepted, rejected = stage.events("results")
-    assert accepted["reply"] == {"id": request["id"], "result": "found"}
+    assert accepted["reply"] == {"id": request["id"], "result": FOUND}
     assert rejected["reason"] == "already_answered"
 
 

@@ -8,13 +8,15 @@ import pytest
 from jsonschema import Draft7Validator
 from referencing import Registry, Resource
 
-from itemfold import Folder, Record
+from itemfold import Folder, Record, Settings
 from itemfold.capture.files import read_records
 from itemfold.wire.codex.messages import PARAMS
 from schemas.generate import FOLDER, files
 from schemas.json_schema import EVENTS, may_be_absent
 from tests.core.chat import FOUND
 from tests.support.deployment import RECORDINGS
+
+ERASING = Settings(erase_with_last_thread=True)
 
 
 @cache
@@ -29,7 +31,7 @@ def validator(name):
 
 def what_recordings_lack():
     """A session with the messages and events that no recording has. Each answer needs an earlier event."""
-    folder, item = Folder(), {"type": "message", "role": "user", "content": []}
+    folder, item = Folder(ERASING), {"type": "message", "role": "user", "content": []}
 
     def send(method, request_id=None, place=None, **params):
         message = {"method": method, "params": params} | ({} if request_id is None else {"id": request_id})
@@ -58,7 +60,9 @@ def what_recordings_lack():
     send("thread/rollback", 2, threadId="t", numTurns=1)
     send("thread/reverted", threadId="t")
     send("thread/closed", threadId="t")
+    send("thread/deleted", threadId="another")
     send("harness/sessionClosed")
+    send("harness/sessionErased")
     return exchanges
 
 
@@ -133,7 +137,7 @@ def test_the_schema_refuses_exactly_the_messages_that_the_core_rejects(exchanges
     verdicts = set()
     for method in (*PARAMS, "item/tool/call", None):
         for message in damaged(samples[method], 3):
-            verdict = Folder().fold(Record("chat", json.dumps(message).encode())).verdict
+            verdict = Folder(ERASING).fold(Record("chat", json.dumps(message).encode())).verdict
             verdicts.add(verdict)
             assert validator("raw").is_valid(message) == (verdict != "rejected"), message
 

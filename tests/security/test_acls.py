@@ -15,7 +15,7 @@ from confluent_kafka import admin
 
 from itemfold.errors import ItemfoldError
 from itemfold.executor import Connection, Executor
-from itemfold.wire.events import Activity, ResultAccepted
+from itemfold.wire.events import OUTPUT_TOPICS, Activity, ResultAccepted
 from tests.deploy.traffic import SAMPLE, SESSION, traffic
 from tests.support.deployment import ITEMFOLD
 from tests.support.waiting import wait_until
@@ -167,6 +167,18 @@ def explain(deployment, env):
     return complaint(deployment.itemfold("explain", "--session", SESSION, env=env))
 
 
+def export(deployment, env):
+    return complaint(deployment.itemfold("export", "--tables", deployment.directory / "tables", "--once", env=env))
+
+
+def erase(deployment, env):
+    """A session that is nowhere is looked for everywhere. No operator is there to answer."""
+    for name in ("raw", *OUTPUT_TOPICS):
+        send(deployment, name, {})
+    said = complaint(deployment.itemfold("erase", "--session", "s", "--force", "--yes", "--wait-seconds", 0, env=env))
+    return None if "has not erased" in said else said
+
+
 def status(deployment, env):
     return complaint(deployment.itemfold("status", env=env))
 
@@ -189,6 +201,8 @@ USES = {
     "cache": cache,
     "cache --activity": lambda deployment, env: cache(deployment, env, "--activity"),
     "explain": explain,
+    "export": export,
+    "erase": erase,
     "status": status,
     "dead-letters": dead_letters,
 }

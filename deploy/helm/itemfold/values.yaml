@@ -42,6 +42,8 @@ operator:
   idNamespace: "" # --namespace, from which public ids derive. It cannot be changed later.
   deltas: true
   cloudevents: false
+  eraseWithLastThread: false
+  erasedRetentionDays: 400
   # A pod that is back within this time keeps its partitions. Those of a dead pod wait this long.
   sessionTimeoutMs: 45000
   extraArgs: []
@@ -59,6 +61,8 @@ cache:
   enabled: false
   replicas: 1 # Each holds every session.
   token: {name: "", key: token} # Required.
+  signingKey: {name: "", key: key} # For tokens that are limited to a tenant.
+  allowOrigins: []
   activity: false # For live feeds and fuller transcripts. The cache's user must then read that topic too.
   blobs: "" # s3://BUCKET/PREFIX, as the taps have it. Give the AWS_* variables in extraEnv.
   kafka: {} # Laid over `kafka`, to give the cache a user of its own.
@@ -68,6 +72,23 @@ cache:
   resources:
     requests: {cpu: 500m, memory: 512Mi}
     limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+export:
+  enabled: false
+  tables: /var/lib/itemfold/tables # On its own volume. Or s3://BUCKET/PREFIX, with the AWS_* variables in extraEnv.
+  text: false
+  keepLabels: [] # Those that stay on an erased session's usage.
+  kafka: {} # Laid over `kafka`, to give the export a user of its own.
+  extraArgs: []
+  extraEnv: []
+  storage: {size: 50Gi, className: ""}
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+    limits: {memory: 2Gi}
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []

@@ -62,6 +62,9 @@ class Blobs:
 
         return references.with_strings(value, content_of)
 
+    def has_any(self, session: str) -> bool:
+        return bool(self._place.written(_folder(session)))
+
     def delete(self, session: str, written_before: float = math.inf) -> int:
         """Return how many went. Raises OSError."""
         names = [name for name, at in self._place.written(_folder(session)).items() if at < written_before]

@@ -82,7 +82,7 @@ TO_FORMAT_2 = """
 ALTER TABLE items ADD COLUMN typed INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE items ADD COLUMN blobs INTEGER NOT NULL DEFAULT 0;
 CREATE TABLE sweeps ( -- Closed sessions whose blobs are still to be deleted.
-    session TEXT PRIMARY KEY, closed_ms INTEGER NOT NULL, due REAL NOT NULL
+    session TEXT PRIMARY KEY, closed_ms INTEGER NOT NULL, due REAL NOT NULL, erased INTEGER NOT NULL
 ) WITHOUT ROWID;
 ALTER TABLE flaws ADD COLUMN inherited INTEGER NOT NULL DEFAULT 0;
 UPDATE flaws SET inherited = 1 WHERE timeline IN (SELECT timeline FROM places WHERE position < 0);

@@ -13,7 +13,7 @@ from itemfold.cache.database import size_bytes
 from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import Histories
 from itemfold.cache.recent import Recent
-from itemfold.cache.store import CACHED_TOPICS, WITH_ACTIVITY, Store, Unreadable, decode_event
+from itemfold.cache.store import Store
 from itemfold.cache.sweeps import Sweeps
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import Admin, open_admin, patiently
@@ -24,6 +24,7 @@ from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import require_topics
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
+from itemfold.wire.decoding import CACHED_TOPICS, WITH_ACTIVITY, Unreadable, decode_event
 
 BATCH_RECORDS = 250
 """Requests wait while a batch is stored, so batches are small."""

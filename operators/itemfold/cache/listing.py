@@ -46,6 +46,7 @@ class Page(Struct):
 
 
 class Filter(Struct, kw_only=True):
+    session: str | None = None
     labels: dict[str, str] = {}
     verdict: str | None = None
     search: str = ""
@@ -68,11 +69,11 @@ class Listing:
     def page(
         self, database: sqlite3.Connection, scope: Scope, wanted: Filter, is_behind: Callable[[str], bool]
     ) -> Page:
-        (in_scope, own), (is_labelled, given) = scope.condition(), Scope(labels=wanted.labels).condition()
+        (in_scope, own), (is_wanted, given) = scope.condition(), Scope(wanted.session, wanted.labels).condition()
         rows = database.execute(
             "SELECT id, session, last_ms, tokens, echoes, saved_bytes,"
             " name, next_items_seq, next_identities_seq, in_doubt"
-            f" FROM epochs WHERE (last_ms, session) < (?, ?) AND {in_scope} AND {is_labelled} AND {IS_SHOWN}"
+            f" FROM epochs WHERE (last_ms, session) < (?, ?) AND {in_scope} AND {is_wanted} AND {IS_SHOWN}"
             " ORDER BY last_ms DESC, session DESC",
             (*wanted.after, *own, *given),
         )

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from itemfold.wire.events import SessionEvent
+from itemfold.wire.events import CLOSED_METHOD, Activity, SessionEvent
 from itemfold.wire.jsontext import encode
 
 SECONDS = 10
@@ -17,14 +17,12 @@ class Recent:
         self._bytes = 0
 
     def add(self, event: SessionEvent) -> None:
+        if isinstance(event, Activity) and (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased"):
+            self._epochs = {key: bodies for key, bodies in self._epochs.items() if key[0] != event.session}
         key, body = (event.session, event.epoch), encode(event)
         self._epochs.setdefault(key, {})[event.seq] = body
         self._order.append((time.monotonic(), key, event.seq, len(body)))
         self._bytes += len(body)
-
-    def forget(self, session: str) -> None:
-        for key in [key for key in self._epochs if key[0] == session]:
-            del self._epochs[key]
 
     def trim(self) -> None:
         oldest = time.monotonic() - SECONDS

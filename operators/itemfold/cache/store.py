@@ -4,53 +4,23 @@ The topics are read independently, so what is stored never depends on how they i
 """
 
 import sqlite3
-from typing import Literal
 
 from itemfold.cache.activity import ActivityLog
 from itemfold.cache.database import empty_log
 from itemfold.cache.outlines import Outlines
 from itemfold.cache.sweeps import Sweeps
 from itemfold.cache.timelines import Timelines
+from itemfold.wire.decoding import CachedTopic
 from itemfold.wire.events import (
     CLOSED_METHOD,
     MAIN,
     Activity,
-    IdentitiesEvent,
     IdentityAssigned,
-    ItemsEvent,
     ItemsRetracted,
     SessionClosed,
     SessionEvent,
     TurnCompleted,
 )
-from itemfold.wire.tolerant import TolerantDecoder
-
-CachedTopic = Literal["items", "identities", "activity"]
-CACHED_TOPICS: tuple[CachedTopic, ...] = ("items", "identities")
-
-WITH_ACTIVITY: tuple[CachedTopic, ...] = (*CACHED_TOPICS, "activity")
-_DECODERS: dict[str, TolerantDecoder[SessionEvent]] = {
-    "items": TolerantDecoder(ItemsEvent),
-    "identities": TolerantDecoder(IdentitiesEvent),
-    "activity": TolerantDecoder(Activity),
-}
-
-
-class Unreadable(Exception):
-    """These bytes are no event of any version. The message may quote them, so it is not for logs."""
-
-
-def decode_event(topic: CachedTopic, value: bytes) -> SessionEvent:
-    try:
-        event: SessionEvent = _DECODERS[topic].decode(value)
-    except (ValueError, RecursionError) as error:
-        raise Unreadable(str(error)) from None
-    numbers = (event.seq, getattr(event, "position", None), getattr(event, "parent_position", None))
-    if not (event.epoch and event.epoch.isprintable() and all(0 <= number < 2**62 for number in numbers if number)):
-        raise Unreadable("it has no epoch, or a seq or position out of range")
-    if event.time_ms and abs(event.time_ms) >= 2**62:
-        event.time_ms = None
-    return event
 
 
 class Store:
@@ -168,6 +138,10 @@ class Store:
             self._forget_other_epochs(event)
             if self._sweeps:
                 self._sweeps.schedule(event)
+        elif event.reason == "erased":
+            self._execute("DELETE FROM epochs WHERE session = ? AND next_identities_seq > 0", (event.session,))
+        if event.reason == "erased":
+            self._activity.forget(event.session, None)
         self._log_has_deleted_text = True
 
     def _forget_other_epochs(self, event: SessionEvent) -> None:

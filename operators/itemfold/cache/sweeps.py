@@ -1,10 +1,11 @@
 """Deleting the blobs of sessions that have closed.
 
 A closed session can come back and store the same blobs again, and a new cache reads old closes. So a close takes only
-what was written before it.
+what was written before it. An erasure takes all, and is announced again when a record shows that more were written.
 """
 
 import asyncio
+import math
 import sqlite3
 import time
 
@@ -24,17 +25,18 @@ class Sweeps:
 
     def schedule(self, close: SessionClosed) -> None:
         """Within the transaction that stores the close."""
-        row = close.session, close.time_ms or time.time() * 1000, time.time() + SKEW_SECONDS
-        self._database.execute("INSERT OR REPLACE INTO sweeps VALUES (?, ?, ?)", row)
+        is_erased = close.reason == "erased"
+        row = close.session, close.time_ms or time.time() * 1000, time.time() + SKEW_SECONDS, is_erased
+        self._database.execute("INSERT OR REPLACE INTO sweeps VALUES (?, ?, ?, ?)", row)
 
     async def sweep(self) -> None:
         """Call this only when the cache has caught up."""
         execute = self._database.execute
-        for session, closed_ms, due in execute(
+        for session, closed_ms, due, is_erased in execute(
             "SELECT * FROM sweeps WHERE due < ? LIMIT 100", (time.time(),)
         ).fetchall():
             is_back = execute("SELECT 1 FROM epochs WHERE session = ?", (session,)).fetchone()
-            before = closed_ms / 1000 + (-SKEW_SECONDS if is_back else SKEW_SECONDS)
+            before = closed_ms / 1000 + (-SKEW_SECONDS if is_back else math.inf if is_erased else SKEW_SECONDS)
             try:
                 self._metrics.blobs_deleted.inc(await asyncio.to_thread(self._blobs.delete, session, before))
             except OSError as error:

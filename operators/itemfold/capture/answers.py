@@ -34,7 +34,7 @@ async def deliver_answers(connection: Connection, publisher: Publisher, blobs: B
     since_ms, said = int(time.time() * 1000) - CLOCK_SKEW_MS, None
     while True:
         try:
-            async for batch, _ in tail(connection, await shards_of(connection, "results"), since_ms):
+            async for batch, *_ in tail(connection, await shards_of(connection, "results"), since_ms):
                 for value in (record.value or b"" for records in batch.values() for record in records):
                     if event := _own_result(value, publisher.connection):
                         reply = await _reply(event, blobs)

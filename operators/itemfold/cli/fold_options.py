@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
-from itemfold.cli.options import max_record_bytes_option, setting
+from itemfold.cli.options import Function, max_record_bytes_option, setting
 from itemfold.core.settings import Settings
-from itemfold.state.stored_folder import CACHE_ROWS
+from itemfold.state.erasures import DAY_MS
+from itemfold.state.stored_folder import CACHE_ROWS, IDLE_RETENTION_MS
 
 Result = TypeVar("Result")
 
@@ -18,26 +19,42 @@ def fold_options(command: Callable[..., Result]) -> Callable[..., Result]:
 
     @setting("--namespace", default=Settings().namespace, help="Public ids differ from one namespace to another.")
     @setting("--no-deltas", is_flag=True, help="Leave fragments out of the activity output.")
+    @setting("--erase-with-last-thread", is_flag=True, help="Erase a session once Codex has deleted all its threads.")
     @max_record_bytes_option
     @setting("--cache-rows", type=click.IntRange(min=0), default=CACHE_ROWS, help="Index rows to keep in memory.")
     @functools.wraps(command)
-    def with_settings(*, namespace: str, no_deltas: bool, max_record_bytes: int, **own: Any) -> Result:
+    def with_settings(
+        *, namespace: str, no_deltas: bool, erase_with_last_thread: bool, max_record_bytes: int, **own: Any
+    ) -> Result:
         if not namespace.isprintable() or len(namespace) > 200:
             raise click.UsageError("--namespace takes up to 200 printable characters")
-        settings = Settings(namespace=namespace, deltas=not no_deltas, max_record_bytes=max_record_bytes)
+        settings = Settings(
+            namespace=namespace,
+            deltas=not no_deltas,
+            erase_with_last_thread=erase_with_last_thread,
+            max_record_bytes=max_record_bytes,
+        )
         return command(settings=settings, **own)
 
     return with_settings
 
 
-DAY_MS = 24 * 3_600_000
 POSITIVE = click.FloatRange(min=0, min_open=True, max=1e6)
 
-idle_retention_option = setting(
-    "--idle-retention-days",
-    "idle_retention_ms",
-    type=POSITIVE,
-    default=30,
-    callback=lambda _context, _option, days: round(days * DAY_MS),
-    help="Close sessions idle this long, in stream time.",
+
+def days_option(flag: str, default_ms: int, meaning: str) -> Callable[[Function], Function]:
+    """`--idle-retention-days` is passed as `idle_retention_ms`."""
+    name = flag.removeprefix("--").replace("-days", "-ms").replace("-", "_")
+    return setting(
+        flag,
+        name,
+        type=POSITIVE,
+        default=default_ms // DAY_MS,
+        callback=lambda _context, _option, days: round(days * DAY_MS),
+        help=meaning,
+    )
+
+
+idle_retention_option = days_option(
+    "--idle-retention-days", IDLE_RETENTION_MS, "Close sessions idle this long, in stream time."
 )

@@ -15,6 +15,7 @@ COMMANDS = (
     "transcript",
     "sessions",
     "inspect",
+    "usage",
     "topics",
     "publish",
     "tap",
@@ -23,6 +24,9 @@ COMMANDS = (
     "status",
     "explain",
     "dead-letters",
+    "export",
+    "token",
+    "erase",
 )
 
 

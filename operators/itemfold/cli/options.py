@@ -57,6 +57,18 @@ def bearer_token(file: Path | None) -> str | None:
     return token
 
 
+signing_key_file_option = setting(
+    "--signing-key-file", type=EXISTING_FILE, help="Has the key of limited tokens. Or set ITEMFOLD_SIGNING_KEY."
+)
+
+
+def signing_key(file: Path | None) -> str | None:
+    key = secret(file, "ITEMFOLD_SIGNING_KEY")
+    if key is not None and not re.fullmatch(r"[!-~]{32,}", key := key.strip()):
+        raise click.UsageError("the signing key must be one word of 32 characters or more: try `openssl rand -hex 32`")
+    return key
+
+
 blobs_option = setting("--blobs", metavar="DIR|s3://BUCKET/PREFIX", help="Where long strings are kept, by reference.")
 
 

@@ -11,13 +11,14 @@ import click
 
 from itemfold.cache.database import open_database
 from itemfold.cache.scope import Unknown
-from itemfold.cache.store import WITH_ACTIVITY, CachedTopic, Store, Unreadable, decode_event
+from itemfold.cache.store import Store
 from itemfold.capture.files import expand, read_lines, read_records
 from itemfold.capture.rollouts.families import Report
 from itemfold.cli.inputs import report_bad_files
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
 from itemfold.state.stored_folder import StoredFolder
+from itemfold.wire.decoding import WITH_ACTIVITY, CachedTopic, Unreadable, decode_event
 from itemfold.wire.events import SessionEvent
 from itemfold.wire.printing import printable
 
@@ -56,7 +57,7 @@ def read_or_fold(paths: Sequence[Path], topics: Sequence[CachedTopic], report: R
             if record.offset % 1000 == 0:
                 folder.cache.trim()
     if rejected:
-        report.bad_files.append(f"{rejected:,} lines could not be read. `itemfold fold` names them")
+        report.bad_files.append(f"Lines that could not be read: {rejected:,}. `itemfold fold` names them")
     report_bad_files(report)
 
 

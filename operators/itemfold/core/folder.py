@@ -11,8 +11,9 @@ from itemfold.core.codex.deltas import Delta, Streak, may_be_delta, start_streak
 from itemfold.core.codex.dispatch import route
 from itemfold.core.codex.reading import REPLY, Incoming, Unused, bearing_of, checked_value, has_usable_headers, read
 from itemfold.core.delivery import holes, redelivery
+from itemfold.core.delivery.erasures import Erasures, calls_for_another_announcement
 from itemfold.core.lifecycle import threads
-from itemfold.core.lifecycle.closing import announce_close
+from itemfold.core.lifecycle.closing import announce_close, delete_thread
 from itemfold.core.lifecycle.labels import add_labels, announce_labels
 from itemfold.core.model.ids import derive_epoch
 from itemfold.core.model.open_work import Head
@@ -31,6 +32,7 @@ from itemfold.wire.vocabulary import Verdict
 
 _REDELIVERY = "redelivery: this sequence has been seen"
 _PASSED_ON = "passed on"
+_OUTSIDE_THE_SEQUENCE = frozenset({methods.LABELS, methods.SESSION_ERASED, methods.THREAD_DELETED})
 
 
 class Sessions(Protocol):
@@ -49,6 +51,7 @@ class Folder:
         self._output = Output()
         self._sessions: Sessions = {}
         self._time = StreamTime()
+        self._erasures = Erasures()
 
     @property
     def gauges(self) -> Gauges:
@@ -79,6 +82,8 @@ class Folder:
         session_id = record.session
         if not session_id:
             counts["keyless_records",] += 1
+        if self._erasures.any and (refused := self._refuse_if_erased(session_id, record)):
+            return refused
         try:
             value = checked_value(record, self.settings)
             if session_id and self.settings.deltas and may_be_delta(value):
@@ -91,8 +96,10 @@ class Folder:
             session_id = session_id or _thread_named_by(incoming)
         except BadRecord as error:
             return self._reject(record, error.defect)
-        if session_id and incoming.method == methods.LABELS:
-            return self._label(session_id, record, incoming.params.labels)
+        if self._erasures.any and not record.session and (refused := self._refuse_if_erased(session_id, record)):
+            return refused
+        if session_id and incoming.method in _OUTSIDE_THE_SEQUENCE:
+            return self._fold_aside(session_id, record, incoming)
         session = self._sessions.get(session_id) if session_id else None
         if session and not session.head.epoch and incoming.method != methods.SESSION_CLOSED:
             session = None
@@ -157,6 +164,30 @@ class Folder:
         seq["activity"] += 1
         return Outcome(session.id, delta.method, "emitted", [_PASSED_ON], [("activity", event)])
 
+    def _fold_aside(self, session_id: str, record: Record, incoming: Incoming) -> Outcome:
+        if incoming.method == methods.LABELS:
+            return self._label(session_id, record, incoming.params.labels)
+        self._output.begin(record.timestamp_ms)
+        session = self._sessions.get(session_id)
+        if incoming.method == methods.SESSION_ERASED or (session and delete_thread(session, incoming.params.thread_id)):
+            if session:
+                self._close(session, "erased")
+            if not (session and session.head.epoch):
+                announce_close(self._new_session(session_id, record), "erased")
+                self._output.counts["sessions_closed", "erased"] += 1
+            self._erasures.add(session_id, max(record.timestamp_ms or 0, self._time.now_ms))
+        return self._outcome(session_id, incoming.method, self._output.verdict())
+
+    def _refuse_if_erased(self, session_id: str | None, record: Record) -> Outcome | None:
+        if not session_id or self._sessions.get(session_id) or not self._erasures.has(session_id):
+            return None
+        self._output.begin(record.timestamp_ms)
+        self._output.counts["erased_records",] += 1
+        self._output.rules.append("its session is erased")
+        if calls_for_another_announcement(record.value):
+            announce_close(self._new_session(session_id, record), "erased")
+        return self._outcome(session_id, None, self._output.verdict())
+
     def _label(self, session_id: str, record: Record, labels: dict[str, str]) -> Outcome:
         """Labels take no sequence and begin no epoch, so a session has the same public ids with them or without."""
         self._output.begin(record.timestamp_ms)
@@ -215,6 +246,8 @@ class Folder:
         self._output.rules.append(f"session {reason}")
 
     def _reject(self, record: Record, defect: Defect) -> Outcome:
+        if not record.session and (refused := self._refuse_if_erased(dead_letters.thread_named_in(record), record)):
+            return refused
         damage, defect = dead_letters.damage(record), dead_letters.as_publisher_says(record) or defect
         thread = dead_letters.thread_named_in(record) if damage else None
         session_id = record.session or thread

@@ -24,7 +24,7 @@ class RawTopic:
         self._partitions = partitions
 
     def partition_of(self, record: Record) -> int:
-        return partition_of(record.session or "", self._partitions)
+        return partition_of(record.session or "", self._partitions) if record.partition is None else record.partition
 
     async def send(self, records: Iterable[Record]) -> None:
         """Return when the brokers have every record. After an error, each partition has a prefix of its share."""

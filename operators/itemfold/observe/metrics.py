@@ -57,6 +57,7 @@ class OperatorMetrics(Catalogue):
         self.input_bytes = counter("input_bytes", "Bytes in the values of input records.")
         self.keyless_records = counter("keyless_records", "Input records that came without a key.")
         self.redeliveries = counter("redeliveries", "Input records whose sequence had been seen.")
+        self.erased_records = counter("erased_records", "Input records of erased sessions, which were dropped.")
         self.misplaced_sessions = counter(
             "misplaced_sessions", "Sessions opened on a partition that their key does not hash to."
         )
@@ -168,3 +169,14 @@ class CacheMetrics(Catalogue):
         self.sessions = self._gauge("cache_sessions", "Sessions in the cache.")
         self.size_bytes = self._gauge("cache_size_bytes", "Size of the database on disk.")
         self.lag = self._gauge("cache_lag_records", "Committed offsets not yet stored.", "topic", "partition")
+
+
+class ExportMetrics(Catalogue):
+    """What `itemfold export` exports."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.events = self._counter("export_events", "Events whose rows have been committed.")
+        self.unreadable_events = self._counter("export_unreadable_events", "Records that were no itemfold event.")
+        self.commit_duration = self._seconds("export_commit_duration", "Time to bring all tables up to date.")
+        self.lag = self._gauge("export_lag_records", "Committed offsets that are not in the tables yet.")

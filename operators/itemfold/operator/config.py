@@ -18,6 +18,7 @@ class OperatorConfig:
     commit_interval_ms: int
     session_timeout_ms: int
     idle_retention_ms: int
+    erased_retention_ms: int
     stuck_seconds: float
     cache_rows: int
     compression: str | None

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.reading import Fetched, Reader, Shard
 from itemfold.kafka.client.writing import Headers
 from itemfold.kafka.headers import read_message
@@ -26,6 +27,7 @@ TRANSACTION_BYTES = 4 * 1024 * 1024
 IDLE_POLL_SECONDS = 0.25
 CAUGHT_UP_PAUSE_SECONDS = 0.02
 LOCAL_COMMIT_SECONDS = 2
+SCRUBBING_SHARE = 0.01
 LARGE_BYTES = 1024 * 1024
 MOST_AHEAD_MS = 3_600_000
 """A timestamp further ahead of the clock expires nothing. Kafka 4 refuses such records by default."""
@@ -44,7 +46,7 @@ class Folding:
         self._provenance = self._stored_provenance = provenance
         self._partition = provenance.partition
         self._committed = self._folded = folder.checkpoint.next_offset or 0
-        self._due_at = self._stored_at = 0.0
+        self._due_at = self._stored_at = self._scrub_at = 0.0
         self._busy_seconds = 0.0
         self._first_timestamp_ms: int | None = None
 
@@ -91,6 +93,8 @@ class Folding:
                 await asyncio.sleep(min(max(due_in, 0), CAUGHT_UP_PAUSE_SECONDS) if caught_up else 0)
             lag.set(max(end - self._committed, 0))
             await self._commit_locally_if_due()
+            if self._folder.checkpoint.erasures > self._provenance.scrubbed:
+                await self._scrub_if_due(alive)
         if self._folded > self._committed:
             await self.commit()
         await self._commit_locally()
@@ -161,6 +165,22 @@ class Folding:
             await asyncio.to_thread(self._store.commit, self._provenance)
             self._stored_provenance, self._stored_at = self._provenance, time.monotonic()
             self._metrics.state_bytes.labels(self._partition).set(self._store.size_bytes())
+
+    async def _scrub_if_due(self, alive: Callable[[], None]) -> None:
+        """After an erasure. The partition waits meanwhile, so a large store is rewritten seldom."""
+        if self._folded > self._committed or (started := time.monotonic()) < self._scrub_at:
+            return
+        await self._commit_locally()
+        scrubbing = asyncio.ensure_future(asyncio.to_thread(self._store.scrub))
+        while not (await asyncio.wait([scrubbing], timeout=1))[0]:
+            alive()
+        self._scrub_at = started + (time.monotonic() - started) / SCRUBBING_SHARE
+        try:
+            scrubbing.result()
+            self._provenance = replace(self._provenance, scrubbed=self._folder.checkpoint.erasures)
+        except ItemfoldError as error:
+            log.error("cannot rewrite the local store after an erasure", partition=self._partition, cause=str(error))
+            self._scrub_at += 60
 
     def _report_state(self) -> None:
         metrics, partition, gauges = self._metrics, self._partition, self._folder.gauges

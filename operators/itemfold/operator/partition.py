@@ -120,6 +120,7 @@ class Partition:
             store=store,
             cache_rows=self.cache_rows,
             idle_retention_ms=self._config.idle_retention_ms,
+            erased_retention_ms=self._config.erased_retention_ms,
             is_misplaced=is_misplaced,
         )
 

@@ -1,6 +1,7 @@
 """The stored form of a session: the keys and values of the state topic, which the local store copies.
 
 key    "s", the session id's length (2 bytes) and UTF-8, table (1 byte), owner (4 bytes), page (4 bytes)
+       or "e", an erased session's digest in hex, and 9 fixed bytes
 value  format (1 byte), CRC-32 of the key and the rest (4 bytes), MessagePack
 """
 
@@ -21,6 +22,7 @@ from itemfold.errors import ItemfoldError
 
 FORMAT = 1
 CHECKPOINT_KEY = b"checkpoint"
+ERASURE_PREFIX = b"e"
 
 Changes = dict[bytes, bytes | None]
 """New values by key. None deletes."""
@@ -50,6 +52,10 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     next_offset: int | None = None
     time: StreamTime = msgspec.field(default_factory=StreamTime)
     gauges: Gauges = msgspec.field(default_factory=Gauges)
+    erasures: int = 0
+    """How many there have ever been."""
+    oldest_erasure_ms: int | None = None
+    """Of those that are remembered."""
 
 
 class _HeadRecord(msgspec.Struct, array_like=True, gc=False):
@@ -115,6 +121,18 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
 
 def decode_checkpoint(value: bytes) -> Checkpoint:
     return msgspec.msgpack.decode(unframe(CHECKPOINT_KEY, value), type=Checkpoint)
+
+
+def erasure_key(digest: bytes) -> bytes:
+    return ERASURE_PREFIX + digest + _ADDRESS.pack(0xFE, 0, 0)
+
+
+def encode_erasure(key: bytes, time_ms: int) -> bytes:
+    return _frame(key, time_ms)
+
+
+def decode_erasure(key: bytes, value: bytes) -> int:
+    return msgspec.msgpack.decode(unframe(key, value), type=int)
 
 
 def save_session(session: Session) -> Changes:

@@ -53,7 +53,7 @@ class ResidentSessions:
         session, rows = self._sessions.pop(session_id)
         self.rows -= rows
         del self._recent[session_id], self._unsaved[session_id]
-        self._write(delete_session(session))
+        self.write(delete_session(session))
 
     def _room(self) -> int:
         return min(self.max_rows // 10 + self._rows_loaded, self.max_rows)
@@ -73,7 +73,7 @@ class ResidentSessions:
             session_id, (session, rows) = self._sessions.popitem(last=False)
             self.rows -= rows
             if self._unsaved.pop(session_id, None):
-                self._write(save_session(session))
+                self.write(save_session(session))
 
     def save(self) -> None:
         self.trim()
@@ -81,14 +81,14 @@ class ResidentSessions:
         for session in self._unsaved.values():
             changes |= save_session(session)
         self._unsaved.clear()
-        self._write(changes)
+        self.write(changes)
 
     def take_changes(self) -> Changes:
         self.save()
         changes, self._changes = self._changes or {}, {}
         return changes
 
-    def _write(self, changes: Changes) -> None:
+    def write(self, changes: Changes) -> None:
         self._store.write(changes)
         if self._changes is not None:
             self._changes |= changes

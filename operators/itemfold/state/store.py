@@ -44,6 +44,8 @@ class Provenance(msgspec.Struct, frozen=True):
     next_offset: int
     current_at_ms: int
     """A wall-clock time at which the store had every deletion that concerns it."""
+    scrubbed: int = 0
+    """How many erasures there had been when the file was last rewritten."""
 
 
 class LocalStore:
@@ -101,9 +103,12 @@ class LocalStore:
         with self._reporting_damage():
             return self._db.execute(query, (prefix, prefix + _AFTER_ANY_ADDRESS)).fetchall()
 
-    def get(self, key: bytes) -> bytes | None:
+    def all_under(self, prefix: bytes) -> list[tuple[bytes, bytes]]:
         self._flush()
-        found = self.records(key)
+        return self.records(prefix)
+
+    def get(self, key: bytes) -> bytes | None:
+        found = self.all_under(key)
         return found[0][1] if found else None
 
     def least_recently_seen(self, count: int) -> list[tuple[int, str]]:
@@ -133,6 +138,11 @@ class LocalStore:
             self._flush()
             self._db.execute("INSERT OR REPLACE INTO provenance VALUES (0, ?)", (msgspec.json.encode(provenance),))
             self._db.commit()
+
+    def scrub(self) -> None:
+        """Rewrite the file, whose free space and log keep deleted bytes. Call it as `commit`, and right after one."""
+        with self._committing, self._reporting_damage():
+            self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
 
     def size_bytes(self) -> int:
         with self._reporting_damage():

@@ -7,6 +7,7 @@ from itemfold.core.folder import Folder
 from itemfold.core.model.session import Session
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
+from itemfold.state.erasures import ERASED_RETENTION_MS, StoredErasures
 from itemfold.state.format import (
     CHECKPOINT_KEY,
     Changes,
@@ -37,6 +38,7 @@ class StoredFolder(Folder):
         store: LocalStore | None = None,
         cache_rows: int = CACHE_ROWS,
         idle_retention_ms: int = IDLE_RETENTION_MS,
+        erased_retention_ms: int = ERASED_RETENTION_MS,
         log_changes: bool = True,
         is_misplaced: Callable[[str], bool] | None = None,
     ) -> None:
@@ -54,6 +56,8 @@ class StoredFolder(Folder):
                 f"{self.settings.namespace!r}. Keep that namespace, or start afresh under a new --prefix"
             )
         self._time, self._output.gauges = self.checkpoint.time, self.checkpoint.gauges
+        self._erasures: StoredErasures = StoredErasures(self._store, self.cache.write, self.checkpoint)
+        self._erased_retention_ms = erased_retention_ms
 
     @classmethod
     def restored(cls, saved: Mapping[bytes, bytes | None], settings: Settings | None = None) -> Self:
@@ -73,6 +77,8 @@ class StoredFolder(Folder):
     def advance_time(self, timestamp_ms: int) -> Events:
         """Call this after each record, with its timestamp. It returns the events of the sessions that expire."""
         self._time.advance(timestamp_ms)
+        if self._erasures.any:
+            self._erasures.expire(self._time.now_ms, self._erased_retention_ms)
         cutoff_ms = self._time.now_ms - self._idle_retention_ms
         if cutoff_ms <= self._none_seen_before_ms:
             return []

@@ -19,7 +19,7 @@ Origin = Literal["provider", "harness"]
 IdKind = Literal["thread", "turn", "response", "item", "call"]
 RetractReason = Literal["revert", "rollback", "replaced"]
 BranchReason = Literal["fork", "sub_agent", "concurrent"]
-CloseReason = Literal["closed", "expired"]
+CloseReason = Literal["closed", "expired", "erased"]
 IncompleteReason = Literal[
     "missing_raw_items",
     "dead_letter",
@@ -210,7 +210,10 @@ class SessionLabelled(SessionEvent, tag="session.labelled", kw_only=True):
 
 
 class SessionClosed(SessionEvent, tag="session.closed", kw_only=True):
-    """The session is forgotten. The last event of its epoch on `items` and on `identities`."""
+    """The session is forgotten. The last event of its epoch on `items` and on `identities`.
+
+    With the reason `erased` it is on `results` and `dead-letters` too, and is about all of the session's epochs.
+    """
 
     reason: CloseReason
     session_echoes: int = 0
@@ -296,5 +299,6 @@ ItemsEvent = (
     | SessionClosed
 )
 IdentitiesEvent = IdentityAssigned | SessionClosed
-ResultsEvent = ResultAccepted | ResultRejected
+ResultsEvent = ResultAccepted | ResultRejected | SessionClosed
+DeadLettersEvent = DeadLetter | SessionClosed
 Event = SessionEvent | DeadLetter

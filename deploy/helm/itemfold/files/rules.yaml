@@ -105,3 +105,10 @@ groups:
         annotations:
           summary: "The cache at {{ $labels.instance }} is behind the operator."
           runbook: docs/runbook.md#itemfoldcachebehind
+      - alert: ItemfoldExportBehind
+        expr: itemfold_export_lag_records > 0 and increase(itemfold_export_commit_duration_seconds_count[15m]) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The export at {{ $labels.instance }} commits nothing."
+          runbook: docs/runbook.md#itemfoldexportbehind

@@ -1,5 +1,5 @@
 {{/*
-What the operator and the cache both are: a StatefulSet, its Service and its disruption budget.
+What the operator, the cache and the export all are: a StatefulSet, its Service and its disruption budget.
 Takes root, component, values, kafka, command, port, env (a list) and secrets (variable: reference).
 */}}
 {{- define "itemfold.workload" -}}

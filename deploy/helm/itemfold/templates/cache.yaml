@@ -3,10 +3,11 @@
 {{- $_ := required "cache.token.name is required: the cache serves conversations" $cache.token.name }}
 {{- $command := list "cache" }}
 {{- if $cache.activity }}{{ $command = append $command "--activity" }}{{ end }}
+{{- range $cache.allowOrigins }}{{ $command = append $command (print "--allow-origin=" .) }}{{ end }}
 {{- with $cache.blobs }}{{ $command = append $command (print "--blobs=" .) }}{{ end }}
 {{ include "itemfold.workload" (dict
   "root" . "component" "cache" "values" $cache "kafka" (mergeOverwrite (deepCopy .Values.kafka) $cache.kafka) "port" 8464
-  "command" $command "env" list "secrets" (dict "TOKEN_FILE" $cache.token)
+  "command" $command "env" list "secrets" (dict "TOKEN_FILE" $cache.token "SIGNING_KEY_FILE" $cache.signingKey)
 ) }}
 ---
 # For clients: only caches that have caught up.

@@ -2,27 +2,57 @@
 
 import hmac
 import re
+from collections.abc import Iterable
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from itemfold.cache.http.problems import Refusal
+from itemfold.cache.http.tokens import verify
 from itemfold.cache.scope import EVERYTHING, Scope
 from itemfold.observe.http import is_loopback
 
+_CROSS_ORIGIN = {
+    "Access-Control-Allow-Headers": "Authorization, Last-Event-ID, If-None-Match",
+    "Access-Control-Expose-Headers": "ETag, Retry-After",
+    "Access-Control-Max-Age": "3600",
+}
+
 
 class Access:
-    def __init__(self, token: str | None = None) -> None:
-        self._token = token
+    def __init__(self, token: str | None = None, signing_key: str | None = None, origins: Iterable[str] = ()) -> None:
+        self._token, self._signing_key, self._origins = token, signing_key, set(origins)
+        self.is_open = token is None and signing_key is None
 
     def scope_of(self, request: web.Request) -> Scope:
         """Raises Refusal."""
-        if self._token is None:
+        if self.is_open:
             # A web page can point a name of its own at 127.0.0.1, and would then read conversations.
             if not is_loopback(re.sub(r":\d+$", "", request.host).strip("[]").lower()):
                 raise Refusal(403, "forbidden_host", "without a token, the Host header must name loopback")
             return EVERYTHING
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         given = token.strip().encode(errors="surrogateescape")
-        if scheme.lower() == "bearer" and hmac.compare_digest(given, self._token.encode()):
-            return EVERYTHING
-        raise Refusal(401, "unauthorized", "send the bearer token", {"WWW-Authenticate": "Bearer"})
+        if scheme.lower() == "bearer":
+            if self._token and hmac.compare_digest(given, self._token.encode()):
+                return EVERYTHING
+            if self._signing_key and (scope := verify(self._signing_key, given)):
+                return scope
+        raise Refusal(401, "unauthorized", "send a bearer token that is current", {"WWW-Authenticate": "Bearer"})
+
+    def allow_origins(self, app: web.Application) -> None:
+        """Lets pages of these origins call the routes. They still need a token."""
+
+        @web.middleware
+        async def preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
+            is_asking = request.method == "OPTIONS" and request.headers.get("Origin") in self._origins
+            return web.Response(status=204) if is_asking else await handler(request)
+
+        async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+            response.headers["Vary"] = "Origin"
+            if (origin := request.headers.get("Origin", "")) in self._origins:
+                response.headers.update(_CROSS_ORIGIN | {"Access-Control-Allow-Origin": origin})
+
+        if self._origins:
+            app.middlewares.append(preflight)
+            app.on_response_prepare.append(add_headers)

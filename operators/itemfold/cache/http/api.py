@@ -62,6 +62,7 @@ class Api:
         for path, route in routes.items():
             app.router.add_get(path, self._guarded(route), allow_head=not path.endswith("/activity"))
         add_inspector(app)
+        self._access.allow_origins(app)
         add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._freshness.problem)
         return app
 
@@ -100,8 +101,9 @@ class Api:
         return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
 
     async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        query = Query(request, "label", "verdict", "search", "limit", "after")
+        query = Query(request, "session", "label", "verdict", "search", "limit", "after")
         wanted = Filter(search=query.get("search", ""), limit=query.number("limit", DEFAULT_LIMIT, 1, MAX_LIMIT))
+        wanted.session = query.get("session")
         wanted.verdict = query.choice("verdict", Judgement) if query.get("verdict") else None
         try:
             wanted.labels = labels_from_pairs(query.getall("label", []))

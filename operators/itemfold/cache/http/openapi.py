@@ -23,9 +23,9 @@ def description() -> dict[str, Any]:
     failures = {
         "304": {"description": "If-None-Match has the current ETag."},
         "400": _json("A parameter is unknown or out of range.", problem),
-        "401": _json("The cache has a token, and the request does not.", problem),
+        "401": _json("The request has no token, or one that is wrong or has expired.", problem),
         "403": _json("The cache has no token, and the Host header does not name loopback.", problem),
-        "404": _json("Never seen, or closed.", problem),
+        "404": _json("Never seen, closed, or beyond what the token allows.", problem),
         "503": _json("Not found so far, by a cache that has not caught up with Kafka. Or busy.", problem),
     }
     wait = {"type": "integer", "minimum": 0, "maximum": MAX_WAIT_MS, "default": DEFAULT_WAIT_MS}
@@ -35,6 +35,7 @@ def description() -> dict[str, Any]:
         "operationId": "listSessions",
         "summary": "The sessions, newest first",
         "parameters": [
+            _parameter("session", "query", "Only this one.", TEXT),
             _parameter("label", "query", "KEY=VALUE. All must hold.", {"type": "array", "items": TEXT}),
             _parameter("verdict", "query", "Only those with it.", TEXT | {"enum": list(get_args(Judgement))}),
             _parameter("search", "query", "Part of the id, of a label's value, or of `first_prompt`.", TEXT),

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, cast
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ActivityLog, text_at
 from itemfold.cache.scope import EVERYTHING, Scope, labels_of, shown_epoch
-from itemfold.cache.store import decode_event
 from itemfold.cache.transcript.model import Branch, Transcript, Turn
 from itemfold.cache.transcript.recast import StoredItem, recast
 from itemfold.cache.transcript.shown import Shown
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import is_prompt, text_of, was_wrongly_history
+from itemfold.wire.decoding import decode_event
 from itemfold.wire.events import MAIN, TimelineStarted, TurnCompleted
 from itemfold.wire.jsontext import decode_object
 

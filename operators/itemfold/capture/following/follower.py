@@ -21,7 +21,6 @@ from itemfold.capture.rollouts.translation import Translation
 from itemfold.capture.traffic import Opening, Selected
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods, views
-from itemfold.wire.codex.methods import is_fragment
 
 log = logging.getLogger("itemfold")
 
@@ -54,7 +53,7 @@ class Follower:
             self._home = Home(Path(folder), self._max_record_bytes)
 
     def before(self, session: str | None, message: Selected) -> None:
-        if message.thread is None or (message.method and is_fragment(message.method)):
+        if message.thread is None or not methods.is_link(message.method):
             return
         thread = self._threads.get(message.thread)
         if message.opening and message.announced:

@@ -95,6 +95,8 @@ class Clients:
         thread, turn = _about(message.params)
         if thread is None:
             return False
+        if message.method == methods.THREAD_DELETED:  # Hearing it twice does no harm, and it may have no source.
+            return True
         if message.method in _TO_EVERYONE:
             return self._source.get(thread) == client
         is_published = message.method in methods.NOTIFICATIONS or methods.is_activity(

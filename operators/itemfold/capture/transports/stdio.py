@@ -19,7 +19,7 @@ STDIN, STDOUT = 0, 1
 CHUNK_BYTES = 256 * 1024
 MAX_LINE_BYTES = 1024 * 1024 * 1024
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-OWN_SECRETS = ("ITEMFOLD_SASL_PASSWORD", "ITEMFOLD_SSL_KEY_PASSWORD")
+OWN_SECRETS = ("ITEMFOLD_SASL_PASSWORD", "ITEMFOLD_SSL_KEY_PASSWORD", "ITEMFOLD_SIGNING_KEY")
 """The agent runs commands, which would inherit them."""
 
 Watcher = Callable[[bytes], None]

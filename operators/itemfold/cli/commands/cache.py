@@ -18,6 +18,8 @@ from itemfold.cli.options import (
     bearer_token,
     blobs_option,
     setting,
+    signing_key,
+    signing_key_file_option,
     token_file_option,
 )
 from itemfold.kafka.connection import Connection
@@ -30,6 +32,8 @@ from itemfold.observe.metrics import CacheMetrics
 @setting("--http-port", type=click.IntRange(0, 65535), default=8464)
 @setting("--http-host", default="127.0.0.1", help="Any address but loopback needs a token.")
 @token_file_option
+@signing_key_file_option
+@setting("--allow-origin", "origins", multiple=True, metavar="URL", help="Let its pages call the routes. Repeat it.")
 @setting("--activity", is_flag=True, help="Read `activity` too, for live feeds and fuller transcripts.")
 @blobs_option
 @kafka_options
@@ -39,14 +43,16 @@ def cache(
     http_port: int,
     http_host: str,
     token_file: Path | None,
+    signing_key_file: Path | None,
+    origins: tuple[str, ...],
     activity: bool,
     blobs: str | None,
 ) -> None:
     """Serve histories, transcripts and the inspector over HTTP."""
-    token = bearer_token(token_file)
-    if token is None and not is_loopback(http_host):
-        raise click.UsageError("to listen beyond loopback, give a token with --token-file or ITEMFOLD_TOKEN")
-    access, store, recent = Access(token), Blobs(blobs) if blobs else None, Recent() if activity else None
+    access = Access(bearer_token(token_file), signing_key(signing_key_file), [url.rstrip("/") for url in origins])
+    if access.is_open and (origins or not is_loopback(http_host)):
+        raise click.UsageError("to serve beyond loopback, give a token with --token-file or ITEMFOLD_TOKEN")
+    store, recent = Blobs(blobs) if blobs else None, Recent() if activity else None
 
     async def serve() -> None:
         stop, freshness, metrics = stop_signal(), Freshness(), CacheMetrics()

@@ -9,10 +9,12 @@ import msgspec
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.scanning import scan
-from itemfold.wire.events import DeadLetter
+from itemfold.wire.events import DeadLetter, DeadLettersEvent, SessionClosed
 from itemfold.wire.printing import printable
 from itemfold.wire.records import DeadLetterReason
 from itemfold.wire.tolerant import TolerantDecoder
+
+_decode = TolerantDecoder[DeadLettersEvent](DeadLettersEvent).decode
 
 
 @click.command("dead-letters")
@@ -42,20 +44,26 @@ def dead_letters(
 
 
 async def _visit(connection: Connection, show: Callable[[DeadLetter], None]) -> int:
-    """Show each dead letter, and return how many records were something else."""
-    unreadable, decoder = 0, TolerantDecoder[DeadLetter | None](DeadLetter)
-    async for (topic, partition), record in scan(connection, "dead-letters"):
-        try:
-            letter = decoder.decode(record.value or b"")
-        except (ValueError, RecursionError):
-            letter = None
-        if not isinstance(letter, DeadLetter):
+    """Show each dead letter but those of erased sessions, and return how many records were something else."""
+    unreadable, erased_at = 0, {}
+    async for shard, record in scan(connection, "dead-letters"):
+        if isinstance(event := _read(record.value), SessionClosed):
+            erased_at[shard, event.session] = record.offset
+    async for shard, record in scan(connection, "dead-letters"):
+        if (event := _read(record.value)) is None:
             unreadable += 1
-            place = f"{topic}/{partition}@{record.offset}"
+            place = f"{shard[0]}/{shard[1]}@{record.offset}"
             click.echo(f"{place} is not a dead letter that this version of itemfold can read", err=True)
-        else:
-            show(letter)
+        elif isinstance(event, DeadLetter) and record.offset > erased_at.get((shard, event.session or ""), -1):
+            show(event)
     return unreadable
+
+
+def _read(value: bytes | None) -> object:
+    try:
+        return _decode(value or b"")
+    except (ValueError, RecursionError):
+        return None
 
 
 def _as_json(letter: DeadLetter, show_original: bool) -> str:

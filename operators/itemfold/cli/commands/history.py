@@ -6,9 +6,9 @@ import msgspec
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.history import Histories, Repairs, View
-from itemfold.cache.store import CACHED_TOPICS
 from itemfold.cli.options import blobs_option
 from itemfold.cli.outputs import as_a_cache, naming_what_is_unknown, read_output
+from itemfold.wire.decoding import CACHED_TOPICS
 from itemfold.wire.events import MAIN
 
 

@@ -3,11 +3,12 @@ from typing import Any
 
 import click
 
-from itemfold.cli.fold_options import POSITIVE, fold_options, idle_retention_option
+from itemfold.cli.fold_options import POSITIVE, days_option, fold_options, idle_retention_option
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
 from itemfold.cli.options import DIRECTORY, setting
 from itemfold.operator.config import OperatorConfig
 from itemfold.operator.instance import run_operator
+from itemfold.state.erasures import ERASED_RETENTION_MS
 
 
 @click.command()
@@ -18,6 +19,7 @@ from itemfold.operator.instance import run_operator
 @setting("--commit-interval-ms", type=click.IntRange(1, 10_000), default=100)
 @setting("--session-timeout-ms", type=click.IntRange(min=1000), default=30_000, help="When a silent instance is out.")
 @idle_retention_option
+@days_option("--erased-retention-days", ERASED_RETENTION_MS, "Refuse an erased session for this long.")
 @setting("--stuck-seconds", type=POSITIVE, default=120, help="/healthz fails once a loop has not turned for so long.")
 @compression_option
 @setting("--cloudevents", is_flag=True, help="Add binary-mode CloudEvents headers to the outputs.")

@@ -8,12 +8,12 @@ import click
 import msgspec
 
 from itemfold.cache.history import Judgement
+from itemfold.cache.http.client import DEFAULT_URL, RemoteCache
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, Summary, place_of
 from itemfold.cache.scope import EVERYTHING
 from itemfold.cli.columns import table
 from itemfold.cli.options import bearer_token, label_option, setting, token_file_option
 from itemfold.cli.outputs import whole_cache
-from itemfold.cli.remote import DEFAULT_URL, RemoteCache
 
 COLUMNS = ("session", "last activity", "verdict", "items", "tokens", "echoes", "labels")
 

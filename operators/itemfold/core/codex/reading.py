@@ -70,6 +70,8 @@ def read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
         if not settings.deltas and is_fragment(method):
             return Unused(method, "fragments are left out")
         shape = AnyActivity
+    if method == methods.THREAD_DELETED and not settings.erase_with_last_thread:
+        return Unused(method, "deleting a thread erases nothing")
     message = _shaped(fields, Message)
     if shape is None or method is None:
         return _read_reply(record, message, fields)

@@ -1,14 +1,25 @@
-"""Telling consumers that a session is over."""
+"""When a session is over, and telling consumers so."""
 
 from itemfold.core.model.session import Session
 from itemfold.wire.events import CLOSED_METHOD, Activity, CloseReason, SessionClosed, Topic
 
 _TOLD_OF_EVERY_CLOSE: tuple[Topic, ...] = ("items", "identities")
+_TOLD_OF_AN_ERASURE: tuple[Topic, ...] = (*_TOLD_OF_EVERY_CLOSE, "results", "dead-letters")
 
 
 def announce_close(session: Session, reason: CloseReason) -> None:
     head = session.head
     session.emit("activity", Activity(method=CLOSED_METHOD, params={"reason": reason}))
-    for topic in _TOLD_OF_EVERY_CLOSE:
+    for topic in _TOLD_OF_AN_ERASURE if reason == "erased" else _TOLD_OF_EVERY_CLOSE:
+        head.seq.setdefault(topic, 0)
         event = SessionClosed(reason=reason, session_echoes=head.echoes, session_saved_bytes=head.saved_bytes)
         session.emit(topic, event)
+
+
+def delete_thread(session: Session, provider_id: str) -> bool:
+    """Return whether it was the last. An inline reviewer is known by its turn's id, and is no thread to Codex."""
+    if (row := session.thread_rows.get(provider_id)) is None or row.timeline is None:
+        return False
+    session.change(row, deleted=True)
+    placed = (row for row in session.thread_rows.values() if row.timeline)
+    return all(row.deleted or (row.row, row.provider_id) in session.turn_rows for row in placed)

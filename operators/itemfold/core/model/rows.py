@@ -83,6 +83,7 @@ class ThreadRow(Row, tag=1, frozen=True):
     """Its timeline was replaced after it had begun."""
     reverted_early: bool = False
     """A revert has taken effect at its reply, ahead of its `thread/reverted`."""
+    deleted: bool = False
 
 
 class TurnRow(Row, tag=2, frozen=True):

@@ -262,6 +262,7 @@ PARAMS: dict[str, type[Shape]] = {
     methods.RAW_RESPONSE: RawResponse,
     methods.THREAD_STARTED: ThreadOpened,
     methods.THREAD_CLOSED: AboutThread,
+    methods.THREAD_DELETED: AboutThread,
     methods.THREAD_REVERTED: AboutThread,
     methods.TOKEN_USAGE: TokenUsageUpdated,
     methods.SETTINGS_UPDATED: SettingsUpdated,
@@ -285,6 +286,7 @@ PARAMS: dict[str, type[Shape]] = {
     methods.TOOL_RESULT: ToolResult,
     methods.LABELS: SessionLabels,
     methods.SESSION_CLOSED: FromHarness,
+    methods.SESSION_ERASED: FromHarness,
 }
 """The shape of each method's params. Activity that is not listed has the shape AnyActivity."""
 

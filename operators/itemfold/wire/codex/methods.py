@@ -5,6 +5,7 @@ RAW_ITEM = "rawResponseItem/completed"
 RAW_RESPONSE = "rawResponse/completed"
 THREAD_STARTED = "thread/started"
 THREAD_CLOSED = "thread/closed"
+THREAD_DELETED = "thread/deleted"
 THREAD_REVERTED = "thread/reverted"
 TOKEN_USAGE = "thread/tokenUsage/updated"
 SETTINGS_UPDATED = "thread/settings/updated"
@@ -42,6 +43,7 @@ HISTORY_REPLACED = "harness/historyReplaced"
 TOOL_RESULT = "harness/toolResult"
 LABELS = "harness/labels"
 SESSION_CLOSED = "harness/sessionClosed"
+SESSION_ERASED = "harness/sessionErased"
 
 TRACKED_REQUESTS = frozenset({INJECT, REVERT, ROLLBACK, FORK, START_TURN})
 """Client requests that a rule reads. Their replies matter too."""
@@ -49,7 +51,7 @@ OPENING_REQUESTS = frozenset({START_THREAD, RESUME})
 """Client requests of which only the reply is read: its thread and model."""
 NOTIFICATIONS = frozenset(
     {RAW_ITEM, RAW_RESPONSE, THREAD_STARTED, THREAD_CLOSED, THREAD_REVERTED, TOKEN_USAGE}
-    | {SETTINGS_UPDATED, MODEL_REROUTED, REQUEST_RESOLVED}
+    | {SETTINGS_UPDATED, MODEL_REROUTED, REQUEST_RESOLVED, THREAD_DELETED}
 )
 """Server notifications that a rule reads, besides those that become activity."""
 CHANGE_HISTORY = frozenset({RAW_ITEM, INJECT, ROLLBACK, THREAD_REVERTED, HARNESS_ITEM, SNAPSHOT, HISTORY_REPLACED})
@@ -58,6 +60,8 @@ CHANGE_HISTORY = frozenset({RAW_ITEM, INJECT, ROLLBACK, THREAD_REVERTED, HARNESS
 APPROVALS = frozenset({"item/commandExecution/requestApproval", "item/fileChange/requestApproval"})
 SAID_AGAIN_WHOLE = frozenset({PLAN_UPDATED, DIFF_UPDATED})
 """Each of these replaces the last of its turn."""
+
+_ASIDES = frozenset({TOOL_RESULT, LABELS, SESSION_CLOSED, SESSION_ERASED, THREAD_DELETED})
 
 REPLAY_TURN_PREFIX = "auto-compact-"
 """How the turn id of a raw item begins if it came outside any turn."""
@@ -92,4 +96,4 @@ def asks_for_an_output(method: str) -> bool:
 
 def is_link(method: str | None) -> bool:
     """Whether a session's next record names this one. The loss of any other would change no history."""
-    return method is None or not (is_fragment(method) or method in (TOOL_RESULT, LABELS, SESSION_CLOSED))
+    return method is None or not (is_fragment(method) or method in _ASIDES)

@@ -30,6 +30,14 @@ RAW_TYPES = {
     "functionCallOutput": "function_call_output",
 }
 """The type of the raw item that has the same id as its view."""
+TOOL_NAMES = {
+    COMMAND: "exec_command",
+    "fileChange": "apply_patch",
+    "imageView": "view_image",
+    "webSearch": "web_search",
+    "imageGeneration": "image_generation",
+}
+"""What the model calls the tool behind a view that does not name it."""
 STREAMED_FIELDS: dict[str, tuple[str, str | None]] = {
     "item/agentMessage/delta": ("text", None),
     "item/plan/delta": ("text", None),

@@ -1,15 +1,15 @@
-"""The queries of docs/analytics.md, run on what `fold` makes of recordings."""
+"""The queries of docs/analytics.md, run on the tables that recordings give."""
 
 import json
 import re
 from contextlib import chdir
 from pathlib import Path
 
-import duckdb
 import pytest
 
+from tests.analytics.support import exported
 from tests.cache.stories import call, output
-from tests.support.deployment import RECORDINGS, itemfold
+from tests.support.deployment import RECORDINGS
 
 PAGE = Path(__file__).parents[2] / "docs" / "analytics.md"
 SESSIONS = ["cold-verbatim-v169", "interrupted-v169", "killed-mid-call-v169"]
@@ -21,6 +21,7 @@ def write_by_hand(path):
     items = [call("a", name="grep"), call("b", name="grep"), output("a"), {"type": "web_search_call", "id": "ws_1"}]
     usage = {"inputTokens": 700, "cachedInputTokens": 500, "outputTokens": 30, "totalTokens": 730}
     messages = [
+        ("harness/labels", {"labels": {"tenant": "acme"}}),
         ("thread/started", {"thread": {"id": "t", "model": "small"}}),
         ("turn/started", {"threadId": "t", "turn": {"id": "u"}}),
         *(("rawResponseItem/completed", where | {"item": item}) for item in (items[0], items[1], items[3])),
@@ -33,17 +34,16 @@ def write_by_hand(path):
     return path
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["as folded", "exported twice"])
-def answers(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def answers(tmp_path_factory):
     out = tmp_path_factory.mktemp("analytics")
     inputs = [write_by_hand(out / "by-hand.jsonl"), *(RECORDINGS / f"{name}.jsonl" for name in SESSIONS)]
-    assert itemfold("fold", *inputs, "--out", out / "events").returncode == 0
-    items = out / "events" / "items.jsonl"
-    items.write_bytes(items.read_bytes() * request.param)
-    queries = re.findall(r"^## (.+?)$.*?```sql\n(.*?)```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
-    assert len(queries) == PAGE.read_text().count("```sql") == 4
-    with chdir(items.parent), duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-        return {heading: database.execute(query).fetchall() for heading, query in queries}
+    exported(out, *inputs).rename(out / "warehouse")
+    queries = re.findall(r"^### (.+?)$.*?```sql\n(.*?)```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
+    assert len(queries) == PAGE.read_text().count("```sql") == 3
+    with chdir(out):
+        exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], names := {})
+        return {heading: names["database"].execute(query).fetchall() for heading, query in queries}
 
 
 def recorded_tokens(session):
@@ -55,16 +55,16 @@ def recorded_tokens(session):
 
 
 def test_tokens_are_those_that_the_server_reported(answers):
-    recorded = [(session, "gpt-5.1", *recorded_tokens(session)) for session in SESSIONS]
+    recorded = map(sum, zip(*map(recorded_tokens, SESSIONS), strict=True))
 
-    assert answers["Tokens by session and model"] == [("by-hand", "small", 1, 700, 500, 30), *recorded]
+    assert answers["Tokens by tenant and model"] == [("acme", "small", 1, 700, 500, 30), (None, "gpt-5.1", *recorded)]
 
 
 def test_each_tool_call_counts_once_however_often_it_was_echoed(answers):
     labels = [json.loads((RECORDINGS / f"{session}.expected.json").read_text())["history"] for session in SESSIONS]
     lookups = sum(item["gist"][:2] == ["function_call", "lookup"] for history in labels for item in history)
 
-    assert answers["Tool calls by name"] == [("lookup", lookups, lookups), ("grep", 2, 1), ("web_search_call", 1, 0)]
+    assert [row[:3] for row in answers["Tools"]] == [("lookup", lookups, lookups), ("grep", 2, 1), ("web_search", 1, 1)]
 
 
 def test_turns_count_by_outcome(answers):

@@ -1,0 +1,1 @@
+"""Warehouse tables, and what the tokens cost."""

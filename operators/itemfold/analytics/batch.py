@@ -1,0 +1,261 @@
+"""What a batch of events does to the rows. It does no I/O.
+
+`items` and `activity` may interleave in any way, and events may come again after a crash, with the same result.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED, TOKENS
+from itemfold.analytics.sheet import Row, Sheet
+from itemfold.wire.codex import methods, views
+from itemfold.wire.codex.context import text_of
+from itemfold.wire.events import (
+    CLOSED_METHOD,
+    Activity,
+    ItemEvent,
+    ItemRevised,
+    ItemsRetracted,
+    ResponseCompleted,
+    SessionClosed,
+    SessionEvent,
+    SessionLabelled,
+    TurnCompleted,
+)
+from itemfold.wire.jsontext import encode
+
+HOUR_MS = 3_600_000
+_LATEST_MS = 253_402_300_800_000
+_CALL_VIEWS = views.TOOLS | views.HOSTED_TOOLS
+
+
+class Choices(NamedTuple):
+    mask: Callable[[str], str] | None = None
+    """Without one, no text is kept."""
+    kept_labels: Collection[str] = ()
+
+
+def erased_key(key: str) -> str:
+    """An erased response is still counted once, under a key that no event has."""
+    return sha256(f"erased {key}".encode()).hexdigest()[:32]
+
+
+def is_erasure(event: SessionEvent) -> bool:
+    if isinstance(event, Activity):
+        return (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased")
+    return isinstance(event, SessionClosed) and event.reason == "erased"
+
+
+def is_about_a_call(event: Activity) -> bool:
+    view = event.params.get("item")
+    return type(view) is dict and type(view.get("id")) is str and str(view.get("type")) in _CALL_VIEWS
+
+
+def keys_of(event: SessionEvent) -> Iterable[tuple[str, str]]:
+    """The tables and keys of the stored rows that an event may need."""
+    if isinstance(event, ItemEvent | ResponseCompleted | TurnCompleted) and event.turn_id:
+        yield "turns", event.turn_id
+    if isinstance(event, ItemEvent):
+        if call_id := _call_key(event):
+            yield "tool_calls", call_id
+        if isinstance(event, ItemRevised):
+            yield "items", _place(event)
+    elif isinstance(event, ResponseCompleted):
+        yield from (("responses", key) for key in (_response_key(event), erased_key(_response_key(event))))
+    elif isinstance(event, Activity) and is_about_a_call(event):
+        yield "tool_calls", event.params["item"]["id"]
+
+
+def needs_whole_session(event: SessionEvent) -> bool:
+    """An epoch that begins again is being folded a second time, and replaces its items."""
+    begins = event.seq == 0 and not isinstance(event, Activity)
+    return begins or isinstance(event, ItemsRetracted | SessionLabelled)
+
+
+class Batch:
+    def __init__(self, choices: Choices, now_ms: int) -> None:
+        self.sheets = {table: Sheet(table) for table in COLUMNS}
+        self._choices, self._now_ms = choices, now_ms
+
+    def apply(self, events: Sequence[SessionEvent]) -> None:
+        for event in events:
+            if is_erasure(event):
+                (self._erase_calls if isinstance(event, Activity) else self._erase)(event.session)
+            elif isinstance(event, Activity):
+                if is_about_a_call(event):
+                    self._show_call(event, self._session(event))
+            else:
+                self._apply(event, self._session(event))
+
+    def _apply(self, event: SessionEvent, session: Row) -> None:
+        session["echoes"], session["saved_bytes"] = session.get("echoes") or 0, session.get("saved_bytes") or 0
+        if event.seq == 0:
+            self.sheets["items"].remove(self._of_epoch("items", event))
+        if isinstance(event, ItemEvent):
+            self._add_item(event, session)
+        elif isinstance(event, ResponseCompleted):
+            self._add_response(event, session)
+        elif isinstance(event, TurnCompleted):
+            self._end_turn(event, session)
+        elif isinstance(event, ItemsRetracted):
+            self._retract(event)
+        elif isinstance(event, SessionLabelled):
+            session["labels"] = event.labels
+            for row in (row for table in COLUMNS for row in self._of_epoch(table, event)):
+                row["labels"] = event.labels
+        elif isinstance(event, SessionClosed):
+            session["closed"] = event.reason
+        if isinstance(event, TurnCompleted | SessionClosed):
+            session["echoes"], session["saved_bytes"] = event.session_echoes, event.session_saved_bytes
+
+    def _session(self, event: SessionEvent) -> Row:
+        sheet = self.sheets["sessions"]
+        row = sheet.rows.get(event.epoch) or sheet.put(
+            {"epoch": event.epoch, "session": event.session, "labels": {}, FIRST_EXPORTED: self._now_ms}
+        )
+        if isinstance(event, ResponseCompleted | TurnCompleted) and event.labels and not row["labels"]:
+            row["labels"] = event.labels  # Their announcement had left the topic.
+        if not isinstance(event, SessionClosed):
+            _widen(row, "started", min, event)
+            _widen(row, "last_activity", max, event)
+        return row
+
+    def _row(self, table: str, key: str, session: Row) -> Row:
+        sheet = self.sheets[table]
+        shared = ("session", "epoch", "labels", FIRST_EXPORTED)
+        return sheet.rows.get(key) or sheet.put({sheet.key: key, "retracted": False, **{n: session[n] for n in shared}})
+
+    def _of_epoch(self, table: str, event: SessionEvent) -> list[Row]:
+        return [row for row in self.sheets[table].of_session(event.session) if row["epoch"] == event.epoch]
+
+    def _turn(self, turn_id: str, event: ItemEvent | ResponseCompleted | TurnCompleted, session: Row) -> Row:
+        row = self._row("turns", turn_id, session)
+        row.setdefault("timeline", event.timeline)
+        _widen(row, "started", min, event)
+        return row
+
+    def _add_item(self, event: ItemEvent, session: Row) -> None:
+        item, mask = event.item, self._choices.mask
+        if event.turn_id:
+            self._turn(event.turn_id, event, session)
+        if call_id := _call_key(event):
+            self._note_call(self._row("tool_calls", call_id, session), event)
+        if event.position is not None:
+            row = self._row("items", _place(event), session)
+            for name in ("timeline", "position", "revision", "item_id", "call_id", "turn_id", "response_id", "origin"):
+                row[name] = getattr(event, name)
+            row["type"], row["role"], row["bytes"] = _text(item.get("type")), _text(item.get("role")), len(encode(item))
+            row["text"] = mask and mask(_content(item))
+            _widen(row, "time", min, event)
+
+    @staticmethod
+    def _note_call(row: Row, event: ItemEvent) -> None:
+        kind = str(event.item.get("type"))
+        row["turn_id"] = row.get("turn_id") or event.turn_id
+        if not kind.endswith("_output"):
+            row["tool"] = _text(event.item.get("name")) or kind.removesuffix("_call")
+        if kind.endswith("_output") or not event.call_id:
+            row["outcome"] = row.get("outcome") or "answered"
+        if event.turn_id and not event.revision:  # An injected call did not run at the time of its event.
+            _time_call(row, event, has_ended=kind.endswith("_output"))
+
+    def _show_call(self, event: Activity, session: Row) -> None:
+        view = event.params["item"]
+        row = self._row("tool_calls", view["id"], session)
+        row["turn_id"] = row.get("turn_id") or _text(event.params.get("turnId"))
+        row["tool"] = row.get("tool") or _text(view.get("tool")) or views.TOOL_NAMES.get(view["type"], view["type"])
+        if has_ended := event.method == methods.ITEM_COMPLETED:
+            row["outcome"] = "failed" if view.get("success") is False else _text(view.get("status")) or "completed"
+            row["reported_ms"], row["exit_code"] = _number(view.get("durationMs")), _number(view.get("exitCode"))
+        _time_call(row, event, has_ended=has_ended)
+
+    def _add_response(self, event: ResponseCompleted, session: Row) -> None:
+        self._turn(event.turn_id, event, session)
+        key, known = _response_key(event), self.sheets["responses"].rows
+        if key not in known and erased_key(key) not in known:
+            row = self._row("responses", key, session)
+            for name in ("timeline", "turn_id", "response_id", "status", "model", "service_tier"):
+                row[name] = getattr(event, name)
+            row |= {name: event.usage and _number(getattr(event.usage, name)) for name in TOKENS}
+            _widen(row, "time", min, event)
+
+    def _end_turn(self, event: TurnCompleted, session: Row) -> None:
+        row, error, mask = self._turn(event.turn_id, event, session), event.error, self._choices.mask
+        row |= {"thread_id": event.thread_id, "status": event.status, "model": event.model}
+        row["total_tokens"] = event.usage and _number(event.usage.total_tokens)
+        row["error_code"], row["error_message"] = error and error.code, mask and error and mask(error.message or "")
+        _widen(row, "ended", min, event)
+        row["duration_ms"] = _elapsed(row)
+
+    def _retract(self, event: ItemsRetracted) -> None:
+        own = self._of_epoch("items", event)
+        gone = [row for row in own if row["timeline"] == event.timeline and row["position"] >= event.position]
+        self.sheets["items"].remove(gone)
+        turns = set() if event.reason == "replaced" else {*event.turn_ids, *(row["turn_id"] for row in gone)} - {None}
+        for row in (*self._of_epoch("turns", event), *self._of_epoch("tool_calls", event)):
+            row["retracted"] |= row["turn_id"] in turns
+
+    def _erase_calls(self, session: str) -> None:
+        """What `activity` has added since `items` told of the erasure. If it has not yet, the rest waits for it."""
+        calls, sessions = self.sheets["tool_calls"], self.sheets["sessions"]
+        calls.remove(calls.of_session(session))
+        sessions.remove([row for row in sessions.of_session(session) if row.get("echoes") is None])
+
+    def _erase(self, session: str) -> None:
+        for table, sheet in self.sheets.items():
+            sheet.remove(rows := sheet.of_session(session))
+            for row in rows if table == "responses" else ():
+                hour = row.get("time") and row["time"] // HOUR_MS * HOUR_MS
+                labels = {key: value for key, value in row["labels"].items() if key in self._choices.kept_labels}
+                usage = {name: row[name] for name in ("status", "model", "service_tier", *TOKENS)}
+                sheet.put(
+                    usage
+                    | {
+                        "key": erased_key(row["key"]),
+                        "session": None,
+                        "time": hour,
+                        "labels": labels,
+                        FIRST_EXPORTED: 0,
+                    }
+                )
+
+
+def _place(event: ItemEvent) -> str:
+    return f"{event.epoch}/{event.timeline}/{event.position}"
+
+
+def _response_key(event: ResponseCompleted) -> str:
+    return event.key or event.response_id
+
+
+def _call_key(event: ItemEvent) -> str | None:
+    """A tool that the provider runs has no call id."""
+    return event.call_id or (event.item_id if str(event.item.get("type")).endswith("_call") else None)
+
+
+def _widen(row: Row, column: str, choose: Callable[[int, int], int], event: SessionEvent) -> None:
+    if (time_ms := event.time_ms) is not None and 0 <= time_ms < _LATEST_MS:
+        row[column] = time_ms if row.get(column) is None else choose(row[column], time_ms)
+
+
+def _time_call(row: Row, event: SessionEvent, *, has_ended: bool) -> None:
+    _widen(row, "ended" if has_ended else "started", min, event)
+    row["duration_ms"] = _elapsed(row) if row.get("reported_ms") is None else row["reported_ms"]
+
+
+def _elapsed(row: Row) -> int | None:
+    return None if None in (row.get("started"), row.get("ended")) else max(int(row["ended"] - row["started"]), 0)
+
+
+def _content(item: dict[str, Any]) -> str:
+    parts = (item.get(name) for name in ("content", "summary", "arguments", "input", "output", "action"))
+    return "\n".join(filter(None, (encode(part).decode() if type(part) is dict else text_of(part) for part in parts)))
+
+
+def _text(value: Any) -> str | None:
+    return value if type(value) is str else None
+
+
+def _number(value: Any) -> int | None:
+    return value if type(value) is int and abs(value) < 2**63 else None

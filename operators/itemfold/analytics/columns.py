@@ -1,0 +1,50 @@
+"""The tables' columns. The first of each is its key."""
+
+from typing import Literal
+
+Kind = Literal["text", "number", "flag", "time", "labels"]
+
+
+def _columns(**kinds: str) -> dict[str, Kind]:
+    return {name: kind for kind, names in kinds.items() for name in names.split()}  # type: ignore[misc]
+
+
+TOKENS = (
+    "input_tokens",
+    "cached_input_tokens",
+    "cache_write_input_tokens",
+    "output_tokens",
+    "reasoning_output_tokens",
+    "total_tokens",
+)
+FIRST_EXPORTED = "first_exported"
+"""When the row's epoch first came. Only this column has statistics: it lets a lookup pass over older files, and the
+others would leave content in the log."""
+
+_OWN = {
+    "sessions": _columns(text="epoch session closed", time="started last_activity", number="echoes saved_bytes"),
+    "responses": _columns(
+        text="key session epoch timeline turn_id response_id status model service_tier",
+        time="time",
+        number=" ".join(TOKENS),
+    ),
+    "turns": _columns(
+        text="turn_id session epoch timeline thread_id status model error_code error_message",
+        time="started ended",
+        number="duration_ms total_tokens",
+        flag="retracted",
+    ),
+    "tool_calls": _columns(
+        text="call_id session epoch turn_id tool outcome",
+        time="started ended",
+        number="duration_ms reported_ms exit_code",
+        flag="retracted",
+    ),
+    "items": _columns(
+        text="place session epoch timeline item_id call_id turn_id response_id type role origin text",
+        time="time",
+        number="position revision bytes",
+    ),
+}
+COLUMNS = {table: own | _columns(labels="labels", time=FIRST_EXPORTED) for table, own in _OWN.items()}
+"""In the order in which they are committed."""

@@ -1,0 +1,132 @@
+"""Feeding the tables, from Kafka or from the output of `fold`."""
+
+import asyncio
+import hashlib
+import re
+import time
+from collections.abc import Iterator
+from contextlib import aclosing
+from pathlib import Path
+
+from itemfold.analytics.batch import Choices
+from itemfold.analytics.warehouse import Warehouse
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.admin import open_admin, patiently
+from itemfold.kafka.client.reading import OffsetsGone, Shard, open_reader
+from itemfold.kafka.connection import Connection
+from itemfold.kafka.tailing import follow
+from itemfold.kafka.topics import require_topics
+from itemfold.observe.logs import log
+from itemfold.observe.metrics import ExportMetrics
+from itemfold.wire.codex import methods
+from itemfold.wire.decoding import Unreadable, decode_event
+from itemfold.wire.events import SessionEvent
+
+BATCH_EVENTS, BATCH_BYTES = 100_000, 64 * 1024 * 1024
+_METHODS = "|".join((methods.ITEM_STARTED, methods.ITEM_COMPLETED, methods.SESSION_CLOSED))
+_has_wanted_method = re.compile(rf'"method": ?"(?:{_METHODS})"'.encode()).search
+"""Most of `activity` is fragments, which are not worth decoding."""
+
+
+class Pending:
+    """What has been read since the last commit."""
+
+    def __init__(self, warehouse: Warehouse, choices: Choices) -> None:
+        self._warehouse, self._choices = warehouse, choices
+        self.events: list[SessionEvent] = []
+        self._bytes = 0
+
+    def add(self, value: bytes, *, is_activity: bool) -> None:
+        """Raises Unreadable."""
+        if not is_activity or _has_wanted_method(value):
+            self.events.append(decode_event("activity" if is_activity else "items", value))
+            self._bytes += len(value)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.events) >= BATCH_EVENTS or self._bytes >= BATCH_BYTES
+
+    def commit(self, offsets: dict[str, int]) -> int:
+        events, self.events, self._bytes = self.events, [], 0
+        self._warehouse.commit(events, offsets, self._choices)
+        return len(events)
+
+
+def export_file(warehouse: Warehouse, choices: Choices, path: Path, lines: Iterator[tuple[int, bytes]]) -> int:
+    """A file is known by its digest, and its offsets are line numbers. Returns how many events were new."""
+    with path.open("rb") as file:
+        source = hashlib.file_digest(file, "sha256").hexdigest()
+    pending, count = Pending(warehouse, choices), 0
+    done = number = warehouse.offset(source) or 0
+    for number, line in (each for each in lines if each[0] > done):
+        try:
+            pending.add(line, is_activity=path.stem == "activity")
+        except Unreadable as error:
+            raise ItemfoldError(f"{path}:{number} is not an event of `{path.stem}`: {error}") from None
+        count += pending.commit({source: number}) if pending.is_full else 0
+    return count + (pending.commit({source: number}) if number > done else 0)
+
+
+async def sources_of(connection: Connection, *names: str) -> dict[Shard, str]:
+    """The name under which each partition's offset is kept. A topic that is made again has another."""
+    topics = list(map(connection.topic, names))
+    async with open_admin(connection) as admin:
+        await patiently(lambda: require_topics(admin, topics))
+        shapes = await patiently(lambda: admin.shapes_of_all(topics))
+    return {(topic, n): f"{shapes[topic].id}/{n}" for topic in topics for n in range(shapes[topic].partitions)}
+
+
+class Exporter:
+    def __init__(self, connection: Connection, warehouse: Warehouse, choices: Choices, metrics: ExportMetrics) -> None:
+        self._connection, self._warehouse, self._metrics = connection, warehouse, metrics
+        self._pending = Pending(warehouse, choices)
+        self.problem: str | None = "catching up with Kafka"
+
+    async def run(self, seconds: float, stop: asyncio.Event, *, once: bool, accept_gap: bool) -> None:
+        sources = await sources_of(self._connection, "items", "activity")
+        committed, due_at = await self._first_offsets(sources, accept_gap), time.monotonic() + seconds
+        async with aclosing(follow(self._connection, committed)) as steps:
+            try:
+                async for step in steps:
+                    for shard, records in step.batch.items():
+                        for record in records:
+                            self._add(shard, record.offset, record.value or b"")
+                    is_last = stop.is_set() or (once and step.is_current)
+                    if step.offsets != committed and (is_last or self._pending.is_full or time.monotonic() >= due_at):
+                        due_at, committed = time.monotonic() + seconds, step.offsets
+                        await self._commit({sources[shard]: offset for shard, offset in committed.items()})
+                    self._metrics.lag.set(sum(max(end - committed[shard], 0) for shard, end in step.ends.items()))
+                    self.problem = None if step.is_current else self.problem
+                    if is_last:
+                        return
+            except OffsetsGone as gone:
+                raise _gap(gone.shards[0]) from None
+
+    async def _first_offsets(self, sources: dict[Shard, str], accept_gap: bool) -> dict[Shard, int]:
+        await asyncio.to_thread(self._warehouse.tidy)
+        async with open_reader(self._connection) as reader:
+            offsets = await reader.starts(sources)
+        for shard, source in sources.items():
+            if (stored := self._warehouse.offset(source)) is not None:
+                if stored < offsets[shard] and not accept_gap:
+                    raise _gap(shard)
+                offsets[shard] = max(stored, offsets[shard])
+        return offsets
+
+    def _add(self, shard: Shard, offset: int, value: bytes) -> None:
+        try:
+            self._pending.add(value, is_activity=shard[0].endswith("activity"))
+        except Unreadable:
+            log.warning("unreadable event", topic=shard[0], partition=shard[1], offset=offset)
+            self._metrics.unreadable_events.inc()
+
+    async def _commit(self, offsets: dict[str, int]) -> None:
+        with self._metrics.commit_duration.time():
+            self._metrics.events.inc(await asyncio.to_thread(self._pending.commit, offsets))
+
+
+def _gap(shard: Shard) -> ItemfoldError:
+    return ItemfoldError(
+        f"events left {shard[0]}/{shard[1]} before they were exported, so usage or an erasure may be missing. "
+        "Run once with --accept-gap to go on"
+    )

@@ -1,0 +1,80 @@
+"""What a response costs. Prices are those that ship with genai-prices, and nothing is fetched."""
+
+from datetime import datetime
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from genai_prices import calc_price, types
+
+from itemfold.errors import ItemfoldError
+from itemfold.wire.events import Usage
+
+_STANDARD = (None, "", "default", "auto", "standard")
+Dollars = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+
+class Rates(msgspec.Struct, forbid_unknown_fields=True):
+    """For a million tokens. Cached and cache-written ones cost as much as other input, unless they have a rate."""
+
+    input: Dollars
+    output: Dollars
+    cached_input: Dollars | None = None
+    cache_write: Dollars | None = None
+    above: "dict[int, Rates]" = {}
+    """Rates for the whole of a response that has more input tokens than this."""
+
+    def price(self, input_tokens: int) -> types.ModelPrice:
+        rates = self.above[max(passed)] if (passed := [n for n in self.above if input_tokens > n]) else self
+        named = {
+            "input": rates.input,
+            "output": rates.output,
+            "cache_read": rates.cached_input,
+            "cache_write": rates.cache_write,
+        }
+        return types.ModelPrice(
+            **{f"{name}_mtok": Decimal(str(rate)) for name, rate in named.items() if rate is not None}
+        )
+
+
+def priced_as(model: str | None, tier: str | None) -> str:
+    return (model or "(no model)") + ("" if tier in _STANDARD else f"@{tier}")
+
+
+class Prices:
+    def __init__(self, file: Path | None = None) -> None:
+        try:
+            text = file.read_text(encoding="utf-8-sig") if file else ""
+            self._own = msgspec.toml.decode(text, type=dict[str, Rates])
+        except UnicodeDecodeError:
+            raise ItemfoldError(f"{file} is not UTF-8 text") from None
+        except msgspec.DecodeError as error:
+            raise ItemfoldError(f'{file}: {error}. It has a table for each model, such as ["gpt-5.1"]') from None
+
+    def cost(self, model: str | None, tier: str | None, usage: Usage, when: datetime | None) -> Decimal | None:
+        """None where there is no price. A model that the file has is priced from the file alone."""
+        tokens = types.Usage(
+            input_tokens=max(usage.input_tokens, usage.cached_input_tokens + usage.cache_write_input_tokens),
+            cache_read_tokens=usage.cached_input_tokens,
+            cache_write_tokens=usage.cache_write_input_tokens,
+            output_tokens=usage.output_tokens,
+        )
+        if own := self._own.get(priced_as(model, tier)):
+            return own.price(usage.input_tokens).calc_price(tokens)["total_price"]
+        if not model or model in self._own or not _is_known(model, tier):
+            return None
+        context = None if tier in _STANDARD else {"service_tier": tier or ""}
+        return calc_price(tokens, model, genai_request_timestamp=when, price_context=context).total_price
+
+
+@cache
+def _is_known(model: str, tier: str | None) -> bool:
+    """The package would price a tier that it does not know as the standard one."""
+    try:
+        found = calc_price(types.Usage(input_tokens=1, output_tokens=1), model)
+    except LookupError:
+        return False
+    variants = found.model.price_variants or ()
+    return found.total_price > 0 and (tier in _STANDARD or any(v.when.get("service_tier") == tier for v in variants))

@@ -1,0 +1,43 @@
+"""The rows of one table that a batch reads or changes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from itemfold.analytics.columns import COLUMNS
+
+Row = dict[str, Any]
+
+
+class Sheet:
+    def __init__(self, table: str) -> None:
+        self.key = next(iter(COLUMNS[table]))
+        self.rows: dict[str, Row] = {}
+        self.stored: dict[str, Row] = {}
+        """As the table has them."""
+        self._by_session: dict[str, list[str]] = defaultdict(list)
+
+    def load(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            if row[self.key] not in self.stored:
+                self.stored[row[self.key]] = row
+                self.put(row.copy())
+
+    def put(self, row: Row) -> Row:
+        self.rows[row[self.key]] = row
+        self._by_session[row["session"]].append(row[self.key])
+        return row
+
+    def of_session(self, session: str) -> list[Row]:
+        """All of them only if the session was loaded whole."""
+        keys = self._by_session[session] = [key for key in dict.fromkeys(self._by_session[session]) if key in self.rows]
+        return [self.rows[key] for key in keys]
+
+    def remove(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            del self.rows[row[self.key]]
+
+    def changes(self) -> tuple[list[Row], list[Row]]:
+        """The rows to write, and the stored ones that go or are replaced by those."""
+        written = [row for key, row in self.rows.items() if self.stored.get(key) != row]
+        return written, [row for key, row in self.stored.items() if self.rows.get(key) != row]

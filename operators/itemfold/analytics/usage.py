@@ -1,0 +1,102 @@
+"""Tokens and dollars, added up. Each response counts once, wherever and however often it came."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime, tzinfo
+from decimal import Decimal
+
+from msgspec import Struct, field
+
+from itemfold.analytics.batch import erased_key
+from itemfold.analytics.columns import TOKENS
+from itemfold.analytics.prices import Prices, priced_as
+from itemfold.analytics.warehouse import Warehouse
+from itemfold.wire.events import ResponseCompleted, SessionEvent, SessionLabelled, Usage
+
+GROUPINGS = ("day", "month", "model", "session", "label")
+Group = tuple[str | None, ...]
+
+
+class Spending(Struct, gc=False):
+    key: str
+    session: str | None
+    time_ms: int | None
+    model: str | None
+    tier: str | None
+    labels: dict[str, str]
+    usage: Usage
+
+
+class Total(Struct):
+    responses: int = 0
+    usage: Usage = field(default_factory=Usage)
+    dollars: Decimal | None = None
+    """Of those that have a price."""
+    unpriced: set[str] = set()
+
+    def add(self, spending: Spending, dollars: Decimal | None) -> None:
+        self.responses += 1
+        for name in TOKENS:
+            setattr(self.usage, name, getattr(self.usage, name) + getattr(spending.usage, name))
+        if dollars is None:
+            self.unpriced.add(priced_as(spending.model, spending.tier))
+        else:
+            self.dollars = (self.dollars or 0) + dollars
+
+
+def spent_in_events(events: Iterable[SessionEvent]) -> list[Spending]:
+    """A session's labels hold for all of its responses, also those that came before them."""
+    found, labels = [], dict[str, dict[str, str]]()
+    for event in events:
+        if isinstance(event, SessionLabelled | ResponseCompleted):
+            (own := labels.setdefault(event.epoch, {})).update(event.labels)
+        if isinstance(event, ResponseCompleted) and event.usage:
+            key = event.key or event.response_id
+            found.append(Spending(key, event.session, event.time_ms, event.model, event.service_tier, own, event.usage))
+    return found
+
+
+def spent_in_tables(warehouse: Warehouse) -> Iterator[Spending]:
+    for row in warehouse.tables["responses"].rows():
+        if row["total_tokens"] is not None:
+            about = (row[name] for name in ("key", "session", "time", "model", "service_tier", "labels"))
+            yield Spending(*about, Usage(**{name: row[name] or 0 for name in TOKENS}))  # type: ignore[call-arg]
+
+
+def add_up(
+    spendings: Iterable[Spending],
+    by: Sequence[str],
+    prices: Prices,
+    zone: tzinfo | None,
+    days: tuple[date, date] | None,
+) -> tuple[dict[Group, Total], Total]:
+    """Each group's total, in order, and the whole. With no zone, days are the machine's."""
+    totals, whole, seen = dict[Group, Total](), Total(), set[str]()
+    for spending in spendings:
+        key, when = erased_key(spending.key) if spending.session else spending.key, _moment(spending.time_ms, zone)
+        if key in seen or (days and not (when and days[0] <= when.date() <= days[1])):
+            continue
+        seen.add(key)
+        dollars = prices.cost(spending.model, spending.tier, spending.usage, when and when.astimezone(UTC))
+        for total in (whole, totals.setdefault(tuple(_value(spending, when, name) for name in by), Total())):
+            total.add(spending, dollars)
+    return dict(sorted(totals.items(), key=lambda pair: [(value is None, value) for value in pair[0]])), whole
+
+
+def _moment(time_ms: int | None, zone: tzinfo | None) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        return None if time_ms is None else datetime.fromtimestamp(time_ms / 1000, UTC).astimezone(zone)
+    return None
+
+
+def _value(spending: Spending, when: datetime | None, name: str) -> str | None:
+    match name:
+        case "day" | "month":
+            return format(when, "%F" if name == "day" else "%Y-%m") if when else None
+        case "model":
+            return spending.model
+        case "session":
+            return spending.session
+        case "label":
+            return " ".join(map("=".join, sorted(spending.labels.items()))) or None
+    return spending.labels.get(name.removeprefix("label:"))

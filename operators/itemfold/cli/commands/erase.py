@@ -1,0 +1,86 @@
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+import msgspec
+
+from itemfold.analytics.export import sources_of
+from itemfold.cli.kafka_options import kafka_options, run_async
+from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
+from itemfold.erasure import topics
+from itemfold.erasure.places import BlobStore, Cache, Place, Tables, Wanted
+from itemfold.erasure.receipt import Receipt, deadlines
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.connection import Connection
+from itemfold.wire.printing import printable
+from itemfold.wire.shapes import MAX_ID_LENGTH
+
+
+@click.command()
+@click.option("--session", "sessions", multiple=True, metavar="ID", type=utf8, help="Repeat it.")
+@label_option("Every session that has this label. Repeat it: all must hold.", variable=False)
+@setting("--cache-url", "cache_urls", multiple=True, help="A cache to search, and to check afterwards. Repeat it.")
+@token_file_option
+@setting("--tables", metavar="DIR|s3://BUCKET/PREFIX", help="Exported tables, likewise.")
+@blobs_option
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@click.option("--force", is_flag=True, help="Erase a --session that is found nowhere.")
+@click.option("--wait-seconds", type=click.FloatRange(0, 86_400), default=120, show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print the receipt as JSON.")
+@kafka_options
+def erase(
+    connection: Connection,
+    sessions: tuple[str, ...],
+    labels: dict[str, str],
+    cache_urls: tuple[str, ...],
+    token_file: Path | None,
+    tables: str | None,
+    blobs: str | None,
+    yes: bool,
+    force: bool,
+    wait_seconds: float,
+    as_json: bool,
+) -> None:
+    """Delete sessions' content everywhere, refuse them from then on, and print a receipt.
+
+    Exits 1 if the operator has erased them, and a place that was given is not known to have.
+    """
+    if bool(sessions) == bool(labels) or not all(0 < len(session) <= MAX_ID_LENGTH for session in sessions):
+        raise click.UsageError(f"give either --label, or --session with an id of up to {MAX_ID_LENGTH:,} characters")
+    places: list[Place] = [Cache(url, bearer_token(token_file)) for url in cache_urls]
+    places += [kind(location) for kind, location in ((Tables, tables), (BlobStore, blobs)) if location]
+    seen = _find(connection, Wanted(sessions, labels), places, force=force)
+    lifetimes, threads = run_async(topics.lifetimes_ms(connection)), run_async(topics.thread_ids(connection, seen))
+    if not yes:
+        click.confirm(f"Erase {'it' if len(seen) == 1 else f'all {len(seen):,}'} for good?", abort=True, err=True)
+
+    announced, sources = (
+        run_async(topics.erase(connection, seen, wait_seconds)),
+        run_async(sources_of(connection, "items")),
+    )
+    now = datetime.now(UTC).replace(microsecond=0)
+    receipt = Receipt(sorted(seen), now, threads, deadlines(now, lifetimes))
+    receipt.check(places, {sources[shard]: offset for shard, offset in announced.items()}, wait_seconds)
+    click.echo(json.dumps(msgspec.to_builtins(receipt)) if as_json else "\n".join(map(printable, receipt.lines())))
+    if any(place.name not in receipt.gone for place in places):
+        raise SystemExit(1)
+
+
+def _find(connection: Connection, wanted: Wanted, places: list[Place], *, force: bool) -> topics.Partitions:
+    """Say where each session is."""
+    holdings = {place.name: place.find(wanted) for place in places}
+    known = {session for held in holdings.values() for session in held}
+    partitions = run_async(topics.find(connection, wanted, known))
+    holdings["the topics"] = set(partitions)
+    if (missing := sorted({*wanted.sessions} - {*known, *partitions})) and not force:
+        names = printable(", ".join(missing))
+        raise ItemfoldError(
+            f"found in no cache, table or topic: {names}. Nothing was erased. Check the id, or pass --force"
+        )
+    if not (found := sorted({*wanted.sessions, *known, *partitions})):
+        raise ItemfoldError("no session in a cache, table or topic has these labels. Nothing was erased")
+    for session in found:
+        where = "; ".join(name for name, held in holdings.items() if session in held)
+        click.echo(printable(f"{session}: {f'in {where}' if where else 'found nowhere'}"), err=True)
+    return {session: partitions.get(session, set()) for session in found}

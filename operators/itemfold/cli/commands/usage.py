@@ -1,0 +1,108 @@
+import csv
+import json
+import re
+import sys
+from datetime import date, datetime
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import click
+
+from itemfold.analytics.columns import TOKENS
+from itemfold.analytics.prices import Prices
+from itemfold.analytics.usage import GROUPINGS, Group, Total, add_up, spent_in_events, spent_in_tables
+from itemfold.analytics.warehouse import Warehouse, is_warehouse
+from itemfold.capture.rollouts.families import Report
+from itemfold.cli.columns import table
+from itemfold.cli.options import EXISTING_FILE, setting
+from itemfold.cli.outputs import read_or_fold
+from itemfold.wire.printing import printable
+
+DAY = click.DateTime(["%Y-%m-%d"])
+FIGURES = ("responses", "input", "cached", "cache write", "output", "total", "dollars")
+_NOT_TEXT_TO_A_SPREADSHEET = re.compile(r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\d\s.,:/%eE+-]+$|(?i:true|false)$")
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option(
+    "--by", multiple=True, default=["day", "model"], show_default=True, help=f"{', '.join(GROUPINGS)} or label:KEY."
+)
+@click.option("--format", "wanted", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
+@click.option("--timezone", metavar="Europe/Oslo", help="Where days begin. By default, this machine's.")
+@click.option("--since", type=DAY, help="The first day.")
+@click.option("--until", type=DAY, help="The last day.")
+@setting("--prices", "prices_file", type=EXISTING_FILE, help="A TOML file of prices that override the built-in ones.")
+def usage(
+    paths: tuple[str, ...],
+    by: tuple[str, ...],
+    wanted: str,
+    timezone: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    prices_file: Path | None,
+) -> None:
+    """Print tokens and dollars, from a Codex home, recordings, the output of `fold` or exported tables.
+
+    Exits 1, after printing, if a line or a file could not be read.
+    """
+    if not all(name in GROUPINGS or re.fullmatch("label:.+", name) for name in by):
+        raise click.UsageError(f"--by takes {', '.join(GROUPINGS)} or label:KEY")
+    try:
+        zone = ZoneInfo(timezone) if timezone else None
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise click.UsageError("--timezone takes a name such as Europe/Oslo or UTC") from None
+    files = [Path(path) for path in paths if not is_warehouse(path)]
+    if missing := [path for path in files if not path.exists()]:
+        raise click.UsageError(printable(f"{missing[0]} does not exist"))
+    prices, report = Prices(prices_file), Report()
+    days = (since.date() if since else date.min, until.date() if until else date.max) if since or until else None
+    in_files = spent_in_events(event for _, event in read_or_fold(files, ["items"], report))
+    in_tables = (spent_in_tables(Warehouse(path)) for path in paths if is_warehouse(path))
+    totals, whole = add_up(chain(in_files, *in_tables), by, prices, zone, days)
+    {"table": _print_table, "json": _print_json, "csv": _print_csv}[wanted](by, totals, whole)
+    if whole.unpriced:
+        names = printable(", ".join(sorted(whole.unpriced)))
+        click.echo(
+            f"No price is known for {names}. Those tokens are counted, and their cost is not: see --prices", err=True
+        )
+    if report.bad_files:
+        sys.exit(1)
+
+
+def _fields(total: Total) -> dict[str, Any]:
+    tokens = {name: getattr(total.usage, name) for name in TOKENS}
+    return {"responses": total.responses, **tokens, "dollars": total.dollars, "unpriced": sorted(total.unpriced)}
+
+
+def _print_json(by: tuple[str, ...], totals: dict[Group, Total], whole: Total) -> None:
+    rows = [dict(zip(by, group, strict=True)) | _fields(total) for group, total in totals.items()]
+    click.echo(json.dumps({"rows": rows, "total": _fields(whole)}, default=float))
+
+
+def _print_csv(by: tuple[str, ...], totals: dict[Group, Total], whole: Total) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow([*by, *_fields(whole)])
+    for group, total in totals.items():
+        names = [value if name in ("day", "month") else _as_text(value) for name, value in zip(by, group, strict=True)]
+        dollars = None if total.dollars is None else format(total.dollars.normalize(), "f")
+        fields = _fields(total) | {"dollars": dollars, "unpriced": _as_text(" ".join(sorted(total.unpriced)))}
+        writer.writerow([*names, *fields.values()])
+
+
+def _as_text(value: str | None) -> str:
+    text = printable(value or "")
+    return f"'{text}" if _NOT_TEXT_TO_A_SPREADSHEET.match(text) else text
+
+
+def _print_table(by: tuple[str, ...], totals: dict[Group, Total], whole: Total) -> None:
+    def figures(total: Total) -> list[str]:
+        counts = [total.responses, *(getattr(total.usage, name) for name in TOKENS if "reasoning" not in name)]
+        dollars = "no price" if total.dollars is None else f"{total.dollars:,.{2 if total.dollars >= 1 else 4}f}"
+        return [*(f"{count:,}" for count in counts), dollars + ("+" if total.unpriced and total.dollars else "")]
+
+    rows = [[*group, *figures(total)] for group, total in totals.items()]
+    last = ["all", *[""] * (len(by) - 1), *figures(whole)]
+    click.echo(table([*by, *FIGURES], [*rows, last], FIGURES) if rows else "no usage")

@@ -1,0 +1,1 @@
+"""Finding sessions, having them erased, and checking that they are."""

@@ -1,0 +1,72 @@
+"""What an erasure came to."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from itemfold.erasure.places import BlobStore, Cache, Place, Tables
+from itemfold.errors import ItemfoldError
+
+CHECK_SECONDS = 0.5
+_IF_NOT_GIVEN = {
+    Cache: "caches: give each one's --cache-url",
+    Tables: "tables: give --tables",
+    BlobStore: "blobs: give --blobs",
+}
+_NEVER_CHECKED = (
+    "the files of operators and caches: each overwrites or rewrites its own, but not while it is stopped",
+    "the local stores of partitions that moved to another instance, which stay for a day or more",
+)
+_YOURS = (
+    "Codex's rollouts, logs and databases, in each home where the session ran",
+    "taps' spools and recordings, and the output of `fold`",
+    "what your own consumers keep, volumes of instances that no longer run, backups, and a bucket's old versions",
+)
+
+
+class Receipt(Struct):
+    sessions: list[str]
+    erased_at: datetime
+    threads: list[str]
+    """Codex's ids, as far as `identities` still has them."""
+    topics: dict[str, datetime | None]
+    """By when Kafka removes the rest. None where its settings give no date."""
+    gone: list[str] = []
+    not_gone: list[str] = []
+    not_checked: list[str] = []
+    yours: Sequence[str] = _YOURS
+
+    def check(self, places: Collection[Place], announced: Mapping[str, int], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self.gone.append("the operator's state, but for a digest by which it refuses later records")
+        for place in places:
+            try:
+                while not (is_gone := place.has_lost(self.sessions, announced)) and time.monotonic() < deadline:
+                    time.sleep(CHECK_SECONDS)
+                (self.gone if is_gone else self.not_gone).append(place.name)
+            except (ItemfoldError, OSError) as error:
+                self.not_checked.append(f"{place.name}: {error}")
+        self.not_checked += [text for kind, text in _IF_NOT_GIVEN.items() if kind not in map(type, places)]
+        self.not_checked += _NEVER_CHECKED
+
+    def lines(self) -> Iterator[str]:
+        advice = "no date: set its retention.ms or, for the state topic, max.compaction.lag.ms"
+        threads = [f"the rollouts are those of the threads {', '.join(self.threads)}"] if self.threads else []
+        sections = {
+            f"Erased at {self.erased_at:%F %T} UTC": self.sessions,
+            "Gone from": self.gone,
+            "NOT YET GONE from": self.not_gone,
+            "Not checked": self.not_checked,
+            "Kafka removes the rest by": [
+                f"{topic}: {f'{by:%F %R} UTC' if by else advice}" for topic, by in self.topics.items()
+            ],
+            "Yours to delete": [*self.yours[:1], *threads, *self.yours[1:]],
+        }
+        for title, entries in sections.items():
+            yield from (f"{title}:", *(f"  {entry}" for entry in entries)) if entries else ()
+
+
+def deadlines(erased_at: datetime, lifetimes_ms: Mapping[str, int | None]) -> dict[str, datetime | None]:
+    return {topic: None if ms is None else erased_at + timedelta(milliseconds=ms) for topic, ms in lifetimes_ms.items()}

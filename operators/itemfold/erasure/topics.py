@@ -1,0 +1,99 @@
+"""Kafka's part in an erasure: finding sessions in the topics, asking the operator, and how long records stay."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import aclosing, suppress
+
+from itemfold.erasure.places import Wanted
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.admin import open_admin, patiently
+from itemfold.kafka.client.reading import Shard, open_reader
+from itemfold.kafka.connection import Connection
+from itemfold.kafka.raw_topic import raw_topic
+from itemfold.kafka.scanning import scan
+from itemfold.kafka.tailing import follow
+from itemfold.kafka.topics import ALL_TOPICS, RAW, STATE
+from itemfold.wire.codex import methods
+from itemfold.wire.decoding import CachedTopic, Unreadable, decode_event
+from itemfold.wire.events import IdentityAssigned, SessionClosed, SessionEvent
+from itemfold.wire.jsontext import encode
+from itemfold.wire.records import Record
+
+_MESSAGE = encode({"method": methods.SESSION_ERASED, "params": {}})
+_FOR_EVER_MS = 1000 * 365 * 24 * 3_600_000
+Partitions = dict[str, set[int]]
+"""Where each session has been seen. A publisher may have put one where it does not hash to."""
+
+
+def _event(topic: CachedTopic, value: bytes | None) -> SessionEvent | None:
+    with suppress(Unreadable):
+        return decode_event(topic, value or b"")
+    return None
+
+
+async def find(connection: Connection, wanted: Wanted, known: Collection[str]) -> Partitions:
+    """All of `items` is read. The other topics are, only for sessions that nothing else has shown."""
+    found: Partitions = defaultdict(set)
+    keys = {session.encode(): session for session in wanted.sessions}
+    async for (_, partition), record in scan(connection, "items"):
+        if record.key in keys:
+            found[keys[record.key]].add(partition)
+        elif not keys and b'"labels":{"' in (record.value or b""):
+            event = _event("items", record.value)
+            if event and wanted.has(event.session, getattr(event, "labels", {})):
+                found[event.session].add(partition)
+    for name in ("results", "dead-letters", "identities", "activity", RAW):
+        if missing := {*wanted.sessions} - {*found, *known}:
+            async for (_, partition), record in scan(connection, name, missing):
+                if record.key in keys:
+                    found[keys[record.key]].add(partition)
+    return found
+
+
+async def thread_ids(connection: Connection, sessions: Collection[str]) -> list[str]:
+    """Codex's own, which name the rollouts."""
+    keys, found = {session.encode() for session in sessions}, set()
+    async for _, record in scan(connection, "identities", sessions):
+        event = _event("identities", record.value) if record.key in keys else None
+        if isinstance(event, IdentityAssigned) and event.kind == "thread" and event.provider_id:
+            found.add(event.provider_id)
+    return sorted(found)
+
+
+async def erase(connection: Connection, seen: Partitions, seconds: float) -> dict[Shard, int]:
+    """Return once the operator has announced each erasure, with the offsets of `items` that follow."""
+    items, announced = connection.topic("items"), {}
+    async with raw_topic(connection) as topic:
+        awaited = {(s, p) for s, found in seen.items() for p in {*found, topic.partition_of(Record(s, None))}}
+        async with open_reader(connection) as reader:
+            ends = await reader.ends({(items, partition) for _, partition in awaited})
+        await topic.send(Record(session, _MESSAGE, partition=partition) for session, partition in sorted(awaited))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds), aclosing(follow(connection, ends)) as steps:
+            async for step in steps:
+                for shard, record in [(at, each) for at, records in step.batch.items() for each in records]:
+                    event = _event("items", record.value) if b'"erased"' in (record.value or b"") else None
+                    if isinstance(event, SessionClosed) and (event.session, shard[1]) in awaited:
+                        awaited.remove((event.session, shard[1]))
+                        announced[shard] = record.offset + 1
+                if not awaited:
+                    return announced
+    raise ItemfoldError(
+        f"the operator has not erased {len({session for session, _ in awaited}):,} of them within {seconds:g} s. "
+        "The requests wait in the raw topic, but version 0.1 passes over them. See `itemfold status`, and ask again"
+    )
+
+
+async def lifetimes_ms(connection: Connection) -> dict[str, int | None]:
+    """How long a record can stay in each topic: its segment has to close first. None where nothing bounds it."""
+    async with open_admin(connection) as admin:
+        settings = await patiently(lambda: admin.settings(list(map(connection.topic, ALL_TOPICS))))
+    lifetimes = {}
+    for name in ALL_TOPICS:
+        own = settings[connection.topic(name)]
+        kept = int(own.get("max.compaction.lag.ms" if name == STATE else "retention.ms") or -1)
+        longest = kept + int(own.get("segment.ms") or 0)
+        removes = name == STATE or "delete" in own.get("cleanup.policy", "delete")
+        lifetimes[connection.topic(name)] = longest if removes and kept >= 0 and longest < _FOR_EVER_MS else None
+    return lifetimes
