@@ -47,7 +47,7 @@ def test_every_panel_explains_itself_and_follows_the_variables():
 
 def test_rules_use_only_metrics_that_exist():
     expressions = " ".join(rule["expr"] for group in GROUPS for rule in group["rules"])
-    used = {name.removesuffix("_bucket") for name in re.findall(r"[\w:]*itemfold_[\w:]+", expressions)}
+    used = {re.sub("_(bucket|count)$", "", name) for name in re.findall(r"[\w:]*itemfold_[\w:]+", expressions)}
     assert used - RECORDED <= catalogue().keys()
 
 
