@@ -7,9 +7,18 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from itemfold.core import dead_letters
-from itemfold.core.codex.deltas import Delta, Streak, may_be_delta, start_streak
-from itemfold.core.codex.dispatch import route
-from itemfold.core.codex.reading import REPLY, Incoming, Unused, bearing_of, checked_value, has_usable_headers, read
+from itemfold.core.codex.deltas import DELTA_MARK, MAX_DELTA_BYTES, Delta, Streak, start_streak
+from itemfold.core.codex.dispatch import drop_if_due_echo, route
+from itemfold.core.codex.reading import (
+    METHOD_WITHIN,
+    REPLY,
+    Incoming,
+    Unused,
+    bearing_of,
+    checked_value,
+    has_usable_headers,
+    read,
+)
 from itemfold.core.delivery import holes, redelivery
 from itemfold.core.delivery.erasures import Erasures, calls_for_another_announcement
 from itemfold.core.lifecycle import threads
@@ -23,7 +32,6 @@ from itemfold.core.settings import Settings
 from itemfold.core.stream_time import StreamTime
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.messages import ThreadOpened
-from itemfold.wire.codex.methods import is_fragment
 from itemfold.wire.events import Activity, CloseReason
 from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.records import Bearing, Defect, Record
@@ -86,7 +94,8 @@ class Folder:
             return refused
         try:
             value = checked_value(record, self.settings)
-            if session_id and self.settings.deltas and may_be_delta(value):
+            is_delta = DELTA_MARK in value[:METHOD_WITHIN] and len(value) <= MAX_DELTA_BYTES
+            if is_delta and session_id and self.settings.deltas:
                 session = self._sessions.get(session_id)
                 if session and type(streak := session.memo) is Streak and (delta := streak.next_delta(record, value)):
                     return self._go_on_with_streak(session, record, delta)
@@ -119,9 +128,10 @@ class Folder:
         is_chained = record.previous is not None and (session is not None or methods.is_link(incoming.method))
         if is_chained:
             self._check_previous(current, record, partial(bearing_of, incoming))
-        if failure := self._attempt(current, route, incoming):
+        is_dropped = incoming.method == methods.RAW_ITEM and drop_if_due_echo(current, incoming)
+        if not is_dropped and (failure := self._attempt(current, route, incoming)):
             return self._give_up(current, record, failure, is_new=session is None)
-        current.memo = start_streak(record, value, incoming.message) if is_fragment(incoming.method) else None
+        current.memo = start_streak(record, value, incoming.message) if is_delta else None
         if session or self._open_unless_stray(current, is_chained):
             self._note_arrival(current, record)
         return self._outcome(session_id, incoming.method, self._output.verdict())

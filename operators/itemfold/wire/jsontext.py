@@ -16,6 +16,8 @@ Decoded = TypeVar("Decoded")
 _inside = gc.get_referents
 """The values inside a whole level of lists and dicts, gathered in C."""
 
+_SPELLED = frozenset({msgspec.Raw, float})
+
 encode = msgspec.json.Encoder().encode
 encode_lines = msgspec.json.Encoder().encode_lines
 
@@ -56,6 +58,16 @@ def is_too_deep(value: Any) -> bool:
         if not level:
             return False
     return any(type(inner) in (dict, list) for inner in level)
+
+
+def has_spelled_numbers(value: Any) -> bool:
+    """Whether a decoded value holds a fraction or an exponent anywhere."""
+    level = [value]
+    while level:
+        if not _SPELLED.isdisjoint(map(type, level)):
+            return True
+        level = _inside(*level)
+    return False
 
 
 def _too_deep() -> BadRecord:

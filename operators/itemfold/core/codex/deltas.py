@@ -10,10 +10,12 @@ from typing import Any
 import msgspec
 
 from itemfold.wire.codex.messages import Message
+from itemfold.wire.codex.methods import is_fragment
 from itemfold.wire.records import Record
 from itemfold.wire.shapes import Count, Shape
 
-MAX_BYTES = 2048
+DELTA_MARK = b'elta"'
+MAX_DELTA_BYTES = 2048
 """Small enough for any output topic."""
 
 _TEXT = "delta"
@@ -30,11 +32,6 @@ class Delta(Shape, forbid_unknown_fields=True, kw_only=True):
 
 
 _decode_delta = msgspec.json.Decoder(Delta, float_hook=msgspec.Raw).decode
-
-
-def may_be_delta(value: bytes) -> bool:
-    """A guess from the start of the message, where servers put the method."""
-    return len(value) <= MAX_BYTES and value.find(b'elta"', 0, 80) > 0
 
 
 class Streak(msgspec.Struct, gc=False):
@@ -61,9 +58,11 @@ class Streak(msgspec.Struct, gc=False):
 
 
 def start_streak(record: Record, value: bytes, folded: Message) -> Streak | None:
-    """Call this once a fragment has been folded in full, which has put public ids in its params."""
+    """Call this once what may be a delta has been folded in full, which has put public ids in its params."""
+    if not is_fragment(folded.method or ""):
+        return None
     public_params = folded.params or {}
-    if not may_be_delta(value) or not _FLAT.issuperset(map(type, public_params.values())):
+    if not _FLAT.issuperset(map(type, public_params.values())):
         return None
     with suppress(ValueError):
         delta = _decode_delta(value)

@@ -54,6 +54,17 @@ def _raw_item(session: Session, incoming: Incoming) -> None:
         threads.release_if_idle(session, thread)
 
 
+def drop_if_due_echo(session: Session, incoming: Incoming) -> bool:
+    """A short way through `_raw_item`. If it says no, nothing has changed."""
+    params = incoming.params
+    if not params.turn_id.startswith(REPLAY_TURN_PREFIX) or incoming.message.rollout:
+        return False
+    thread = session.active.get_without_undo(params.thread_id)
+    if thread is None or thread.row.source != "wire":
+        return False
+    return injections.drop_if_plainly_due(session, thread, incoming.copies[0])
+
+
 def _raw_response(session: Session, incoming: Incoming) -> None:
     thread = threads.use_thread(session, incoming.params.thread_id)
     speaker, turn = reviews.speaker(session, thread, turns.turn_for(session, thread, incoming.params.turn_id))

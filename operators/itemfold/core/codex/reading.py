@@ -16,6 +16,7 @@ from itemfold.wire.codex.messages import (
     HarnessItems,
     InjectItems,
     Message,
+    PlainRawItem,
     RawItem,
     ThreadOpened,
 )
@@ -28,12 +29,16 @@ from itemfold.wire.telling import BACKFILL_CONNECTION
 
 MAX_SEQUENCE = 2**63 - 1
 REPLY = "(reply)"
+METHOD_WITHIN = 80
+"""Servers put the method at the start of a message, so these bytes are enough for a guess at it."""
 
 _EVENT_HEADROOM = 16 * 1024
 """Room in an output record for the event's own fields, its key and its headers."""
 _GROWTH_PER_ID = 40
 _IDS_OUTSIDE_LISTS = 8
 _CARRY_ITEMS = frozenset({RawItem, HarnessItem, InjectItems, HarnessItems, Compacted})
+_RAW_ITEM = methods.RAW_ITEM.encode()
+_decode_raw_item = jsontext.decoder(PlainRawItem)
 
 Shaped = TypeVar("Shaped")
 
@@ -61,6 +66,33 @@ class Unused(msgspec.Struct, gc=False):
 
 def read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
     """Return the message, or why no rule needs it. Raise BadRecord if it cannot be used."""
+    if _RAW_ITEM in value[:METHOD_WITHIN] and (plain := _plain_raw_item(value)):
+        copies = [Copy(plain.params.item, len(value))]
+        incoming = Incoming(plain, methods.RAW_ITEM, plain.params, copies, record.direction, record.connection)
+    elif isinstance(found := _read_any(record, value, settings), Incoming) and found.method != REPLY:
+        incoming = found
+    else:
+        return found
+    for copy in incoming.copies if incoming.message.blobs else ():
+        if references.PREFIX.encode() in jsontext.encode(copy.item):
+            references.mark(copy.item)
+    limit = settings.max_event_bytes
+    # The shortest id in a list takes three bytes, so nothing grows sixteenfold.
+    if limit is not None and len(value) * 16 > limit - _EVENT_HEADROOM:
+        _check_events_fit(incoming, len(value), limit)
+    return incoming
+
+
+def _plain_raw_item(value: bytes) -> PlainRawItem | None:
+    """One decode in place of a parse and two conversions. `_read_any` names whatever is wrong with the rest."""
+    try:
+        message = _decode_raw_item(value)
+    except (ValueError, RecursionError):
+        return None
+    return None if message.method != methods.RAW_ITEM or jsontext.is_too_deep([[message.params.item]]) else message
+
+
+def _read_any(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
     fields = jsontext.parse(value)
     method = fields.get("method")
     shape = PARAMS.get(method) if type(method) is str else None
@@ -77,31 +109,23 @@ def read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
         return _read_reply(record, message, fields)
     params = _shaped({} if message.params is None else message.params, shape)
     copies = _copies(params, len(value)) if shape in _CARRY_ITEMS else []
-    for copy in copies if message.blobs else ():
-        if references.PREFIX.encode() in jsontext.encode(copy.item):
-            references.mark(copy.item)
-    incoming = Incoming(message, method, params, copies, record.direction, record.connection)
-    limit = settings.max_event_bytes
-    # The shortest id in a list takes three bytes, so nothing grows sixteenfold.
-    if limit is not None and len(value) * 16 > limit - _EVENT_HEADROOM:
-        _check_events_fit(incoming, len(value), limit)
-    return incoming
+    return Incoming(message, method, params, copies, record.direction, record.connection)
 
 
 def checked_value(record: Record, settings: Settings) -> bytes:
     if record.defect:
         raise BadRecord(record.defect.reason, record.defect.detail)
-    if record.value is None:
+    if (value := record.value) is None:
         raise BadRecord("null_value", "the record has no value")
-    if len(record.value) > settings.max_record_bytes:
-        raise BadRecord("too_large", f"{len(record.value)} bytes is past the limit of {settings.max_record_bytes}")
-    if len(record.value) > ALWAYS_WITHIN_BYTES and (too_much := excess(record.value)):
+    if (size := len(value)) > settings.max_record_bytes:
+        raise BadRecord("too_large", f"{size} bytes is past the limit of {settings.max_record_bytes}")
+    if size > ALWAYS_WITHIN_BYTES and (too_much := excess(value)):
         raise BadRecord("too_many_items", too_much)
     if len(record.session or "") > MAX_ID_LENGTH:
         raise BadRecord("wrong_shape", f"a session id has at most {MAX_ID_LENGTH} characters")
     if record.connection is not None and not has_usable_headers(record):
         raise BadRecord("wrong_shape", f"a connection has at most {MAX_ID_LENGTH} characters, and a sequence 63 bits")
-    return record.value
+    return value
 
 
 def has_usable_headers(record: Record) -> bool:

@@ -18,14 +18,16 @@ def was_missing(session: Session, row: ConnectionRow, sequence: int) -> bool:
 
 
 def note_sequence(session: Session, connection: str, sequence: int) -> None:
+    """Call this last for a record, as it cannot be undone."""
     row = session.connections.get(connection) or session.add(ConnectionRow(len(session.rows), connection, -1, ()))
     if sequence == row.highest + 1:
         session.set_field(row.row, "highest", sequence)
         return
     if sequence > row.highest:
-        session.change(row, highest=sequence, gaps=(*row.gaps, (row.highest + 1, sequence)))
+        session.set_field(row.row, "gaps", (*row.gaps, (row.highest + 1, sequence)))
+        session.set_field(row.row, "highest", sequence)
     elif sequence < row.older[1]:
-        _OlderSequences(session, row).add(sequence)
+        _OlderSequences(session, row).add(sequence, sequence + 1)
     else:
         halves = (((start, min(end, sequence)), (max(start, sequence + 1), end)) for start, end in row.gaps)
         session.change(row, gaps=tuple((start, end) for pair in halves for start, end in pair if start < end))
@@ -36,10 +38,9 @@ def note_sequence(session: Session, connection: str, sequence: int) -> None:
 def _move_oldest_gap(session: Session, row: ConnectionRow) -> None:
     start, end = row.gaps[0]
     first, seen_from = row.older if row.older[1] else (start, start)
-    older = _OlderSequences(session, row)
-    for sequence in range(seen_from, start):
-        older.add(sequence)
-    session.change(row, gaps=row.gaps[1:], older=(first, end))
+    _OlderSequences(session, row).add(seen_from, start)
+    session.set_field(row.row, "gaps", row.gaps[1:])
+    session.set_field(row.row, "older", (first, end))
 
 
 class _OlderSequences:
@@ -50,6 +51,8 @@ class _OlderSequences:
 
     def _find(self, word: int) -> tuple[int, bool]:
         values = self._pages.values
+        if values and values[-2] == word:
+            return len(values) - 2, True
         index = 2 * bisect_left(range(0, len(values), 2), word, key=values.__getitem__)
         return index, index < len(values) and values[index] == word
 
@@ -58,12 +61,15 @@ class _OlderSequences:
         index, found = self._find(word)
         return found and self._pages.values[index + 1] >> bit & 1 == 1
 
-    def add(self, sequence: int) -> None:
-        word, bit = divmod(sequence, _WORD_BITS)
-        pages, (index, found) = self._pages, self._find(word)
-        if not found:
-            pages.insert(index, word, 0)
-        pages.put(index + 1, pages.values[index + 1] | 1 << bit)
+    def add(self, start: int, end: int) -> None:
+        while start < end:
+            word, bit = divmod(start, _WORD_BITS)
+            count = min(end - start, _WORD_BITS - bit)
+            pages, (index, found) = self._pages, self._find(word)
+            if not found:
+                pages.insert(index, word, 0)
+            pages.put(index + 1, pages.values[index + 1] | (1 << count) - 1 << bit)
+            start += count
 
 
 def has_seen(session: Session, connection: str, sequence: int) -> bool:

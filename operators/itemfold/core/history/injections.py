@@ -53,7 +53,7 @@ def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_repla
     state, expected = thread.state, session.injected(thread.row.row)
     if not expected:
         return False
-    reach = LOOK_AHEAD if in_replay and not is_context(session, copy, supplied=False) else 1
+    passed = 0
     for index in range(state.next_expected, len(expected)):
         due = expected[index]
         if due.cancelled:
@@ -66,10 +66,20 @@ def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_repla
             if state.next_expected == len(expected):
                 end_expectation(session, thread)
             return True
-        reach -= 1
-        if not reach:
+        passed += 1
+        if passed == LOOK_AHEAD or not in_replay or (passed == 1 and is_context(session, copy, supplied=False)):
             break
     return False
+
+
+def drop_if_plainly_due(session: Session, thread: Thread, copy: Copy) -> bool:
+    """What `take_expected_echo` does in a replay for nearly every copy: one step, which cannot fail half done."""
+    index, expected = thread.state.next_expected, session.injected(thread.row.row)
+    if index + 1 >= len(expected) or (due := expected[index]).entry is None or due.cancelled or not _agrees(due, copy):
+        return False
+    drop_echo(session, session.entry_at[due.entry], copy, _EXPECTED)
+    thread.state.next_expected = index + 1
+    return True
 
 
 def _agrees(due: Expected, copy: Copy) -> bool:

@@ -98,7 +98,8 @@ def has_same_role(entry: Entry, copy: Copy) -> bool:
 
 def is_same(entry: Entry, copy: Copy) -> bool:
     """Equal, and with nothing in the strippable fields that the item lacks."""
-    return is_equal(entry, copy) and all(field in entry.strippable for field in copy.content.strippable)
+    strippable = copy.content.strippable
+    return is_equal(entry, copy) and (not strippable or set(strippable).issubset(entry.strippable))
 
 
 def restate(at: Arrival, entry: Entry, copy: Copy, rule: str) -> None:
@@ -108,7 +109,7 @@ def restate(at: Arrival, entry: Entry, copy: Copy, rule: str) -> None:
     if entry.stated and not at.stated and entry.call_id is not None and not is_same(entry, copy):
         drop(at.session, copy, "harness_authority", rule, entry)
     elif is_same(entry, copy):
-        drop_echo(at.session, entry, copy, rule)
+        drop(at.session, copy, difference(entry, copy), rule, entry)
     else:
         take_content(at, entry, copy)
         at.session.output.counts["revisions",] += 1

@@ -40,17 +40,20 @@ def ids_conflict(one: str | None, other: str | None) -> bool:
 class Copy:
     """Making one raises BadRecord for a wrong shape. Nothing about it can fail after that."""
 
-    __slots__ = ("_content", "_digest", "_size", "call_id", "id", "item", "kind", "type")
+    __slots__ = ("_digest", "_size", "call_id", "content", "id", "item", "kind", "type")
 
     def __init__(self, item: Item, size: int = 0) -> None:
         item_type, item_id, call_id = item.get("type"), item.get("id"), item.get("call_id")
         if type(item_type) is not str:
             raise BadRecord("wrong_shape", "an item needs a `type` that is a string")
-        for name in (item_type, item_id, call_id):
-            if name is not None and (type(name) is not str or len(name) > MAX_ID_LENGTH):
-                raise BadRecord(
-                    "wrong_shape", f"an item's type, id and call_id are strings of up to {MAX_ID_LENGTH} characters"
-                )
+        if (
+            len(item_type) > MAX_ID_LENGTH
+            or (item_id is not None and (type(item_id) is not str or len(item_id) > MAX_ID_LENGTH))
+            or (call_id is not None and (type(call_id) is not str or len(call_id) > MAX_ID_LENGTH))
+        ):
+            raise BadRecord(
+                "wrong_shape", f"an item's type, id and call_id are strings of up to {MAX_ID_LENGTH} characters"
+            )
         self.item = item
         self.type: str = item_type
         self.id: str | None = item_id
@@ -59,7 +62,7 @@ class Copy:
             self.kind = OUTPUT if item_type.endswith("_output") else CALL
         else:
             self.kind = USER if item_type == "message" and item.get("role") == "user" else PLAIN
-        self._content: Content | None = None
+        self.content = Content(item)
         self._digest = b""
         self._size = size
 
@@ -67,12 +70,6 @@ class Copy:
     def of_function_call(cls, name: str, namespace: Any, arguments: Any) -> "Copy":
         text = encode_sorted(arguments).decode()
         return cls({"type": "function_call", "name": name, "namespace": namespace, "arguments": text})
-
-    @property
-    def content(self) -> Content:
-        if self._content is None:
-            self._content = Content(self.item)
-        return self._content
 
     @property
     def digest(self) -> bytes:

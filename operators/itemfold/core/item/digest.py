@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from itemfold.wire.codex.context import METADATA
-from itemfold.wire.jsontext import MAX_DEPTH, is_too_deep
+from itemfold.wire.jsontext import MAX_DEPTH, has_spelled_numbers, is_too_deep
 
 _IDENTITY = frozenset({"id", "call_id", METADATA})
 _STRIPPED_FROM_ITEMS = ("status", "phase")
@@ -37,12 +37,12 @@ class Content:
         for key, value in item.items():
             if key in _IDENTITY:
                 continue
-            if value is None or (value == [] and key != "arguments"):
+            if type(value) is str and key not in _STRIPPED_FROM_ITEMS:
+                fields[key] = value
+            elif value is None or (value == [] and key != "arguments"):
                 self.blanks += 1
             elif key in _STRIPPED_FROM_ITEMS:
                 self._note_strippable(key, value)
-            elif type(value) is str:
-                fields[key] = value
             elif type(value) is list and key in _LISTS_OF_PARTS:
                 fields[key] = self._parts(value)
             elif key == "action":
@@ -57,8 +57,11 @@ class Content:
         return encode_sorted(self.fields)
 
     def _parts(self, parts: list[Any]) -> list[Any]:
-        cleaned = [self._part(part) for part in parts]
-        for key in _STRIPPED_FROM_PARTS:
+        cleaned, has_strippable = [], False
+        for part in parts:
+            cleaned.append(part := self._part(part))
+            has_strippable |= type(part) is dict and not part.keys().isdisjoint(_STRIPPED_FROM_PARTS)
+        for key in _STRIPPED_FROM_PARTS if has_strippable else ():
             found = [part.pop(key, None) if type(part) is dict else None for part in cleaned]
             if any(found):
                 self._note_strippable(key, found)
@@ -98,7 +101,7 @@ _decode_data = msgspec.json.Decoder(float_hook=_plain_number).decode
 
 
 def _tool_data(value: Any) -> Any:
-    return _decode_data(encode_sorted(value))
+    return _decode_data(encode_sorted(value)) if has_spelled_numbers(value) else value
 
 
 def _parsed_arguments(text: str) -> dict[str, Any]:

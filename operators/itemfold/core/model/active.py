@@ -45,6 +45,9 @@ class ActiveThreads:
             self._journal.append((self._put_back, _pack(thread.state)))
         return thread
 
+    def get_without_undo(self, provider_id: str) -> Thread | None:
+        return self._by_id.get(provider_id)
+
     def _put_back(self, packed: bytes) -> None:
         state = _unpack(packed)
         self._stored[state.row] = state

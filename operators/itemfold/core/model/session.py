@@ -56,7 +56,7 @@ class Session:
         self._index: Pages[Row] = self._table(Table.INDEX, 0)
         self.rows = self._index.values
         self.set_field = self._index.set_field
-        """What `change` does, for the field that every record changes."""
+        """What `change` does, for the fields that every record changes."""
         # The same list, by what the number in hand refers to.
         self.entry_at = cast(Sequence[Entry], self.rows)
         self.thread_at = cast(Sequence[ThreadRow], self.rows)

@@ -34,6 +34,20 @@ class RawItem(AboutThread, kw_only=True):
     item: Item
 
 
+class _OnlyRawItem(RawItem, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class PlainRawItem(Message, forbid_unknown_fields=True, kw_only=True):
+    """The commonest message, as servers send it. Decoding it skips no field, so all of it gets checked."""
+
+    params: _OnlyRawItem
+    result: None = None
+    error: None = None
+    rollout: None = None
+    jsonrpc: str | None = None
+
+
 class TokenCounts(Shape, kw_only=True):
     input_tokens: Count | None = None
     cached_input_tokens: Count | None = None
