@@ -1,8 +1,9 @@
 PYTHON ?= python3
 PORT ?= 9092
-WORKERS ?= 3
+WORKERS ?= 4
 LATEST_CODEX ?= 0.177.3
 BIN := .venv/bin
+IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo demo-kafka test test-latest test-s3 test-browser screenshot lint broker soak bench check-deploy
 
@@ -30,12 +31,12 @@ lint: .venv/installed-dev
 # Kafka is fetched first, so that the workers do not each start Maven.
 test: lint
 	@$(BIN)/python -m tests.support.broker --fetch-only
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+	$(BIN)/pytest $(IN_PARALLEL)
 
 # This version is only on npm.
 test-latest: .venv/installed-dev
 	@$(BIN)/python -m tests.support.broker --fetch-only
-	ITEMFOLD_TEST_CODEX=$(LATEST_CODEX) $(BIN)/pytest -m codex --numprocesses $(WORKERS) --dist loadfile
+	ITEMFOLD_TEST_CODEX=$(LATEST_CODEX) $(BIN)/pytest -m codex $(IN_PARALLEL)
 
 test-s3: .venv/installed-dev
 	$(BIN)/pytest -m s3

@@ -5,6 +5,14 @@ import pytest
 from tests.support.broker import Broker, MissingTool
 from tests.support.deployment import Deployment
 
+SLOWEST_FOLDERS = ("faults", "loop", "operator", "security", "cache", "analytics")
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that the quick ones fill the workers' last minute."""
+    rank = {folder: place for place, folder in enumerate(SLOWEST_FOLDERS)}
+    items.sort(key=lambda item: rank.get(item.path.parent.name, len(rank)))
+
 
 @pytest.fixture(scope="session")
 def broker_address(tmp_path_factory):

@@ -162,6 +162,7 @@ class Folding:
     async def _commit_locally(self) -> None:
         """The local store may trail Kafka, but must never hold what Kafka has not committed."""
         if self._folded == self._committed and self._provenance != self._stored_provenance:
+            self._store.flush()
             await asyncio.to_thread(self._store.commit, self._provenance)
             self._stored_provenance, self._stored_at = self._provenance, time.monotonic()
             self._metrics.state_bytes.labels(self._partition).set(self._store.size_bytes())

@@ -15,7 +15,7 @@ import msgspec
 from itemfold.errors import ItemfoldError
 from itemfold.state.format import Changes, CorruptState, last_seen, prefix_of, session_of, unframe
 
-_BUFFERED_KEYS = 2000
+_BUFFERED_KEYS = 10_000
 _AFTER_ANY_ADDRESS = b"\xff"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -85,9 +85,9 @@ class LocalStore:
         self._buffer |= changes
         self._buffered_sessions.update(map(prefix_of, changes))
         if len(self._buffer) > _BUFFERED_KEYS:
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         changes = self._buffer.items()
         with self._reporting_damage():
             self._db.executemany(_UPSERT, [(k, last_seen(k, v), v) for k, v in changes if v is not None])
@@ -98,13 +98,13 @@ class LocalStore:
     def records(self, prefix: bytes) -> list[tuple[bytes, bytes]]:
         """The records of the session with this key prefix, in key order."""
         if prefix in self._buffered_sessions:
-            self._flush()
+            self.flush()
         query = "SELECT key, CAST(value AS BLOB) FROM records WHERE key >= ? AND key < ? ORDER BY key"
         with self._reporting_damage():
             return self._db.execute(query, (prefix, prefix + _AFTER_ANY_ADDRESS)).fetchall()
 
     def all_under(self, prefix: bytes) -> list[tuple[bytes, bytes]]:
-        self._flush()
+        self.flush()
         return self.records(prefix)
 
     def get(self, key: bytes) -> bytes | None:
@@ -113,7 +113,7 @@ class LocalStore:
 
     def least_recently_seen(self, count: int) -> list[tuple[int, str]]:
         """When each was last seen, and its id."""
-        self._flush()
+        self.flush()
         query = "SELECT key, value FROM records WHERE seen_ms IS NOT NULL ORDER BY seen_ms, key LIMIT ?"
         with self._reporting_damage():
             heads = self._db.execute(query, (count,)).fetchall()
@@ -122,7 +122,7 @@ class LocalStore:
 
     def session_ids(self, after: bytes, count: int) -> list[tuple[bytes, str]]:
         """A page of sessions, each with the key to pass as `after` for the next."""
-        self._flush()
+        self.flush()
         query = "SELECT key FROM records WHERE key > ? AND seen_ms IS NOT NULL ORDER BY key LIMIT ?"
         with self._reporting_damage():
             return [(key, session_of(key)) for (key,) in self._db.execute(query, (after, count))]
@@ -133,9 +133,12 @@ class LocalStore:
             return msgspec.json.decode(found[0], type=Provenance) if found else None
 
     def commit(self, provenance: Provenance) -> None:
-        """It waits for the disk, so it may run in another thread. Only `close` may be called meanwhile."""
+        """It waits for the disk, so it may run in another thread. Only `close` may be called meanwhile.
+
+        Then `flush` first: in a thread, every row would wait its turn for the interpreter.
+        """
         with self._committing, self._reporting_damage():
-            self._flush()
+            self.flush()
             self._db.execute("INSERT OR REPLACE INTO provenance VALUES (0, ?)", (msgspec.json.encode(provenance),))
             self._db.commit()
 
