@@ -1,6 +1,6 @@
 PYTHON ?= python3
 PORT ?= 9092
-WORKERS ?= 4
+WORKERS ?= 3
 LATEST_CODEX ?= 0.177.3
 BIN := .venv/bin
 IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
@@ -28,8 +28,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Kafka is fetched first, so that the workers do not each start Maven.
+# Kafka is fetched first, so that the workers do not each start Maven. Bytecode spares every process a compilation.
 test: lint
+	@$(BIN)/python -m compileall -q operators
 	@$(BIN)/python -m tests.support.broker --fetch-only
 	$(BIN)/pytest $(IN_PARALLEL)
 

@@ -5,13 +5,12 @@ import pytest
 from tests.support.broker import Broker, MissingTool
 from tests.support.deployment import Deployment
 
-SLOWEST_FOLDERS = ("faults", "loop", "operator", "security", "cache", "analytics")
+SLOWEST_FILE = "test_three_brokers.py"
 
 
 def pytest_collection_modifyitems(items):
-    """The slow files go first, so that the quick ones fill the workers' last minute."""
-    rank = {folder: place for place, folder in enumerate(SLOWEST_FOLDERS)}
-    items.sort(key=lambda item: rank.get(item.path.parent.name, len(rank)))
+    """It goes first, beside the core's tests, which need no broker. Last, it would keep one worker going alone."""
+    items.sort(key=lambda item: (item.path.name != SLOWEST_FILE, "core" not in item.nodeid.split("/")))
 
 
 @pytest.fixture(scope="session")

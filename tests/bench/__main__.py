@@ -17,11 +17,14 @@ from pathlib import Path
 from tests.bench.contenders import CONTENDERS
 from tests.bench.meter import BenchmarkError
 from tests.bench.report import Report
-from tests.bench.sections import fold, peers, scaling, state, stores
+from tests.bench.sections import export, extremes, fold, heap, peers, plain_job, scaling, state, stores
 from tests.bench.workload import MIXES
 from tests.support.broker import CACHE, Broker, MissingTool
 
-SECTIONS = {"peers": peers, "fold": fold, "scaling": scaling, "state": state, "stores": stores}
+SECTIONS = {
+    section.__name__.rpartition(".")[2]: section
+    for section in (peers, heap, plain_job, fold, scaling, state, stores, export, extremes)
+}
 
 
 class Bench(ExitStack):
@@ -53,7 +56,7 @@ class Bench(ExitStack):
 
 
 def parse_options():
-    sections = "\n".join(f"  {name:8} {section.__doc__}" for name, section in SECTIONS.items())
+    sections = "\n".join(f"  {name:9} {section.__doc__}" for name, section in SECTIONS.items())
     parser = argparse.ArgumentParser(
         "python -m tests.bench",
         description=__doc__,

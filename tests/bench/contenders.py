@@ -14,6 +14,8 @@ from tests.bench.meter import peak_mib, verify
 from tests.support.broker import CACHE, class_path
 
 PEERS = Path(__file__).parent / "peers"
+HEAP_MIB = 128
+"""The smallest at which Kafka Streams keeps its speed, by the `heap` section."""
 TYPE = msgspec.json.Decoder(msgspec.defstruct("Typed", [("type", str)]))
 
 
@@ -98,9 +100,9 @@ class KafkaStreams(Peer):
     name, title = "kafka-streams", "Kafka Streams"
     pom, source = PEERS / "kafka_streams" / "pom.xml", PEERS / "kafka_streams" / "Deduplicator.java"
 
-    def __init__(self, stage):
+    def __init__(self, stage, heap_mib=HEAP_MIB):
         super().__init__(stage)
-        self._compiling = {}
+        self.heap_mib, self._compiling = heap_mib, {}
 
     def cpu_seconds(self):
         """Without the JIT compiler's threads: their work is warm-up, and it trails on long after the code is fast."""
@@ -118,7 +120,8 @@ class KafkaStreams(Peer):
     def command(self, *arguments):
         classes = f"{built_from(self.source)}{os.pathsep}{class_path(self.pom)}"
         # RocksDB unpacks its library into the temporary directory, and a killed JVM leaves it there.
-        return ["java", f"-Djava.io.tmpdir={self.stage.directory}", "-cp", classes, "Deduplicator", *arguments]
+        options = [f"-Xmx{self.heap_mib}m", "-XX:+ExitOnOutOfMemoryError", f"-Djava.io.tmpdir={self.stage.directory}"]
+        return ["java", *options, "-cp", classes, "Deduplicator", *arguments]
 
 
 class Quix(Peer):

@@ -1,8 +1,10 @@
 """What a workload's conversations say, and the ids they say it under."""
 
 import base64
+import json
 import sysconfig
 from functools import cache
+from itertools import islice
 from math import log
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,6 +13,7 @@ from random import Random
 SMALL_ITEM = 200
 REASONING = 1024
 DEVELOPER_MESSAGE = 20 * 1024
+TOOL_LIST = range(20_000, 35_000, 1000)
 LARGE_OUTPUT = 8 * 1024
 LARGEST = 256 * 1024
 LARGE_OUTPUT_SHARE = 0.05
@@ -26,6 +29,25 @@ def manual():
 def source_code():
     library = Path(sysconfig.get_path("stdlib"))
     return "".join(path.read_text() for name in ("asyncio", "email") for path in sorted(library.glob(f"{name}/*.py")))
+
+
+@cache
+def tool_list(size):
+    """About this many bytes of tools, with as much schema as prose."""
+    words = iter(manual().split())
+
+    def sentence(length):
+        return " ".join(islice(words, length))
+
+    def tool(number):
+        fields = {f"field_{field}": {"type": "string", "description": sentence(12)} for field in range(4)}
+        schema = {"type": "object", "properties": fields, "required": ["field_0"], "additionalProperties": False}
+        return {"type": "function", "name": f"tool_{number}", "description": sentence(80), "parameters": schema}
+
+    tools = []
+    while len(json.dumps(tools, separators=(",", ":"))) < size:
+        tools.append(tool(len(tools)))
+    return tools
 
 
 class Content(Random):

@@ -4,7 +4,7 @@ import json
 from functools import cache
 from itertools import count
 
-from tests.bench.content import DEVELOPER_MESSAGE, manual
+from tests.bench.content import DEVELOPER_MESSAGE, TOOL_LIST, manual, tool_list
 from tests.support.deployment import RECORDINGS
 
 CLIENT, SERVER = "client", "server"
@@ -42,9 +42,10 @@ def context_items():
 class Conversation:
     """Yields `(direction, message)`, and counts each distinct item as its first copy goes out."""
 
-    def __init__(self, content, counts, *, repetitive):
+    def __init__(self, content, counts, *, repetitive, with_tools):
         self.content, self.counts, self.repetitive = content, counts, repetitive
         self.history = []
+        self.tools = tool_list(content.choice(TOOL_LIST)) if with_tools else None
         self.clock = count(START_MS, 7)
         self.connection = self.sequence = self.thread = self.turn = None
 
@@ -82,10 +83,23 @@ class Conversation:
             yield self.raw(item)
 
     def context(self):
+        if self.tools:
+            self.count_context()
+            yield self.raw(
+                {
+                    "type": "additional_tools",
+                    "id": f"at_{self.content.uuid()}",
+                    "role": "developer",
+                    "tools": self.tools,
+                }
+            )
         for item in context_items():
-            self.counts.context_copies += 1
-            self.counts.items += not self.history
+            self.count_context()
             yield self.raw(self.stamped(item | {"id": f"msg_{self.content.uuid()}"}, **item[METADATA]))
+
+    def count_context(self):
+        self.counts.context_copies += 1
+        self.counts.items += not self.history
 
     def take_turn(self):
         request, self.turn = next(self.client_ids), self.content.uuid()

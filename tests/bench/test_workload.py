@@ -59,6 +59,14 @@ def test_fold_gives_exactly_the_known_counts(tmp_path, mix, repetitive):
     assert events["item.revised"] == events["dead_letter"] == events["timeline.started"] == 0
 
 
+def test_every_thread_of_the_tools_mix_has_a_tool_list_of_todays_size():
+    sent = [message["params"] for message in messages(replace(SMALL, mix="tools")) if message["method"] == RAW_ITEM]
+    lists = {params["threadId"]: params["item"] for params in sent if params["item"]["type"] == "additional_tools"}
+
+    assert set(lists) == {params["threadId"] for params in sent}
+    assert all(20_000 <= len(json.dumps(item, separators=(",", ":"))) <= 35_500 for item in lists.values())
+
+
 def test_a_run_that_is_one_item_short_gives_no_figure(tmp_path):
     counts = Workload(SMALL).write(tmp_path / "workload.jsonl", records=500)
 

@@ -15,7 +15,8 @@ from itemfold.wire.records import Line
 from tests.bench.content import Content
 from tests.bench.conversation import RAW_ITEM, Conversation
 
-MIXES = ("deltas", "raw")
+MIXES = ("deltas", "raw", "tools")
+MIXES_WITH_TARGETS = ("deltas", "raw")
 RAW_MIX_METHODS = (RAW_ITEM, "thread/inject_items")
 TURN_NOTIFICATIONS = ("turn/started", "turn/completed")
 
@@ -23,7 +24,8 @@ TURN_NOTIFICATIONS = ("turn/started", "turn/completed")
 @dataclass(frozen=True)
 class Shape:
     mix: str = "deltas"
-    """`deltas` is everything on the wire. `raw` is only the messages that carry raw items."""
+    """`deltas` is everything on the wire. `raw` is only the messages that carry raw items, and `tools` is
+    those with a tool list on every thread."""
     sessions: int | None = None
     """None never ends: a new session begins as each one finishes."""
     at_once: int = 200
@@ -84,10 +86,10 @@ class Workload:
 
     def _session(self):
         shape, counts, session = self.shape, self.counts, self._content.uuid()
-        conversation = Conversation(self._content, counts, repetitive=shape.repetitive)
+        conversation = Conversation(self._content, counts, repetitive=shape.repetitive, with_tools=shape.mix == "tools")
         for direction, message in conversation.messages(self._content.choice(shape.turns), shape.turns_a_thread):
             method, sequence = message.get("method", ""), next(conversation.sequence)
-            if shape.mix == "raw" and method not in RAW_MIX_METHODS:
+            if shape.mix != "deltas" and method not in RAW_MIX_METHODS:
                 continue
             value = msgspec.json.encode(message)
             about_item = method.startswith("item/")

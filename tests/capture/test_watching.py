@@ -103,24 +103,22 @@ def test_files_that_grow_by_torn_pieces_while_it_is_killed_give_what_a_backfill_
     assert deployment.events("dead-letters") == []
 
 
+def add_old_rollout(home, number):
+    header = {"id": f"thread-{number}", "timestamp": "2026-01-01T00:00:00Z"}
+    path = home.parent / f"rollout-{number}.jsonl"
+    path.write_text(json.dumps({"timestamp": header["timestamp"], "type": "session_meta", "payload": header}) + "\n")
+    os.utime(path, (0, 0))
+    path.rename(home / path.name)
+
+
 def test_a_restart_sends_nothing_of_old_rollouts(deployment, tmp_path):
     deployment.create_topics()
     (home := tmp_path / "sessions").mkdir()
-
-    def add(number):
-        header = {"id": f"thread-{number}", "timestamp": "2026-01-01T00:00:00Z"}
-        path = tmp_path / f"rollout-{number}.jsonl"
-        path.write_text(
-            json.dumps({"timestamp": header["timestamp"], "type": "session_meta", "payload": header}) + "\n"
-        )
-        os.utime(path, (0, 0))
-        path.rename(home / path.name)
-
     for number in range(1000):
-        add(number)
+        add_old_rollout(home, number)
     for count in (1001, 1002):
         with following(deployment, tmp_path) as process:
-            add(count)
+            add_old_rollout(home, count)
             wait_until(lambda count=count: deployment.ends("raw")[0] >= count, "the new rollout")
             process.terminate()
             assert (process.wait(30), deployment.ends("raw")) == (0, [count])

@@ -1,4 +1,4 @@
-"""The ceiling for anything on aiokafka: a transactional copy that parses nothing and builds its own batches.
+"""A transactional copy that parses nothing, through aiokafka's public API. itemfold has shorter ways in and out.
 
 Arguments: broker, input topic, group (also the output's prefix).
 """

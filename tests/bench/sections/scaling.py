@@ -14,7 +14,7 @@ from tests.bench.stage import Stage
 from tests.bench.workload import Counts, Shape, Workload
 
 THREADS = 3
-PARTITIONS_BACKLOG = {"deltas": 150_000, "raw": 60_000}
+PARTITIONS_BACKLOG = {"deltas": 150_000, "raw": 60_000, "tools": 60_000}
 
 
 def run(bench):
