@@ -1,12 +1,18 @@
 """State goes when what it was for has ended."""
 
+import gc
 from contextlib import closing
 
 import pytest
 
 from itemfold import Record, StoredFolder, encode
+from itemfold.capture.files import expand, read_records
+from itemfold.core.model.session import Session
+from itemfold.core.model.timeline import Timeline
 from tests.cache.stories import assistant, call, output, user
+from tests.capture.test_rollouts import ROLLOUTS
 from tests.core.chat import IDLE, Chat, merge
+from tests.support.deployment import RECORDINGS
 
 BUSY = dict.fromkeys(IDLE, 1)
 HEAD, INDEX = 0, 1
@@ -97,3 +103,27 @@ def test_after_ten_thousand_turns_only_the_index_remains_and_after_the_close_not
         assert len(tables(saved)[HEAD]) < 150
         chat.harness("sessionClosed")
         assert list(merge(saved, folder.take_changes())) == [b"checkpoint"]
+
+
+def alive():
+    return sum(type(thing) in (Session, Timeline) for thing in gc.get_objects())
+
+
+@pytest.mark.parametrize("cache_rows", [1, 10_000])
+def test_a_session_that_closes_or_leaves_the_cache_is_freed_without_the_collector(cache_rows):
+    """`run` and `fold` seldom collect, so a cycle would keep it far past the bound on memory."""
+    records = list(read_records([*RECORDINGS.glob("*.jsonl"), *expand([ROLLOUTS])]))
+    gc.collect()
+    gc.disable()
+    before = alive()
+    try:
+        with closing(StoredFolder(cache_rows=cache_rows)) as folder:
+            for record in records:
+                folder.fold(record)
+            assert folder.gauges.sessions > 50
+            for name in {record.session for record in records}:
+                folder.fold(Record(name, b'{"method":"harness/sessionClosed","params":{}}'))
+            folder.take_changes()
+            assert alive() == before
+    finally:
+        gc.enable()

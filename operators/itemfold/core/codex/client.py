@@ -48,7 +48,7 @@ def revert(session: Session, incoming: Incoming) -> None:
 
 def rollback(session: Session, incoming: Incoming) -> None:
     row = threads.thread_row(session, incoming.params.thread_id)
-    session.pending.add(_key(incoming), Ask.ROLLBACK, row.row, incoming.params.num_turns)
+    session.await_reply(_key(incoming), Ask.ROLLBACK, row, incoming.params.num_turns)
 
 
 def fork(session: Session, incoming: Incoming) -> None:

@@ -13,7 +13,7 @@ from itemfold.core.model.session import Session
 def choose_model(
     session: Session, key: RequestKey, row: ThreadRow, model: str | None, tier: str | None, tier_for_turn: str | None
 ) -> None:
-    session.pending.add(key, Ask.TURN, row.row).earlier_settings = row.model, row.service_tier
+    session.await_reply(key, Ask.TURN, row).earlier_settings = row.model, row.service_tier
     session.change(
         row, model=model or row.model, service_tier=tier or row.service_tier, tier_for_next_turn=tier_for_turn
     )
@@ -21,18 +21,18 @@ def choose_model(
 
 def inject(session: Session, key: RequestKey, thread: Thread, copies: list[Copy]) -> None:
     threads.note_heard_replay(session, thread)
-    request = session.pending.add(key, Ask.INJECTION, thread.row.row)
+    request = session.await_reply(key, Ask.INJECTION, thread.row)
     injections.inject(session, thread, request, copies, is_taken_back=retractions.is_in_told_cut(thread))
 
 
 def revert(session: Session, key: RequestKey, thread: Thread, before_turn: str) -> None:
     thread.state.revert_before = before_turn
-    session.pending.add(key, Ask.REVERT, thread.row.row)
+    session.await_reply(key, Ask.REVERT, thread.row)
 
 
 def fork(session: Session, key: RequestKey, source: ThreadRow, before_turn: str | None, last_turn: str | None) -> None:
     position, undone = threads.fork_point(session, source, before_turn, last_turn)
-    session.pending.add(key, Ask.FORK, source.row, position).undone_compactions = undone
+    session.await_reply(key, Ask.FORK, source, position).undone_compactions = undone
 
 
 def confirm(session: Session, request: ClientRequest) -> None:

@@ -21,18 +21,15 @@ class Ask(StrEnum):
 
 
 class PendingRequests:
-    __slots__ = ("_gave_up_on", "_requests")
+    __slots__ = ("_requests",)
 
-    def __init__(self, stored: list[ClientRequest], gave_up_on: Callable[[int], None]) -> None:
-        self._requests, self._gave_up_on = stored, gave_up_on
+    def __init__(self, stored: list[ClientRequest]) -> None:
+        self._requests = stored
 
-    def add(self, key: RequestKey, ask: Ask, thread: int, count: int | None = None) -> ClientRequest:
-        self.note_id_in_use(key, ask)
-        request = ClientRequest(*key, ask.value, thread, count)
-        oldest = push(self._requests, request)
-        if oldest and oldest.method in (Ask.ROLLBACK, Ask.REVERT, Ask.FORK):
-            self._gave_up_on(oldest.thread)
-        return request
+    def add(self, request: ClientRequest) -> ClientRequest | None:
+        """Return the oldest, if it had to make room."""
+        self.note_id_in_use((request.rpc_id, request.connection), Ask(request.method))
+        return push(self._requests, request)
 
     def note_id_in_use(self, key: RequestKey, ask: Ask) -> None:
         """An id that comes again belongs to a new server. Only the parts of a split injection share one."""

@@ -1,7 +1,8 @@
 """One conversation's state: its index, what is under way, and the means to emit events and assign ids.
 
 Only `head` and `tables` are stored. Everything else is derived from them, in the same way when a row is
-added as when the session is loaded, so that saving and restoring changes no output.
+added as when the session is loaded, so that saving and restoring changes no output. Nothing in it may refer back
+to it: a cycle would outlive its place in the cache.
 """
 
 from bisect import insort
@@ -14,10 +15,10 @@ from itemfold.core.model.active import ActiveThreads, Thread
 from itemfold.core.model.by_turn import ByTurn
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.ids import derive_id
-from itemfold.core.model.open_work import Expected, Head, Place, ThreadState, Turn
+from itemfold.core.model.open_work import ClientRequest, Expected, Head, Place, ThreadState, Turn
 from itemfold.core.model.outcome import Output
 from itemfold.core.model.pages import Pages, Table
-from itemfold.core.model.pending import PendingRequests
+from itemfold.core.model.pending import Ask, PendingRequests, RequestKey
 from itemfold.core.model.rows import ConnectionRow, Entry, Link, Request, Row, ThreadRow, TurnRow
 from itemfold.core.model.timeline import Timeline
 from itemfold.wire.events import (
@@ -52,7 +53,7 @@ class Session:
 
     def _derive_from(self, head: Head) -> None:
         self.head = head
-        self.pending = PendingRequests(head.requests, self._gave_up_on)
+        self.pending = PendingRequests(head.requests)
         self._index: Pages[Row] = self._table(Table.INDEX, 0)
         self.rows = self._index.values
         self.set_field = self._index.set_field
@@ -108,8 +109,12 @@ class Session:
         """The only way to change a row. It is saved with the session's next changes."""
         self._index.change(row.row, fields)
 
-    def _gave_up_on(self, thread: int) -> None:
-        self.mark_incomplete(self.thread_at[thread].timeline or MAIN, "limit_reached")
+    def await_reply(self, key: RequestKey, ask: Ask, thread: ThreadRow, count: int | None = None) -> ClientRequest:
+        request = ClientRequest(*key, ask.value, thread.row, count)
+        given_up = self.pending.add(request)
+        if given_up and given_up.method in (Ask.ROLLBACK, Ask.REVERT, Ask.FORK):
+            self.mark_incomplete(self.thread_at[given_up.thread].timeline or MAIN, "limit_reached")
+        return request
 
     def _derive(self, row: Row) -> None:
         if type(row) is Entry:
