@@ -26,6 +26,7 @@ def configure(level: str = "info", log_format: str = "json") -> None:
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
     # aiokafka logs payloads at debug and a line for each retry at error. Its failures reach us as exceptions.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL + 1)
+    logging.getLogger("watchfiles").setLevel(logging.WARNING)  # It reports every change.
     logging.getLogger("asyncio").addFilter(_is_not_a_kafka_error)
 
 

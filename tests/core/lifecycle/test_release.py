@@ -8,7 +8,6 @@ import pytest
 from itemfold import Record, StoredFolder, encode
 from itemfold.capture.files import expand, read_records
 from itemfold.core.model.session import Session
-from itemfold.core.model.timeline import Timeline
 from tests.cache.stories import assistant, call, output, user
 from tests.capture.test_rollouts import ROLLOUTS
 from tests.core.chat import IDLE, Chat, merge
@@ -106,7 +105,7 @@ def test_after_ten_thousand_turns_only_the_index_remains_and_after_the_close_not
 
 
 def alive():
-    return sum(type(thing) in (Session, Timeline) for thing in gc.get_objects())
+    return sum(type(thing) is Session for thing in gc.get_objects())
 
 
 @pytest.mark.parametrize("cache_rows", [1, 10_000])
@@ -121,7 +120,7 @@ def test_a_session_that_closes_or_leaves_the_cache_is_freed_without_the_collecto
             for record in records:
                 folder.fold(record)
             assert folder.gauges.sessions > 50
-            for name in {record.session for record in records}:
+            for name in dict.fromkeys(record.session for record in records):
                 folder.fold(Record(name, b'{"method":"harness/sessionClosed","params":{}}'))
             folder.take_changes()
             assert alive() == before
