@@ -14,7 +14,7 @@ from tests.bench.meter import peak_mib, verify
 from tests.support.broker import CACHE, class_path
 
 PEERS = Path(__file__).parent / "peers"
-HEAP_MIB = 128
+HEAP_MIB = 192
 """The smallest at which Kafka Streams keeps its speed, by the `heap` section."""
 TYPE = msgspec.json.Decoder(msgspec.defstruct("Typed", [("type", str)]))
 

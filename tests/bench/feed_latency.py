@@ -16,6 +16,7 @@ import uvloop
 
 from itemfold.wire.events import Activity
 from tests.bench.cache_latency import lone_deployment
+from tests.bench.meter import peak_mib
 from tests.cache.service import Publisher, start_cache
 from tests.cache.stories import Story
 
@@ -62,7 +63,7 @@ async def measure(deployment, feeds, rounds):
             await asyncio.sleep(0.1)
     for client in clients:
         client.cancel()
-    return delays, cache.metric("process_resident_memory_bytes")
+    return delays, peak_mib(cache.process.pid)
 
 
 def main():
@@ -74,7 +75,7 @@ def main():
     with lone_deployment() as deployment:
         delays, memory = uvloop.run(measure(deployment, options.feeds, 10 * options.seconds))
     p99 = statistics.quantiles(delays, n=100, method="inclusive")[98]
-    print(f"{options.feeds} feeds, {len(delays):,} events, {memory / 2**20:.0f} MiB in the cache")
+    print(f"{options.feeds} feeds, {len(delays):,} events, {memory:.0f} MiB at most in the cache")
     print(f"median {statistics.median(delays):.0f} ms, p99 {p99:.0f} ms")
     print(f"target p99 under {TARGET_MS} ms: {'met' if p99 < TARGET_MS else 'MISSED'}")
 

@@ -2,7 +2,6 @@
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -49,11 +48,13 @@ LEFT JOIN identities call ON call.public_id = items.call_id
 WHERE timeline = ? AND position >= ? AND position < ? ORDER BY position
 """
 
-_SIZES = f"""
-SELECT length(body) + blobs * {LARGE_BYTES} FROM places JOIN items ON items.id = item
-WHERE timeline = ?1 AND position < ?2
-UNION ALL SELECT length(body) + blobs * {LARGE_BYTES} FROM compactions JOIN items ON items.id = result
-WHERE timeline = ?1
+# It stops counting where the number of items alone makes a history large.
+_COST = f"""
+SELECT total(size + blobs * {LARGE_BYTES} + {BYTES_AN_ITEM}) FROM (
+    SELECT length(body) size, blobs FROM places JOIN items ON items.id = item WHERE timeline = ?1 AND position < ?2
+    UNION ALL SELECT length(body), blobs FROM compactions JOIN items ON items.id = result WHERE timeline = ?1
+    LIMIT {LARGE_BYTES // BYTES_AN_ITEM + 1}
+)
 """
 
 # A provider's turn id can come again in another thread. It then means the latest such turn.
@@ -148,10 +149,8 @@ class Histories:
         """Whether building its history would hold up other requests."""
         room = LARGE_BYTES
         for stretch in reversed(self._forks.stretches(self._find(session, timeline, ())[0])):
-            with closing(self._execute(_SIZES, stretch[:2])) as sizes:
-                for (size,) in sizes:
-                    if (room := room - size - BYTES_AN_ITEM) < 0:
-                        return True
+            if (room := room - self._execute(_COST, stretch[:2]).fetchone()[0]) < 0:
+                return True
         return False
 
     def _find(self, session: str, timeline: str, doubts: Iterable[CacheReason]) -> tuple[int, set[Reason]]:

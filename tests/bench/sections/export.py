@@ -26,9 +26,8 @@ def run(bench):
                 _, row["run, CPU-s"] = work_off(operator, workload.take(bench.scaled(EVENTS[mix])))
             for name, flags in (("export", ()), ("export --text", ("--text",))):
                 costs = [export(stage, f"{len(flags)}-{repeat}", *flags) for repeat in range(bench.repeats)]
-                verify(
-                    "item rows", len(table_rows(stage.directory / f"{len(flags)}-0", "items")), workload.counts.items
-                )
+                items = table_rows(stage.directory / f"{len(flags)}-0", "items")
+                verify("item rows, which leave context out", len(items), workload.counts.history_items)
                 row[f"{name}, CPU-s"] = seconds = [cost.cpu_seconds - start_up for cost in costs]
                 row[f"{name}, peak RSS, MiB"] = [cost.peak_mib for cost in costs]
                 targets.append(

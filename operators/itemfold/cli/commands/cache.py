@@ -1,3 +1,4 @@
+import gc
 import resource
 from contextlib import suppress
 from pathlib import Path
@@ -62,6 +63,9 @@ def cache(
                 await Intake(connection, database, freshness, metrics, store, recent).run(stop)
 
     _allow_many_sockets()
+    # Every request waits while the collector walks the modules, or a history that is being built.
+    gc.freeze()
+    gc.set_threshold(10_000)
     run_async(serve())
 
 
