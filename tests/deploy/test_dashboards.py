@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 import yaml
@@ -26,6 +27,12 @@ def catalogue():
                 suffix = {"counter": "_total", "info": "_info"}.get(family.type, "")
                 found[family.name + suffix] = (family.type, set(getattr(collector, "_labelnames", ())))
     return {name: shape for name, shape in found.items() if name.startswith("itemfold_")}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these metrics")
+def test_a_scrape_by_name_finds_the_metrics_of_the_process():
+    (memory,) = CacheMetrics().registry.restricted_registry(["process_resident_memory_bytes"]).collect()
+    assert memory.samples[0].value > 0
 
 
 @pytest.mark.parametrize("path", generated_files(), ids=lambda path: path.name)

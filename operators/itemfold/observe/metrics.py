@@ -28,7 +28,7 @@ class Catalogue:
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = CollectorRegistry()
+        self.registry = CollectorRegistry(auto_describe=True)  # Or a scrape by name finds no `process_*`.
         ProcessCollector(registry=self.registry)
         build = Info("itemfold_build", "The versions of itemfold and Python.", registry=self.registry)
         build.info({"version": version("itemfold"), "python": python_version()})
