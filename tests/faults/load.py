@@ -29,7 +29,10 @@ def records(seed):
 
 class Load:
     def __init__(self, deployments, seed):
-        self._producers = {deployment: deployment.producer() for deployment in deployments}
+        # By default it waits 60 s for a frozen leader, and the operator would seem to be stalled for lack of input.
+        # With several requests in flight, a retry can then write a record twice, and the two inputs would differ.
+        impatient = {"socket.timeout.ms": 8000, "max.in.flight.requests.per.connection": 1}
+        self._producers = {deployment: deployment.producer(**impatient) for deployment in deployments}
         self._records = records(seed)
         self._clock = count(int(time.time() * 1000) - 3_600_000)
         self._failures = []

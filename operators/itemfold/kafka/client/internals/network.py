@@ -4,8 +4,8 @@ import asyncio
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 from aiokafka import AIOKafkaProducer, errors
@@ -18,6 +18,7 @@ from itemfold.kafka.client.internals.subclassing import replaces_what_it_names
 ANSWER_SECONDS = 5.0
 """Doubled each time that a broker is too slow, up to the client's own timeout: it may be sending a large record."""
 AVOID_SECONDS = 3.0
+ASK_AROUND_SECONDS = 1.0
 
 _FETCH = 1
 _MAY_TAKE_LONG = (11, 14, 19)
@@ -43,7 +44,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
             if time.monotonic() < self.avoided_until[node]:
                 return None
             try:
-                async with asyncio.timeout(_patience(self, node)):
+                async with _deadline(self, node):
                     return await super()._get_conn(node, group=group, no_hint=no_hint)
             except TimeoutError:
                 _note_silence(self, node)
@@ -51,7 +52,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
 
     async def send(self, node: int, request: Any, *, group: Any = ConnectionGroup.DEFAULT) -> Any:
         try:
-            async with asyncio.timeout(None if request.API_KEY in _MAY_TAKE_LONG else _patience(self, node)):
+            async with nullcontext() if request.API_KEY in _MAY_TAKE_LONG else _deadline(self, node):
                 response = await super().send(node, request, group=group)
         except TimeoutError:
             if link := self._conns.get((node, group)):
@@ -77,8 +78,27 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
         return min(nodes, key=lambda node: (self.timeouts[node], random.random()), default=None)
 
 
-def _patience(client: _Client, node: int) -> float:
-    return ANSWER_SECONDS * 2.0 ** min(client.timeouts[node], 3)
+@asynccontextmanager
+async def _deadline(client: _Client, node: int) -> AsyncIterator[None]:
+    """A broker that has been too slow gets longer, but only until the cluster itself gives it up."""
+    loop, timer = asyncio.get_running_loop(), None
+
+    def ask_around() -> None:
+        nonlocal timer
+        if client.cluster.broker_metadata(node):
+            client.force_metadata_update()
+            timer = loop.call_later(ASK_AROUND_SECONDS, ask_around)
+        elif not deadline.expired():
+            deadline.reschedule(loop.time())
+
+    async with asyncio.timeout(ANSWER_SECONDS * 2.0 ** min(client.timeouts[node], 3)) as deadline:
+        if client.timeouts[node]:
+            timer = loop.call_later(ASK_AROUND_SECONDS, ask_around)
+        try:
+            yield
+        finally:
+            if timer:
+                timer.cancel()
 
 
 def _note_silence(client: _Client, node: int) -> None:
