@@ -13,7 +13,7 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.internals.consuming import mend_consumer
-from itemfold.kafka.client.internals.network import mend_network
+from itemfold.kafka.client.internals.network import mend_network, resets_as_kafka_errors
 from itemfold.kafka.client.internals.producing import abandon, mend_producer
 from itemfold.kafka.connection import Connection, Unreachable
 
@@ -85,7 +85,8 @@ async def _start(client: Client, connection: Connection) -> None:
     mend_network(client, await _first_to_answer(connection) if must_choose else None)
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            await client.start()
+            with resets_as_kafka_errors():
+                await client.start()
     except (errors.KafkaConnectionError, OSError):
         await _first_to_answer(connection)
         where = connection.bootstrap_servers
@@ -121,7 +122,7 @@ async def _try_broker(connection: Connection, host: str, port: int) -> ItemfoldE
     del options["bootstrap_servers"]
     try:
         async with asyncio.timeout(PROBE_SECONDS):
-            with closing(await create_conn(host, port, **options)) as link:
+            with resets_as_kafka_errors(), closing(await create_conn(host, port, **options)) as link:
                 metadata = await link.send(MetadataRequest([]))
     except (errors.KafkaError, OSError) as error:
         return _in_words(error.__cause__ if isinstance(error.__cause__, ssl.SSLError) else error, where, connection)

@@ -1,11 +1,11 @@
-"""Giving up on one silent broker soon, and without holding up requests to the others."""
+"""Giving up on one silent or broken connection soon, and without holding up requests to other brokers."""
 
 import asyncio
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from aiokafka import AIOKafkaProducer, errors
@@ -45,15 +45,19 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
                 return None
             try:
                 async with _deadline(self, node):
-                    return await super()._get_conn(node, group=group, no_hint=no_hint)
+                    with resets_as_kafka_errors():
+                        return await super()._get_conn(node, group=group, no_hint=no_hint)
             except TimeoutError:
                 _note_silence(self, node)
-                return None
+            except errors.KafkaConnectionError:
+                self.force_metadata_update()
+            return None
 
     async def send(self, node: int, request: Any, *, group: Any = ConnectionGroup.DEFAULT) -> Any:
         try:
             async with nullcontext() if request.API_KEY in _MAY_TAKE_LONG else _deadline(self, node):
-                response = await super().send(node, request, group=group)
+                with resets_as_kafka_errors():
+                    response = await super().send(node, request, group=group)
         except TimeoutError:
             if link := self._conns.get((node, group)):
                 link.close(reason=CloseReason.CONNECTION_TIMEOUT)
@@ -68,7 +72,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
     async def _metadata_update(self, metadata: Any, topics: Any) -> bool:
         """It asks the brokers in a random order, past `send`. Another try soon meets one that answers."""
         for _ in range(8):
-            with suppress(TimeoutError):
+            with suppress(TimeoutError, errors.KafkaConnectionError), resets_as_kafka_errors():
                 async with asyncio.timeout(ANSWER_SECONDS + 1):
                     return bool(await super()._metadata_update(metadata, topics))
         return False
@@ -76,6 +80,17 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
     def get_random_node(self) -> int | None:
         nodes = [broker.nodeId for broker in self.cluster.brokers()]
         return min(nodes, key=lambda node: (self.timeouts[node], random.random()), default=None)
+
+
+@contextmanager
+def resets_as_kafka_errors() -> Iterator[None]:
+    """uvloop refuses a write to a socket that was just reset with a RuntimeError, which would end aiokafka's tasks."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "the handler is closed" not in str(error):
+            raise
+        raise errors.KafkaConnectionError("the connection was reset") from error
 
 
 @asynccontextmanager
