@@ -1,10 +1,11 @@
 import json
 
 from deltalake import DeltaTable
-from pyarrow import parquet
+from pyarrow import BufferReader, parquet
 
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
 from tests.cli.support import lines, run
+from tests.support import disk
 
 
 def rows(tables, name):
@@ -32,10 +33,9 @@ def files_with(text, *folders):
     """Parquet is compressed, so those files are read as well as searched."""
 
     def content(path):
-        return path.read_bytes() + (
-            str(parquet.read_table(path).to_pylist()).encode() if path.suffix == ".parquet" else b""
-        )
+        stored = path.read_bytes()
+        if path.suffix != ".parquet":
+            return stored
+        return stored + str(parquet.ParquetFile(BufferReader(stored)).read().to_pylist()).encode()
 
-    return [
-        path for folder in folders for path in folder.rglob("*") if path.is_file() and text.encode() in content(path)
-    ]
+    return disk.files_with(text, *folders, read=content)

@@ -9,6 +9,7 @@ from tests.cache.service import Publisher, eventually, fetch, start_cache
 from tests.cache.stories import Story, judgement, texts, user
 from tests.support.broker import Broker
 from tests.support.deployment import Deployment
+from tests.support.disk import files_with
 from tests.support.waiting import wait_until
 
 
@@ -59,7 +60,7 @@ def test_a_closed_session_leaves_no_text_on_disk_or_in_the_log(deployment):
     eventually(cache, "chat", verdict="complete")
 
     def on_disk():
-        return any(b"secret recipe" in file.read_bytes() for file in deployment.state_dir("cache").iterdir())
+        return files_with("secret recipe", deployment.state_dir("cache"))
 
     assert on_disk()
     story.close()

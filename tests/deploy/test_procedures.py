@@ -7,6 +7,7 @@ from confluent_kafka.admin import AdminClient
 from itemfold.kafka.topics import ALL_TOPICS, RAW
 from itemfold.wire.events import OUTPUT_TOPICS
 from tests.deploy.traffic import PRIVATE, SESSION, traffic
+from tests.support.disk import files_with
 from tests.support.waiting import wait_until
 
 
@@ -39,7 +40,7 @@ def test_closing_a_session_removes_it_from_the_state_and_the_cache(deployment):
         return [key for key, value in latest.items() if value is not None and SESSION.encode() in key]
 
     def text_in_cache():
-        return any(PRIVATE.encode() in file.read_bytes() for file in deployment.state_dir("cache").glob("*"))
+        return files_with(PRIVATE, deployment.state_dir("cache"))
 
     deployment.create_topics().produce(traffic())
     deployment.start_operator()

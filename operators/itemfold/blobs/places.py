@@ -48,7 +48,12 @@ class Folder:
         return (self._root / folder / name).read_bytes()
 
     def written(self, folder: str) -> dict[str, float]:
-        return {path.name: path.stat().st_mtime for path in (self._root / folder).glob("*")}
+        times = {}
+        with suppress(FileNotFoundError), os.scandir(self._root / folder) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):  # It was a draft, or another replica has deleted it.
+                    times[entry.name] = entry.stat().st_mtime
+        return times
 
     def delete(self, folder: str, names: list[str]) -> None:
         for name in names:

@@ -1,5 +1,6 @@
 """Reading files of messages, one a line, as records."""
 
+import fnmatch
 import os
 import re
 import sys
@@ -55,10 +56,15 @@ def expand(paths: Iterable[Path]) -> list[Path]:
     return [file for path in paths for file in (_folder_files(path) if path != STDIN and path.is_dir() else [path])]
 
 
+def files_below(folder: Path, pattern: str) -> list[Path]:
+    """Sorted. On Python 3.11, `rglob` fails if a folder is removed meanwhile."""
+    return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in fnmatch.filter(names, pattern))
+
+
 def _folder_files(folder: Path) -> list[Path]:
     # A Codex home also holds history.jsonl and other files that are not conversations.
     # Codex appends only to the plain copy of a rollout, so that one goes last.
-    rollouts = [*sorted(folder.rglob("rollout-*.jsonl.zst")), *sorted(folder.rglob("rollout-*.jsonl"))]
+    rollouts = files_below(folder, "rollout-*.jsonl.zst") + files_below(folder, "rollout-*.jsonl")
     if not (files := rollouts or sorted(folder.glob("*.jsonl"))):
         raise ItemfoldError(f"{_source(folder)} holds no rollouts and no .jsonl files")
     return files

@@ -7,7 +7,7 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
-from itemfold.capture.files import LINE_HEADROOM, file_lines, open_binary
+from itemfold.capture.files import LINE_HEADROOM, file_lines, files_below, open_binary
 from itemfold.capture.rollouts.entries import Header, NumberedLine, Rollout, read_header, thread_named_by
 from itemfold.wire.records import Defect
 
@@ -63,12 +63,12 @@ class Home:
         """Those of the days on which this has been asked. Codex files a rollout under the day that it began."""
         self._days.add(date.today())
         days = (self.folder / "sessions" / f"{day:%Y/%m/%d}" for day in sorted(self._days))
-        return [file for day in days for file in sorted(day.glob("rollout-*.jsonl"))]
+        return [file for day in days for file in files_below(day, "rollout-*.jsonl")]
 
     def files_by_thread(self) -> dict[str | None, list[Path]]:
         """Oldest first, and a plain copy after a compressed one."""
         files: dict[str | None, list[Path]] = {}
-        found = (file for folder in FOLDERS for file in (self.folder / folder).rglob("rollout-*.jsonl*"))
+        found = (file for folder in FOLDERS for file in files_below(self.folder / folder, "rollout-*.jsonl*"))
         for file in sorted(found, key=lambda file: (file.name.removesuffix(".zst"), file.suffix == ".jsonl")):
             if file.suffix in (".jsonl", ".zst"):
                 files.setdefault(thread_named_by(file.name), []).append(file)

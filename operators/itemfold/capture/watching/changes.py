@@ -8,6 +8,7 @@ from pathlib import Path
 
 from watchfiles import awatch
 
+from itemfold.capture.files import files_below
 from itemfold.capture.following.home import FOLDERS
 
 TICK_MS = 500
@@ -16,7 +17,7 @@ RESCAN_SECONDS = 600
 
 
 def _rollouts(places: Iterable[Path]) -> list[Path]:
-    found = (file for place in places for file in (place.rglob("rollout-*") if place.is_dir() else [place]))
+    found = (file for place in places for file in (files_below(place, "rollout-*") if place.is_dir() else [place]))
     return sorted({f for f in found if f.name.startswith("rollout-") and f.name.endswith((".jsonl", ".jsonl.zst"))})
 
 

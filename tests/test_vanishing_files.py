@@ -1,0 +1,81 @@
+"""Codex, a person or another replica can remove a file or a folder while it is being listed."""
+
+import asyncio
+import os
+import shutil
+from contextlib import aclosing, nullcontext
+
+import pytest
+
+from itemfold.blobs.store import Blobs
+from itemfold.capture.files import expand
+from itemfold.capture.following.home import Home
+from itemfold.capture.watching.changes import changes
+from itemfold.wire.references import LONG
+from tests.support.disk import files_with
+
+THREAD = "019a0000-0000-7000-8000-000000000000"
+
+
+class Listing(nullcontext):
+    def __init__(self, entries):
+        super().__init__(self)
+        self._entries = iter(entries)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self._entries)
+
+
+@pytest.fixture
+def vanish(monkeypatch):
+    """A folder goes just before it is read, and a file just after its folder was."""
+
+    def arrange(doomed):
+        def scandir(path, real=os.scandir):
+            if os.fspath(path) == str(doomed):
+                monkeypatch.undo()
+                shutil.rmtree(doomed)
+            with real(path) as listing:
+                entries = list(listing)
+            if os.fspath(path) == str(doomed.parent) and doomed.is_file():
+                doomed.unlink()
+            return Listing(entries)
+
+        monkeypatch.setattr(os, "scandir", scandir)
+
+    return arrange
+
+
+async def watched(home):
+    async with aclosing(changes(home, asyncio.Event())) as ticks:
+        return await anext(ticks)
+
+
+@pytest.mark.parametrize(
+    "found",
+    [
+        pytest.param(lambda home: expand([home]), id="backfill"),
+        pytest.param(lambda home: Home(home, 1000).files_by_thread()[THREAD], id="tap"),
+        pytest.param(lambda home: asyncio.run(watched(home)), id="follow"),
+        pytest.param(lambda home: files_with("text", home), id="search"),
+    ],
+)
+def test_the_other_rollouts_are_found_when_a_day_is_removed(tmp_path, vanish, found):
+    old, kept = (tmp_path / f"sessions/2026/01/{day}/rollout-2026-01-{day}T00-00-00-{THREAD}.jsonl" for day in (10, 11))
+    for path in (old, kept):
+        path.parent.mkdir(parents=True)
+        path.write_text("text")
+    vanish(old.parent)
+    assert found(tmp_path) == [kept]
+
+
+@pytest.mark.parametrize(("doomed", "left"), [("*", 0), ("*/*", 1)])
+def test_blobs_are_deleted_while_another_replica_deletes_them(tmp_path, vanish, doomed, left):
+    blobs = Blobs(tmp_path)
+    blobs.take_out("s", b'{"params": ["%s", "%s"]}' % (b"a" * (LONG + 1), b"b" * (LONG + 1)))
+    vanish(next(tmp_path.glob(doomed)))
+    assert blobs.delete("s") == left
+    assert not blobs.has_any("s")
