@@ -1,6 +1,7 @@
 """Codex, a person or another replica can remove a file or a folder while it is being listed."""
 
 import asyncio
+import errno
 import os
 import shutil
 from contextlib import aclosing, nullcontext
@@ -54,7 +55,7 @@ async def watched(home):
         return await anext(ticks)
 
 
-@pytest.mark.parametrize(
+EVERY_SEARCH = pytest.mark.parametrize(
     "found",
     [
         pytest.param(lambda home: expand([home]), id="backfill"),
@@ -63,6 +64,9 @@ async def watched(home):
         pytest.param(lambda home: files_with("text", home), id="search"),
     ],
 )
+
+
+@EVERY_SEARCH
 def test_the_other_rollouts_are_found_when_a_day_is_removed(tmp_path, vanish, found):
     old, kept = (tmp_path / f"sessions/2026/01/{day}/rollout-2026-01-{day}T00-00-00-{THREAD}.jsonl" for day in (10, 11))
     for path in (old, kept):
@@ -72,10 +76,24 @@ def test_the_other_rollouts_are_found_when_a_day_is_removed(tmp_path, vanish, fo
     assert found(tmp_path) == [kept]
 
 
-@pytest.mark.parametrize(("doomed", "left"), [("*", 0), ("*/*", 1)])
-def test_blobs_are_deleted_while_another_replica_deletes_them(tmp_path, vanish, doomed, left):
+@EVERY_SEARCH
+def test_a_disk_error_is_not_taken_for_a_removed_folder(tmp_path, monkeypatch, found):
+    (day := tmp_path / "sessions/2026/01/10").mkdir(parents=True)
+
+    def scandir(path, real=os.scandir):
+        if os.fspath(path) == str(day):
+            raise OSError(errno.EIO, "the disk failed")
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(OSError, match="the disk failed"):
+        found(tmp_path)
+
+
+@pytest.mark.parametrize(("doomed", "deleted"), [("*", 0), ("*/*", 1)])
+def test_blobs_are_deleted_while_another_replica_deletes_them(tmp_path, vanish, doomed, deleted):
     blobs = Blobs(tmp_path)
     blobs.take_out("s", b'{"params": ["%s", "%s"]}' % (b"a" * (LONG + 1), b"b" * (LONG + 1)))
     vanish(next(tmp_path.glob(doomed)))
-    assert blobs.delete("s") == left
+    assert blobs.delete("s") == deleted
     assert not blobs.has_any("s")

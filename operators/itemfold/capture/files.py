@@ -58,7 +58,13 @@ def expand(paths: Iterable[Path]) -> list[Path]:
 
 def files_below(folder: Path, pattern: str) -> list[Path]:
     """Sorted. On Python 3.11, `rglob` fails if a folder is removed meanwhile."""
-    return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in fnmatch.filter(names, pattern))
+    walk = os.walk(folder, onerror=_raise_unless_out_of_sight)
+    return sorted(Path(parent, name) for parent, _, names in walk for name in fnmatch.filter(names, pattern))
+
+
+def _raise_unless_out_of_sight(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
+        raise error
 
 
 def _folder_files(folder: Path) -> list[Path]:
