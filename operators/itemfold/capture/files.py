@@ -173,9 +173,9 @@ def _stream_records(lines: Iterator[NumberedLine], source: str, session: str | N
         if defect:
             record.defect = defect
             _salvage_session(record, line)
-        elif b'"message"' in line:
+        elif line.find(b'"message"') >= 0:
             _unwrap(record, line)
-        if _LABELS in line and methods_named_in(line) == [methods.LABELS]:
+        if line.find(_LABELS) >= 0 and methods_named_in(line) == [methods.LABELS]:
             record.offset = 0
         yield record
 

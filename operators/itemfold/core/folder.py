@@ -94,7 +94,7 @@ class Folder:
             return refused
         try:
             value = checked_value(record, self.settings)
-            is_delta = DELTA_MARK in value[:METHOD_WITHIN] and len(value) <= MAX_DELTA_BYTES
+            is_delta = len(value) <= MAX_DELTA_BYTES and value.find(DELTA_MARK, 0, METHOD_WITHIN) >= 0
             if is_delta and session_id and self.settings.deltas:
                 session = self._sessions.get(session_id)
                 if session and type(streak := session.memo) is Streak and (delta := streak.next_delta(record, value)):

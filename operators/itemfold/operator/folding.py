@@ -12,14 +12,13 @@ from msgspec.structs import replace
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.reading import Fetched, Reader, Shard
-from itemfold.kafka.client.writing import Headers
 from itemfold.kafka.headers import read_message
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.operator.restore import wall_clock_ms
 from itemfold.operator.transactions import Transactions
 from itemfold.state.store import LocalStore, Provenance
-from itemfold.state.stored_folder import Events, StoredFolder
+from itemfold.state.stored_folder import StoredFolder
 
 RECORDS_AT_ONCE = 150
 """Between two turns of the event loop, which the other partitions and the heartbeats need."""
@@ -71,15 +70,16 @@ class Folding:
             if fetched and sum([len(record.value or b"") for record in fetched]) > LARGE_BYTES:
                 async with one_large_batch:
                     await self._fold_aside(fetched, shard[0])
-                    self._folded, fetched = await reader.position(shard), fetched[:0]
+                    self._folded = await reader.position(shard)
                     await self.commit()
                 await self._commit_locally_if_due()
                 continue
+            was_idle = not fetched
             if fetched:
                 self._fold(fetched, shard[0])
             self._folded = await reader.position(shard)  # Past any transaction markers.
             end = reader.known_end(shard) or 0
-            caught_up = not fetched or self._folded >= end
+            caught_up = was_idle or self._folded >= end
             due_in = self._due_at - time.monotonic()
             # With a backlog it is this partition's own work that counts. By the clock, many busy partitions
             # would each commit after a sliver of work.
@@ -108,24 +108,23 @@ class Folding:
             await asyncio.wait([folding])
 
     def _fold(self, fetched: list[Fetched], topic: str) -> None:
-        """Each step runs over all the records before the next, which keeps its code in the processor's caches."""
-        started, now_ms, folder = time.monotonic(), wall_clock_ms(), self._folder
-        outputs: list[tuple[Events, int, Headers]] = []
-        for record, trace in [read_message(message, topic, self._partition) for message in fetched]:
+        """Empties `fetched`. A record's events are encoded and freed while they are in the processor's caches."""
+        started, now_ms, folder, add = time.monotonic(), wall_clock_ms(), self._folder, self._transactions.add
+        self._first_timestamp_ms = self._first_timestamp_ms or fetched[0].timestamp
+        fetched.reverse()
+        while fetched:
+            record, trace = read_message(fetched.pop(), topic, self._partition)
             # Outputs take their input's timestamp, unless the broker could refuse it.
             input_ms = record.timestamp_ms
             output_ms = now_ms if input_ms is None or input_ms > now_ms else input_ms
             if events := folder.fold(record).events:
-                outputs.append((events, output_ms, trace))
+                add(events, output_ms, trace)
             if (
                 input_ms is not None
                 and input_ms <= now_ms + MOST_AHEAD_MS
                 and (expired := folder.advance_time(input_ms))
             ):
-                outputs.append((expired, output_ms, []))
-        for output in outputs:
-            self._transactions.add(*output)
-        self._first_timestamp_ms = self._first_timestamp_ms or fetched[0].timestamp
+                add(expired, output_ms, [])
         self._busy_seconds += time.monotonic() - started
 
     async def skip_gap(self, earliest: int, input_topic_id: str) -> None:

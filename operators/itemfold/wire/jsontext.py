@@ -16,6 +16,7 @@ Decoded = TypeVar("Decoded")
 _inside = gc.get_referents
 """The values inside a whole level of lists and dicts, gathered in C."""
 
+_NESTING = frozenset({dict, list})
 _SPELLED = frozenset({msgspec.Raw, float})
 
 encode = msgspec.json.Encoder().encode
@@ -51,13 +52,13 @@ def parse(data: bytes) -> dict[str, Any]:
     return value
 
 
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH // 5):
-        level = _inside(*_inside(*_inside(*_inside(*_inside(*level)))))
-        if not level:
-            return False
-    return any(type(inner) in (dict, list) for inner in level)
+def is_too_deep(value: Any, depth: int = 0) -> bool:
+    """`depth` is how many levels are around the value."""
+    level = _inside(*_inside(*_inside(value)))
+    depth += 3
+    while level and depth < MAX_DEPTH:
+        level, depth = _inside(*level), depth + 1
+    return not _NESTING.isdisjoint(map(type, level)) if level else False
 
 
 def has_spelled_numbers(value: Any) -> bool:

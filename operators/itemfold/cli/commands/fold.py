@@ -1,6 +1,6 @@
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
@@ -21,14 +21,15 @@ from itemfold.core.model.outcome import Outcome
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
 from itemfold.state.stored_folder import StoredFolder
-from itemfold.wire.events import OUTPUT_TOPICS, Event, Topic
+from itemfold.wire.events import OUTPUT_TOPICS, Topic
 from itemfold.wire.jsontext import encode, encode_lines
 from itemfold.wire.printing import printable
 from itemfold.wire.records import Record
 
 REJECTIONS_SHOWN = 10
-EVENTS_AT_ONCE = 5000
-BATCH_BYTES = 64 * 1024
+WRITE_BUFFER_BYTES = 64 * 1024
+TRIM_BYTES = 2 * 1024 * 1024
+"""Of input between two trims of the cache, each of which visits every session that was used since the last."""
 
 
 @click.command()
@@ -68,9 +69,7 @@ def fold(
         records = read_records(paths, session, fitter.read_limit, opener, sessions=sessions, report=report)
         if labels or blobs:
             records = by_reference(labelled(records, labels), fitter)
-        # An explanation of a live stream must not wait for more of it.
-        batches = _batches(records, 0 if explain else BATCH_BYTES)
-        rejected = _fold_all(folder, batches, outputs, explain=explain, explain_on_stderr=as_json)
+        rejected = _fold_all(folder, records, outputs, explain=explain, explain_on_stderr=as_json)
     summary = summarise(folder.take_counts(), folder.gauges)
     summary |= {"unknown_lines": dict(report.unknown_lines), "bad_files": len(report.bad_files)}
     click.echo(encode(summary) if as_json else describe(summary))
@@ -89,53 +88,34 @@ def _open_outputs(out: Path, inputs: list[Path], stack: ExitStack) -> dict[Topic
         if any(path != STDIN and path.samefile(target) for path in inputs):
             raise ItemfoldError(f"{printable(str(target))} is both an input and an output. Choose another --out")
     out.mkdir(parents=True, exist_ok=True)
-    return {topic: stack.enter_context(path.open("wb")) for topic, path in targets.items()}
+    return {topic: stack.enter_context(path.open("wb", WRITE_BUFFER_BYTES)) for topic, path in targets.items()}
 
 
 def _fold_all(
     folder: StoredFolder,
-    batches: Iterable[list[Record]],
+    records: Iterable[Record],
     outputs: dict[Topic, BinaryIO],
     *,
     explain: bool,
     explain_on_stderr: bool,
 ) -> int:
-    """Each step runs over a whole batch before the next, which keeps its code in the processor's caches."""
-    rejected = 0
-    for batch in batches:
-        outcomes = [folder.fold(record) for record in batch]
-        _write(outcomes, outputs)
-        for record, outcome in zip(batch, outcomes, strict=True):
-            if explain:
-                click.echo(_explanation(record, outcome), err=explain_on_stderr)
-            if outcome.verdict == "rejected":
-                rejected += 1
-                if rejected <= REJECTIONS_SHOWN and not explain:
-                    click.echo(_explanation(record, outcome), file=sys.stderr)
-        del outcomes  # Before the next batch, which may be as large.
-        folder.cache.trim()
-    return rejected
-
-
-def _batches(records: Iterable[Record], most_bytes: int) -> Iterator[list[Record]]:
-    batch, size = [], 0
+    rejected = untrimmed_bytes = 0
     for record in records:
-        batch.append(record)
-        size += len(record.value or b"")
-        if size >= most_bytes:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _write(outcomes: list[Outcome], outputs: dict[Topic, BinaryIO]) -> None:
-    by_topic: dict[Topic, list[Event]] = {topic: [] for topic in outputs}
-    for outcome in outcomes:
+        outcome = folder.fold(record)
         for topic, event in outcome.events:
-            by_topic[topic].append(event)
-    for topic, events in by_topic.items():
-        for start in range(0, len(events), EVENTS_AT_ONCE):
-            outputs[topic].write(encode_lines(events[start : start + EVENTS_AT_ONCE]))
+            outputs[topic].write(encode_lines((event,)))
+        if explain:
+            click.echo(_explanation(record, outcome), err=explain_on_stderr)
+        if outcome.verdict == "rejected":
+            rejected += 1
+            if rejected <= REJECTIONS_SHOWN and not explain:
+                click.echo(_explanation(record, outcome), file=sys.stderr)
+        del outcome  # Before the next record, which may be as large.
+        untrimmed_bytes += len(record.value or b"")
+        if untrimmed_bytes > TRIM_BYTES:
+            folder.cache.trim()
+            untrimmed_bytes = 0
+    return rejected
 
 
 def _explanation(record: Record, outcome: Outcome) -> str:

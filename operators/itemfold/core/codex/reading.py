@@ -30,7 +30,10 @@ from itemfold.wire.telling import BACKFILL_CONNECTION
 MAX_SEQUENCE = 2**63 - 1
 REPLY = "(reply)"
 METHOD_WITHIN = 80
-"""Servers put the method at the start of a message, so these bytes are enough for a guess at it."""
+"""Servers put the method at the start of a message, so these bytes are enough for a guess at it.
+
+On bytes `find` takes half the time of `in`, which first tries its operand as a number.
+"""
 
 _EVENT_HEADROOM = 16 * 1024
 """Room in an output record for the event's own fields, its key and its headers."""
@@ -66,7 +69,7 @@ class Unused(msgspec.Struct, gc=False):
 
 def read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
     """Return the message, or why no rule needs it. Raise BadRecord if it cannot be used."""
-    if _RAW_ITEM in value[:METHOD_WITHIN] and (plain := _plain_raw_item(value)):
+    if value.find(_RAW_ITEM, 0, METHOD_WITHIN) >= 0 and (plain := _plain_raw_item(value)):
         copies = [Copy(plain.params.item, len(value))]
         incoming = Incoming(plain, methods.RAW_ITEM, plain.params, copies, record.direction, record.connection)
     elif isinstance(found := _read_any(record, value, settings), Incoming) and found.method != REPLY:
@@ -89,7 +92,7 @@ def _plain_raw_item(value: bytes) -> PlainRawItem | None:
         message = _decode_raw_item(value)
     except (ValueError, RecursionError):
         return None
-    return None if message.method != methods.RAW_ITEM or jsontext.is_too_deep([[message.params.item]]) else message
+    return None if message.method != methods.RAW_ITEM or jsontext.is_too_deep(message.params.item, 2) else message
 
 
 def _read_any(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
