@@ -17,6 +17,8 @@ LARGEST_BURST = 2_000
 class Latency:
     rate: float
     """The events a second that were really fed."""
+    cores: float
+    """The contender's CPU-seconds a second meanwhile."""
     windows: list[list[float]]
     """Milliseconds, for each output whose input was sent in the window."""
 
@@ -37,7 +39,7 @@ def measure_latency(contender, workload, rate, window_seconds, repeats):
     # A further second at the end keeps the load on until the last window's outputs are in.
     lines = list(workload.take(int(rate * (SETTLE_SECONDS + window_seconds * repeats + 1))))
     with closing(stage.reader_at_end(contender.watched)) as reader:
-        start, sent, seen = time.time(), 0, []
+        start, cpu_seconds, sent, seen = time.time(), contender.cpu_seconds(), 0, []
 
         def read():
             records, now = reader.consume(10_000, TICK_SECONDS), time.time()
@@ -49,13 +51,14 @@ def measure_latency(contender, workload, rate, window_seconds, repeats):
             stage.send(lines[sent:due])
             sent = due
             read()
-        achieved = sent / (time.time() - start)
+        seconds = time.time() - start
+        cores = (contender.cpu_seconds() - cpu_seconds) / seconds
         stage.fill()
         # A contender that fell behind is read to its end, or its worst delays would go uncounted.
         stage.follow(contender, meanwhile=read)
         while read():
             pass
-    return Latency(achieved, _windows(seen, start + SETTLE_SECONDS, window_seconds, repeats))
+    return Latency(sent / seconds, cores, _windows(seen, start + SETTLE_SECONDS, window_seconds, repeats))
 
 
 def _windows(seen, start, seconds, repeats):

@@ -60,6 +60,7 @@ def row(name, result):
         "Events/CPU-s": result.per_cpu_second,
         "Peak RSS, MiB": result.peak_mib,
         "Half load fed, events/s": result.latency.rate,
+        "Cores at half load": result.latency.cores,
         "p50, ms": result.latency.by_window(50),
         "p99, ms": result.latency.by_window(99),
     }
