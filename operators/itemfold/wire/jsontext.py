@@ -58,7 +58,7 @@ def is_too_deep(value: Any, depth: int = 0) -> bool:
     depth += 3
     while level and depth < MAX_DEPTH:
         level, depth = _inside(*level), depth + 1
-    return not _NESTING.isdisjoint(map(type, level)) if level else False
+    return bool(level) and not _NESTING.isdisjoint(map(type, level))
 
 
 def has_spelled_numbers(value: Any) -> bool:
