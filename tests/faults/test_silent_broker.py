@@ -1,6 +1,7 @@
 """How long a client waits for a real broker that has frozen."""
 
 import asyncio
+import os
 import signal
 
 import pytest
@@ -23,8 +24,10 @@ async def test_a_slow_broker_is_waited_for_only_while_the_cluster_lists_it(own_b
         monkeypatch.setattr(client, "force_metadata_update", asked_around.set)
         own_broker.process.send_signal(signal.SIGSTOP)
         try:
+            # Its threads stop one by one, and the last could still answer.
+            os.waitid(os.P_PID, own_broker.process.pid, os.WSTOPPED)
             request = asyncio.create_task(client.send(node, MetadataRequest([])))
-            await asked_around.wait()
+            await asyncio.wait_for(asked_around.wait(), 60)
             assert not request.done()
             client.cluster._brokers.clear()  # What another broker would now answer.
             with pytest.raises(errors.RequestTimedOutError):
