@@ -33,6 +33,7 @@ INPUT_HEADERS = {
     "connection": _text("One server process."),
     "sequence": _text("Counts up within a connection. One seen before is a redelivery.", pattern="^[0-9]+$"),
     "previous": _text("The session's record before this one: SEQUENCE, SEQUENCE@CONNECTION or none."),
+    "labels": _text("Whose the record is, as a JSON object. Records with conflicting labels never share a session."),
 }
 CLOUDEVENTS_HEADERS = {
     "ce_specversion": _text("With --cloudevents.", const="1.0"),

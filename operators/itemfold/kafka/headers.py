@@ -2,17 +2,23 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from urllib.parse import quote
+
+import msgspec
 
 from itemfold.kafka.client.reading import Fetched
 from itemfold.kafka.client.writing import Headers
 from itemfold.wire.events import DeadLetter, Event, Topic
+from itemfold.wire.labels import LabelValue, checked_labels
 from itemfold.wire.records import Defect, Record
 
 MAX_TRACE_HEADER_BYTES = 1024
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _DIRECTIONS = {b"client": "client", b"server": "server"}
-_BAD_HEADER = Defect("wrong_shape", "`direction` is client or server, and `sequence` a decimal number")
+_BAD_HEADER = Defect(
+    "wrong_shape", "`direction` is client or server, `sequence` a decimal number, and `labels` a JSON object of labels"
+)
 _UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -38,13 +44,23 @@ def read_message(message: Fetched, topic: str, partition: int) -> tuple[Record, 
                 record.sequence = int(value)
             elif name == "previous":
                 record.previous = value.decode()
-            elif name in ("direction", "sequence"):
+            elif name == "labels" and (labels := _labels(value)) is not None:
+                record.labels = labels
+            elif name in ("direction", "sequence", "labels"):
                 record.defect = _BAD_HEADER
             elif name in _TRACE_HEADERS and len(value) <= MAX_TRACE_HEADER_BYTES:
                 trace[name] = value
     except UnicodeError:
         record.defect = Defect("invalid_utf8", "the key or a header is not UTF-8")
     return record, list(trace.items()) if trace else []
+
+
+@lru_cache(maxsize=4096)
+def _labels(header: bytes) -> dict[str, str] | None:
+    try:
+        return checked_labels(msgspec.json.decode(header, type=dict[str, LabelValue]))
+    except ValueError:
+        return None
 
 
 def cloudevent_headers(source: str, topic: Topic, event: Event) -> Headers:

@@ -11,6 +11,7 @@ from itemfold.kafka.client.failures import is_too_large
 from itemfold.kafka.client.writing import Batches, Writer, open_writer, partition_of
 from itemfold.kafka.connection import Connection, Unreachable
 from itemfold.kafka.topics import RAW, require_topics
+from itemfold.wire.jsontext import encode
 from itemfold.wire.records import Record
 
 BATCH_BYTES = 512 * 1024
@@ -66,5 +67,6 @@ def _headers(record: Record) -> list[tuple[str, bytes]]:
         "connection": record.connection,
         "sequence": record.sequence,
         "previous": record.previous,
+        "labels": encode(record.labels).decode() if record.labels else None,
     }
     return [(name, str(value).encode()) for name, value in headers.items() if value is not None]

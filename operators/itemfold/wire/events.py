@@ -17,8 +17,8 @@ CLOSED_METHOD = methods.SESSION_CLOSED
 ItemClass = Literal["history", "context", "trajectory"]
 Origin = Literal["provider", "harness"]
 IdKind = Literal["thread", "turn", "response", "item", "call"]
-RetractReason = Literal["revert", "rollback", "replaced"]
-BranchReason = Literal["fork", "sub_agent", "concurrent"]
+RetractReason = Literal["revert", "rollback", "replaced", "superseded"]
+BranchReason = Literal["fork", "sub_agent", "concurrent", "superseded"]
 CloseReason = Literal["closed", "expired", "erased"]
 IncompleteReason = Literal[
     "missing_raw_items",
@@ -87,6 +87,7 @@ class ItemsRetracted(SessionEvent, tag="items.retracted", kw_only=True):
     """Everything from `position` on is gone.
 
     With the reason `replaced`, so is what a fork took from its parent, and the timeline is complete again.
+    With `moved_to`, nothing is taken back: the items, turns and compactions go to the end of that timeline.
     """
 
     timeline: str
@@ -94,7 +95,10 @@ class ItemsRetracted(SessionEvent, tag="items.retracted", kw_only=True):
     reason: RetractReason
     undone_compactions: list[str] = field(default_factory=list)
     turn_ids: list[str] = field(default_factory=list)
-    """The turns that a revert or rollback took back, also those with no items."""
+    """The turns that were taken back or moved, also those with no items."""
+    moved_to: str | UnsetType = UNSET
+    moved_position: int | UnsetType = UNSET
+    """The position that the first of the items has there."""
 
 
 class Usage(Struct, gc=False):
@@ -126,6 +130,17 @@ class ResponseCompleted(SessionEvent, tag="response.completed", kw_only=True):
     labels: dict[str, str] = field(default_factory=dict)
 
 
+class ResponseMetered(SessionEvent, tag="response.metered", kw_only=True):
+    """The usage of a reply in a session that has been erased. It has no public id, and its time is a whole hour."""
+
+    key: str
+    status: Literal["completed", "incomplete"]
+    model: str | None
+    usage: Usage
+    service_tier: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+
+
 class TurnError(Struct, gc=False):
     """Why a turn failed: Codex's name for the cause, and its message."""
 
@@ -148,12 +163,14 @@ class TurnCompleted(SessionEvent, tag="turn.completed", kw_only=True):
     session_echoes: int = 0
     session_saved_bytes: int = 0
     """These two count from the epoch's start."""
+    earlier_usage: Usage | UnsetType = UNSET
+    """A turn that was given up for dead, and went on, ends again. This is what its earlier ends reported in all."""
 
 
 class TimelineStarted(SessionEvent, tag="timeline.started", kw_only=True):
     """A branch begins.
 
-    A fork starts with all that its parent inherited, and then the first `parent_position` of the parent's own items.
+    One with a `parent_position` starts with all that its parent inherited, and then so many of the parent's own items.
     """
 
     timeline: str
@@ -209,15 +226,27 @@ class SessionLabelled(SessionEvent, tag="session.labelled", kw_only=True):
     labels: dict[str, str]
 
 
+class ErasureScope(Struct, gc=False):
+    """One owner's part of a session id that others may have used too: these epochs, and any with all these labels."""
+
+    labels: dict[str, str]
+    epochs: list[str]
+
+    def covers(self, epoch: str, labels: dict[str, str]) -> bool:
+        return epoch in self.epochs or (bool(self.labels) and self.labels.items() <= labels.items())
+
+
 class SessionClosed(SessionEvent, tag="session.closed", kw_only=True):
     """The session is forgotten. The last event of its epoch on `items` and on `identities`.
 
-    With the reason `erased` it is on `results` and `dead-letters` too, and is about all of the session's epochs.
+    With the reason `erased` it is on `results` and `dead-letters` too, and is about all of the session's epochs,
+    unless it has `only`.
     """
 
     reason: CloseReason
     session_echoes: int = 0
     session_saved_bytes: int = 0
+    only: ErasureScope | UnsetType = UNSET
 
 
 class IdentityAssigned(SessionEvent, tag="identity.assigned", kw_only=True):
@@ -290,6 +319,7 @@ ItemsEvent = (
     | ItemRevised
     | ItemsRetracted
     | ResponseCompleted
+    | ResponseMetered
     | TurnCompleted
     | TimelineStarted
     | TimelineIncomplete

@@ -16,15 +16,27 @@ RULE = (
 
 Key = Annotated[str, Meta(min_length=1, max_length=64, pattern=r"^[A-Za-z0-9_./-]+$(?!\n)")]
 Labels = Annotated[dict[Key, Annotated[str, Meta(max_length=256)]], Meta(max_length=MAX_LABELS)]
+LabelValue = str | int | float | bool
+"""As a user may give it. A number or a boolean stands for its JSON text."""
 
 
-def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
-    """Raises ValueError."""
+def as_text(value: LabelValue) -> str:
+    return msgspec.json.encode(value).decode() if isinstance(value, int | float) else value
+
+
+def checked_labels(labels: Mapping[str, LabelValue]) -> dict[str, str]:
+    """Return the labels with text for values. Raises ValueError."""
     try:
-        checked: dict[str, str] = msgspec.json.decode(msgspec.json.encode(dict(labels)), type=Labels)
+        texts = {key: as_text(value) for key, value in dict(labels).items()}
+        checked: dict[str, str] = msgspec.json.decode(msgspec.json.encode(texts), type=Labels)
     except (ValueError, TypeError):
         raise ValueError(RULE) from None
     return checked
+
+
+def conflicting_key(labels: Mapping[str, str], others: Mapping[str, str]) -> str | None:
+    """The first key to which the two give different values, which makes them two owners."""
+    return next((key for key, value in labels.items() if others.get(key, value) != value), None)
 
 
 def labels_from_pairs(pairs: Iterable[str]) -> dict[str, str]:

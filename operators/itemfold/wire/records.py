@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from itemfold.wire.labels import LabelValue
+
 MAX_RECORD_BYTES = 32 * 1024 * 1024
 
 NO_PREVIOUS = "none"
@@ -33,6 +35,8 @@ class Record(Struct, gc=False):
     """Set by a reader that could not make a whole record. The record becomes a dead letter."""
     previous: str | None = None
     """The session's record before this one: `SEQUENCE`, `SEQUENCE@CONNECTION` or `none`. Only a tap knows."""
+    labels: dict[str, str] | None = None
+    """Whose the record is. Records with conflicting labels never share a session."""
 
 
 DeadLetterReason = Literal[
@@ -69,6 +73,7 @@ class Line(Struct, omit_defaults=True, gc=False):
     connection: str | None = None
     sequence: int | None = None
     previous: str | None = None
+    labels: dict[str, LabelValue] | None = None
 
 
 class Bearing(Enum):

@@ -14,6 +14,8 @@ class Telling(Shape, kw_only=True, omit_defaults=True):
     """The turn that it is in or follows. For a cut, the earliest turn taken back."""
     run: Count = 0
     """How many earlier turns of the thread had that id."""
+    after: Id | None = None
+    """At a turn's start, the turn that the model had last seen, which may be an inherited one. Empty if none."""
     index: Count = 0
     """How many items there have been since that turn began."""
     response: Count = 0

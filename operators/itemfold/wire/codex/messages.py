@@ -1,6 +1,8 @@
 """The parts of each input message that the rules read. Any other field is allowed."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, field
 
 from itemfold.wire.codex import methods
 from itemfold.wire.events import TurnError, Usage
@@ -176,6 +178,26 @@ class StartTurn(AboutThread, kw_only=True):
     additional_context: dict[Id, Any] | None = None
 
 
+class Sample(AboutThread, kw_only=True):
+    model: Id | None = None
+
+
+class Sampled(Shape, kw_only=True):
+    """The result of `thread/sample`, which is the only place that has its usage."""
+
+    response_id: Id
+    source_turn_id: Id
+    input_tokens: Count | None = None
+    cached_input_tokens: Count | None = None
+    output_tokens: Count | None = None
+
+
+class ServiceTiers(AboutThread, kw_only=True):
+    """The tiers that the server's model list gives these models. It sends no other to the provider."""
+
+    models: Annotated[dict[Id, Annotated[list[Id], Meta(max_length=16)]], Meta(max_length=256)]
+
+
 class Citation(Shape, kw_only=True):
     thread_ids: list[Id] | None = None
 
@@ -271,6 +293,13 @@ class SessionLabels(Shape, kw_only=True):
     labels: Labels
 
 
+class Erasure(FromHarness, kw_only=True):
+    """With `labels`, only that owner's epochs are erased. `epochs` names those that are known to have closed."""
+
+    labels: Labels = field(default_factory=dict)
+    epochs: list[Id] = field(default_factory=list)
+
+
 PARAMS: dict[str, type[Shape]] = {
     methods.RAW_ITEM: RawItem,
     methods.RAW_RESPONSE: RawResponse,
@@ -300,7 +329,7 @@ PARAMS: dict[str, type[Shape]] = {
     methods.TOOL_RESULT: ToolResult,
     methods.LABELS: SessionLabels,
     methods.SESSION_CLOSED: FromHarness,
-    methods.SESSION_ERASED: FromHarness,
+    methods.SESSION_ERASED: Erasure,
 }
 """The shape of each method's params. Activity that is not listed has the shape AnyActivity."""
 

@@ -32,11 +32,14 @@ REVERT = "thread/revert"
 ROLLBACK = "thread/rollback"
 START_TURN = "turn/start"
 UNSUBSCRIBE = "thread/unsubscribe"
+SAMPLE = "thread/sample"
+LIST_MODELS = "model/list"
 
-# From a rollout, and from the harness
+# From a rollout, the tap and the harness
 FOLLOWING = "rollout/following"
 CAUGHT_UP = "rollout/caughtUp"
 COMPACTED = "rollout/compacted"
+SERVICE_TIERS = "tap/serviceTiers"
 HARNESS_ITEM = "harness/item"
 SNAPSHOT = "harness/snapshot"
 HISTORY_REPLACED = "harness/historyReplaced"
@@ -45,7 +48,7 @@ LABELS = "harness/labels"
 SESSION_CLOSED = "harness/sessionClosed"
 SESSION_ERASED = "harness/sessionErased"
 
-TRACKED_REQUESTS = frozenset({INJECT, REVERT, ROLLBACK, FORK, START_TURN})
+TRACKED_REQUESTS = frozenset({INJECT, REVERT, ROLLBACK, FORK, START_TURN, SAMPLE})
 """Client requests that a rule reads. Their replies matter too."""
 OPENING_REQUESTS = frozenset({START_THREAD, RESUME})
 """Client requests of which only the reply is read: its thread and model."""
