@@ -1,6 +1,5 @@
 """Rollouts that the first release published, or folded, and this one takes up again."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.cache.service import eventually, fetch, start_cache
-from tests.capture.support import fold, histories, of_type, read_lines
+from tests.capture.support import fold, histories, of_type
 from tests.capture.test_rollouts import ROLLOUTS
 from tests.support.appserver import RECORDED
 from tests.support.deployment import RECORDINGS
@@ -58,19 +57,6 @@ def test_publishing_again_after_an_upgrade_adds_only_what_was_missing(deployment
     assert len(of_type("turn.completed", after)) == len(of_type("turn.completed", fresh))
     assert of_type("timeline.incomplete", after) == of_type("item.revised", after) == []
     assert len([event for event in of_type("timeline.compacted", after) if event["items"]]) == len(RECORDED)
-
-
-def test_what_the_first_release_folded_rightly_keeps_its_ids(release, tmp_path):
-    inputs = [ROLLOUTS, SERVED / "rollout-2025-layout.jsonl", *sorted(RECORDINGS.glob("*.jsonl"))]
-    subprocess.run([*release, "fold", *inputs, "--out", tmp_path], check=False, capture_output=True)
-
-    old, new = read_lines(tmp_path / "identities.jsonl"), of_type("identity.assigned", fold(*inputs))
-
-    def meanings(events):
-        return {json.dumps({**event, "seq": None}, sort_keys=True) for event in events}
-
-    assert len(old) > 1000
-    assert meanings(old) - meanings(new) == set()
 
 
 def test_context_that_the_first_release_stored_as_history_is_served_no_more(deployment, release):

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -98,10 +99,17 @@ def read_records(
             rollouts.append(Rollout(header, _source(path), partial(lines, path, opener)))
         else:
             others.append(_reported(_other_records(lines(path, opener), _source(path), session, read), report))
-    # Public ids depend on the offset, so it counts records: blank lines and new kinds of record must not move it.
-    offset = 0
-    for record in chain(read(rollouts), *others):
-        record.offset, offset = offset, offset + record.offset
+    yield from _numbered(chain(read(rollouts), *others))
+
+
+def _numbered(records: Iterable[Record]) -> Iterator[Record]:
+    """Set each record's offset, on which public ids depend. It counts its own session's records, other than labels."""
+    counts = Counter[object]()
+    for record in records:
+        owner = (record.session, *sorted(record.labels.items())) if record.labels else record.session
+        record.offset, value = counts[owner], record.value or b""
+        if value.find(_LABELS) < 0 or methods_named_in(value) != [methods.LABELS]:
+            counts[owner] += 1
         yield record
 
 
@@ -124,7 +132,6 @@ def _reported(records: Iterator[Record], report: Report | None) -> Iterator[Reco
 def _other_records(
     rest: Iterator[NumberedLine], source: str, session: str | None, read: Callable[[list[Rollout]], Iterator[Record]]
 ) -> Iterator[Record]:
-    """Each record's `offset` is how far it moves those that follow."""
     start = list(islice(rest, 1))
     if not start:
         return
@@ -138,45 +145,23 @@ def _other_records(
             raise ItemfoldError(f"{source} is not JSON Lines: {layout}")
     lines = chain(start, rest)
     if header := read_bare_header(first):
-        yield from _one_offset_a_line(Rollout(header, source, lambda: lines, is_bare=True), read)
+        yield from read([Rollout(header, source, lambda: lines, is_bare=True)])
     elif found := stand_in_header(Path(source).name, (line for _, line, _ in start)):
         gone = [(1, b"", None)] if is_object(first) else []
-        yield from _one_offset_a_line(Rollout(found[0], source, lambda: chain(gone, lines), found[1]), read)
+        yield from read([Rollout(found[0], source, lambda: chain(gone, lines), found[1])])
     else:
         yield from _stream_records(lines, source, session)
-
-
-def _one_offset_a_line(rollout: Rollout, read: Callable[[list[Rollout]], Iterator[Record]]) -> Iterator[Record]:
-    """Version 0.1 made a dead letter of each line of such a file, and the ids of later files count on that."""
-    count, numbered = 0, rollout.lines()
-
-    def counted() -> Iterator[NumberedLine]:
-        nonlocal count
-        for line in numbered:
-            count += bool(line[1])
-            yield line
-
-    rollout.lines, previous = counted, None
-    for record in read([rollout]):
-        if previous:
-            yield previous
-        previous, record.offset = record, 0
-    if previous:
-        previous.offset = count
-        yield previous
 
 
 def _stream_records(lines: Iterator[NumberedLine], source: str, session: str | None) -> Iterator[Record]:
     session = session or Path(source.removesuffix(".zst")).stem
     for number, line, defect in lines:
-        record = Record(session, line, 1, None, source, None, number)
+        record = Record(session, line, 0, None, source, None, number)
         if defect:
             record.defect = defect
             _salvage_session(record, line)
         elif line.find(b'"message"') >= 0:
             _unwrap(record, line)
-        if line.find(_LABELS) >= 0 and methods_named_in(line) == [methods.LABELS]:
-            record.offset = 0
         yield record
 
 

@@ -129,7 +129,6 @@ class Families:
         for told in torn:
             # A last line that is cut short may be whole next time, and then needs its sequence.
             told.is_extra |= isinstance(told.message, bytes)
-            told.keeps_offset = True
             yield thread, told
 
     def _note_if_unknown(self, line: Line) -> None:

@@ -53,6 +53,12 @@ class Lineage:
         self.standing.append(turn)
         return turn
 
+    def last_turn_id(self) -> str | None:
+        """The last standing turn's id: empty if there is none, and None if it is in a file that was not read."""
+        if self.standing:
+            return self.standing[-1].id
+        return None if self._header.history_base and not self._parent else ""
+
     def latest_own(self) -> Turn:
         return self.standing[-1] if self.standing and self.standing[-1].owner == self._header.id else self._opening
 

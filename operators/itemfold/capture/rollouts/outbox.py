@@ -23,7 +23,6 @@ class Told(Struct):
     """Version 0.1 sent nothing for it, so it takes no sequence: those of all other records stay as they were."""
     defect: Defect | None = None
     loses_item: bool = False
-    keeps_offset: bool = False
     awaited_as: str | None = None
     """The call id or, for a prompt, the role by which the wire is about to show it."""
 
@@ -97,7 +96,6 @@ class Outbox:
     def as_record(self, session: str, told: Told, limit: int) -> Record:
         record = Record(session, told.encoded(limit), source=told.source, line=told.line, direction=told.direction)
         record.connection, record.defect = BACKFILL_CONNECTION + self._thread_id, told.defect
-        record.offset = int(told.keeps_offset or not told.is_extra)  # How far it moves those that follow.
         if not told.is_extra:
             record.sequence, self._sequence = self._sequence, self._sequence + 1
         return record

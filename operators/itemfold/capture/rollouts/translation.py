@@ -218,6 +218,7 @@ class Translation:
             return
         self.end_turn("completed" if self._is_implied else "interrupted")  # With a turn still open, its server died.
         self._usage.note_turn()
+        after = self._lineage.last_turn_id()
         self._turn = self._lineage.start_turn(turn_id, ordinal, may_be_inherited=not self._announced, implied=implied)
         self._own_turn = self._turn.owner == self.id
         if not self._own_turn:
@@ -227,9 +228,8 @@ class Translation:
         if self.header.is_review:
             self._reviewer_id = self._reviewer_id or turn_id
         self.announce(is_extra=implied)
-        self.out.notify(
-            methods.TURN_STARTED, self._place(), is_extra=implied, turn={"id": turn_id, "status": "inProgress"}
-        )
+        turn = {"id": turn_id, "status": "inProgress"}
+        self.out.notify(methods.TURN_STARTED, self._place(after=after), is_extra=implied, turn=turn)
 
     def end_turn(self, status: str, error: Any = None) -> None:
         self.release()
