@@ -5,7 +5,7 @@ LATEST_CODEX ?= 0.177.3
 BIN := .venv/bin
 IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-kafka test test-latest test-s3 test-browser screenshot lint broker soak bench check-deploy
+.PHONY: demo demo-kafka check test test-latest test-s3 test-browser screenshot lint broker soak bench check-deploy
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -27,6 +27,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+check: lint
+	@$(BIN)/python -m compileall -q operators
+	$(BIN)/pytest --no-servers $(IN_PARALLEL)
 
 # Kafka is fetched first, so that the workers do not each start Maven. Bytecode spares every process a compilation.
 test: lint
