@@ -1,18 +1,17 @@
 """What a response costs. Prices are those that ship with genai-prices, and nothing is fetched."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from genai_prices import calc_price, types
+from genai_prices import types
 
+from itemfold.analytics.price_list import STANDARD_TIERS, listed_rates
 from itemfold.errors import ItemfoldError
 from itemfold.wire.events import Usage
 
-_STANDARD = (None, "", "default", "auto", "standard")
 Dollars = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
@@ -40,7 +39,7 @@ class Rates(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def priced_as(model: str | None, tier: str | None) -> str:
-    return (model or "(no model)") + ("" if tier in _STANDARD else f"@{tier}")
+    return (model or "(no model)") + ("" if tier in STANDARD_TIERS else f"@{tier}")
 
 
 class Prices:
@@ -63,18 +62,8 @@ class Prices:
         )
         if own := self._own.get(priced_as(model, tier)):
             return own.price(usage.input_tokens).calc_price(tokens)["total_price"]
-        if not model or model in self._own or not _is_known(model, tier):
+        if not model or model in self._own:
             return None
-        context = None if tier in _STANDARD else {"service_tier": tier or ""}
-        return calc_price(tokens, model, genai_request_timestamp=when, price_context=context).total_price
-
-
-@cache
-def _is_known(model: str, tier: str | None) -> bool:
-    """The package would price a tier that it does not know as the standard one."""
-    try:
-        found = calc_price(types.Usage(input_tokens=1, output_tokens=1), model)
-    except LookupError:
-        return False
-    variants = found.model.price_variants or ()
-    return found.total_price > 0 and (tier in _STANDARD or any(v.when.get("service_tier") == tier for v in variants))
+        rates = listed_rates(model, tier, when or datetime.now(UTC))
+        # The list has entries without token rates, which are not free.
+        return rates.calc_price(tokens)["total_price"] if rates and getattr(rates, "input_mtok", None) else None
