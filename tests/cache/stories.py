@@ -55,7 +55,7 @@ class Story:
         )
         return public_id
 
-    def add(self, item, *, answers=None, timeline="main", response=None, item_class="history"):
+    def add(self, item, *, answers=None, timeline="main", response=None, item_class="history", turn=None):
         item_id, call_id = self.public("item", item.get("id")), None
         if item.get("call_id") is not None:
             call_id = answers.call_id if answers else self.public("call", item["call_id"])
@@ -68,15 +68,15 @@ class Story:
             origin="provider",
             item_id=item_id,
             call_id=call_id,
-            turn_id=None,
+            turn_id=turn,
             response_id=response,
             orphan=False,
             item={key: public.get(key, value) for key, value in item.items()},
         )
         return self.emit("items", event)
 
-    def says(self, *texts, timeline="main"):
-        return [self.add(user(text), timeline=timeline) for text in texts]
+    def says(self, *texts, timeline="main", turn=None):
+        return [self.add(user(text), timeline=timeline, turn=turn) for text in texts]
 
     def add_again(self, event):
         self.emit("items", msgspec.structs.replace(event, position=self._next_position(event.timeline)))
@@ -92,6 +92,16 @@ class Story:
     def retract(self, position, reason="revert", timeline="main"):
         self._lengths[timeline] = position
         self.emit("items", events.ItemsRetracted(timeline=timeline, position=position, reason=reason))
+
+    def move(self, source, position, target, **what):
+        start = self._lengths.get(target, 0)
+        self._lengths |= {source: position, target: start + self._lengths.get(source, 0) - position}
+        where = {"timeline": source, "position": position, "moved_to": target, "moved_position": start}
+        self.emit("items", events.ItemsRetracted(reason="superseded", **where, **what))
+
+    def label(self, **labels):
+        self.emit("items", events.SessionLabelled(labels=labels))
+        return self
 
     def branch(self, timeline, parent, parent_position, reason="fork"):
         started = events.TimelineStarted(

@@ -108,13 +108,15 @@ def test_replacing_a_fork_drops_what_it_inherited(story):
     assert [texts(story.history(name)) for name in ("main", "fork")] == [["one"], ["summary"]]
 
 
-def test_a_fork_inherits_its_parents_flaws_and_a_sub_agent_inherits_nothing(story):
+def test_a_fork_inherits_its_parents_flaws_and_a_sub_agent_only_with_a_position(story):
     story.says("one")
     story.incomplete()
     story.branch("fork", "main", 1)
-    story.branch("agent", "main", 1, "sub_agent")
+    story.branch("agent", "main", None, "sub_agent")
+    story.branch("heir", "main", 1, "sub_agent")
 
     assert judgement(story.history("fork")) == ("incomplete", "dead_letter")
+    assert story.history("heir") == story.history("fork")
     assert story.history("agent") == {"items": [], "verdict": "complete", "reasons": []}
 
 

@@ -11,13 +11,14 @@ from itemfold.wire import references
 from itemfold.wire.jsontext import BadRecord, encode, parse
 from itemfold.wire.limits import excess
 from itemfold.wire.references import LONG, PREFIX
+from itemfold.wire.session_ids import requested_id
 
 MAX_MESSAGE_BYTES = 256 * 1024 * 1024
 """The longest line that is read from a file, before its strings are taken out."""
 
 
 class Blobs:
-    """Every lookup is within one session's folder, so no reference can name another's blob."""
+    """Long strings, in one folder for each session id that publishers use. A diverted session shares that folder."""
 
     def __init__(self, location: str | Path) -> None:
         self._place = place_at(location)
@@ -74,4 +75,4 @@ class Blobs:
 
 
 def _folder(session: str) -> str:
-    return sha256(session.encode()).hexdigest()[:32]
+    return sha256(requested_id(session).encode()).hexdigest()[:32]

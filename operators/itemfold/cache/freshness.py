@@ -8,6 +8,7 @@ from itemfold.cache.history import Histories
 from itemfold.cache.scope import EVERYTHING
 from itemfold.kafka.client.reading import Shard
 from itemfold.kafka.client.writing import partition_of
+from itemfold.wire.session_ids import requested_id
 
 
 class Freshness:
@@ -37,7 +38,7 @@ class Freshness:
         await change.wait()
 
     def announce(self, sessions: Iterable[str]) -> None:
-        for session in sessions:
+        for session in {name for each in sessions for name in (each, requested_id(each))}:
             if change := self._changes.pop(session, None):
                 change.set()
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from itemfold.cache.history import CacheReason, Histories, Judgement, Reason
-from itemfold.cache.scope import IS_SHOWN, Scope, labels_of
+from itemfold.cache.scope import IS_SHOWN, Scope, diverted_from, labels_of
 from itemfold.cache.transcript.building import first_prompt
 
 DEFAULT_LIMIT, MAX_LIMIT = 50, 500
@@ -24,7 +24,10 @@ Judged = tuple[Judgement | None, list[Reason], int]
 
 
 class Summary(Struct):
-    """A session. The verdict and the items are those of `main`, and the verdict is null before it has a history."""
+    """A session. The verdict and the items are those of `main`, and the verdict is null before it has a history.
+
+    `requested_id` is set where the session was kept apart, because another owner had that id.
+    """
 
     session: str
     last_activity_ms: int | None
@@ -36,6 +39,7 @@ class Summary(Struct):
     echoes: int
     saved_bytes: int
     first_prompt: str
+    requested_id: str | None = None
 
 
 class Page(Struct):
@@ -88,7 +92,10 @@ class Listing:
             doubts: list[CacheReason] = ["cache_behind"] if is_behind(session) else []
             judged = self._judge(Histories(database), epoch, session, doubts, version)
             if wanted.verdict in (None, judged[0]):
-                found.append(Summary(session, last_ms or None, labels, *judged, tokens, echoes, saved_bytes, prompt))
+                totals = tokens, echoes, saved_bytes
+                found.append(
+                    Summary(session, last_ms or None, labels, *judged, *totals, prompt, diverted_from(session))
+                )
         return Page(found, None)
 
     def _judge(

@@ -5,6 +5,7 @@ import sqlite3
 from itemfold.cache.database import PAGE_BYTES
 from itemfold.cache.scope import label_digests
 from itemfold.wire.events import (
+    ItemAdded,
     ItemEvent,
     ItemsRetracted,
     ResponseCompleted,
@@ -20,6 +21,14 @@ _TURNS_BETWEEN = """
 SELECT DISTINCT turn_id FROM timelines JOIN places ON places.timeline = timelines.id JOIN items ON items.id = item
 WHERE epoch = ? AND name = ? AND position BETWEEN ? AND ? AND turn_id IS NOT NULL
 """
+# Only where a writer has lost a timeline can one turn be on two.
+_HAS_LOST_WRITER = """EXISTS (SELECT 1 FROM branches WHERE epoch = ?1 AND instr(started, '"reason":"superseded"'))"""
+_GO_ON_ELSEWHERE = f"""
+UPDATE turns SET timeline = ?3, reverted = 0 WHERE epoch = ?1 AND turn_id = ?2 AND timeline != ?3 AND {_HAS_LOST_WRITER}
+"""
+_REVERT = (
+    f"UPDATE turns SET reverted = 1 WHERE epoch = ?1 AND turn_id = ?2 AND (timeline = ?3 OR NOT {_HAS_LOST_WRITER})"
+)
 
 
 class Outlines:
@@ -30,12 +39,16 @@ class Outlines:
         """Call this before the event changes its timeline."""
         if isinstance(event, ItemEvent | ResponseCompleted | TurnCompleted) and event.turn_id:
             self._note_turn(epoch, event.turn_id, event.timeline, event.time_ms)
+            if isinstance(event, ItemAdded | TurnCompleted):
+                self._execute(_GO_ON_ELSEWHERE, (epoch, event.turn_id, event.timeline))
         match event:
             case ResponseCompleted() if event.usage:
                 tokens = min(abs(event.usage.total_tokens), _MOST)
                 self._execute("UPDATE epochs SET tokens = min(tokens + ?, ?) WHERE id = ?", (tokens, _MOST, epoch))
             case TurnCompleted():
                 self._end_turn(epoch, event)
+            case ItemsRetracted(moved_to=str(target)):
+                self._move(epoch, event, target)
             case ItemsRetracted() if event.reason != "replaced":
                 self._revert(epoch, event)
             case TimelineStarted():
@@ -67,7 +80,14 @@ class Outlines:
         """Version 0.1 did not name the turns."""
         for turn_id in event.turn_ids or self._turns_between(epoch, event.timeline, event.position, _MOST):
             self._note_turn(epoch, turn_id, event.timeline, None)
-            self._execute("UPDATE turns SET reverted = 1 WHERE epoch = ? AND turn_id = ?", (epoch, turn_id))
+            self._execute(_REVERT, (epoch, turn_id, event.timeline))
+
+    def _move(self, epoch: int, event: ItemsRetracted, target: str) -> None:
+        """A turn that has gone on elsewhere stays there."""
+        query = "UPDATE turns SET timeline = ? WHERE epoch = ? AND turn_id = ? AND timeline = ?"
+        for turn_id in [*event.turn_ids, *self._turns_between(epoch, event.timeline, event.position, _MOST)]:
+            self._note_turn(epoch, turn_id, event.timeline, None)
+            self._execute(query, (target, epoch, turn_id, event.timeline))
 
     def _turns_between(self, epoch: int, timeline: str | None, first: int, last: int) -> list[str]:
         return [turn_id for (turn_id,) in self._execute(_TURNS_BETWEEN, (epoch, timeline, first, last))]

@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Literal, NamedTuple
 
 from itemfold.wire.jsontext import decode_object, encode
+from itemfold.wire.session_ids import requested_id
 
 
 class Unknown(Exception):
@@ -51,6 +52,33 @@ def shown_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> tup
     if not (row := database.execute(query, (session, *values)).fetchone()):
         raise Unknown("session")
     return row[0], row[1]
+
+
+def diverted_from(session: str) -> str | None:
+    """Return the id that the session asked for, if another owner had it."""
+    return None if (requested := requested_id(session)) == session else requested
+
+
+def sessions_asking_for(database: sqlite3.Connection, requested: str) -> list[str]:
+    """Return the open session with this id, and those that were diverted from it."""
+    query = "SELECT DISTINCT session FROM epochs WHERE session = ? OR session > ? AND session < ?"
+    rows = database.execute(query, (requested, requested + "~", requested + "\x7f"))
+    return [session for (session,) in rows if requested in (session, requested_id(session))]
+
+
+def own_session(database: sqlite3.Connection, requested: str, labels: Mapping[str, str]) -> str:
+    """Return the session that the owner of these labels means by an id: that one, or else its only diverted one."""
+    if not labels:
+        return requested
+    in_scope, values = Scope(labels=labels).condition()
+    query = f"SELECT 1 FROM epochs WHERE session = ? AND {IS_SHOWN} AND {in_scope}"
+    own = [s for s in sessions_asking_for(database, requested) if database.execute(query, (s, *values)).fetchone()]
+    return own[0] if len(own) == 1 else requested
+
+
+def own_scope(database: sqlite3.Connection, scope: Scope) -> Scope:
+    """Return the scope with the session that its labels' owner means."""
+    return scope._replace(session=own_session(database, scope.session, scope.labels)) if scope.session else scope
 
 
 def labels_of(database: sqlite3.Connection, epoch: int) -> dict[str, str]:

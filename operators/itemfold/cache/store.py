@@ -17,6 +17,7 @@ from itemfold.wire.events import (
     Activity,
     IdentityAssigned,
     ItemsRetracted,
+    ResponseMetered,
     SessionClosed,
     SessionEvent,
     TurnCompleted,
@@ -33,6 +34,8 @@ class Store:
         self._log_has_deleted_text = False
 
     def apply(self, topic: CachedTopic, event: SessionEvent, partition: int | None = None) -> None:
+        if isinstance(event, ResponseMetered):
+            return
         if topic == "activity":
             self._add_activity(event)
         elif isinstance(event, SessionClosed):

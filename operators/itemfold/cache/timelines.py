@@ -17,6 +17,8 @@ from itemfold.wire.events import (
     TimelineStarted,
 )
 
+_ADD_COMPACTION = "INSERT INTO compactions VALUES (NULL, ?, ?, ?, ?)"
+
 
 class Timelines:
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -27,6 +29,8 @@ class Timelines:
         match event:
             case ItemEvent() if event.position is not None:
                 self._put(self._find_or_recover(epoch, event.timeline), event)
+            case ItemsRetracted(moved_to=str(target)):
+                self._move(self._find_or_recover(epoch, event.timeline), self._find_or_recover(epoch, target), event)
             case ItemsRetracted():
                 self._retract(self._find_or_recover(epoch, event.timeline), event)
             case TimelineIncomplete():
@@ -38,7 +42,7 @@ class Timelines:
                 self._compact(self._find_or_recover(epoch, event.timeline), event)
             case TimelineStarted() if self._find(epoch, event.timeline) is None:
                 timeline = self._create(epoch, event.timeline)
-                if event.reason == "fork":
+                if event.reason == "fork" or event.parent_position is not None:
                     self._inherit(timeline, self._find(epoch, event.parent), event.parent_position)
                     self._undo(timeline, event.undone_compactions)
 
@@ -96,8 +100,7 @@ class Timelines:
         self._undo(timeline, [event.compaction_id])
         blobs = any(part.blobs for part in event.items or ())
         result = None if event.items is None else self._store(event.items, event.compaction_id, blobs=blobs)
-        values = (timeline, event.compaction_id, event.position, result)
-        self._execute("INSERT INTO compactions VALUES (NULL, ?, ?, ?, ?)", values)
+        self._execute(_ADD_COMPACTION, (timeline, event.compaction_id, event.position, result))
 
     def _undo(self, timeline: int, compactions: list[str]) -> None:
         for name in compactions:
@@ -115,6 +118,26 @@ class Timelines:
             self._execute("DELETE FROM places WHERE timeline = ? AND position < 0", (timeline,))
             self._execute("DELETE FROM flaws WHERE timeline = ?", (timeline,))
             self._execute("UPDATE timelines SET replaced = 1 WHERE id = ?", (timeline,))
+
+    def _move(self, source: int, target: int, event: ItemsRetracted) -> None:
+        """Move the source's items from a position on, and its compactions among them, to the end of the target."""
+        start = event.moved_position
+        if source == target or type(start) is not int or not 0 <= start < 2**62:
+            self._mark(source, "unknown_cut")
+            self._mark(target, "unknown_cut")
+            return
+        self._forks.before_change(source, event.position)
+        self._forks.before_change(target, start)
+        self._execute("DELETE FROM places WHERE timeline = ? AND position >= ?", (target, start))
+        shift = start - event.position
+        query = "UPDATE places SET timeline = ?, position = position + ? WHERE timeline = ? AND position >= ?"
+        self._execute(query, (target, shift, source, event.position))
+        query = "SELECT name, position, result FROM compactions WHERE timeline = ? ORDER BY id"
+        for name, position, result in self._execute(query, (source,)).fetchall():
+            if position > event.position or name in event.undone_compactions:
+                self._undo(target, [name])
+                self._execute(_ADD_COMPACTION, (target, name, position + shift, result))
+                self._undo(source, [name])
 
     def _inherit(self, fork: int, parent: int | None, cut: int | None) -> None:
         """Nothing that the parent does later can reach the fork."""

@@ -25,11 +25,12 @@ function filters(params) {
 
 function row(summary) {
   const name = h("a.name", { href: sessionLink(summary.session, "transcript") }, summary.session);
+  const conflict = summary.requested_id && h("div.muted", null, `Kept apart: another owner had the id ${summary.requested_id}`);
   const number = (title, value) => h("td.number", { "data-title": title }, count(value));
   return h(
     "tr",
     null,
-    h("td.grow", null, name, labelChips(summary.labels), h("div.muted.clip", null, summary.first_prompt)),
+    h("td.grow", null, name, labelChips(summary.labels), conflict, h("div.muted.clip", null, summary.first_prompt)),
     h("td", null, badge(summary.verdict)),
     h("td.muted", null, moment(summary.last_activity_ms)),
     [number("items", summary.items), number("tokens", summary.tokens), number("echoes", summary.echoes)],

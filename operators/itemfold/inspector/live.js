@@ -13,7 +13,9 @@ const MOST_PARTS = 1000;
 
 function turnOf(transcript, params) {
   const id = params.turnId ?? params.turn?.id;
-  let turn = transcript.turns.findLast((each) => each.turn_id === id);
+  // Of a turn on two timelines, the part that was left behind is interrupted.
+  const parts = transcript.turns.filter((each) => each.turn_id === id);
+  let turn = parts.findLast((each) => each.status !== "interrupted") ?? parts.at(-1);
   if (!turn && id) {
     const isBranch = transcript.timelines.some((branch) => branch.timeline === params.threadId);
     turn = { turn_id: id, timeline: isBranch ? params.threadId : "main", entries: [] };

@@ -14,6 +14,7 @@ const VIEWS = new Map([
 const KINDS = new Map([
   ["fork", "Fork"],
   ["sub_agent", "Sub-agent"],
+  ["superseded", "Superseded"],
 ]);
 
 function titleOf(branch) {
@@ -35,6 +36,12 @@ function tree({ session, timelines, turns }, view, chosen) {
   return root;
 }
 
+function conflict({ requested_id }) {
+  if (!requested_id) return null;
+  const why = ", which belonged to an owner with other labels. It is kept apart under this id, and nothing of it is lost. Give each conversation an id of its own.";
+  return h("p.card", null, "This conversation asked for the id ", h("code", null, requested_id), why);
+}
+
 export async function showSession(main, session, wanted, params, signal) {
   const view = VIEWS.has(wanted) ? wanted : "transcript";
   const timeline = params.get("timeline") ?? "main";
@@ -54,7 +61,8 @@ export async function showSession(main, session, wanted, params, signal) {
   );
   fill(
     main,
-    h("div.heading", null, h("h1", null, session), labels),
+    h("div.heading", null, h("h1", null, page.transcript.session), labels),
+    conflict(page.transcript),
     h("nav.tabs", { "aria-label": "Views" }, tabs, state),
     h("div.columns", null, h("nav.tree", { "aria-label": "Timelines" }, h("h2", null, "Timelines"), timelines), content),
   );

@@ -33,8 +33,8 @@ function origin({ session, timeline, transcript }) {
   if (!branch?.parent) return null;
   const parent = h("a", { href: sessionLink(session, "transcript", branch.parent) }, "its parent");
   const number = transcript.turns.filter((turn) => turn.timeline === branch.parent).findIndex((turn) => turn.turn_id && turn.turn_id === branch.after_turn);
-  const how = branch.reason === "fork" ? "Forked from " : "Started by ";
-  return h("p.muted", null, how, parent, number >= 0 && `, after turn ${number + 1}`, ". These are its own turns.");
+  const how = { fork: "Forked from ", superseded: "Set apart from " }[branch.reason] ?? "Started by ";
+  return h("p.muted", null, how, parent, number >= 0 && `, after turn ${number + 1}`, ". ", branch.explanation ?? "These are its own turns.");
 }
 
 class Rows {

@@ -19,7 +19,7 @@ from itemfold.cache.http.openapi import description
 from itemfold.cache.http.problems import Query, Refusal, bad_request
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, place_of
 from itemfold.cache.recent import Recent
-from itemfold.cache.scope import Scope, Unknown, shown_epoch
+from itemfold.cache.scope import Scope, Unknown, own_scope, own_session, shown_epoch
 from itemfold.cache.transcript.building import Builder
 from itemfold.cache.transcript.writing import Format, write_transcript
 from itemfold.observe.http import add_service_routes
@@ -83,7 +83,7 @@ class Api:
 
     def _guarded(self, route: Route) -> Handler:
         async def handler(request: web.Request) -> web.StreamResponse:
-            scope = self._access.scope_of(request)
+            scope = own_scope(self._database, self._access.scope_of(request))
             if not request.raw_path.isascii():
                 raise bad_request("percent-encode the URL")
             try:
@@ -103,7 +103,8 @@ class Api:
     async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         query = Query(request, "session", "label", "verdict", "search", "limit", "after")
         wanted = Filter(search=query.get("search", ""), limit=query.number("limit", DEFAULT_LIMIT, 1, MAX_LIMIT))
-        wanted.session = query.get("session")
+        if (session := query.get("session")) is not None:
+            wanted.session = own_session(self._database, session, scope.labels)
         wanted.verdict = query.choice("verdict", Judgement) if query.get("verdict") else None
         try:
             wanted.labels = labels_from_pairs(query.getall("label", []))
@@ -119,7 +120,8 @@ class Api:
             return await respond(request, (await self._workshop.build(write, files))[1])
 
     async def _transcript(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        session, wanted = request.match_info["id"], Query(request, "format").choice("format", Format)
+        session = own_session(self._database, request.match_info["id"], scope.labels)
+        wanted = Query(request, "format").choice("format", Format)
         shown_epoch(self._database, session, scope)
 
         def write(database: sqlite3.Connection, out: Write) -> None:

@@ -17,7 +17,7 @@ from itemfold.cache.freshness import Freshness
 from itemfold.cache.http.bodies import CHUNK_BYTES, CHUNK_SECONDS
 from itemfold.cache.http.problems import Query, Refusal, bad_request
 from itemfold.cache.recent import Recent
-from itemfold.cache.scope import Scope, Unknown, shown_epoch
+from itemfold.cache.scope import Scope, Unknown, own_session, shown_epoch
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import CLOSED_METHOD
 from itemfold.wire.vocabulary import FeedEnd
@@ -43,7 +43,8 @@ class FeedRoute:
         metrics.feeds.set_function(lambda: self._open)
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        session, after = request.match_info["id"], Query(request, "after").get("after")
+        session = own_session(self._database, request.match_info["id"], scope.labels)
+        after = Query(request, "after").get("after")
         if self._recent is None:
             raise Refusal(404, "no_feed", "this cache runs without --activity")
         _, epoch = shown_epoch(self._database, session, scope)

@@ -12,7 +12,7 @@ from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import CacheReason, Histories, History, Repairs, View
 from itemfold.cache.http.bodies import Body, Workshop, Write, body_of, respond
 from itemfold.cache.http.problems import Query
-from itemfold.cache.scope import Scope
+from itemfold.cache.scope import Scope, own_scope, own_session
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import MAIN
 from itemfold.wire.jsontext import encode
@@ -36,12 +36,15 @@ class HistoryRoute:
             self._metrics.blob_failures.inc("missing_blob" in judged.reasons)
             return await respond(request, body)
 
-    async def _when_ready(self, session: str, query: Query, scope: Scope, files: ExitStack) -> tuple[History, Body]:
+    async def _when_ready(self, requested: str, query: Query, scope: Scope, files: ExitStack) -> tuple[History, Body]:
         """Once the turn, its mappings and the rest of any transaction are here, or at the deadline."""
         deadline = time.monotonic() + query.number("wait_ms", DEFAULT_WAIT_MS, 0, MAX_WAIT_MS) / 1000
-        histories, turn = Histories(self._database, self._blobs, scope), query.get("after_turn")
+        turn = query.get("after_turn")
         wanted = query.get("timeline", MAIN), query.choice("view", View), query.choice("repairs", Repairs)
         while True:
+            # A diverted session can arrive during the wait.
+            session = own_session(self._database, requested, scope.labels)
+            histories = Histories(self._database, self._blobs, own_scope(self._database, scope))
             doubts: list[CacheReason] = ["cache_behind"] if self._freshness.is_behind(session, histories) else []
             if turn is not None and not histories.has_completed(session, turn):
                 doubts.append("turn_not_arrived")

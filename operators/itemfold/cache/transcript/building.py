@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, cast
 
+from msgspec.structs import astuple
+
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ActivityLog, text_at
-from itemfold.cache.scope import EVERYTHING, Scope, labels_of, shown_epoch
-from itemfold.cache.transcript.model import Branch, Transcript, Turn
+from itemfold.cache.scope import EVERYTHING, Scope, diverted_from, labels_of, shown_epoch
+from itemfold.cache.transcript.model import SUPERSEDED, Branch, Transcript, Turn
 from itemfold.cache.transcript.recast import StoredItem, recast
 from itemfold.cache.transcript.shown import Shown
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import is_prompt, text_of, was_wrongly_history
 from itemfold.wire.decoding import decode_event
-from itemfold.wire.events import MAIN, TimelineStarted, TurnCompleted
+from itemfold.wire.events import MAIN, TimelineStarted, TurnCompleted, Usage
 from itemfold.wire.jsontext import decode_object
 
 _OWN_ITEMS = """
@@ -34,6 +36,21 @@ class _Stored(NamedTuple):
     ending: TurnCompleted | None = None
 
 
+class _Row(NamedTuple):
+    timeline: str
+    position: int
+    item: int
+
+
+class _Part(NamedTuple):
+    """A turn's items on one timeline. The timeline is None for a turn that only `activity` has."""
+
+    turn_id: str | None
+    timeline: str | None
+    rows: list[_Row]
+    is_split: bool = False
+
+
 class Builder:
     def __init__(
         self,
@@ -50,6 +67,8 @@ class Builder:
         self._stream = self._log.stream(session, name)
         cursor = f"{name}:{self._stream.next_seq - 1 if self._stream else -1}" if is_live else None
         self.head = Transcript(session, labels_of(database, self._epoch), cursor, [Branch(MAIN), *self._branches()])
+        self.head.requested_id = diverted_from(session)
+        self._has_lost_writer = any(branch.reason == "superseded" for branch in self.head.timelines)
 
     def _branches(self) -> Iterator[Branch]:
         query = "SELECT after_turn, started FROM branches WHERE epoch = ? ORDER BY id"
@@ -57,7 +76,8 @@ class Builder:
         for after_turn, body in self._execute(query, (self._epoch,)):
             if isinstance(event := decode_event("items", body), TimelineStarted):
                 named.add(event.timeline)
-                yield Branch(event.timeline, event.reason, event.parent, after_turn, event.role, event.name)
+                why = SUPERSEDED if event.reason == "superseded" else None
+                yield Branch(event.timeline, event.reason, event.parent, after_turn, event.role, event.name, why)
         others = self._execute("SELECT name FROM timelines WHERE epoch = ? ORDER BY id", (self._epoch,))
         yield from (Branch(name) for (name,) in others if name not in named)
 
@@ -68,14 +88,31 @@ class Builder:
         order: list[Key] = []
         for turn_id in [*_merged(self._log.turns(self._stream) if self._stream else [], list(stored)), None]:
             order += [*before[turn_id], turn_id] if turn_id else before[None]
-        for key in order:
-            turn_id, known = (key, stored.get(key)) if isinstance(key, str) else (None, _Stored(key[0]))
-            if known and known.reverted:
-                continue
-            turn = self._turn(turn_id, known, items[key], branches)
-            turn.echoes, turn.saved_bytes = savings.get(turn_id or "", (0, 0))
+        parts = [part for key in order for part in self._parts(key, stored, items[key])]
+        for part in _in_history_order(parts) if self._has_lost_writer else parts:
+            known = stored.get(part.turn_id or "")
+            if known and known.timeline != part.timeline:
+                turn = self._part_left_behind(part, known)
+            else:
+                turn = self._turn(part, known, branches, items[part.turn_id or ""])
+                turn.echoes, turn.saved_bytes = savings.get(part.turn_id or "", (0, 0))
             if turn.entries or turn.status:
                 yield turn
+
+    def _parts(self, key: Key, stored: dict[str, _Stored], rows: list[_Row]) -> Iterator[_Part]:
+        """Yield what a turn left on timelines that its writer lost, and then the rest of it."""
+        if not isinstance(key, str):
+            yield _Part(None, key[0], rows)
+        elif (known := stored.get(key)) is None:
+            yield _Part(key, None, rows)
+        else:
+            by_timeline: dict[str, list[_Row]] = defaultdict(list)
+            for row in rows:
+                by_timeline[row.timeline if self._has_lost_writer else known.timeline].append(row)
+            own = by_timeline.pop(known.timeline, [])
+            yield from (_Part(key, timeline, left, is_split=True) for timeline, left in by_timeline.items())
+            if not known.reverted:
+                yield _Part(key, known.timeline, own, is_split=bool(by_timeline))
 
     def _stored_turns(self) -> dict[str, _Stored]:
         query = "SELECT turn_id, timeline, started_ms, reverted, ending FROM turns WHERE epoch = ? ORDER BY id"
@@ -85,39 +122,54 @@ class Builder:
             turns[turn_id] = _Stored(timeline, started_ms, reverted, ending)
         return turns
 
-    def _items(self) -> tuple[dict[Key, list[int]], dict[str | None, list[Key]]]:
+    def _items(self) -> tuple[dict[Key, list[_Row]], dict[str | None, list[Key]]]:
         """Each turn's rows, and the runs of items outside any turn that go before it."""
-        items: dict[Key, list[int]] = defaultdict(list)
+        items: dict[Key, list[_Row]] = defaultdict(list)
         before: dict[str | None, list[Key]] = defaultdict(list)
         loose: dict[str, Key] = {}
-        query = f"SELECT name, items.id, turn_id {_OWN_ITEMS} ORDER BY timelines.id, position"
-        for timeline, row, turn_id in self._execute(query, (self._epoch,)):
+        query = f"SELECT name, position, items.id, turn_id {_OWN_ITEMS} ORDER BY timelines.id, position"
+        for timeline, position, row, turn_id in self._execute(query, (self._epoch,)):
             if turn_id and timeline in loose:
                 before[turn_id].append(loose.pop(timeline))
-            items[turn_id or loose.setdefault(timeline, (timeline, row))].append(row)
+            items[turn_id or loose.setdefault(timeline, (timeline, row))].append(_Row(timeline, position, row))
         before[None] = list(loose.values())
         return items, before
 
-    def _turn(self, turn_id: str | None, known: _Stored | None, rows: list[int], branches: set[str]) -> Turn:
-        turn = Turn(turn_id=turn_id, timeline=MAIN, started_ms=known.started_ms if known else None)
+    def _part_left_behind(self, part: _Part, known: _Stored) -> Turn:
+        return Turn(
+            turn_id=part.turn_id,
+            timeline=part.timeline or MAIN,
+            source="items",
+            status="interrupted",
+            started_ms=known.started_ms,
+            entries=recast(self._stored_items(part.rows), is_part=True),
+        )
+
+    def _turn(self, part: _Part, known: _Stored | None, branches: set[str], all_rows: list[_Row]) -> Turn:
+        turn = Turn(turn_id=part.turn_id, timeline=MAIN, started_ms=known.started_ms if known else None)
         shown = Shown(turn)
-        for event in self._log.of_turn(self._stream, turn_id) if self._stream and turn_id else ():
+        for event in self._log.of_turn(self._stream, part.turn_id) if self._stream and part.turn_id else ():
             event.params = self._whole(event.params, event.blobs)
             shown.take(event)
-        turn.timeline = known.timeline if known else shown.thread_id if shown.thread_id in branches else MAIN
-        if rows and not (shown.saw_content and shown.saw_start):
-            turn.source, turn.entries = "items", recast(self._stored_items(rows))
-        else:
-            turn.entries = list(shown.entries.values())
+        turn.timeline, turn.entries = (
+            part.timeline or (shown.thread_id if shown.thread_id in branches else MAIN),
+            shown.entries(),
+        )
+        if part.is_split:  # `activity` does not say where the turn changed timelines.
+            kept = {name for item in self._stored_items(all_rows) for name in (item.item_id, item.call_id)}
+            streaming = [entry for entry in turn.entries if not entry.done and text_at(entry.item, "id") not in kept]
+            turn.source, turn.entries = "items", recast(self._stored_items(part.rows), is_part=True) + streaming
+        elif part.rows and not (shown.saw_content and shown.saw_start):
+            turn.source, turn.entries = "items", recast(self._stored_items(part.rows), is_part=self._has_lost_writer)
         if ending := known and known.ending:
             turn.status, turn.ended_ms, turn.model = ending.status, ending.time_ms, ending.model
-            turn.usage, turn.error = ending.usage, ending.error
+            turn.usage, turn.error = _whole_usage(ending), ending.error
         return turn
 
-    def _stored_items(self, rows: list[int]) -> Iterator[StoredItem]:
+    def _stored_items(self, rows: list[_Row]) -> Iterator[StoredItem]:
         query = "SELECT body, blobs, item_id, call_id, typed FROM items WHERE id = ?"
         for row in rows:
-            body, has_blobs, item_id, call_id, typed = self._execute(query, (row,)).fetchone()
+            body, has_blobs, item_id, call_id, typed = self._execute(query, (row.item,)).fetchone()
             if not was_wrongly_history(item := decode_object(body)) or typed:
                 yield StoredItem(self._whole(item, has_blobs), item_id, call_id, typed)
 
@@ -135,6 +187,22 @@ def _merged(shown: list[str], stored: list[str]) -> list[str]:
         else:
             following[last].append(turn_id)
     return [turn_id for run in following.values() for turn_id in run]
+
+
+def _in_history_order(parts: list[_Part]) -> list[_Part]:
+    """Sort each timeline's parts by their first items, since a move puts an earlier turn after later ones."""
+    positioned: dict[str | None, list[tuple[int, _Part]]] = defaultdict(list)
+    for part in parts:
+        own = positioned[part.timeline]
+        own.append((part.rows[0].position if part.rows else own[-1][0] if own else -1, part))
+    queues = {timeline: iter(sorted(own, key=lambda pair: pair[0])) for timeline, own in positioned.items()}
+    return [next(queues[part.timeline])[1] for part in parts]
+
+
+def _whole_usage(ending: TurnCompleted) -> Usage | None:
+    if not isinstance(earlier := ending.earlier_usage, Usage):
+        return ending.usage
+    return Usage(*map(sum, zip(astuple(earlier), astuple(ending.usage or Usage()), strict=True)))
 
 
 def _savings(endings: list[TurnCompleted]) -> dict[str, tuple[int, int]]:

@@ -6,6 +6,11 @@ from msgspec import Struct
 
 from itemfold.wire.events import TurnError, Usage
 
+SUPERSEDED = (
+    "Another writer took over the parent timeline. These turns were written by the one that lost it, "
+    "and the parent's model did not see them."
+)
+
 
 class Request(Struct):
     """An approval or a question. `activity` has no answers, so the outcome is what the item then showed, or null."""
@@ -25,7 +30,7 @@ class Entry(Struct):
 
 
 class Turn(Struct, kw_only=True):
-    """One with no id holds items from outside any turn, such as an injected history."""
+    """A turn, or its part on one timeline. One with no id holds items from outside any turn, such as injected ones."""
 
     turn_id: str | None
     timeline: str
@@ -43,7 +48,7 @@ class Turn(Struct, kw_only=True):
 
 
 class Branch(Struct):
-    """A timeline. A fork goes on from its parent's turn `after_turn`, where that is known."""
+    """A timeline. It goes on from its parent's turn `after_turn`, where that is known."""
 
     timeline: str
     reason: str | None = None
@@ -51,13 +56,18 @@ class Branch(Struct):
     after_turn: str | None = None
     role: str | None = None
     name: str | None = None
+    explanation: str | None = None
 
 
 class Transcript(Struct):
-    """The feed goes on from `cursor`, which is null where there is no feed."""
+    """What a person saw. The feed goes on from `cursor`, which is null where there is no feed.
+
+    `requested_id` is set where the session was kept apart, because another owner had that id.
+    """
 
     session: str
     labels: dict[str, str]
     cursor: str | None
     timelines: list[Branch]
+    requested_id: str | None = None
     turns: list[Turn] = []

@@ -20,10 +20,13 @@ class StoredItem(NamedTuple):
     typed: bool
 
 
-def recast(items: Iterable[StoredItem]) -> list[Entry]:
+def recast(items: Iterable[StoredItem], *, is_part: bool = False) -> list[Entry]:
+    """Return the items' views. In a part of a turn, an output whose call is in another part stands alone."""
     entries, calls = [], dict[str | None, Entry]()
     for item, item_id, call_id, typed in items:
         if str(item.get("type")).endswith("_output"):
+            if is_part and call_id not in calls:
+                entries.append(calls.setdefault(call_id, Entry({"id": item_id} | _call("earlier call", None))))
             if call := calls.get(call_id):
                 _answer(call, text_of(item.get("output")))
         elif view := _view(item, typed):

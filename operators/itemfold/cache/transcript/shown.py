@@ -13,7 +13,9 @@ _MOST_PARTS = 1000
 class Shown:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
-        self.entries: dict[str, Entry] = {}
+        self._entries: dict[str, Entry] = {}
+        self._deltas: dict[str, dict[tuple[str, int | None], list[str]]] = {}
+        """By item, field and part. They are joined once, since adding each to the text would copy all of it."""
         self.thread_id: str | None = None
         self.saw_start = False
         self.saw_content = False
@@ -33,16 +35,25 @@ class Shown:
         elif event.request_id is not None:
             self._ask(event.request_id, method, params)
         elif (field := views.STREAMED_FIELDS.get(method)) and (item_id := text_at(params, "itemId")):
-            self._grow(self._entry(item_id, views.view_named_by(method)), *field, params)
+            self._grow(item_id, views.view_named_by(method), *field, params)
+
+    def entries(self) -> list[Entry]:
+        """Return the entries, each with all that has streamed into it."""
+        while self._deltas:
+            item_id, fields = self._deltas.popitem()
+            for (field, index), deltas in fields.items():
+                _append(self._entries[item_id].item, field, index, "".join(deltas))
+        return list(self._entries.values())
 
     def _entry(self, item_id: str, view_type: str) -> Entry:
         self.saw_content = True
-        return self.entries.setdefault(item_id, Entry({"type": view_type, "id": item_id}))
+        return self._entries.setdefault(item_id, Entry({"type": view_type, "id": item_id}))
 
     def _show(self, view: dict[str, Any], unnamed: str, *, done: bool) -> None:
-        entry = self.entries.setdefault(text_at(view, "id") or unnamed, Entry(view))
+        entry = self._entries.setdefault(item_id := text_at(view, "id") or unnamed, Entry(view))
         if done or not entry.done:
             entry.item, entry.done = view, done
+            self._deltas.pop(item_id, None)
         self.saw_content |= done and view.get("type") != views.COMPACTION
         for request in entry.requests if done else ():
             if request.method in methods.APPROVALS and request.outcome != "accepted":
@@ -58,20 +69,23 @@ class Shown:
         else:
             entry.requests.append(Request(request_id, method, params))
 
-    @staticmethod
-    def _grow(entry: Entry, field: str, index_name: str | None, params: dict[str, Any]) -> None:
-        text, item = text_at(params, "delta") or "", entry.item
-        if entry.done:
-            return
-        if index_name is None:
-            item[field] = (text_at(item, field) or "") + text
-        elif type(index := params.get(index_name, 0)) is int and 0 <= index < _MOST_PARTS:
-            parts = [str(part) for part in item[field]] if type(item.get(field)) is list else []
-            item[field] = parts = parts + [""] * (index + 1 - len(parts))
-            parts[index] += text
+    def _grow(self, item_id: str, view_type: str, field: str, index_name: str | None, params: dict[str, Any]) -> None:
+        index = params.get(index_name, 0) if index_name else None
+        is_valid = index_name is None or (type(index) is int and 0 <= index < _MOST_PARTS)
+        if not self._entry(item_id, view_type).done and is_valid:
+            self._deltas.setdefault(item_id, {}).setdefault((field, index), []).append(text_at(params, "delta") or "")
 
     def _end(self, event: Activity) -> None:
         self._turn.status, self._turn.ended_ms = text_at(event.params, "turn", "status"), event.time_ms
-        for request in (request for entry in self.entries.values() for request in entry.requests):
+        for request in (request for entry in self._entries.values() for request in entry.requests):
             if request.outcome == "waiting":
                 request.outcome = None
+
+
+def _append(item: dict[str, Any], field: str, index: int | None, text: str) -> None:
+    if index is None:
+        item[field] = (text_at(item, field) or "") + text
+    else:
+        parts = [str(part) for part in item[field]] if type(item.get(field)) is list else []
+        item[field] = parts = parts + [""] * (index + 1 - len(parts))
+        parts[index] += text

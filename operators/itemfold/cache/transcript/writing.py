@@ -47,9 +47,12 @@ def _blocks(builder: Builder) -> Iterator[str]:
     yield f"# Session {_code(head.session)}"
     if head.labels:
         yield " ".join(_code(f"{key}={value}") for key, value in head.labels.items())
+    if head.requested_id:
+        yield f"It asked for the id {_code(head.requested_id)}, which another owner had, so it was kept apart."
     for branch in head.timelines[1:]:
         about = " ".join(map(_code, filter(None, (branch.reason, branch.role, branch.name))))
-        yield f"- Timeline {_code(branch.timeline)}, from {_code(branch.parent or MAIN)}: {about}"
+        why = f". {branch.explanation}" if branch.explanation else ""
+        yield f"- Timeline {_code(branch.timeline)}, from {_code(branch.parent or MAIN)}: {about}{why}"
     for number, turn in enumerate(builder.turns(), 1):
         where = "" if turn.timeline == MAIN else f", on {_code(turn.timeline)}"
         yield (
