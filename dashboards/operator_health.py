@@ -149,7 +149,10 @@ TROUBLE = [
         "Unrelated threads",
         "Threads that began with none of their session's history. Bind each conversation to a session of its own.",
         "cps",
-        {"threads": per_second("itemfold_unrelated_threads_total")},
+        {
+            "unrelated threads": per_second("itemfold_unrelated_threads_total"),
+            "diverted sessions": per_second("itemfold_diverted_sessions_total"),
+        },
     ),
     graph(
         "Tool results by outcome",

@@ -33,6 +33,10 @@ ADDED_LATER = {
     "name",
     "labels",
     "blobs",
+    "moved_to",
+    "moved_position",
+    "earlier_usage",
+    "only",
     "answer_id",
     "turn_ids",
     "session_echoes",
@@ -70,7 +74,7 @@ def _definitions(structs):
 
 
 def may_be_absent(topic, event_name):
-    if event_name == "SessionLabelled":
+    if event_name in ("SessionLabelled", "ResponseMetered", "ErasureScope"):
         return set()
     return ADDED_LATER | ({"request_id"} if topic == "results" else set())
 

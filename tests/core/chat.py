@@ -30,6 +30,8 @@ class Wire:
 
     def __init__(self, settings=None, *, session="chat", restoring=True, folder=None):
         self.folder, self.session = folder or Folder(settings), session
+        self.headers = {}
+        """What every record carries, such as its `labels` and `connection`."""
         self.saved = {} if restoring else None
         self.records, self.events, self.verdicts, self.emitted = [], [], [], []
         self.counts, self.ledgers, self.ledger = Counter(), defaultdict(Ledger), Ledger()
@@ -37,7 +39,8 @@ class Wire:
     def fold(self, value, **fields):
         """Fold a message or its bytes, and return the events."""
         value = json.dumps(value).encode() if isinstance(value, dict) else value
-        return self.take(Record(**{"session": self.session, "value": value, "offset": len(self.records)} | fields))
+        usual = {"session": self.session, "value": value, "offset": len(self.records)}
+        return self.take(Record(**usual | self.headers | fields))
 
     def take(self, record):
         outcome = self.folder.fold(record)
@@ -45,7 +48,7 @@ class Wire:
             self._check_restored_folder_agrees(record, outcome)
         events = [json.loads(text) for _, text in as_bytes(outcome.events)]
         for (topic, _), event in zip(outcome.events, events, strict=True):
-            if event["type"] != "dead_letter":
+            if event["type"] not in ("dead_letter", "response.metered"):
                 self.ledger = self.ledgers[event["session"], event["epoch"]]
                 self.ledger.take(topic, event)
         self._check_verdict(outcome.verdict, {event["type"] for event in events})
@@ -66,8 +69,9 @@ class Wire:
         counts = self.folder.take_counts()
         self.counts.update(counts)
         assert {key: count for key, count in counts.items() if key[0] == "records"} == {("records", verdict): 1}
-        assert (verdict == "rejected") == ("dead_letter" in types)
-        assert verdict == "echo" or (verdict == "ignored") == (not types)
+        if ("diverted_sessions",) not in counts:  # That is reported beside the record's own events.
+            assert (verdict == "rejected") == ("dead_letter" in types)
+            assert verdict == "echo" or (verdict == "ignored") == (not types)
         assert verdict == "emitted" or not types & {"item.added", "item.revised"}
         assert min(self.gauges.values()) >= 0
 

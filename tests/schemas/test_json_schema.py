@@ -45,6 +45,8 @@ def what_recordings_lack():
     for _ in ("accepted", "rejected"):
         send("harness/toolResult", callId=dict(asked)["activity"].params["callId"], result=FOUND)
     send("harness/labels", labels={"tenant": "acme"})
+    send("tap/serviceTiers", threadId="t", models={"other": ["priority"]})
+    send("thread/sample", 3, threadId="t", model="other")
     send("model/rerouted", threadId="t", toModel="other")
     send("serverRequest/resolved", threadId="t", requestId=0)
     send("thread/settings/updated", threadId="t", threadSettings={"model": "other"})
@@ -62,7 +64,8 @@ def what_recordings_lack():
     send("thread/closed", threadId="t")
     send("thread/deleted", threadId="another")
     send("harness/sessionClosed")
-    send("harness/sessionErased")
+    send("harness/sessionErased", labels={"tenant": "acme"}, epochs=["earlier"])
+    send("rawResponse/completed", threadId="t", turnId="u", usage={"totalTokens": 1})
     return exchanges
 
 

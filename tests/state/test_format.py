@@ -25,7 +25,8 @@ def test_every_stored_format_opens_whole_and_carries_on(version):
     # From here on, the chat checks each record's bytes against a folder that began from the fixture.
     chat.saved = load_fixture(version)
     head = chat.folder._sessions["chat"].head
-    head.echoes = head.saved_bytes = 0  # The first release did not count them.
+    if version == 1:
+        head.echoes = head.saved_bytes = 0  # The first release did not count them.
 
     assert chat.ask(8, "call_1", connection="server-1", sequence=5) is None
     assert chat.answer(chat.of("activity", "params")[-1]["callId"])["id"] == 7

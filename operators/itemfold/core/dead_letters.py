@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from itemfold.wire.codex import methods
 from itemfold.wire.events import DeadLetter, IncompleteReason, Source
 from itemfold.wire.records import LOST_AS_TOO_LARGE, LOST_BY_PUBLISHER, Defect, Record
@@ -57,10 +59,7 @@ def as_publisher_says(record: Record) -> Defect | None:
     return Defect("too_large", f"the publisher left out a message of {int(found[1]):,} bytes") if found else None
 
 
-def failure(error: Exception) -> Defect:
-    """Its type and place. Its message may quote the record."""
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    place = f" in {trace.tb_frame.f_code.co_qualname}" if trace else ""
-    return Defect("rule_failed", f"{type(error).__name__}{place}")
+def in_place_of_anothers_turn(record: Record) -> tuple[Record, Defect]:
+    """Return a record that says that an item is missing, and nothing of what the item was."""
+    defect = Defect("label_conflict", "it tells a turn of another owner's session")
+    return replace(record, value=b'{"method":"%b"' % methods.RAW_ITEM.encode()), defect

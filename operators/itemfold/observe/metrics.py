@@ -61,6 +61,9 @@ class OperatorMetrics(Catalogue):
         self.misplaced_sessions = counter(
             "misplaced_sessions", "Sessions opened on a partition that their key does not hash to."
         )
+        self.diverted_sessions = counter(
+            "diverted_sessions", "Conversations that got a session of their own, as another owner had their id."
+        )
         self.unrelated_threads = counter(
             "unrelated_threads", "Threads that began with none of the history that their session had."
         )

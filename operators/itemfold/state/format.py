@@ -1,17 +1,19 @@
 """The stored form of a session: the keys and values of the state topic, which the local store copies.
 
 key    "s", the session id's length (2 bytes) and UTF-8, table (1 byte), owner (4 bytes), page (4 bytes)
-       or "e", an erased session's digest in hex, and 9 fixed bytes
+       or "e", an erased session's digest in hex, a fixed byte, and a digest of whom it refuses (8 bytes)
 value  format (1 byte), CRC-32 of the key and the rest (4 bytes), MessagePack
 """
 
 import struct
 from collections.abc import Iterable
+from hashlib import sha256
 from typing import Any
 from zlib import crc32
 
 import msgspec
 
+from itemfold.core.delivery.tombstones import Tombstone
 from itemfold.core.model.open_work import Expected, Head
 from itemfold.core.model.outcome import Gauges, Output
 from itemfold.core.model.pages import Pages, Table
@@ -20,7 +22,8 @@ from itemfold.core.model.session import Session, TableKey
 from itemfold.core.stream_time import StreamTime
 from itemfold.errors import ItemfoldError
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds fields and kinds of row to format 1, whose values it reads as they are."""
 CHECKPOINT_KEY = b"checkpoint"
 ERASURE_PREFIX = b"e"
 
@@ -72,6 +75,7 @@ class _Seen(msgspec.Struct, array_like=True, gc=False):
 _pack = msgspec.msgpack.Encoder().encode
 _decode_head = msgspec.msgpack.Decoder(_HeadRecord).decode
 _decode_seen = msgspec.msgpack.Decoder(_Seen).decode
+_decode_erasure = msgspec.msgpack.Decoder(int | tuple[int, Tombstone]).decode
 _PAGE_DECODERS: dict[int, msgspec.msgpack.Decoder[Any]] = {
     Table.INDEX: msgspec.msgpack.Decoder(list[AnyRow]),
     Table.HOLDS: msgspec.msgpack.Decoder(list[int]),
@@ -100,7 +104,8 @@ def _frame(key: bytes, content: Any) -> bytes:
 
 def unframe(key: bytes, value: bytes) -> memoryview:
     content = memoryview(value)[_FRAME.size :]
-    if len(value) < _FRAME.size or _FRAME.unpack_from(value) != (FORMAT, crc32(content, crc32(key))):
+    version, checksum = _FRAME.unpack_from(value) if len(value) >= _FRAME.size else (0, 0)
+    if not 0 < version <= FORMAT or checksum != crc32(content, crc32(key)):
         raise CorruptState("a stored value fails its checksum")
     return content
 
@@ -123,16 +128,18 @@ def decode_checkpoint(value: bytes) -> Checkpoint:
     return msgspec.msgpack.decode(unframe(CHECKPOINT_KEY, value), type=Checkpoint)
 
 
-def erasure_key(digest: bytes) -> bytes:
-    return ERASURE_PREFIX + digest + _ADDRESS.pack(0xFE, 0, 0)
+def erasure_key(digest: bytes, tombstone: Tombstone) -> bytes:
+    whom = bytes(8) if tombstone.is_for_all else sha256(_pack(tombstone)).digest()[:8]
+    return ERASURE_PREFIX + digest + b"\xfe" + whom
 
 
-def encode_erasure(key: bytes, time_ms: int) -> bytes:
-    return _frame(key, time_ms)
+def encode_erasure(key: bytes, time_ms: int, tombstone: Tombstone) -> bytes:
+    return _frame(key, time_ms if tombstone.is_for_all else (time_ms, tombstone))
 
 
-def decode_erasure(key: bytes, value: bytes) -> int:
-    return msgspec.msgpack.decode(unframe(key, value), type=int)
+def decode_erasure(key: bytes, value: bytes) -> tuple[int, Tombstone]:
+    stored = _decode_erasure(unframe(key, value))
+    return (stored, Tombstone()) if isinstance(stored, int) else stored
 
 
 def save_session(session: Session) -> Changes:

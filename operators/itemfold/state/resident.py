@@ -52,7 +52,8 @@ class ResidentSessions:
     def __delitem__(self, session_id: str) -> None:
         session, rows = self._sessions.pop(session_id)
         self.rows -= rows
-        del self._recent[session_id], self._unsaved[session_id]
+        self._recent.pop(session_id, None)
+        self._unsaved.pop(session_id, None)
         self.write(delete_session(session))
 
     def _room(self) -> int:

@@ -7,7 +7,7 @@ from itemfold.core.folder import Folder
 from itemfold.core.model.session import Session
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
-from itemfold.state.erasures import ERASED_RETENTION_MS, StoredErasures
+from itemfold.state.erasures import ERASED_RETENTION_MS, StoredTombstones
 from itemfold.state.format import (
     CHECKPOINT_KEY,
     Changes,
@@ -56,7 +56,7 @@ class StoredFolder(Folder):
                 f"{self.settings.namespace!r}. Keep that namespace, or start afresh under a new --prefix"
             )
         self._time, self._output.gauges = self.checkpoint.time, self.checkpoint.gauges
-        self._erasures: StoredErasures = StoredErasures(self._store, self.cache.write, self.checkpoint)
+        self._tombstones: StoredTombstones = StoredTombstones(self._store, self.cache.write, self.checkpoint)
         self._erased_retention_ms = erased_retention_ms
 
     @classmethod
@@ -77,8 +77,8 @@ class StoredFolder(Folder):
     def advance_time(self, timestamp_ms: int) -> Events:
         """Call this after each record, with its timestamp. It returns the events of the sessions that expire."""
         self._time.advance(timestamp_ms)
-        if self._erasures.any:
-            self._erasures.expire(self._time.now_ms, self._erased_retention_ms)
+        if self._tombstones.any:
+            self._tombstones.expire(self._time.now_ms, self._erased_retention_ms)
         cutoff_ms = self._time.now_ms - self._idle_retention_ms
         if cutoff_ms <= self._none_seen_before_ms:
             return []
@@ -102,7 +102,7 @@ class StoredFolder(Folder):
         while page := self._store.session_ids(after, SESSIONS_AT_ONCE):
             self._output.begin(None)
             for _, session_id in page:
-                if (session := self._stored_session(session_id)).head.epoch:
+                if (session := self._stored_session(session_id)).is_open:
                     session.mark_all_incomplete("input_gap")
             yield self._output.events
             after = page[-1][0]

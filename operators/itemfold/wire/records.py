@@ -9,6 +9,8 @@ from itemfold.wire.labels import LabelValue
 
 MAX_RECORD_BYTES = 32 * 1024 * 1024
 
+RESERVED_SESSIONS = "\0itemfold "
+"""How the ids of the operator's own sessions begin. No record may have one."""
 NO_PREVIOUS = "none"
 LOST_BY_PUBLISHER = "lostByPublisher"
 LOST_AS_TOO_LARGE = "too large"
@@ -62,6 +64,15 @@ class Defect(Struct, frozen=True, gc=False):
     detail: str
     size: int | None = None
     """The record's whole size, where the reader kept only its start."""
+
+    @classmethod
+    def of_failure(cls, error: Exception) -> "Defect":
+        """Name an exception by its type and place. Its message may quote the record."""
+        trace = error.__traceback__
+        while trace and trace.tb_next:
+            trace = trace.tb_next
+        place = f" in {trace.tb_frame.f_code.co_qualname}" if trace else ""
+        return cls("rule_failed", f"{type(error).__name__}{place}")
 
 
 class Line(Struct, omit_defaults=True, gc=False):

@@ -5,14 +5,13 @@ It hashes like the id that was asked for, so both are on one partition, however 
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from hashlib import sha256
-from itertools import count
 
 import msgspec
 
 _MARK = "~label-conflict-"
-_SUFFIX = re.compile(rf"(?:{_MARK}[0-9a-f]{{16,19}}[0-9A-Za-z]{{4}})\Z")
-MAX_SUFFIX_LENGTH = len(_MARK) + 23
+_SUFFIX = re.compile(rf"{_MARK}([0-9a-f]{{16}})[0-9a-f]{{4,7}}[0-9A-Za-z]{{4}}\Z")
 
 # Kafka's murmur2.
 _SEED, _M, _WORD = 0x9747B28C, 0x5BD1E995, 2**32
@@ -20,25 +19,38 @@ _M_INVERSE = pow(_M, -1, _WORD)
 
 
 def diverted_id(session: str, labels: Mapping[str, str]) -> str:
-    """The session in which the owner of these labels has the conversation that it calls `session`."""
-    start, wanted = (session + _MARK).encode(), _murmur2_state(session.encode())
-    seed = sha256(msgspec.json.encode([session, labels], order="sorted")).digest()
-    for attempt in count():  # One ending in 300 is letters and digits.
-        body = start + sha256(b"%b%d" % (seed, attempt)).hexdigest()[: 16 + -len(start) % 4].encode()
-        ending = _word_that_leads_to(wanted, _murmur2_state(body, len(body) + 4))
-        if ending.isalnum():
-            return (body + ending).decode()
-    raise AssertionError
+    """Name the session in which the owner of these labels has the conversation that it calls `session`."""
+    return _with_equal_hash(session, _MARK + owner_digest(session, labels))
 
 
 def requested_id(session: str) -> str:
-    """The id that the session's publishers use, and keep its blobs under. For nearly every session, its own."""
+    """Return the id that the session's publishers use, and keep its blobs under. Nearly always that is its own."""
     return _SUFFIX.sub("", session) if _MARK in session else session
 
 
-def _murmur2_state(data: bytes, length: int | None = None) -> int:
-    """The hash before its last mixing, which keeps equal states equal. `length` counts bytes that are to follow."""
-    state, whole = _SEED ^ (length or len(data)), len(data) // 4 * 4
+def owner_digest(session: str, labels: Mapping[str, str]) -> str:
+    return sha256(msgspec.json.encode([session, labels], order="sorted")).hexdigest()[:16]
+
+
+def owner_digest_in(session: str) -> str | None:
+    found = _SUFFIX.search(session)
+    return found[1] if found else None
+
+
+@lru_cache(maxsize=4096)
+def _with_equal_hash(session: str, suffix: str) -> str:
+    """The last four bytes undo what the rest do to the hash. About one filler in 300 makes them letters and digits."""
+    start, wanted = (session + suffix).encode(), _mix(_SEED ^ len(session.encode()), session.encode())
+    start += b"0" * (-len(start) % 4)
+    state = _mix(_SEED ^ len(start) + 8, start)
+    fillers = (b"%04x" % number for number in range(0x10000))
+    endings = (filler + _word_that_leads_to(wanted, _mix(state, filler)) for filler in fillers)
+    return (start + next(filter(bytes.isalnum, endings))).decode()
+
+
+def _mix(state: int, data: bytes) -> int:
+    """The hash before its last step, which keeps equal states equal."""
+    whole = len(data) // 4 * 4
     for at in range(0, whole, 4):
         word = int.from_bytes(data[at : at + 4], "little") * _M % _WORD
         state = (state * _M ^ (word ^ word >> 24) * _M) % _WORD

@@ -37,7 +37,7 @@ def test_labels_move_no_public_id(chat):
         ({f"k{number}": "" for number in range(32)}, "wrong_shape"),
         ({"a b": ""}, "wrong_shape"),
         ({"long": "x" * 257}, "wrong_shape"),
-        ({"number": 1}, "wrong_shape"),
+        ({"nothing": None}, "wrong_shape"),
     ],
 )
 def test_a_label_never_changes_and_they_are_bounded(chat, labels, reason):

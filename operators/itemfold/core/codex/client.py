@@ -4,13 +4,16 @@ from typing import Any
 
 from itemfold.core.codex.reading import Incoming
 from itemfold.core.history.context import note_application_tags
-from itemfold.core.lifecycle import client_requests, threads
+from itemfold.core.lifecycle import client_requests, threads, turns
 from itemfold.core.lifecycle.threads import Opening
+from itemfold.core.model.open_work import ClientRequest
 from itemfold.core.model.pending import Ask, RequestKey
 from itemfold.core.model.rows import ThreadRow
 from itemfold.core.model.session import Session
 from itemfold.core.turn import server_requests
-from itemfold.wire.codex.messages import ThreadOpened, looks_like_an_answer, spawned_by
+from itemfold.core.turn.responses import count_sample
+from itemfold.wire.codex.messages import Sampled, ThreadOpened, looks_like_an_answer, spawned_by
+from itemfold.wire.events import Usage
 
 
 def _key(incoming: Incoming) -> RequestKey:
@@ -34,6 +37,12 @@ def start_turn(session: Session, incoming: Incoming) -> None:
     session.change(row, model=model or row.model)
     if (thread := session.active.get(row.provider_id)) and thread.state.turn:
         thread.state.turn.model = model
+
+
+def sample(session: Session, incoming: Incoming) -> None:
+    row = threads.thread_row(session, incoming.params.thread_id)
+    settings = incoming.params.model or row.model, row.service_tier
+    session.await_reply(_key(incoming), Ask.SAMPLE, row).earlier_settings = settings
 
 
 def inject(session: Session, incoming: Incoming) -> None:
@@ -77,15 +86,26 @@ def reply(session: Session, incoming: Incoming) -> None:
     if direction == "client" or (direction is None and looks_like_an_answer(message.result)):
         server_requests.note_direct_answer(session, message.id, incoming.connection)
         return
-    if incoming.params:
+    if type(incoming.params) is ThreadOpened:
         _thread_loaded(session, incoming, message.result["thread"])
     elif type(message.result) is dict and "userAgent" in message.result:  # A new server greets its client.
         session.pending.forget_connection(incoming.connection)
     while request := session.pending.take_answered(_key(incoming)):
-        if message.error is not None:
+        if request.method == Ask.SAMPLE:
+            _count_sample(session, request, incoming.params)
+        elif message.error is not None:
             client_requests.refuse(session, request)
         elif _may_confirm_a_cut(message.result):
             client_requests.confirm(session, request)
+
+
+def _count_sample(session: Session, request: ClientRequest, result: object) -> None:
+    if isinstance(result, Sampled) and request.earlier_settings:
+        used, made = result.input_tokens or 0, result.output_tokens or 0
+        usage = Usage(used, result.cached_input_tokens or 0, made, total_tokens=used + made)
+        turn = turns.turn_row(session, session.thread_at[request.thread], result.source_turn_id)
+        name = f"{request.connection} {request.rpc_id}"
+        count_sample(session, turn, result.response_id, name, usage, *request.earlier_settings)
 
 
 def _thread_loaded(session: Session, incoming: Incoming, thread: dict[str, Any]) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 
 import msgspec
 
+from itemfold.core.codex.reading import METHOD_WITHIN
 from itemfold.wire.codex.messages import Message
 from itemfold.wire.codex.methods import is_fragment
 from itemfold.wire.records import Record
 from itemfold.wire.shapes import Count, Shape
 
-DELTA_MARK = b'elta"'
+_MARK = b'elta"'
 MAX_DELTA_BYTES = 2048
 """Small enough for any output topic."""
 
@@ -41,12 +42,12 @@ class Streak(msgspec.Struct, gc=False):
     connection: str | None
     previous: str | None
 
-    def next_delta(self, record: Record, value: bytes) -> Delta | None:
+    def next_delta(self, record: Record) -> Delta | None:
         """The message under public ids, if it goes on with this streak."""
         if record.previous != self.previous or record.connection != self.connection:
             return None
         try:
-            delta = _decode_delta(value)
+            delta = _decode_delta(record.value or b"")
         except (ValueError, RecursionError):
             return None
         params = delta.params
@@ -57,7 +58,13 @@ class Streak(msgspec.Struct, gc=False):
         return delta
 
 
-def start_streak(record: Record, value: bytes, folded: Message) -> Streak | None:
+def is_short_delta(record: Record) -> bool:
+    """Guess, from its first bytes, whether a record is a delta that is small enough for a streak."""
+    value = record.value
+    return value is not None and len(value) <= MAX_DELTA_BYTES and value.find(_MARK, 0, METHOD_WITHIN) >= 0
+
+
+def start_streak(record: Record, folded: Message) -> Streak | None:
     """Call this once what may be a delta has been folded in full, which has put public ids in its params."""
     if not is_fragment(folded.method or ""):
         return None
@@ -65,7 +72,7 @@ def start_streak(record: Record, value: bytes, folded: Message) -> Streak | None
     if not _FLAT.issuperset(map(type, public_params.values())):
         return None
     with suppress(ValueError):
-        delta = _decode_delta(value)
+        delta = _decode_delta(record.value or b"")
         public_ids = {name: public for name, public in public_params.items() if public != delta.params[name]}
         return Streak(delta.method, delta.params, public_ids, record.connection, record.previous)
     return None

@@ -16,6 +16,7 @@ from itemfold.core.history.write import Arrival
 from itemfold.core.lifecycle import threads, turns
 from itemfold.core.lifecycle.retelling import take_told_item
 from itemfold.core.model.cursor import Cursor
+from itemfold.core.model.open_work import MAX_OPEN
 from itemfold.core.model.session import Session
 from itemfold.core.turn import gaps, server_requests
 from itemfold.core.turn.responses import complete_response, note_token_usage
@@ -111,7 +112,12 @@ def _thread_reverted(session: Session, incoming: Incoming) -> None:
 def _model_rerouted(session: Session, incoming: Incoming) -> None:
     thread = session.active.get(incoming.params.thread_id)
     if thread and thread.state.turn:
-        thread.state.turn.model = incoming.params.to_model
+        thread.state.turn.served_by = incoming.params.to_model
+
+
+def _service_tiers(session: Session, incoming: Incoming) -> None:
+    known = [*(session.head.service_tiers | incoming.params.models).items()]
+    session.head.service_tiers = dict(known[-MAX_OPEN:])
 
 
 def _request_resolved(session: Session, incoming: Incoming) -> None:
@@ -184,6 +190,8 @@ RULES: dict[str, Rule] = {
     methods.MODEL_REROUTED: _model_rerouted,
     methods.REQUEST_RESOLVED: _request_resolved,
     methods.START_TURN: client.start_turn,
+    methods.SAMPLE: client.sample,
+    methods.SERVICE_TIERS: _service_tiers,
     methods.INJECT: client.inject,
     methods.REVERT: client.revert,
     methods.ROLLBACK: client.rollback,

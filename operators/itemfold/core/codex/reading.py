@@ -1,5 +1,6 @@
 """From a record's bytes to a checked message. All that can go wrong does so here, before any state changes."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,17 +19,22 @@ from itemfold.wire.codex.messages import (
     Message,
     PlainRawItem,
     RawItem,
+    Sampled,
+    SessionLabels,
     ThreadOpened,
 )
 from itemfold.wire.codex.methods import is_activity, is_fragment
 from itemfold.wire.jsontext import BadRecord
+from itemfold.wire.labels import LabelValue, checked_labels
 from itemfold.wire.limits import ALWAYS_WITHIN_BYTES, excess
-from itemfold.wire.records import Bearing, Record
+from itemfold.wire.records import RESERVED_SESSIONS, Bearing, Defect, Record
+from itemfold.wire.session_ids import requested_id
 from itemfold.wire.shapes import MAX_ID_LENGTH
 from itemfold.wire.telling import BACKFILL_CONNECTION
 
 MAX_SEQUENCE = 2**63 - 1
 REPLY = "(reply)"
+SESSION_ID_RULE = f"a session id has at most {MAX_ID_LENGTH} characters, and does not begin as the operator's own do"
 METHOD_WITHIN = 80
 """Servers put the method at the start of a message, so these bytes are enough for a guess at it.
 
@@ -57,6 +63,11 @@ class Incoming(msgspec.Struct, gc=False):
     connection: str | None
 
     @property
+    def thread_id(self) -> str | None:
+        params = self.params
+        return params.thread.id if type(params) is ThreadOpened else getattr(params, "thread_id", None)
+
+    @property
     def is_backfill(self) -> bool:
         """Also true of what version 0.1 made of a rollout, which does not say its place there."""
         return self.connection is not None and self.connection.startswith(BACKFILL_CONNECTION)
@@ -67,8 +78,22 @@ class Unused(msgspec.Struct, gc=False):
     why: str
 
 
-def read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
-    """Return the message, or why no rule needs it. Raise BadRecord if it cannot be used."""
+Read = Incoming | Defect
+
+
+def read_or_refuse(record: Record, settings: Settings) -> Read | Unused:
+    """Return the message, or why no rule needs it, or why it cannot be used."""
+    try:
+        return _read(record, _checked_value(record, settings), settings)
+    except BadRecord as error:
+        return error.defect
+    except MemoryError:
+        raise
+    except Exception as error:
+        return Defect.of_failure(error)
+
+
+def _read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
     if value.find(_RAW_ITEM, 0, METHOD_WITHIN) >= 0 and (plain := _plain_raw_item(value)):
         copies = [Copy(plain.params.item, len(value))]
         incoming = Incoming(plain, methods.RAW_ITEM, plain.params, copies, record.direction, record.connection)
@@ -107,6 +132,8 @@ def _read_any(record: Record, value: bytes, settings: Settings) -> Incoming | Un
         shape = AnyActivity
     if method == methods.THREAD_DELETED and not settings.erase_with_last_thread:
         return Unused(method, "deleting a thread erases nothing")
+    if method == methods.LABELS:
+        return _read_labels(record, value)
     message = _shaped(fields, Message)
     if shape is None or method is None:
         return _read_reply(record, message, fields)
@@ -115,7 +142,33 @@ def _read_any(record: Record, value: bytes, settings: Settings) -> Incoming | Un
     return Incoming(message, method, params, copies, record.direction, record.connection)
 
 
-def checked_value(record: Record, settings: Settings) -> bytes:
+def _read_labels(record: Record, value: bytes) -> Incoming:
+    message = _shaped(msgspec.json.decode(value), Message)  # With fractions as numbers, which no other rule wants.
+    params = SessionLabels(labels={**_as_labels(_shaped(message.params, SessionLabels).labels)})
+    return Incoming(message, methods.LABELS, params, [], record.direction, record.connection)
+
+
+def _as_labels(labels: Mapping[str, LabelValue]) -> dict[str, str]:
+    try:
+        return checked_labels(labels)
+    except ValueError as error:
+        raise BadRecord("wrong_shape", str(error)) from None
+
+
+def labels_of(record: Record) -> dict[str, str]:
+    """Return the labels that a record carries. Raises BadRecord."""
+    return _as_labels(record.labels) if record.labels else {}
+
+
+def is_acceptable(record: Record, settings: Settings) -> bool:
+    try:
+        _checked_value(record, settings)
+    except BadRecord:
+        return False
+    return True
+
+
+def _checked_value(record: Record, settings: Settings) -> bytes:
     if record.defect:
         raise BadRecord(record.defect.reason, record.defect.detail)
     if (value := record.value) is None:
@@ -124,11 +177,14 @@ def checked_value(record: Record, settings: Settings) -> bytes:
         raise BadRecord("too_large", f"{size} bytes is past the limit of {settings.max_record_bytes}")
     if size > ALWAYS_WITHIN_BYTES and (too_much := excess(value)):
         raise BadRecord("too_many_items", too_much)
-    if len(record.session or "") > MAX_ID_LENGTH:
-        raise BadRecord("wrong_shape", f"a session id has at most {MAX_ID_LENGTH} characters")
     if record.connection is not None and not has_usable_headers(record):
         raise BadRecord("wrong_shape", f"a connection has at most {MAX_ID_LENGTH} characters, and a sequence 63 bits")
     return value
+
+
+def is_session_id(name: str) -> bool:
+    is_short = len(name) <= MAX_ID_LENGTH or len(requested_id(name)) <= MAX_ID_LENGTH
+    return is_short and not name.startswith(RESERVED_SESSIONS)
 
 
 def has_usable_headers(record: Record) -> bool:
@@ -147,8 +203,9 @@ def _read_reply(record: Record, message: Message, fields: dict[str, Any]) -> Inc
         raise BadRecord("wrong_shape", "a message needs a `method`, or an `id` and a `result` or `error`")
     result = message.result
     opens_thread = type(result) is dict and "thread" in result and "model" in result and record.direction != "client"
-    opened = _shaped(result, ThreadOpened) if opens_thread else None
-    return Incoming(message, REPLY, opened, [], record.direction, record.connection)
+    is_sample = type(result) is dict and "sourceTurnId" in result and record.direction != "client"
+    params = _shaped(result, ThreadOpened) if opens_thread else _shaped(result, Sampled) if is_sample else None
+    return Incoming(message, REPLY, params, [], record.direction, record.connection)
 
 
 def _copies(params: Any, record_size: int) -> list[Copy]:
@@ -182,7 +239,16 @@ def _count_ids(activity: AnyActivity) -> int:
     return count
 
 
-_ANYWHERE = frozenset({methods.RAW_RESPONSE, methods.TOKEN_USAGE, methods.SETTINGS_UPDATED, methods.MODEL_REROUTED})
+_ANYWHERE = frozenset(
+    {
+        methods.RAW_RESPONSE,
+        methods.TOKEN_USAGE,
+        methods.SETTINGS_UPDATED,
+        methods.MODEL_REROUTED,
+        methods.SAMPLE,
+        methods.SERVICE_TIERS,
+    }
+)
 _IN_ORDER = frozenset({methods.RAW_ITEM, methods.HARNESS_ITEM, methods.SNAPSHOT})
 
 

@@ -1,18 +1,21 @@
 """When a session is over, and telling consumers so."""
 
+from msgspec import UNSET, to_builtins
+
 from itemfold.core.model.session import Session
-from itemfold.wire.events import CLOSED_METHOD, Activity, CloseReason, SessionClosed, Topic
+from itemfold.wire.events import CLOSED_METHOD, Activity, CloseReason, ErasureScope, SessionClosed, Topic
 
 _TOLD_OF_EVERY_CLOSE: tuple[Topic, ...] = ("items", "identities")
 _TOLD_OF_AN_ERASURE: tuple[Topic, ...] = (*_TOLD_OF_EVERY_CLOSE, "results", "dead-letters")
 
 
-def announce_close(session: Session, reason: CloseReason) -> None:
-    head = session.head
-    session.emit("activity", Activity(method=CLOSED_METHOD, params={"reason": reason}))
+def announce_close(session: Session, reason: CloseReason, only: ErasureScope | None = None) -> None:
+    head, scope = session.head, {"only": to_builtins(only)} if only else {}
+    session.emit("activity", Activity(method=CLOSED_METHOD, params={"reason": reason, **scope}))
     for topic in _TOLD_OF_AN_ERASURE if reason == "erased" else _TOLD_OF_EVERY_CLOSE:
         head.seq.setdefault(topic, 0)
         event = SessionClosed(reason=reason, session_echoes=head.echoes, session_saved_bytes=head.saved_bytes)
+        event.only = only or UNSET
         session.emit(topic, event)
 
 

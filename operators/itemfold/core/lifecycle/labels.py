@@ -2,21 +2,23 @@
 
 from itemfold.core.model.session import Session
 from itemfold.wire.events import SessionLabelled
-from itemfold.wire.labels import MAX_LABELS, RULE
+from itemfold.wire.labels import MAX_LABELS, RULE, conflicting_key
 from itemfold.wire.records import Defect
 
 
-def add_labels(session: Session, labels: dict[str, str]) -> Defect | None:
-    """Take them all, or say why none can be taken."""
+def why_not_its_labels(session: Session, labels: dict[str, str]) -> Defect | None:
     known = session.head.labels
-    if changed := [key for key in labels if known.get(key, labels[key]) != labels[key]]:
-        return Defect("label_conflict", f"the label {changed[0]} has another value already")
-    if len(known | labels) > MAX_LABELS:
-        return Defect("wrong_shape", RULE)
+    if key := conflicting_key(labels, known):
+        return Defect("label_conflict", f"the label {key} has another value already")
+    return Defect("wrong_shape", RULE) if len(known | labels) > MAX_LABELS else None
+
+
+def add_labels(session: Session, labels: dict[str, str]) -> None:
+    """Take labels against which `why_not_its_labels` has nothing."""
+    known = session.head.labels
     if not labels.keys() <= known.keys():
         session.head.labels = dict(sorted((known | labels).items()))
         announce_labels(session)
-    return None
 
 
 def announce_labels(session: Session) -> None:

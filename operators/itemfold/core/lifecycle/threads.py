@@ -55,6 +55,10 @@ def timeline_of(session: Session, provider_id: str | None) -> str:
     return (row and row.timeline) or MAIN
 
 
+def timelines_of(session: Session, provider_id: str | None) -> list[str]:
+    return [timeline_of(session, provider_id)]
+
+
 def open_thread(session: Session, opening: Opening) -> ThreadRow:
     row = thread_row(session, opening.provider_id)
     session.thread_id(row)
@@ -150,7 +154,7 @@ def start_branch(
             row,
             parent_timeline=parent.timeline,
             model=row.model or parent.model,
-            service_tier=row.service_tier or parent.service_tier,
+            service_tier=row.service_tier or (None if reason == "fork" else parent.service_tier),
         )
     session.output.rules.append(f"new branch: {reason}")
     started = TimelineStarted(

@@ -9,7 +9,7 @@ from itemfold.core.model.open_work import MAX_OPEN, Turn
 from itemfold.core.model.rows import ThreadRow, TurnRow
 from itemfold.core.model.session import Session
 from itemfold.core.turn import gaps
-from itemfold.core.turn.responses import end_response, end_responses
+from itemfold.core.turn.responses import end_response, end_responses, sent_tier
 from itemfold.core.turn.server_requests import settle
 from itemfold.core.turn.shown import views_without_items
 from itemfold.wire.events import MAIN, TurnCompleted, TurnError
@@ -141,9 +141,9 @@ def complete_turn(
         thread_id=session.thread_id(thread.row),
         turn_id=session.turn_id(row),
         status=status,
-        model=turn.model or thread.row.model,
+        model=turn.served_by or turn.model or thread.row.model,
         usage=turn.usage,
-        service_tier=turn.service_tier,
+        service_tier=sent_tier(session, turn.model or thread.row.model, turn.service_tier),
         error=error,
         labels=session.head.labels,
         session_echoes=session.head.echoes,

@@ -74,6 +74,8 @@ class Turn(Stored):
     review: Literal["entered", "running", "over"] | None = None
     reviewer: int | None = None
     """The thread that stands for an inline review."""
+    served_by: str | None = None
+    """The model that the provider put in place of the one asked for."""
 
 
 class Place(Stored):
@@ -125,7 +127,7 @@ class ClientRequest(Stored, eq=False):
     last_match: int = -1
     undone_compactions: list[str] = field(default_factory=list)
     earlier_settings: tuple[str | None, str | None] | None = None
-    """The model and tier to go back to if a turn is refused."""
+    """The model and tier to go back to if a turn is refused. For a sample, its own."""
 
 
 class Holes(Stored):
@@ -139,9 +141,17 @@ class Holes(Stored):
     is_lasting: bool = False
 
 
+class Claim(Stored):
+    """Labels that a connection gave, and that were refused as another owner's."""
+
+    connection: str | None
+    labels: dict[str, str]
+    is_latest: bool
+
+
 class Head(Stored):
     epoch: str
-    """Empty while nothing but labels has come."""
+    """Empty in a stub, which has only labels or the count of diverted sessions."""
     seen_ms: int = 0
     ids_assigned: int = 0
     items_parked: int = 0
@@ -158,3 +168,9 @@ class Head(Stored):
     """Replaced and never changed, since events share it."""
     echoes: int = 0
     saved_bytes: int = 0
+    diverted: int = 0
+    """How many open sessions of other owners have asked for this id."""
+    is_diverted: bool = False
+    claims: list[Claim] = field(default_factory=list)
+    service_tiers: dict[str, list[str]] = field(default_factory=dict)
+    """What the server's model list gives the models that are in use."""

@@ -1,6 +1,8 @@
 """What folding produces: events and a verdict for each record, and running counts."""
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec import Struct
@@ -78,6 +80,16 @@ class Output:
         self.rules: list[str] = []
         self.kept = False
         self.dropped = False
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Keep what the rules do meanwhile out of the metrics."""
+        kept = self.counts, self.gauges, self.mixed_sessions
+        self.counts, self.gauges, self.mixed_sessions = defaultdict(int), Gauges(), deque()
+        try:
+            yield
+        finally:
+            self.counts, self.gauges, self.mixed_sessions = kept
 
     def verdict(self) -> Verdict:
         # An echo can be the first sign of a rebuild, and so bring on events that are not about it.

@@ -18,6 +18,7 @@ class Ask(StrEnum):
     FORK = methods.FORK
     REVERT = methods.REVERT
     ROLLBACK = methods.ROLLBACK
+    SAMPLE = methods.SAMPLE
 
 
 class PendingRequests:

@@ -117,6 +117,7 @@ class TurnRow(Row, tag=2, frozen=True):
     out_of_order: bool = False
     unheard_cut: bool = False
     """A backfill took the history back to before this turn, and the wire has not."""
+    after: int | None = None
 
 
 class Link(Row, tag=3, frozen=True):

@@ -7,7 +7,7 @@ to it: a cycle would outlive its place in the cache.
 
 from bisect import insort
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -30,6 +30,7 @@ from itemfold.wire.events import (
     TimelineIncomplete,
     Topic,
 )
+from itemfold.wire.records import RESERVED_SESSIONS
 
 COMPACTION = "(compaction)"
 """The type of the link that stands for a compaction."""
@@ -40,6 +41,14 @@ TableKey = tuple[Table, int]
 SomeRow = TypeVar("SomeRow", bound=Row)
 
 
+class Sessions(Protocol):
+    """Where a folder keeps its sessions. Any session that it gets may be changed."""
+
+    def get(self, session_id: str, /) -> "Session | None": ...
+    def __setitem__(self, session_id: str, session: "Session", /) -> None: ...
+    def __delitem__(self, session_id: str, /) -> None: ...
+
+
 class Session:
     def __init__(self, session_id: str, head: Head, tables: dict[TableKey, Pages[Any]], output: Output) -> None:
         self.id = session_id
@@ -47,6 +56,8 @@ class Session:
         self.dropped_tables: list[tuple[TableKey, int]] = []
         """Tables that went since the last save, each with how many pages of it were stored."""
         self.output = output
+        self.accepted_labels: dict[str, str] | None = None
+        """The last that were found to be its owner's, to save work. They are never stored."""
         for pages in tables.values():
             pages.journal = output.journal
         self._derive_from(head)
@@ -85,6 +96,11 @@ class Session:
             timeline.entries.sort(key=lambda entry: entry.position or 0)
         for state in self.head.threads.values():
             self._activate(self.thread_at[state.row], state)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is a conversation that consumers have heard of: neither a stub nor a meter."""
+        return bool(self.head.epoch) and not self.id.startswith(RESERVED_SESSIONS)
 
     def begin_record(self) -> Head:
         """What `undo` needs besides the journal."""

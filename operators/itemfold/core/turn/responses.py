@@ -8,9 +8,10 @@ from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import Turn, push
 from itemfold.core.model.rows import TurnRow
 from itemfold.core.model.session import Session
-from itemfold.wire.events import ResponseCompleted, Usage
+from itemfold.wire.events import MAIN, ResponseCompleted, Usage
 from itemfold.wire.telling import Telling
 
+_STANDARD_TIER = "default"
 _MARK_BYTES = 6
 _UUID_LENGTH = 36
 _MOST_TOKENS = 2**63 - 1
@@ -48,9 +49,9 @@ def end_response(
         turn_id=session.turn_id(turn_row),
         response_id=turn.response_id,
         status="completed" if confirmed or usage else "incomplete",
-        model=turn.model or thread.row.model,
+        model=turn.served_by or turn.model or thread.row.model,
         usage=usage,
-        service_tier=turn.service_tier,
+        service_tier=sent_tier(session, turn.model or thread.row.model, turn.service_tier),
         key=_key(thread, turn_row, usage, repeat),
         labels=session.head.labels,
     )
@@ -59,6 +60,32 @@ def end_response(
     if usage:
         turn.usage = Usage(*map(sum, zip(astuple(usage), astuple(turn.usage or Usage()), strict=True)))
     turn.response_id = turn.response_usage = None
+
+
+def sent_tier(session: Session, model: str | None, tier: str | None) -> str | None:
+    """Return the tier that went to the provider. Codex leaves out one that its model list does not give the model."""
+    offered = session.head.service_tiers.get(model or "")
+    return tier if offered is None or tier in offered or tier == _STANDARD_TIER else None
+
+
+def count_sample(
+    session: Session, turn: TurnRow, provider_id: str, request: str, usage: Usage, model: str | None, tier: str | None
+) -> None:
+    """Emit the usage of a `thread/sample`. It names the turn that it was taken after, and is no part of it."""
+    thread = session.thread_at[turn.thread]
+    event = ResponseCompleted(
+        timeline=thread.timeline or MAIN,
+        thread_id=session.thread_id(thread),
+        turn_id=session.turn_id(turn),
+        response_id=session.assign("response", provider_id, thread.provider_id, turn.provider_id),
+        status="completed",
+        model=model,
+        usage=usage,
+        service_tier=sent_tier(session, model, tier),
+        key=sha256(f"sample {thread.provider_id} {provider_id} {request}".encode()).hexdigest()[:32],
+        labels=session.head.labels,
+    )
+    session.emit("items", event)
 
 
 def _mark(usage: Usage | None) -> bytes:
@@ -148,7 +175,9 @@ def complete_told_response(
 ) -> None:
     if turn.response_usage:
         end_response(session, thread, turn)
-    turn.model, turn.service_tier = told.model or turn.model, told.service_tier or turn.service_tier
+    turn.model = told.model or turn.model
+    if session.turn_at[turn.row].unheard or not turn.service_tier:  # A tier for one turn shows only on the wire.
+        turn.service_tier = told.service_tier
     if usage:
         _take_usage(session, turn, usage)
         row = session.turn_at[turn.row]

@@ -6,7 +6,7 @@ from msgspec import Meta, field
 
 from itemfold.wire.codex import methods
 from itemfold.wire.events import TurnError, Usage
-from itemfold.wire.labels import Labels
+from itemfold.wire.labels import Labels, LabelValue
 from itemfold.wire.shapes import MAX_ID_LENGTH, Count, Id, Item, RpcId, Shape
 from itemfold.wire.telling import Telling
 
@@ -290,7 +290,7 @@ class ToolResult(FromHarness, kw_only=True):
 
 
 class SessionLabels(Shape, kw_only=True):
-    labels: Labels
+    labels: dict[str, LabelValue]
 
 
 class Erasure(FromHarness, kw_only=True):
@@ -320,6 +320,8 @@ PARAMS: dict[str, type[Shape]] = {
     methods.ROLLBACK: Rollback,
     methods.FORK: Fork,
     methods.START_TURN: StartTurn,
+    methods.SAMPLE: Sample,
+    methods.SERVICE_TIERS: ServiceTiers,
     methods.FOLLOWING: Following,
     methods.CAUGHT_UP: CaughtUp,
     methods.COMPACTED: Compacted,
