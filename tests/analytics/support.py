@@ -1,9 +1,13 @@
 import json
+from contextlib import contextmanager
+from itertools import count
+from unittest.mock import patch
 
 from deltalake import DeltaTable
 from pyarrow import BufferReader, parquet
 
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
+from itemfold.analytics.delta import Table
 from tests.cli.support import lines, run
 from tests.support import disk
 
@@ -39,3 +43,24 @@ def files_with(text, *folders):
         return stored + str(parquet.ParquetFile(BufferReader(stored)).read().to_pylist()).encode()
 
     return disk.files_with(text, *folders, read=content)
+
+
+@contextmanager
+def crashing_at(number):
+    """Kill the export instead of its commit with this number. Yields a list that then says so."""
+    write, numbers, crashed = Table.write, count(), []
+
+    def write_or_crash(table, *changes):
+        if any(changes) and next(numbers) == number:
+            raise Crash
+        write(table, *changes)
+
+    with patch.object(Table, "write", write_or_crash):
+        try:
+            yield crashed
+        except Crash:
+            crashed.append(number)
+
+
+class Crash(Exception):
+    pass

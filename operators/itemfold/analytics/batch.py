@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from msgspec import UNSET, ValidationError, convert
+
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED, TOKENS
 from itemfold.analytics.sheet import Row, Sheet
 from itemfold.wire.codex import methods, views
@@ -14,10 +16,12 @@ from itemfold.wire.codex.context import text_of
 from itemfold.wire.events import (
     CLOSED_METHOD,
     Activity,
+    ErasureScope,
     ItemEvent,
     ItemRevised,
     ItemsRetracted,
     ResponseCompleted,
+    ResponseMetered,
     SessionClosed,
     SessionEvent,
     SessionLabelled,
@@ -57,34 +61,55 @@ def keys_of(event: SessionEvent) -> Iterable[tuple[str, str]]:
     if isinstance(event, ItemEvent | ResponseCompleted | TurnCompleted) and event.turn_id:
         yield "turns", event.turn_id
     if isinstance(event, ItemEvent):
-        if call_id := _call_key(event):
+        if call_id := call_key(event):
             yield "tool_calls", call_id
         if isinstance(event, ItemRevised):
-            yield "items", _place(event)
-    elif isinstance(event, ResponseCompleted):
-        yield from (("responses", key) for key in (_response_key(event), erased_key(_response_key(event))))
+            yield "items", place_of(event.epoch, event.timeline, event.position)
     elif isinstance(event, Activity) and is_about_a_call(event):
         yield "tool_calls", event.params["item"]["id"]
 
 
-def needs_whole_session(event: SessionEvent) -> bool:
-    """An epoch that begins again is being folded a second time, and replaces its items."""
+def needs_whole_session(event: SessionEvent, epoch: Row) -> bool:
+    """Whether an event may change any row of a stored epoch. One that begins again replaces its items."""
     begins = event.seq == 0 and not isinstance(event, Activity)
-    return begins or isinstance(event, ItemsRetracted | SessionLabelled)
+    return begins or isinstance(event, ItemsRetracted | SessionLabelled) or bool(_missed_labels(event, epoch))
+
+
+def _missed_labels(event: SessionEvent, epoch: Row) -> dict[str, str]:
+    """The labels whose announcement had left the topic."""
+    return event.labels if isinstance(event, ResponseCompleted | TurnCompleted) and not epoch["labels"] else {}
+
+
+def _scope_of(erasure: SessionEvent) -> ErasureScope | None:
+    if isinstance(erasure, SessionClosed):
+        return erasure.only or None
+    try:
+        return convert(erasure.params.get("only") if isinstance(erasure, Activity) else None, ErasureScope | None)
+    except ValidationError:
+        return ErasureScope({}, [])
 
 
 class Batch:
-    def __init__(self, choices: Choices, now_ms: int) -> None:
-        self.sheets = {table: Sheet(table) for table in COLUMNS}
-        self._choices, self._now_ms = choices, now_ms
+    """`has_response` and `was_erased` tell of response keys and of epochs that earlier batches committed."""
+
+    def __init__(
+        self, choices: Choices, now_ms: int, *, has_response: Callable[[str], bool], was_erased: Callable[[str], bool]
+    ) -> None:
+        self.sheets, self.now_ms = {table: Sheet(table) for table in COLUMNS}, now_ms
+        self.erased_by_label: set[str] = set()
+        """Epochs that an erasure did not name. `activity` has no labels, so their late calls are known only by this."""
+        self._choices, self._has_response, self._was_erased = choices, has_response, was_erased
 
     def apply(self, events: Sequence[SessionEvent]) -> None:
         for event in events:
             if is_erasure(event):
-                (self._erase_calls if isinstance(event, Activity) else self._erase)(event.session)
+                (self._erase_calls if isinstance(event, Activity) else self._erase)(event.session, _scope_of(event))
             elif isinstance(event, Activity):
                 if is_about_a_call(event):
                     self._show_call(event, self._session(event))
+            elif isinstance(event, ResponseMetered):
+                if self._is_new_response(event.key):
+                    self._keep_usage(_usage_columns(event) | {"key": event.key, "labels": event.labels})
             else:
                 self._apply(event, self._session(event))
 
@@ -92,6 +117,8 @@ class Batch:
         session["echoes"], session["saved_bytes"] = session.get("echoes") or 0, session.get("saved_bytes") or 0
         if event.seq == 0:
             self.sheets["items"].remove(self._of_epoch("items", event))
+            for row in (*self._of_epoch("turns", event), *self._of_epoch("tool_calls", event)):
+                row["retracted"] = False
         if isinstance(event, ItemEvent):
             self._add_item(event, session)
         elif isinstance(event, ResponseCompleted):
@@ -99,11 +126,9 @@ class Batch:
         elif isinstance(event, TurnCompleted):
             self._end_turn(event, session)
         elif isinstance(event, ItemsRetracted):
-            self._retract(event)
+            (self._retract if event.moved_to is UNSET else self._move)(event)
         elif isinstance(event, SessionLabelled):
-            session["labels"] = event.labels
-            for row in (row for table in COLUMNS for row in self._of_epoch(table, event)):
-                row["labels"] = event.labels
+            self._label(event, event.labels)
         elif isinstance(event, SessionClosed):
             session["closed"] = event.reason
         if isinstance(event, TurnCompleted | SessionClosed):
@@ -112,14 +137,18 @@ class Batch:
     def _session(self, event: SessionEvent) -> Row:
         sheet = self.sheets["sessions"]
         row = sheet.rows.get(event.epoch) or sheet.put(
-            {"epoch": event.epoch, "session": event.session, "labels": {}, FIRST_EXPORTED: self._now_ms}
+            {"epoch": event.epoch, "session": event.session, "labels": {}, FIRST_EXPORTED: self.now_ms}
         )
-        if isinstance(event, ResponseCompleted | TurnCompleted) and event.labels and not row["labels"]:
-            row["labels"] = event.labels  # Their announcement had left the topic.
+        if labels := _missed_labels(event, row):
+            self._label(event, labels)
         if not isinstance(event, SessionClosed):
             _widen(row, "started", min, event)
             _widen(row, "last_activity", max, event)
         return row
+
+    def _label(self, event: SessionEvent, labels: dict[str, str]) -> None:
+        for row in (row for table in COLUMNS for row in self._of_epoch(table, event)):
+            row["labels"] = labels
 
     def _row(self, table: str, key: str, session: Row) -> Row:
         sheet = self.sheets[table]
@@ -136,17 +165,15 @@ class Batch:
         return row
 
     def _add_item(self, event: ItemEvent, session: Row) -> None:
-        item, mask = event.item, self._choices.mask
         if event.turn_id:
             self._turn(event.turn_id, event, session)
-        if call_id := _call_key(event):
+        if call_id := call_key(event):
             self._note_call(self._row("tool_calls", call_id, session), event)
         if event.position is not None:
-            row = self._row("items", _place(event), session)
+            row = self._row("items", place_of(event.epoch, event.timeline, event.position), session)
             for name in ("timeline", "position", "revision", "item_id", "call_id", "turn_id", "response_id", "origin"):
                 row[name] = getattr(event, name)
-            row["type"], row["role"], row["bytes"] = _text(item.get("type")), _text(item.get("role")), len(encode(item))
-            row["text"] = mask and mask(_content(item))
+            row |= item_columns(event, self._choices.mask)
             _widen(row, "time", min, event)
 
     @staticmethod
@@ -172,64 +199,101 @@ class Batch:
 
     def _add_response(self, event: ResponseCompleted, session: Row) -> None:
         self._turn(event.turn_id, event, session)
-        key, known = _response_key(event), self.sheets["responses"].rows
-        if key not in known and erased_key(key) not in known:
+        if self._is_new_response(key := response_key(event)):
             row = self._row("responses", key, session)
-            for name in ("timeline", "turn_id", "response_id", "status", "model", "service_tier"):
-                row[name] = getattr(event, name)
-            row |= {name: event.usage and _number(getattr(event.usage, name)) for name in TOKENS}
-            _widen(row, "time", min, event)
+            row |= _usage_columns(event) | {
+                name: getattr(event, name) for name in ("timeline", "turn_id", "response_id")
+            }
+
+    def _is_new_response(self, key: str) -> bool:
+        return not any(
+            each in self.sheets["responses"].rows or self._has_response(each) for each in (key, erased_key(key))
+        )
 
     def _end_turn(self, event: TurnCompleted, session: Row) -> None:
         row, error, mask = self._turn(event.turn_id, event, session), event.error, self._choices.mask
         row |= {"thread_id": event.thread_id, "status": event.status, "model": event.model}
-        row["total_tokens"] = event.usage and _number(event.usage.total_tokens)
+        totals = [usage.total_tokens for usage in (event.usage, event.earlier_usage) if usage]
+        row["total_tokens"] = _number(sum(totals)) if totals else None
         row["error_code"], row["error_message"] = error and error.code, mask and error and mask(error.message or "")
+        row["ended"] = None  # A turn that was given up for dead ends again.
         _widen(row, "ended", min, event)
         row["duration_ms"] = _elapsed(row)
 
-    def _retract(self, event: ItemsRetracted) -> None:
+    def _take_items(self, event: ItemsRetracted) -> list[Row]:
         own = self._of_epoch("items", event)
-        gone = [row for row in own if row["timeline"] == event.timeline and row["position"] >= event.position]
-        self.sheets["items"].remove(gone)
+        taken = [row for row in own if row["timeline"] == event.timeline and row["position"] >= event.position]
+        self.sheets["items"].remove(taken)
+        return taken
+
+    def _move(self, event: ItemsRetracted) -> None:
+        timeline, turns = str(event.moved_to), set(event.turn_ids)
+        for row in self._take_items(event):
+            position = row["position"] - event.position + (event.moved_position or 0)
+            place = place_of(event.epoch, timeline, position)
+            self.sheets["items"].put(row | {"place": place, "timeline": timeline, "position": position})
+        for row in (*self._of_epoch("turns", event), *self._of_epoch("responses", event)):
+            if row["turn_id"] in turns:
+                row["timeline"] = timeline
+
+    def _retract(self, event: ItemsRetracted) -> None:
+        gone = self._take_items(event)
         turns = set() if event.reason == "replaced" else {*event.turn_ids, *(row["turn_id"] for row in gone)} - {None}
         for row in (*self._of_epoch("turns", event), *self._of_epoch("tool_calls", event)):
             row["retracted"] |= row["turn_id"] in turns
 
-    def _erase_calls(self, session: str) -> None:
-        """What `activity` has added since `items` told of the erasure. If it has not yet, the rest waits for it."""
+    def _erase_calls(self, session: str, only: ErasureScope | None) -> None:
+        """Erase what `activity` has added since `items` told of the erasure. If it has not yet, the rest waits."""
         calls, sessions = self.sheets["tool_calls"], self.sheets["sessions"]
-        calls.remove(calls.of_session(session))
-        sessions.remove([row for row in sessions.of_session(session) if row.get("echoes") is None])
+        epochs = self._covered_epochs(session, only)
+        calls.remove([row for row in calls.of_session(session) if row["epoch"] in epochs])
+        sessions.remove(
+            [row for row in sessions.of_session(session) if row["epoch"] in epochs and row.get("echoes") is None]
+        )
 
-    def _erase(self, session: str) -> None:
+    def _covered_epochs(self, session: str, only: ErasureScope | None) -> set[str]:
+        rows = [row for sheet in self.sheets.values() for row in sheet.of_session(session)]
+        covered = {row["epoch"] for row in rows if only is None or only.covers(row["epoch"], row["labels"])}
+        others = {row["epoch"] for row in rows} - covered
+        return covered | {epoch for epoch in others if epoch in self.erased_by_label or self._was_erased(epoch)}
+
+    def _erase(self, session: str, only: ErasureScope | None) -> None:
+        epochs = self._covered_epochs(session, only)
+        self.erased_by_label |= epochs.difference(only.epochs) if only else set()
         for table, sheet in self.sheets.items():
-            sheet.remove(rows := sheet.of_session(session))
+            sheet.remove(rows := [row for row in sheet.of_session(session) if row["epoch"] in epochs])
             for row in rows if table == "responses" else ():
-                hour = row.get("time") and row["time"] // HOUR_MS * HOUR_MS
-                labels = {key: value for key, value in row["labels"].items() if key in self._choices.kept_labels}
-                usage = {name: row[name] for name in ("status", "model", "service_tier", *TOKENS)}
-                sheet.put(
-                    usage
-                    | {
-                        "key": erased_key(row["key"]),
-                        "session": None,
-                        "time": hour,
-                        "labels": labels,
-                        FIRST_EXPORTED: 0,
-                    }
-                )
+                self._keep_usage(row)
+
+    def _keep_usage(self, response: Row) -> None:
+        """Add what may stay of an erased session's response."""
+        row = {name: response[name] for name in ("status", "model", "service_tier", *TOKENS)}
+        row["time"] = response.get("time") and response["time"] // HOUR_MS * HOUR_MS
+        row["labels"] = {key: value for key, value in response["labels"].items() if key in self._choices.kept_labels}
+        self.sheets["responses"].put(row | {"key": erased_key(response["key"]), "session": None, FIRST_EXPORTED: 0})
 
 
-def _place(event: ItemEvent) -> str:
-    return f"{event.epoch}/{event.timeline}/{event.position}"
+def place_of(epoch: str, timeline: str, position: int | None) -> str:
+    return f"{epoch}/{timeline}/{position}"
 
 
-def _response_key(event: ResponseCompleted) -> str:
+def item_columns(event: ItemEvent, mask: Callable[[str], str] | None) -> Row:
+    item = event.item
+    described = {"type": _text(item.get("type")), "role": _text(item.get("role")), "bytes": len(encode(item))}
+    return described | {"text": mask and mask(_content(item))}
+
+
+def _usage_columns(event: ResponseCompleted | ResponseMetered) -> Row:
+    row = {name: getattr(event, name) for name in ("status", "model", "service_tier")}
+    _widen(row, "time", min, event)
+    return row | {name: event.usage and _number(getattr(event.usage, name)) for name in TOKENS}
+
+
+def response_key(event: ResponseCompleted) -> str:
     return event.key or event.response_id
 
 
-def _call_key(event: ItemEvent) -> str | None:
+def call_key(event: ItemEvent) -> str | None:
     """A tool that the provider runs has no call id."""
     return event.call_id or (event.item_id if str(event.item.get("type")).endswith("_call") else None)
 

@@ -1,19 +1,26 @@
 """One Delta table. Each write is one commit, which fails if anybody else has written since the table was read."""
 
+import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from deltalake import CommitProperties, DeltaTable, Transaction, write_deltalake
 from deltalake.exceptions import CommitFailedError, DeltaError
+from deltalake.fs import DeltaStorageHandler
+from pyarrow import fs
 
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
+from itemfold.analytics.keys import KeyIndex
 from itemfold.analytics.sheet import Row
 from itemfold.errors import ItemfoldError
 
-FILE_BYTES = 32 * 1024 * 1024
+FILE_BYTES = (1024 * 1024, 32 * 1024 * 1024)
+"""Files grow in two steps, so that the frequent compactions rewrite little."""
 MOST_SMALL_FILES = 16
 KEPT_HOURS = 1
 """How long a replaced file stays, for queries that are running."""
@@ -30,6 +37,13 @@ _SETTINGS = {
     "delta.logRetentionDuration": "interval 1 day",
     "delta.checkpointInterval": "20",
 }
+_FENCE = "itemfold.fence"
+_UPKEEP = ("OPTIMIZE", "VACUUM START", "VACUUM END", "SET TBLPROPERTIES")
+"""Operations that change no row."""
+
+
+def _overtaken(uri: str) -> ItemfoldError:
+    return ItemfoldError(f"another process has written to {uri}. Run one export for these tables")
 
 
 @contextmanager
@@ -37,7 +51,7 @@ def _in_words(uri: str) -> Iterator[None]:
     try:
         yield
     except CommitFailedError:
-        raise ItemfoldError(f"another process has written to {uri}. Run one export for these tables") from None
+        raise _overtaken(uri) from None
     except DeltaError as error:
         raise ItemfoldError(f"cannot use {uri}: {str(error).splitlines()[0]}") from None
 
@@ -59,6 +73,31 @@ class Table:
             if create:
                 DeltaTable.create(self._uri, self._schema, mode="ignore", configuration=_SETTINGS)
             self._table = DeltaTable(self._uri)
+        self._version = self._table.version()
+        """The last whose rows this object has read or written."""
+        self._indexes: dict[str, KeyIndex] = {}
+
+    def catch_up(self) -> None:
+        """Follow compactions, whoever made them. Fail if another process has changed rows."""
+        with _in_words(self._uri):
+            self._table.update_incremental()
+            if (version := self._table.version()) != self._version:
+                commits = self._table.history(version - self._version)
+                upkeep = {commit["version"] for commit in commits if commit.get("operation") in _UPKEEP}
+                if upkeep != set(range(self._version + 1, version + 1)):
+                    raise _overtaken(self._uri)
+                self._version = version
+
+    def index(self, column: str) -> KeyIndex:
+        """The values that the column has, and some that it had. Only the first call reads the table."""
+        if column not in self._indexes:
+            with _in_words(self._uri):
+                batches = self._table.to_pyarrow_dataset().to_batches(columns=[column], use_threads=False)
+                self._indexes[column] = KeyIndex(value for batch in batches for value in batch[0].to_pylist())
+        return self._indexes[column]
+
+    def forget_index(self) -> None:
+        self._indexes.clear()
 
     def _with_times(self, kind: Any) -> Any:
         return pa.schema({column: kind if own == "time" else _TYPES[own] for column, own in self._kinds.items()})
@@ -90,17 +129,23 @@ class Table:
             return
         commit = CommitProperties(max_commit_retries=0, app_transactions=[Transaction(*pair) for pair in marks.items()])
         with _in_words(self._uri):
-            if not replaced:
+            if replaced:
+                self._merge(rows, replaced, commit)
+            else:
                 write_deltalake(self._table, self._arrow(rows), mode="append", commit_properties=commit)
-                return
-            keys = {row[self._key] for row in rows}
-            gone = [{self._key: row[self._key]} for row in replaced if row[self._key] not in keys]
-            source = self._arrow(rows + gone).append_column("gone", pa.array([False] * len(rows) + [True] * len(gone)))
-            since = f"to_timestamp_millis({min(int(row[FIRST_EXPORTED]) for row in replaced)})"
-            same = f'old."{self._key}" = new."{self._key}" AND old.{FIRST_EXPORTED} >= {since}'
-            merge = self._table.merge(source, same, "new", "old", streamed_exec=False, commit_properties=commit)
-            merge = merge.when_matched_delete("new.gone").when_matched_update_all(except_cols=["gone"])
-            merge.when_not_matched_insert_all("NOT new.gone", except_cols=["gone"]).execute()
+        self._version += 1
+        for column, index in self._indexes.items():
+            index.add(row[column] for row in rows)
+
+    def _merge(self, rows: list[Row], replaced: list[Row], commit: CommitProperties) -> None:
+        keys = {row[self._key] for row in rows}
+        gone = [{self._key: row[self._key]} for row in replaced if row[self._key] not in keys]
+        source = self._arrow(rows + gone).append_column("gone", pa.array([False] * len(rows) + [True] * len(gone)))
+        since = f"to_timestamp_millis({min(int(row[FIRST_EXPORTED]) for row in replaced)})"
+        same = f'old."{self._key}" = new."{self._key}" AND old.{FIRST_EXPORTED} >= {since}'
+        merge = self._table.merge(source, same, "new", "old", streamed_exec=False, commit_properties=commit)
+        merge = merge.when_matched_delete("new.gone").when_matched_update_all(except_cols=["gone"])
+        merge.when_not_matched_insert_all("NOT new.gone", except_cols=["gone"]).execute()
 
     def _arrow(self, rows: list[Row]) -> Any:
         return pa.Table.from_pylist(rows, self._plain).cast(self._with_times(_MILLISECONDS)).cast(self._schema)
@@ -108,10 +153,46 @@ class Table:
     def compact_if_due(self) -> None:
         with _in_words(self._uri):
             sizes = self._table.get_add_actions().column("size_bytes").to_pylist()
-            if sum(size < FILE_BYTES // 2 for size in sizes) > MOST_SMALL_FILES:
-                self._table.optimize.compact(target_size=FILE_BYTES, max_concurrent_tasks=1)
+            for smaller, target in pairwise((0, *FILE_BYTES)):
+                if sum(smaller // 2 <= size < target // 2 for size in sizes) > MOST_SMALL_FILES:
+                    self._table.optimize.compact(target_size=target, max_concurrent_tasks=1)
+                    self.catch_up()
 
     def delete_old_files(self, hours: int) -> None:
-        """Also those of commits that never happened."""
+        """Delete the files that no version has used for so long, and those of commits that never happened.
+
+        Delta's own vacuum takes a later version's files for leftovers. Here the order makes a pause at any point safe:
+        the files are listed, the fence stops whoever has yet to commit one of them, and the table is read afresh.
+        """
         with _in_words(self._uri):
-            self._table.vacuum(hours, dry_run=False, enforce_retention_duration=False, full=True)
+            store = self._store()
+            if unused := self._unused_files(store, hours):
+                self._fence()
+                for name in unused - _files_of(DeltaTable(self._uri)):
+                    with suppress(FileNotFoundError):
+                        store.delete_file(name)
+
+    def _store(self) -> Any:
+        if "://" in self._uri:
+            return fs.PyFileSystem(DeltaStorageHandler(self._uri))
+        return fs.SubTreeFileSystem(self._uri, fs.LocalFileSystem())  # Delta's hides files that are half written.
+
+    def _unused_files(self, store: Any, hours: int) -> set[str]:
+        listed = store.get_file_info(fs.FileSelector(""))
+        files = [file for file in listed if file.is_file and ".parquet" in file.base_name]
+        if not hours:
+            return {file.base_name for file in files} - _files_of(self._table)
+        expired = self._table.vacuum(hours, dry_run=True, enforce_retention_duration=False, full=True)
+        drafts = (file for file in files if "#" in file.base_name and file.mtime_ns / 1e9 < time.time() - hours * 3600)
+        return {file.base_name for file in files} & {*expired, *(file.base_name for file in drafts)}
+
+    def _fence(self) -> None:
+        """Change the table's properties, with which every commit that is under way conflicts, even one that retries."""
+        commit = CommitProperties(max_commit_retries=0)
+        properties = {_FENCE: str(self._version)}
+        self._table.alter.set_table_properties(properties, raise_if_not_exists=False, commit_properties=commit)
+        self._version += 1
+
+
+def _files_of(table: DeltaTable) -> set[str]:
+    return {unquote(uri.rpartition("/")[2]) for uri in table.file_uris()}

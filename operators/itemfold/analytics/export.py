@@ -4,11 +4,14 @@ import asyncio
 import hashlib
 import re
 import time
-from collections.abc import Iterator
-from contextlib import aclosing
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
 from pathlib import Path
+from typing import cast
 
+from itemfold.analytics import refolding
 from itemfold.analytics.batch import Choices
+from itemfold.analytics.folded import read_sessions
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin, patiently
@@ -19,13 +22,14 @@ from itemfold.kafka.topics import require_topics
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import ExportMetrics
 from itemfold.wire.codex import methods
-from itemfold.wire.decoding import Unreadable, decode_event
+from itemfold.wire.decoding import CachedTopic, Unreadable, decode_event
 from itemfold.wire.events import SessionEvent
 
 BATCH_EVENTS, BATCH_BYTES = 100_000, 64 * 1024 * 1024
 _METHODS = "|".join((methods.ITEM_STARTED, methods.ITEM_COMPLETED, methods.SESSION_CLOSED))
 _has_wanted_method = re.compile(rf'"method": ?"(?:{_METHODS})"'.encode()).search
 """Most of `activity` is fragments, which are not worth decoding."""
+Lines = Iterator[tuple[int, bytes]]
 
 
 class Pending:
@@ -52,17 +56,57 @@ class Pending:
         return len(events)
 
 
-def export_file(warehouse: Warehouse, choices: Choices, path: Path, lines: Iterator[tuple[int, bytes]]) -> int:
-    """A file is known by its digest, and its offsets are line numbers. Returns how many events were new."""
+def export_folder(warehouse: Warehouse, choices: Choices, folder: Path, read: Callable[[Path], Lines]) -> int:
+    """Export the output of `fold`, and return how many events were new."""
+    paths = [path for name in ("activity", "items", "identities") if (path := folder / f"{name}.jsonl").exists()]
+    stored = [(row["session"], row["epoch"]) for row in warehouse.tables["sessions"].rows()]
+    names = {session for session, _ in stored}
+    events = (event for path in paths if names for event in _events(path, read(path)) if event.session in names)
+    folded = read_sessions(events, choices.mask)
+
+    def rewrite(sessions: set[str], change: refolding.Change, order: tuple[str, ...]) -> None:
+        warehouse.rewrite(sessions, lambda sheets, session: change(sheets, session, folded[session]), order)
+
+    again = {session for session, epoch in stored if session in folded and epoch in folded[session].ids}
+    sources = {path: _digest(path) for path in paths if path.stem != "identities"}
+    # A file that was exported before is not read again, and so replaces nothing.
+    if warehouse.offset(sources[folder / "items.jsonl"]) is None:
+        rewrite(again, refolding.set_aside, refolding.SET_ASIDE_ORDER)
+    count = sum(_export_file(warehouse, choices, path, source, read(path)) for path, source in sources.items())
+    epochs = warehouse.tables["sessions"].rows({"session": folded})
+    doubled = {row["session"] for row in epochs if row["epoch"] not in folded[row["session"]].ids}
+    rewrite(doubled, refolding.merge, refolding.MERGE_ORDER)
+    warehouse.tidy()
+    return count
+
+
+def _digest(path: Path) -> str:
     with path.open("rb") as file:
-        source = hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _events(path: Path, lines: Lines) -> Iterator[SessionEvent]:
+    for number, line in lines:
+        if path.stem != "activity" or _has_wanted_method(line):
+            with _naming_line(path, number):
+                yield decode_event(cast(CachedTopic, path.stem), line)
+
+
+@contextmanager
+def _naming_line(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as error:
+        raise ItemfoldError(f"{path}:{number} is not an event of `{path.stem}`: {error}") from None
+
+
+def _export_file(warehouse: Warehouse, choices: Choices, path: Path, source: str, lines: Lines) -> int:
+    """A file is known by its digest, and its offsets are line numbers."""
     pending, count = Pending(warehouse, choices), 0
     done = number = warehouse.offset(source) or 0
     for number, line in (each for each in lines if each[0] > done):
-        try:
+        with _naming_line(path, number):
             pending.add(line, is_activity=path.stem == "activity")
-        except Unreadable as error:
-            raise ItemfoldError(f"{path}:{number} is not an event of `{path.stem}`: {error}") from None
         count += pending.commit({source: number}) if pending.is_full else 0
     return count + (pending.commit({source: number}) if number > done else 0)
 

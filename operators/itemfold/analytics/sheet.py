@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from itemfold.analytics.columns import COLUMNS
+from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
 
 Row = dict[str, Any]
 
@@ -22,6 +22,9 @@ class Sheet:
             if row[self.key] not in self.stored:
                 self.stored[row[self.key]] = row
                 self.put(row.copy())
+            else:  # Events came again after an erasure was cut short. A change has to reach both rows.
+                kept = self.stored[row[self.key]]
+                kept[FIRST_EXPORTED] = min(kept[FIRST_EXPORTED], row[FIRST_EXPORTED])
 
     def put(self, row: Row) -> Row:
         self.rows[row[self.key]] = row

@@ -7,11 +7,11 @@ from decimal import Decimal
 
 from msgspec import Struct, field
 
-from itemfold.analytics.batch import erased_key
+from itemfold.analytics.batch import erased_key, response_key
 from itemfold.analytics.columns import TOKENS
 from itemfold.analytics.prices import Prices, priced_as
 from itemfold.analytics.warehouse import Warehouse
-from itemfold.wire.events import ResponseCompleted, SessionEvent, SessionLabelled, Usage
+from itemfold.wire.events import ResponseCompleted, ResponseMetered, SessionEvent, SessionLabelled, Usage
 
 GROUPINGS = ("day", "month", "model", "session", "label")
 Group = tuple[str | None, ...]
@@ -51,8 +51,11 @@ def spent_in_events(events: Iterable[SessionEvent]) -> list[Spending]:
         if isinstance(event, SessionLabelled | ResponseCompleted):
             (own := labels.setdefault(event.epoch, {})).update(event.labels)
         if isinstance(event, ResponseCompleted) and event.usage:
-            key = event.key or event.response_id
+            key = response_key(event)
             found.append(Spending(key, event.session, event.time_ms, event.model, event.service_tier, own, event.usage))
+        elif isinstance(event, ResponseMetered):
+            about = event.key, event.session, event.time_ms, event.model, event.service_tier
+            found.append(Spending(*about, event.labels, event.usage))
     return found
 
 

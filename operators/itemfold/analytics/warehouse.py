@@ -6,12 +6,13 @@ changes nothing in the other four.
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from itemfold.analytics.batch import Batch, Choices, is_erasure, keys_of, needs_whole_session
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
+from itemfold.analytics.sheet import Sheet
 from itemfold.errors import ItemfoldError
 from itemfold.wire.events import SessionEvent
 
@@ -19,8 +20,11 @@ if TYPE_CHECKING:
     from itemfold.analytics.delta import Table
 
 TIDY_SECONDS = 600
+SESSIONS_AT_ONCE = 1000
+MOST_RECENT_SESSIONS = 100_000
 _ERASING, _ERASED = "itemfold/erasing", "itemfold/erased"
 """While the first mark is ahead, files of old versions may still hold an erased session."""
+_ERASED_EPOCH = "itemfold/erased/"
 
 
 def is_warehouse(location: str) -> bool:
@@ -39,8 +43,14 @@ class Warehouse:
         is_new = not delta.exists(location, "items")
         if is_new and not create:
             raise ItemfoldError(f"{location} has no tables of `itemfold export`")
-        self.tables: dict[str, Table] = {name: delta.Table(location, name, create=is_new) for name in COLUMNS}
+        # The offsets are read first, so they are never ahead of the rows.
+        opened = {
+            name: delta.Table(location, name, create=is_new) for name in (COLUMNS if is_new else reversed(COLUMNS))
+        }
+        self.tables: dict[str, Table] = {name: opened[name] for name in COLUMNS}
         self._last, self._kept_hours, self._tidy_at = self.tables["items"], delta.KEPT_HOURS, 0.0
+        self._first_exported: dict[str, int] = {}
+        """For each recent session, a time that none of its rows is older than."""
 
     def offset(self, source: str) -> int | None:
         return self._last.mark(f"itemfold/{source}")
@@ -50,33 +60,76 @@ class Warehouse:
         return self._last.mark(_ERASING) != self._last.mark(_ERASED)
 
     def commit(self, events: Sequence[SessionEvent], offsets: Mapping[str, int], choices: Choices) -> None:
-        batch, erased = Batch(choices, int(time.time() * 1000)), {e.session for e in events if is_erasure(e)}
+        self._catch_up()
+        sessions, erased = self.tables["sessions"], {event.session for event in events if is_erasure(event)}
+        batch = Batch(
+            choices,
+            int(time.time() * 1000),
+            has_response=self.tables["responses"].index("key").__contains__,
+            was_erased=lambda epoch: sessions.mark(_ERASED_EPOCH + epoch) is not None,
+        )
         self._load(batch, events, erased)
         batch.apply(events)
-        marks = {f"itemfold/{source}": offset for source, offset in offsets.items()}
-        if erased:
-            marks[_ERASING] = (self._last.mark(_ERASING) or 0) + 1
+        # An erasure commits to every table, so that no writer from before it can add to one afterwards.
+        erasing = {_ERASING: (self._last.mark(_ERASING) or 0) + 1} if erased else {}
+        marks = {
+            "sessions": {_ERASED_EPOCH + epoch: 1 for epoch in batch.erased_by_label},
+            "items": {f"itemfold/{source}": offset for source, offset in offsets.items()},
+        }
         for name, table in self.tables.items():
-            table.write(*batch.sheets[name].changes(), marks if table is self._last else {})
-        self.tidy()
+            table.write(*batch.sheets[name].changes(), marks.get(name, {}) | erasing)
+        self._tidy()
 
     def _load(self, batch: Batch, events: Sequence[SessionEvent], erased: set[str]) -> None:
-        sessions = batch.sheets["sessions"]
-        sessions.load(self.tables["sessions"].rows({"epoch": {event.epoch for event in events}, "session": erased}))
+        epochs = batch.sheets["sessions"]
+        self._load_sessions(epochs, {event.session for event in events}, batch.now_ms)
         keys: dict[str, set[str]] = defaultdict(set)
         for event in events:
             for name, key in keys_of(event):
                 keys[name].add(key)
-        whole = erased | {e.session for e in events if needs_whole_session(e) and e.epoch in sessions.stored}
-        since_ms = min((row[FIRST_EXPORTED] for row in sessions.stored.values()), default=None)
+        known = [(event, epochs.stored[event.epoch]) for event in events if event.epoch in epochs.stored]
+        whole = erased | {event.session for event, epoch in known if needs_whole_session(event, epoch)}
+        # An erasure that was cut short has left rows of epochs that `sessions` has lost.
+        since_ms = 0 if erased else min((epoch[FIRST_EXPORTED] for _, epoch in known), default=None)
         for name, sheet in batch.sheets.items():
-            # A response may have come in any session. Any other row is of an epoch that `sessions` has.
-            is_anywhere = name == "responses" or bool(erased)
-            if name != "sessions" and (is_anywhere or since_ms is not None):
-                having = {sheet.key: keys[name], "session": whole}
-                sheet.load(self.tables[name].rows(having, 0 if is_anywhere else since_ms or 0))
+            if name != "sessions" and since_ms is not None:
+                sheet.load(self.tables[name].rows({sheet.key: keys[name], "session": whole}, since_ms))
+
+    def _load_sessions(self, sheet: Sheet, sessions: set[str], now_ms: int) -> None:
+        table, recent = self.tables["sessions"], self._first_exported
+        if stored := set(filter(table.index("session").__contains__, sessions)):
+            sheet.load(table.rows({"session": stored}, min(recent.get(session, 0) for session in stored)))
+        if len(recent) > MOST_RECENT_SESSIONS:
+            recent.clear()
+        for session in sessions:
+            recent[session] = min([now_ms, *(row[FIRST_EXPORTED] for row in sheet.of_session(session))])
+
+    def rewrite(
+        self, sessions: Collection[str], change: Callable[[dict[str, Sheet], str], None], order: Sequence[str]
+    ) -> None:
+        """Have a function change the rows of each of these sessions, and commit the tables in this order."""
+        names = sorted(sessions)
+        for start in range(0, len(names), SESSIONS_AT_ONCE):
+            self._catch_up()
+            some, sheets = names[start : start + SESSIONS_AT_ONCE], {name: Sheet(name) for name in COLUMNS}
+            for name, sheet in sheets.items():
+                sheet.load(self.tables[name].rows({"session": some}))
+            for session in some:
+                change(sheets, session)
+            for name in order:
+                self.tables[name].write(*sheets[name].changes(), {})
+        for table in self.tables.values() if names else ():
+            table.forget_index()
+
+    def _catch_up(self) -> None:
+        for table in self.tables.values():
+            table.catch_up()
 
     def tidy(self) -> None:
+        self._catch_up()
+        self._tidy()
+
+    def _tidy(self) -> None:
         for table in self.tables.values():
             table.compact_if_due()
         if (is_erasing := self.has_erased_files) or time.monotonic() >= self._tidy_at:

@@ -6,7 +6,7 @@ import click
 from aiohttp import web
 
 from itemfold.analytics.batch import Choices
-from itemfold.analytics.export import Exporter, export_file
+from itemfold.analytics.export import Exporter, Lines, export_folder
 from itemfold.analytics.masking import Masker
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.capture.files import read_lines
@@ -62,16 +62,11 @@ def export(
             await exporter.run(commit_seconds, stop_signal(), once=once, accept_gap=accept_gap)
 
     if folded:
-        click.echo(f"exported {_from_files(warehouse, choices, folded):,} events")
+        click.echo(f"exported {export_folder(warehouse, choices, folded, _lines):,} events")
     else:
         run_async(from_kafka())
 
 
-def _from_files(warehouse: Warehouse, choices: Choices, folded: Path) -> int:
-    count = 0
-    for path in filter(Path.exists, (folded / "activity.jsonl", folded / "items.jsonl")):
-        with path.open("rb") as file:
-            lines = ((number, line) for number, line, _ in read_lines(file, MAX_EVENT_BYTES))
-            count += export_file(warehouse, choices, path, lines)
-    warehouse.tidy()
-    return count
+def _lines(path: Path) -> Lines:
+    with path.open("rb") as file:
+        yield from ((number, line) for number, line, _ in read_lines(file, MAX_EVENT_BYTES))
