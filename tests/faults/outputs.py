@@ -14,7 +14,7 @@ class Diverged(AssertionError):
 def file_under_partition(records, outputs):
     for record in records:
         if not record.error():
-            content = record.key(), record.value(), record.timestamp(), record.headers()
+            content = record.key(), record.value(), record.headers()
             outputs[record.topic(), record.partition()].append(content)
     return outputs
 

@@ -50,3 +50,14 @@ def test_an_idle_session_expires_by_stream_time_with_tombstones_but_not_by_one_w
     latest = {record.key(): record.value() for record in stage.read("state")}
     assert {value for key, value in latest.items() if b"idle" in key} == {None}
     assert {value is None for key, value in latest.items() if b"busy" in key} == {False}
+
+
+def test_the_outputs_and_state_of_old_input_are_as_new_to_retention(stage):
+    now = int(time.time() * 1000)
+    stage.with_topics().configure("raw", {"retention.ms": -1})
+    stage.produce([said("old", timestamp=now - 10 * DAY_MS), ("chat", b"{", {"timestamp": now - 10 * DAY_MS})])
+    stage.fold()
+
+    for topic in ("items", "identities", "dead-letters", "state"):
+        assert min(record.timestamp()[1] for record in stage.read(topic)) >= now
+    assert stage.events("items")[0]["time_ms"] == now - 10 * DAY_MS

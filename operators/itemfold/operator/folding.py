@@ -114,17 +114,15 @@ class Folding:
         fetched.reverse()
         while fetched:
             record, trace = read_message(fetched.pop(), topic, self._partition)
-            # Outputs take their input's timestamp, unless the broker could refuse it.
             input_ms = record.timestamp_ms
-            output_ms = now_ms if input_ms is None or input_ms > now_ms else input_ms
             if events := folder.fold(record).events:
-                add(events, output_ms, trace)
+                add(events, now_ms, trace)  # Retention counts from this, so it is never the input's.
             if (
                 input_ms is not None
                 and input_ms <= now_ms + MOST_AHEAD_MS
                 and (expired := folder.advance_time(input_ms))
             ):
-                add(expired, output_ms, [])
+                add(expired, now_ms, [])
         self._busy_seconds += time.monotonic() - started
 
     async def skip_gap(self, earliest: int, input_topic_id: str) -> None:
