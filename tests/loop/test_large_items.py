@@ -1,13 +1,18 @@
 """A screenshot of 41 MB, through topics that take 1 MiB."""
 
 import base64
+import itertools
 import json
 import random
 import struct
+import threading
 import zlib
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from itemfold.blobs.places import PROBE_SECONDS, SILENCE_SECONDS
 from itemfold.blobs.store import Blobs
 from itemfold.wire.references import LONG
 from tests.cache.service import start_cache
@@ -95,3 +100,57 @@ def test_text_that_looks_like_a_reference_stays_text_and_a_missing_blob_is_a_gap
 
     assert (done.exit_code, secret in (tmp_path / "out/items.jsonl").read_text()) == (0, False)
     assert list(map(history, said)) == [(secret, []), (reference, []), (reference, ["missing_blob"])]
+
+
+@contextmanager
+def slow_bucket(monkeypatch, *, probes_until_stored):
+    """A server that takes an upload only after so many other requests. With None, it answers nothing."""
+    stored, over, probes = threading.Event(), threading.Event(), itertools.count(1)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            stored.wait()
+            self.answer(200)
+
+        def do_HEAD(self):
+            if probes_until_stored is None:
+                over.wait()
+            elif next(probes) == probes_until_stored:
+                stored.set()
+            self.answer(404)
+
+        def do_GET(self):
+            over.wait()
+
+        def answer(self, status):
+            with suppress(OSError):
+                self.send_response(status)
+                self.send_header("ETag", '"1"')
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        for name, value in {"ALLOW_HTTP": "true", "ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret"}.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        try:
+            yield Blobs("s3://bucket/blobs")
+        finally:
+            over.set()
+            stored.set()
+            server.shutdown()
+
+
+def test_a_silent_bucket_fails_as_silent_however_large_the_upload(monkeypatch):
+    with slow_bucket(monkeypatch, probes_until_stored=None) as blobs:
+        with pytest.raises(TimeoutError, match="S3 does not answer"):
+            blobs.take_out("s", lines({"text": "x" * 40_000_000}))
+        with pytest.raises(OSError, match="S3"):
+            blobs.has_any("s")
+
+
+def test_an_upload_may_outlast_the_silence_while_the_bucket_answers(monkeypatch):
+    with slow_bucket(monkeypatch, probes_until_stored=SILENCE_SECONDS // PROBE_SECONDS + 2) as blobs:
+        assert json.loads(blobs.take_out("s", lines({"text": "x" * 10_000_000})))["blobs"]

@@ -1,14 +1,30 @@
 """Where blobs lie: in a folder, or on S3. Every failure is an OSError."""
 
+import asyncio
 import os
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from itemfold.errors import ItemfoldError
+
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig, RetryConfig
+
+SILENCE_SECONDS = 3
+PROBE_SECONDS = 1
+SLOWEST_BYTES_A_SECOND = 64 * 1024
+"""An upload that is slower than this counts as stalled."""
+DELETES_AT_ONCE = 100
+"""Few enough for the answer to come before it counts as silence."""
+_CLIENT_OPTIONS = """allow_http allow_invalid_certificates connect_timeout default_content_type http1_only http2_only
+http2_keep_alive_interval http2_keep_alive_timeout http2_keep_alive_while_idle http2_max_frame_size pool_idle_timeout
+pool_max_idle_per_host proxy_url proxy_ca_certificate proxy_excludes randomize_addresses read_timeout timeout user_agent
+"""
 
 
 class Place(Protocol):
@@ -63,19 +79,48 @@ class Folder:
 
 
 class Bucket:
-    """Credentials, the region and the endpoint come from the usual AWS_* variables."""
+    """Blobs on S3. Credentials, the region and the endpoint come from the usual AWS_* variables."""
 
     def __init__(self, url: str) -> None:
         try:
             from obstore.store import S3Store
         except ImportError:
             raise ItemfoldError("blobs on S3 need the extra: pip install 'itemfold[s3]'") from None
+        silence, longest = timedelta(seconds=SILENCE_SECONDS), timedelta(hours=1)
+        # An error that comes at once is retried, and silence is not.
+        retries: RetryConfig = {"max_retries": 2, "retry_timeout": silence / 2}
+        patient: ClientConfig = {"connect_timeout": silence, "timeout": longest, **_client_variables()}
         with _as_os_error():
-            self._store = S3Store.from_url(url, retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)})
+            self._store = S3Store.from_url(
+                url, retry_config=retries, client_options={"read_timeout": silence, **patient}
+            )
+            # A read timeout would count the whole upload as silence.
+            self._uploads = S3Store.from_url(url, retry_config=retries, client_options=patient)
 
     def put(self, folder: str, name: str, content: bytes) -> None:
-        with _as_os_error():
-            self._store.put(f"{folder}/{name}", content, use_multipart=False)
+        with _as_os_error(), ThreadPoolExecutor(1) as thread:  # The caller may be running an event loop.
+            thread.submit(asyncio.run, self._upload(f"{folder}/{name}", content)).result()
+
+    async def _upload(self, path: str, content: bytes) -> None:
+        """Upload for as long as the server answers other requests, since the client does not report progress."""
+        upload = asyncio.ensure_future(self._uploads.put_async(path, content, use_multipart=False))
+        watch = asyncio.create_task(self._until_silent(path))
+        seconds = SILENCE_SECONDS + PROBE_SECONDS + len(content) / SLOWEST_BYTES_A_SECOND
+        await asyncio.wait([upload, watch], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        watch.cancel()
+        if upload.cancel():
+            raise TimeoutError("S3 does not answer")
+        upload.result()
+
+    async def _until_silent(self, path: str) -> None:
+        from obstore.exceptions import BaseError
+
+        with suppress(TimeoutError):
+            while True:
+                await asyncio.sleep(PROBE_SECONDS)
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    with suppress(BaseError, OSError):  # A refusal is an answer too.
+                        await self._uploads.head_async(path)
 
     def get(self, folder: str, name: str) -> bytes:
         with _as_os_error():
@@ -88,7 +133,14 @@ class Bucket:
 
     def delete(self, folder: str, names: list[str]) -> None:
         with _as_os_error():
-            self._store.delete([f"{folder}/{name}" for name in names])
+            for start in range(0, len(names), DELETES_AT_ONCE):
+                self._store.delete([f"{folder}/{name}" for name in names[start : start + DELETES_AT_ONCE]])
+
+
+def _client_variables() -> "ClientConfig":
+    """Read the HTTP client's AWS_* variables. obstore drops them all once it is given any option."""
+    given = {name: os.environ.get(f"AWS_{name.upper()}") for name in _CLIENT_OPTIONS.split()}
+    return cast("ClientConfig", {name: value for name, value in given.items() if value})
 
 
 @contextmanager
