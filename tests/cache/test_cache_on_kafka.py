@@ -5,6 +5,7 @@ import json
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
 
+from itemfold.cache.http.tokens import sign
 from tests.cache.service import Publisher, eventually, fetch, start_cache
 from tests.cache.stories import Story, judgement, texts, user
 from tests.support.broker import Broker
@@ -205,3 +206,13 @@ def test_a_new_cache_names_the_topics_that_are_missing(deployment):
 
     assert done.returncode == 2
     assert f"missing topics: {deployment.topic('items')}" in done.stderr
+
+
+def test_tokens_of_the_previous_key_outlast_a_rotation(deployment, tmp_path):
+    deployment.create_topics()
+    old, new, older = (letter * 32 for letter in "abc")
+    (tmp_path / "old").write_text(old)
+    cache = start_cache(deployment, "--previous-signing-key-file", tmp_path / "old", env={"ITEMFOLD_SIGNING_KEY": new})
+
+    headers = [{"Authorization": f"Bearer {sign(key, 'chat', {}, 600)}"} for key in (old, new, older)]
+    assert [cache.ready().get("/v1/sessions", each)[0] for each in headers] == [200, 200, 401]

@@ -8,11 +8,12 @@ import pytest
 
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.openapi import description
+from itemfold.cache.http.tokens import LATE_SECONDS
 from tests.cache.live import exchange, labelled_chat, replica
 from tests.cache.stories import user
 from tests.cli.support import run
 
-KEY = "k" * 64
+KEY, PREVIOUS_KEY = "k" * 64, "p" * 64
 GUARDED = [path for path, route in description()["paths"].items() if route["get"].get("security") != []]
 
 
@@ -20,9 +21,13 @@ def bearer(*flags):
     return {"Authorization": f"Bearer {run('token', *flags, env={'ITEMFOLD_SIGNING_KEY': KEY}).stdout.strip()}"}
 
 
+def signed(key=KEY, **claims):
+    return {"Authorization": f"Bearer {jwt.encode({'aud': 'itemfold', 'exp': time.time() + 600} | claims, key)}"}
+
+
 @pytest.fixture
 async def cache(tmp_path):
-    async with replica(tmp_path, Access("sesame", KEY, ["https://app.invalid"])) as running:
+    async with replica(tmp_path, Access("sesame", KEY, ["https://app.invalid"], PREVIOUS_KEY)) as running:
         running.chats = {
             "ours": labelled_chat("ours", tenant="acme"),
             "theirs": labelled_chat("theirs", tenant="other"),
@@ -66,6 +71,9 @@ async def test_a_filter_cannot_widen_a_token(cache):
     [
         {"exp": 1},
         {"exp": None},
+        {"nbf": 2**40},
+        {"labels": {"tenant": ["acme"]}},
+        {"session": True},
         {"aud": "other"},
         {"labels": {}},
         {"labels": None},
@@ -86,8 +94,26 @@ async def test_a_token_that_is_not_exactly_right_opens_nothing(cache, change):
     assert (await status(**right), await status(**right | change)) == (200, 401)
 
 
+@pytest.mark.parametrize(
+    "claims",
+    [
+        {"session": "7", "sub": 4711, "jti": 1},
+        {"session": 7},
+        {"labels": {"user": 4711, "paying": True}},
+        {"session": "7", "key": PREVIOUS_KEY},
+    ],
+    ids=str,
+)
+async def test_numbers_a_clock_that_is_ahead_and_the_previous_key_are_fine(cache, claims):
+    chat = labelled_chat("7", user="4711", paying="true")
+    chat.play(user("hi"))
+    cache.read(chat)
+    headers = signed(nbf=time.time() + 30, iat=time.time() + 30, **claims)
+    assert [(await ask(cache, "/v1/sessions/{id}/history", s, headers))[0] for s in ("7", "ours")] == [200, 404]
+
+
 async def test_a_feed_ends_when_its_token_does(cache):
-    feed = await cache.follow(session="ours", **bearer("--session", "ours", "--seconds", 2))
+    feed = await cache.follow(session="ours", **signed(session="ours", exp=time.time() + 2 - LATE_SECONDS))
     assert await feed.next() == "expired"
 
 

@@ -175,6 +175,7 @@ def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
                 "enabled": True,
                 "token": {"name": "api"},
                 "signingKey": {"name": "api"},
+                "previousSigningKey": {"name": "api"},
                 "activity": True,
                 "allowOrigins": ["https://app.invalid"],
                 "kafka": {

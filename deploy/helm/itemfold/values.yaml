@@ -62,6 +62,7 @@ cache:
   replicas: 1 # Each holds every session.
   token: {name: "", key: token} # Required.
   signingKey: {name: "", key: key} # For tokens that are limited to a tenant.
+  previousSigningKey: {name: "", key: key} # During a rotation: its tokens still count.
   allowOrigins: []
   activity: false # For live feeds and fuller transcripts. The cache's user must then read that topic too.
   blobs: "" # s3://BUCKET/PREFIX, as the taps have it. Give the AWS_* variables in extraEnv.

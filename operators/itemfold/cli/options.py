@@ -62,8 +62,8 @@ signing_key_file_option = setting(
 )
 
 
-def signing_key(file: Path | None) -> str | None:
-    key = secret(file, "ITEMFOLD_SIGNING_KEY")
+def signing_key(file: Path | None, variable: str = "ITEMFOLD_SIGNING_KEY") -> str | None:
+    key = secret(file, variable)
     if key is not None and not re.fullmatch(r"[!-~]{32,}", key := key.strip()):
         raise click.UsageError("the signing key must be one word of 32 characters or more: try `openssl rand -hex 32`")
     return key

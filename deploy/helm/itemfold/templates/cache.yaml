@@ -7,7 +7,8 @@
 {{- with $cache.blobs }}{{ $command = append $command (print "--blobs=" .) }}{{ end }}
 {{ include "itemfold.workload" (dict
   "root" . "component" "cache" "values" $cache "kafka" (mergeOverwrite (deepCopy .Values.kafka) $cache.kafka) "port" 8464
-  "command" $command "env" list "secrets" (dict "TOKEN_FILE" $cache.token "SIGNING_KEY_FILE" $cache.signingKey)
+  "command" $command "env" list
+  "secrets" (dict "TOKEN_FILE" $cache.token "SIGNING_KEY_FILE" $cache.signingKey "PREVIOUS_SIGNING_KEY_FILE" $cache.previousSigningKey)
 ) }}
 ---
 # For clients: only caches that have caught up.

@@ -20,9 +20,16 @@ _CROSS_ORIGIN = {
 
 
 class Access:
-    def __init__(self, token: str | None = None, signing_key: str | None = None, origins: Iterable[str] = ()) -> None:
-        self._token, self._signing_key, self._origins = token, signing_key, set(origins)
-        self.is_open = token is None and signing_key is None
+    def __init__(
+        self,
+        token: str | None = None,
+        signing_key: str | None = None,
+        origins: Iterable[str] = (),
+        previous_key: str | None = None,
+    ) -> None:
+        self._token, self._origins = token, set(origins)
+        self._keys = [key for key in (signing_key, previous_key) if key is not None]
+        self.is_open = token is None and not self._keys
 
     def scope_of(self, request: web.Request) -> Scope:
         """Raises Refusal."""
@@ -36,8 +43,9 @@ class Access:
         if scheme.lower() == "bearer":
             if self._token and hmac.compare_digest(given, self._token.encode()):
                 return EVERYTHING
-            if self._signing_key and (scope := verify(self._signing_key, given)):
-                return scope
+            for key in self._keys:
+                if scope := verify(key, given):
+                    return scope
         raise Refusal(401, "unauthorized", "send a bearer token that is current", {"WWW-Authenticate": "Bearer"})
 
     def allow_origins(self, app: web.Application) -> None:

@@ -5,18 +5,22 @@ from typing import Annotated
 
 import jwt
 import msgspec
+from jwt.types import Options
 
 from itemfold.cache.scope import Scope
-from itemfold.wire.labels import Labels
+from itemfold.wire.labels import LabelValue, as_text, checked_labels
 
 ALGORITHM = "HS256"
 AUDIENCE = "itemfold"
+EARLY_SECONDS, LATE_SECONDS = 60, 5
+"""How long before its `nbf`, and after its `exp`, a token counts, since the platform's clock is not the cache's."""
+_UNUSED_CLAIMS: Options = {"verify_iat": False, "verify_sub": False, "verify_jti": False}
 
 
 class _Claims(msgspec.Struct):
     exp: float
-    session: Annotated[str, msgspec.Meta(min_length=1)] | None = None
-    labels: Labels = {}
+    session: Annotated[str, msgspec.Meta(min_length=1)] | int | None = None
+    labels: dict[str, LabelValue] = {}
 
 
 def sign(key: str, session: str | None, labels: dict[str, str], seconds: int) -> str:
@@ -25,10 +29,12 @@ def sign(key: str, session: str | None, labels: dict[str, str], seconds: int) ->
 
 
 def verify(key: str, token: bytes) -> Scope | None:
-    """One with no limit is refused: a slip in a platform's code must not open every session."""
+    """Return what a token opens. One with no limit is refused: a slip in a platform's code must not open everything."""
     try:
-        payload = jwt.decode(token, key, [ALGORITHM], {"verify_iat": False}, audience=AUDIENCE)
+        payload = jwt.decode(token, key, [ALGORITHM], _UNUSED_CLAIMS, audience=AUDIENCE, leeway=EARLY_SECONDS)
         claims = msgspec.json.decode(msgspec.json.encode(payload), type=_Claims)
-    except (jwt.InvalidTokenError, ValueError, RecursionError):
+        session = None if claims.session is None else as_text(claims.session)
+        scope = Scope(session, checked_labels(claims.labels), claims.exp + LATE_SECONDS)
+    except (jwt.InvalidTokenError, ValueError, TypeError, RecursionError):
         return None
-    return Scope(claims.session, claims.labels, claims.exp) if claims.session or claims.labels else None
+    return scope if (scope.session or scope.labels) and time.time() < scope.expires else None

@@ -16,6 +16,7 @@ from itemfold.cache.recent import Recent
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
 from itemfold.cli.options import (
     DIRECTORY,
+    EXISTING_FILE,
     bearer_token,
     blobs_option,
     setting,
@@ -34,6 +35,11 @@ from itemfold.observe.metrics import CacheMetrics
 @setting("--http-host", default="127.0.0.1", help="Any address but loopback needs a token.")
 @token_file_option
 @signing_key_file_option
+@setting(
+    "--previous-signing-key-file",
+    type=EXISTING_FILE,
+    help="Has a key whose tokens still count. Or set ITEMFOLD_PREVIOUS_SIGNING_KEY.",
+)
 @setting("--allow-origin", "origins", multiple=True, metavar="URL", help="Let its pages call the routes. Repeat it.")
 @setting("--activity", is_flag=True, help="Read `activity` too, for live feeds and fuller transcripts.")
 @blobs_option
@@ -45,12 +51,15 @@ def cache(
     http_host: str,
     token_file: Path | None,
     signing_key_file: Path | None,
+    previous_signing_key_file: Path | None,
     origins: tuple[str, ...],
     activity: bool,
     blobs: str | None,
 ) -> None:
     """Serve histories, transcripts and the inspector over HTTP."""
-    access = Access(bearer_token(token_file), signing_key(signing_key_file), [url.rstrip("/") for url in origins])
+    previous_key = signing_key(previous_signing_key_file, "ITEMFOLD_PREVIOUS_SIGNING_KEY")
+    allowed = [url.rstrip("/") for url in origins]
+    access = Access(bearer_token(token_file), signing_key(signing_key_file), allowed, previous_key)
     if access.is_open and (origins or not is_loopback(http_host)):
         raise click.UsageError("to serve beyond loopback, give a token with --token-file or ITEMFOLD_TOKEN")
     store, recent = Blobs(blobs) if blobs else None, Recent() if activity else None
