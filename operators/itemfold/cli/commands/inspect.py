@@ -8,13 +8,15 @@ from itemfold.blobs.store import Blobs
 from itemfold.cache.freshness import Freshness
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
+from itemfold.cache.loading import loaded
 from itemfold.cli.inputs import SAMPLE
 from itemfold.cli.kafka_options import run_async, stop_signal
 from itemfold.cli.options import bearer_token, blobs_option, token_file_option
-from itemfold.cli.outputs import whole_cache
+from itemfold.cli.outputs import read_or_fold
 from itemfold.observe import logs
 from itemfold.observe.http import serving
 from itemfold.observe.metrics import CacheMetrics
+from itemfold.wire.decoding import WITH_ACTIVITY
 
 
 @click.command()
@@ -29,7 +31,7 @@ def inspect(paths: tuple[Path, ...], sample: bool, http_port: int, token_file: P
         raise click.UsageError("give the output of `fold`, a recording, a Codex home, or --sample")
     logs.configure("warning")
     access = Access(bearer_token(token_file))
-    with as_file(SAMPLE) as bundled, whole_cache(paths or [bundled]) as database:
+    with as_file(SAMPLE) as bundled, loaded(read_or_fold(paths or [bundled], WITH_ACTIVITY)) as database:
         run_async(_serve(database, access, Blobs(blobs) if blobs else None, http_port))
 
 

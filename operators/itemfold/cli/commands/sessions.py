@@ -10,10 +10,12 @@ import msgspec
 from itemfold.cache.history import Judgement
 from itemfold.cache.http.client import DEFAULT_URL, RemoteCache
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, Summary, place_of
+from itemfold.cache.loading import loaded
 from itemfold.cache.scope import EVERYTHING
 from itemfold.cli.columns import table
 from itemfold.cli.options import bearer_token, label_option, setting, token_file_option
-from itemfold.cli.outputs import whole_cache
+from itemfold.cli.outputs import read_or_fold
+from itemfold.wire.decoding import WITH_ACTIVITY
 
 COLUMNS = ("session", "last activity", "verdict", "items", "tokens", "echoes", "labels")
 
@@ -46,7 +48,7 @@ def sessions(
     except ValueError:
         raise click.UsageError("--after takes what an earlier page ended with") from None
     if path:
-        with whole_cache([path]) as database:
+        with loaded(read_or_fold([path], WITH_ACTIVITY)) as database:
             page = Listing().page(database, EVERYTHING, wanted, lambda _: False)
     else:
         given = {"verdict": verdict, "search": search, "limit": limit, "after": after}

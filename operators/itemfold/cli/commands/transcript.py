@@ -4,10 +4,12 @@ from typing import get_args
 import click
 
 from itemfold.blobs.store import Blobs
+from itemfold.cache.loading import loaded
 from itemfold.cache.transcript.building import Builder
 from itemfold.cache.transcript.writing import Format, write_transcript
 from itemfold.cli.options import blobs_option
-from itemfold.cli.outputs import naming_what_is_unknown, whole_cache
+from itemfold.cli.outputs import naming_what_is_unknown, read_or_fold
+from itemfold.wire.decoding import WITH_ACTIVITY
 
 
 @click.command()
@@ -17,7 +19,7 @@ from itemfold.cli.outputs import naming_what_is_unknown, whole_cache
 @blobs_option
 def transcript(path: Path, session: str, wanted: Format, blobs: str | None) -> None:
     """Print what a person saw of a session, from the output of `fold`, a recording or rollouts."""
-    with whole_cache([path], session) as database, naming_what_is_unknown(path, session):
+    with loaded(read_or_fold([path], WITH_ACTIVITY), session) as database, naming_what_is_unknown(path, session):
         builder = Builder(database, session, blobs=Blobs(blobs) if blobs else None)
         write_transcript(builder, wanted, lambda part: click.echo(part, nl=False))
     click.echo(nl=wanted == "json")
