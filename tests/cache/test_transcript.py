@@ -119,3 +119,12 @@ def test_in_markdown_what_was_said_stays_text(tmp_path):
     html = MarkdownIt().render(printed)
     assert (html.count("&lt;img src=x&gt;"), html.count("<h1>"), "\x1b" in printed) == (5, 1, False)
     assert not any(tag in html for tag in ("<img", "<a ", "<b>"))
+
+
+async def test_each_part_of_a_streamed_field_gets_its_own_deltas_after_what_the_item_began_with(served, chat):
+    chat.start_turn()
+    chat.view("started", "reasoning", "r", summary=["a"])
+    for index, delta in ((2, "x"), (0, "b"), (2, "y"), (10**6, "dropped")):
+        chat.activity("item/reasoning/summaryTextDelta", itemId="r", summaryIndex=index, delta=delta)
+    ((entry,),) = (turn["entries"] for turn in (await served.transcript(chat))["turns"])
+    assert entry["item"]["summary"] == ["ab", "", "xy"]

@@ -9,6 +9,11 @@ from contextlib import ExitStack
 import psutil
 
 from itemfold import Folder
+from itemfold.cache.loading import loaded
+from itemfold.cache.transcript.building import Builder
+from itemfold.cache.transcript.writing import write_transcript
+from itemfold.wire.codex.views import STREAMED_FIELDS
+from itemfold.wire.decoding import WITH_ACTIVITY
 from itemfold.wire.limits import MAX_ITEMS
 from tests.bench.contenders import Itemfold
 from tests.bench.folding import fold
@@ -77,6 +82,7 @@ def many_timelines(bench):
     for what, seconds in (
         ("history, of forks", history_of_forks),
         ("the core, of idle sub-agents", fold_of_sub_agents),
+        ("a transcript, of kilobytes streamed into each field", transcript_of_streams),
     ):
         yield at_most(
             f"CPU time of {what}: {count * 10:,} against {count:,}",
@@ -110,6 +116,21 @@ def fold_of_sub_agents(_, count):
     for record in records:
         folder.fold(record)
     return time.process_time() - start
+
+
+def transcript_of_streams(_, count):
+    """Nothing has completed, so the text is all in deltas."""
+    chat = Chat(restoring=False)
+    chat.start_turn()
+    for method, (_, index) in STREAMED_FIELDS.items():
+        for _ in range(count):
+            chat.activity(method, itemId=method, delta="x" * 1000, **({index: 0} if index else {}))
+    with loaded(pair for pair in chat.emitted if pair[0] in WITH_ACTIVITY) as database:
+        parts, start = [], time.process_time()
+        write_transcript(Builder(database, chat.session), "json", parts.append)
+        seconds = time.process_time() - start
+    verify("all the text", sum(map(len, parts)) > len(STREAMED_FIELDS) * count * 1000, True)
+    return seconds
 
 
 def old_rollouts(bench):
