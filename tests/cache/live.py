@@ -29,12 +29,15 @@ class Replica:
         """Take in what the chat has emitted since the last call."""
         events = [pair for pair in chat.emitted[self._taken.get(chat, 0) :] if pair[0] in WITH_ACTIVITY]
         self._taken[chat] = len(chat.emitted)
+        self.take(events)
+
+    def take(self, events):
         with self.database:
             apply(Store(self.database), events)
         for topic, event in events:
             if topic == "activity":
                 self.recent.add(event)
-        self.freshness.announce([chat.session])
+        self.freshness.announce({event.session for _, event in events})
 
     async def get(self, path, **query):
         return await (await self.client.get(path, params=query)).json()

@@ -37,7 +37,7 @@ class Story:
 
     def __init__(self, session="chat", epoch="first"):
         self.session, self.epoch = session, epoch
-        self.items, self.identities = [], []
+        self.items, self.identities, self.activity = [], [], []
         self._lengths = {}
         self._ids = itertools.count()
 

@@ -68,9 +68,9 @@ def test_format_1_still_opens_and_takes_new_events(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     with open_database(tmp_path) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
 
-    with pytest.raises(ItemfoldError, match="has format 3, and this itemfold reads up to 2"), open_database(tmp_path):
+    with pytest.raises(ItemfoldError, match="has format 4, and this itemfold reads up to 3"), open_database(tmp_path):
         pass
 
 

@@ -1,7 +1,7 @@
 """Taking a message's long strings out, and putting them back."""
 
-import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from itemfold.wire.session_ids import requested_id
 
 MAX_MESSAGE_BYTES = 256 * 1024 * 1024
 """The longest line that is read from a file, before its strings are taken out."""
+_REFERENCE = re.compile(rf'"{PREFIX}([0-9a-f]{{64}})"'.encode())
 
 
 class Blobs:
@@ -64,14 +65,23 @@ class Blobs:
         return references.with_strings(value, content_of)
 
     def has_any(self, session: str) -> bool:
-        return bool(self._place.written(_folder(session)))
+        return bool(self.written(session))
 
-    def delete(self, session: str, written_before: float = math.inf) -> int:
-        """Return how many went. Raises OSError."""
-        names = [name for name, at in self._place.written(_folder(session)).items() if at < written_before]
+    def written(self, session: str) -> dict[str, float]:
+        """Return when each blob in the session's folder was last written, in seconds since 1970. Raises OSError."""
+        return self._place.written(_folder(session))
+
+    def delete(self, session: str, only: Iterable[str] | None = None) -> int:
+        """Delete these blobs of the session's folder, or all, and return how many went. Raises OSError."""
+        names = list(self.written(session) if only is None else only)
         if names:
             self._place.delete(_folder(session), names)
         return len(names)
+
+
+def digests_in(json: bytes) -> set[str]:
+    """Return the names of the blobs that an event refers to."""
+    return {digest.decode() for digest in _REFERENCE.findall(json)}
 
 
 def _folder(session: str) -> str:

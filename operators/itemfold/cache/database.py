@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from itemfold.blobs.store import digests_in
 from itemfold.errors import ItemfoldError
+from itemfold.wire.jsontext import encode
 
 FILE_NAME = "cache.sqlite"
-VERSION = 2
+VERSION = 3
 
 PAGE_BYTES = 512
 """Also the padding in front of each item, which keeps its text on overflow pages.
@@ -148,7 +150,21 @@ WHEN NOT EXISTS (SELECT 1 FROM compactions WHERE result = old.result)
 BEGIN DELETE FROM items WHERE id = old.result; END;
 """
 
-STEPS = (SCHEMA, TO_FORMAT_2)
+TO_FORMAT_3 = """
+CREATE TABLE blob_references ( -- They outlive their epoch until its blobs have been swept.
+    session TEXT, epoch TEXT, digest TEXT,
+    PRIMARY KEY (session, epoch, digest)
+) WITHOUT ROWID;
+INSERT OR IGNORE INTO blob_references
+SELECT session, epochs.name, value
+FROM (SELECT timeline, item FROM places UNION ALL SELECT timeline, result FROM compactions)
+JOIN items ON items.id = item AND blobs JOIN timelines ON timelines.id = timeline JOIN epochs ON epochs.id = epoch
+JOIN json_each(digests_in(body));
+INSERT OR IGNORE INTO blob_references
+SELECT session, epoch, value FROM activity JOIN streams ON streams.id = stream JOIN json_each(digests_in(body));
+"""
+
+STEPS = (SCHEMA, TO_FORMAT_2, TO_FORMAT_3)
 """What takes each format to the next. A new database goes through all of them."""
 
 SETTINGS = f"""
@@ -165,14 +181,17 @@ PRAGMA foreign_keys = ON;
 
 @contextmanager
 def open_database(directory: Path | None = None) -> Iterator[sqlite3.Connection]:
-    """The cache in this directory, locked against other processes. With no directory, an empty one in memory."""
+    """Open the cache in this directory, locked against other processes.
+
+    With no directory it is an empty one, whose file SQLite unlinks as it creates it.
+    """
     path = directory / FILE_NAME if directory else None
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
             path.touch(0o600)
     try:
-        with _claimed(directory), closing(sqlite3.connect(path or ":memory:", timeout=0)) as database:
+        with _claimed(directory), closing(sqlite3.connect(path or "", timeout=0)) as database:
             _prepare(database, path)
             yield database
     except sqlite3.DatabaseError as error:
@@ -221,6 +240,7 @@ def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
     if version > VERSION:
         raise ItemfoldError(f"{path} has format {version}, and this itemfold reads up to {VERSION}. Upgrade itemfold")
     if version < VERSION:
+        database.create_function("digests_in", 1, lambda body: encode(list(digests_in(body))).decode())
         database.executescript(f"BEGIN; {''.join(STEPS[version:])} PRAGMA user_version = {VERSION}; COMMIT;")
     empty_log(database)
 

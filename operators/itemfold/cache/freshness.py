@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from itemfold.cache.history import Histories
@@ -11,6 +12,21 @@ from itemfold.kafka.client.writing import partition_of
 from itemfold.wire.session_ids import requested_id
 
 
+class Backlog(NamedTuple):
+    """The partitions on which the cache is catching up. They may hold an erasure, so none of them is served."""
+
+    numbers: frozenset[int]
+    partitions: int
+
+    def has(self, session: str, histories: Histories) -> bool:
+        if not self.numbers:
+            return False
+        return not self.numbers.isdisjoint([partition_of(session, self.partitions), *histories.partitions(session)])
+
+
+_NOTHING_READ = Backlog(frozenset({0}), 1)
+
+
 class Freshness:
     def __init__(self) -> None:
         self.problem: str | None = "connecting to Kafka"
@@ -18,6 +34,7 @@ class Freshness:
         self.partitions = 1
         self.behind: set[int] = set()
         """Partitions whose leaders do not answer, or have not for a while."""
+        self.backlog = _NOTHING_READ
         self.half_stored: dict[Shard, set[str]] = {}
         """The sessions that may have more events in a transaction of which a part is stored."""
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
@@ -44,4 +61,6 @@ class Freshness:
 
     def caught_up(self) -> None:
         self.problem = None
+        if self.backlog is _NOTHING_READ:
+            self.backlog = Backlog(frozenset(), self.partitions)
         self.announce(list(self._changes))

@@ -10,7 +10,7 @@ from typing import Any
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ORPHAN_SECONDS
 from itemfold.cache.database import size_bytes
-from itemfold.cache.freshness import Freshness
+from itemfold.cache.freshness import Backlog, Freshness
 from itemfold.cache.history import Histories
 from itemfold.cache.recent import Recent
 from itemfold.cache.store import Store
@@ -48,7 +48,7 @@ class Intake:
         self._recent = recent
         self._connection = connection
         self._database = database
-        self._sweeps = Sweeps(database, blobs, metrics) if blobs else None
+        self._sweeps = Sweeps(database, blobs, metrics, reads_activity=bool(recent)) if blobs else None
         self._store = Store(database, self._sweeps)
         self._freshness = freshness
         self._metrics = metrics
@@ -57,6 +57,8 @@ class Intake:
         self._stored: dict[Shard, int] = {}
         self._goals: dict[Shard, int | None] = {}
         """For those that are behind: the offset that ends it, once a leader has said."""
+        self._once_current: set[Shard] = set()
+        """Those that this process has read to their end, and on which it has found no backlog since."""
         self._heard_at: dict[Shard, float] = {}
         self._before: dict[Shard, int] = {}
         """Where the latest batch of each partition ended."""
@@ -167,6 +169,8 @@ class Intake:
     async def _skip_to_start(self, reader: Reader, shards: list[Shard]) -> None:
         self._goals |= dict.fromkeys(shards)
         self._freshness.behind |= {number for _, number in shards}
+        self._once_current.difference_update(shards)
+        self._report_backlog()
         async with asyncio.timeout(SILENCE_SECONDS * 3):
             starts = await reader.starts(shards)
         with self._database:
@@ -236,7 +240,11 @@ class Intake:
                 self._goals[shard] = goal = end if (known := self._goals[shard]) is None else known
                 if offset >= goal:
                     del self._goals[shard]
+                    self._once_current.add(shard)
+                else:
+                    self._once_current.discard(shard)
             self._metrics.lag.labels(self._names[shard[0]], shard[1]).set(max(0, (end or 0) - offset))
+        self._report_backlog()
         if len(silent) == len(self._stored):
             raise ItemfoldError("no partition's leader answers")
         freshness, behind = self._freshness, {number for _, number in self._goals}
@@ -246,6 +254,10 @@ class Intake:
             freshness.caught_up()
         elif has_gained and not freshness.problem:
             freshness.caught_up()
+
+    def _report_backlog(self) -> None:
+        numbers = frozenset(number for _, number in self._goals.keys() - self._once_current)
+        self._freshness.backlog = Backlog(numbers, self._freshness.partitions)
 
     async def _watch(self, admin: Admin) -> None:
         """Raise when a topic changes. The reader would go on, and say nothing."""

@@ -71,7 +71,12 @@ class Listing:
         self._judged: dict[int, tuple[object, Judged]] = {}
 
     def page(
-        self, database: sqlite3.Connection, scope: Scope, wanted: Filter, is_behind: Callable[[str], bool]
+        self,
+        database: sqlite3.Connection,
+        scope: Scope,
+        wanted: Filter,
+        is_behind: Callable[[str], bool],
+        is_withheld: Callable[[str], bool] = lambda _: False,
     ) -> Page:
         (in_scope, own), (is_wanted, given) = scope.condition(), Scope(wanted.session, wanted.labels).condition()
         rows = database.execute(
@@ -83,6 +88,8 @@ class Listing:
         )
         found, place, deadline = list[Summary](), None, time.monotonic() + PAGE_SECONDS
         for epoch, session, last_ms, tokens, echoes, saved_bytes, *version in rows:
+            if is_withheld(session):
+                continue
             if place and (len(found) == wanted.limit or time.monotonic() > deadline):
                 return Page(found, urlsafe_b64encode(msgspec.json.encode(place)).decode())
             place, labels = (last_ms, session), labels_of(database, epoch)

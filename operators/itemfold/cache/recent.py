@@ -3,6 +3,7 @@
 import time
 from collections import deque
 
+from itemfold.cache.activity import erasure_scope
 from itemfold.wire.events import CLOSED_METHOD, Activity, SessionEvent
 from itemfold.wire.jsontext import encode
 
@@ -18,7 +19,10 @@ class Recent:
 
     def add(self, event: SessionEvent) -> None:
         if isinstance(event, Activity) and (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased"):
-            self._epochs = {key: bodies for key, bodies in self._epochs.items() if key[0] != event.session}
+            only = erasure_scope(event)
+            for session, epoch in [key for key in self._epochs if key[0] == event.session]:
+                if only is None or epoch in (event.epoch, *only.epochs):
+                    del self._epochs[session, epoch]
         key, body = (event.session, event.epoch), encode(event)
         self._epochs.setdefault(key, {})[event.seq] = body
         self._order.append((time.monotonic(), key, event.seq, len(body)))

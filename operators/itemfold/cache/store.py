@@ -4,10 +4,13 @@ The topics are read independently, so what is stored never depends on how they i
 """
 
 import sqlite3
+from collections.abc import Iterable
 
-from itemfold.cache.activity import ActivityLog
+from itemfold.cache.activity import ActivityLog, erasure_scope
+from itemfold.cache.blob_references import BlobReferences
 from itemfold.cache.database import empty_log
 from itemfold.cache.outlines import Outlines
+from itemfold.cache.scope import labels_of
 from itemfold.cache.sweeps import Sweeps
 from itemfold.cache.timelines import Timelines
 from itemfold.wire.decoding import CachedTopic
@@ -15,6 +18,7 @@ from itemfold.wire.events import (
     CLOSED_METHOD,
     MAIN,
     Activity,
+    ErasureScope,
     IdentityAssigned,
     ItemsRetracted,
     ResponseMetered,
@@ -31,11 +35,13 @@ class Store:
         self._database, self._sweeps = database, sweeps
         self._execute = database.execute
         self._timelines, self._outlines, self._activity = Timelines(database), Outlines(database), ActivityLog(database)
+        self._references = BlobReferences(database)
         self._log_has_deleted_text = False
 
     def apply(self, topic: CachedTopic, event: SessionEvent, partition: int | None = None) -> None:
         if isinstance(event, ResponseMetered):
             return
+        self._references.note(event)
         if topic == "activity":
             self._add_activity(event)
         elif isinstance(event, SessionClosed):
@@ -61,10 +67,13 @@ class Store:
 
     def forget_orphans(self) -> None:
         self._log_has_deleted_text |= self._activity.forget_orphans()
+        self._references.forget_closed()
 
     def _add_activity(self, event: SessionEvent) -> None:
         if isinstance(event, Activity) and event.method == CLOSED_METHOD:
-            self._activity.forget(event.session, None)
+            only = erasure_scope(event)
+            for epoch in (None,) if only is None else (event.epoch, *self._epochs_in(only, event.session)):
+                self._activity.forget(event.session, epoch)
             self._log_has_deleted_text = True
         else:
             self._activity.add(event)
@@ -137,15 +146,36 @@ class Store:
             self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, ?)", (*key, other))
             self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", key)
             self._activity.forget(*key)
+        if topic == "items" and self._sweeps:
+            self._sweeps.schedule(event)
+        self._log_has_deleted_text = True
+        if isinstance(event.only, ErasureScope):
+            if topic == "items":
+                self._erase_by_labels(event.session, event.only)
+            self._erase_epochs(event.session, event.only.epochs)
+            return
         if topic == "items":
             self._forget_other_epochs(event)
-            if self._sweeps:
-                self._sweeps.schedule(event)
         elif event.reason == "erased":
             self._execute("DELETE FROM epochs WHERE session = ? AND next_identities_seq > 0", (event.session,))
         if event.reason == "erased":
             self._activity.forget(event.session, None)
-        self._log_has_deleted_text = True
+
+    def _erase_by_labels(self, session: str, only: ErasureScope) -> None:
+        """Erase the owner's epochs that the announcement does not name. `identities` cannot tell which those are."""
+        unnamed = self._epochs_in(only, session).difference(only.epochs)
+        for epoch in unnamed:
+            self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, 'identities')", (session, epoch))
+        self._erase_epochs(session, unnamed)
+
+    def _erase_epochs(self, session: str, epochs: Iterable[str]) -> None:
+        for epoch in epochs:
+            self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", (session, epoch))
+            self._activity.forget(session, epoch)
+
+    def _epochs_in(self, only: ErasureScope, session: str) -> set[str]:
+        rows = self._execute("SELECT id, name FROM epochs WHERE session = ?", (session,)).fetchall()
+        return {*only.epochs, *(name for row, name in rows if only.covers(name, labels_of(self._database, row)))}
 
     def _forget_other_epochs(self, event: SessionEvent) -> None:
         """Delete epochs whose end never came. One with no items yet is a later one, seen early on `identities`."""

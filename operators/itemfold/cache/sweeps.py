@@ -2,48 +2,104 @@
 
 A closed session can come back and store the same blobs again, and a new cache reads old closes. So a close takes only
 what was written before it. An erasure takes all, and is announced again when a record shows that more were written.
+
+Neither takes a blob that an open session in the same folder uses: a later epoch, or another owner of the id.
 """
 
 import asyncio
 import math
 import sqlite3
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from itemfold.blobs.store import Blobs
+from itemfold.cache.blob_references import BlobReferences
+from itemfold.cache.scope import sessions_asking_for
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import SessionClosed
+from itemfold.wire.jsontext import decode_object
+from itemfold.wire.session_ids import requested_id
 
 SKEW_SECONDS = 3
 """Between the store's clock and a publisher's. A sweep also waits this long, to see if the session comes back."""
 RETRY_SECONDS = 30
 
+_SCHEDULE = """
+INSERT INTO sweeps VALUES (?, ?, ?, ?) ON CONFLICT (session)
+DO UPDATE SET closed_ms = excluded.closed_ms, due = excluded.due, erased = erased OR excluded.erased
+"""
+_TURNS = "SELECT started_ms, ending FROM turns JOIN epochs ON epochs.id = epoch WHERE session = ? AND started_ms"
+
+
+class _Sweep(NamedTuple):
+    session: str
+    closed_ms: int
+    due: float
+    is_erased: bool
+
 
 class Sweeps:
-    def __init__(self, database: sqlite3.Connection, blobs: Blobs, metrics: CacheMetrics) -> None:
+    def __init__(
+        self, database: sqlite3.Connection, blobs: Blobs, metrics: CacheMetrics, *, reads_activity: bool = False
+    ) -> None:
         self._database, self._blobs, self._metrics = database, blobs, metrics
+        self._references, self._reads_activity = BlobReferences(database), reads_activity
 
     def schedule(self, close: SessionClosed) -> None:
-        """Within the transaction that stores the close."""
+        """Plan a sweep, within the transaction that stores the close."""
         is_erased = close.reason == "erased"
         row = close.session, close.time_ms or time.time() * 1000, time.time() + SKEW_SECONDS, is_erased
-        self._database.execute("INSERT OR REPLACE INTO sweeps VALUES (?, ?, ?, ?)", row)
+        self._database.execute(_SCHEDULE, row)
 
     async def sweep(self) -> None:
-        """Call this only when the cache has caught up."""
-        execute = self._database.execute
-        for session, closed_ms, due, is_erased in execute(
-            "SELECT * FROM sweeps WHERE due < ? LIMIT 100", (time.time(),)
-        ).fetchall():
-            is_back = execute("SELECT 1 FROM epochs WHERE session = ?", (session,)).fetchone()
-            before = closed_ms / 1000 + (-SKEW_SECONDS if is_back else math.inf if is_erased else SKEW_SECONDS)
+        """Do the sweeps that are due. Call this only when the cache has caught up."""
+        due = self._database.execute("SELECT * FROM sweeps WHERE due < ? LIMIT 100", (time.time(),)).fetchall()
+        for sweep in map(_Sweep._make, due):
             try:
-                self._metrics.blobs_deleted.inc(await asyncio.to_thread(self._blobs.delete, session, before))
+                written = await asyncio.to_thread(self._blobs.written, sweep.session)
+                unused, is_final = self._unused(sweep, written)
+                self._metrics.blobs_deleted.inc(await asyncio.to_thread(self._blobs.delete, sweep.session, unused))
             except OSError as error:
                 log.warning("cannot delete blobs", cause=str(error))
                 self._metrics.blob_failures.inc()
-                with self._database:
-                    execute("UPDATE sweeps SET due = ? WHERE session = ?", (time.time() + RETRY_SECONDS, session))
+                self._finish(sweep, is_final=False)
                 return
-            with self._database:
-                execute("DELETE FROM sweeps WHERE session = ? AND due = ?", (session, due))
+            self._finish(sweep, is_final=is_final)
+
+    def _finish(self, sweep: _Sweep, *, is_final: bool) -> None:
+        action = "DELETE FROM sweeps" if is_final else f"UPDATE sweeps SET due = {time.time() + RETRY_SECONDS}"
+        with self._database:
+            self._database.execute(f"{action} WHERE session = ? AND due = ?", (sweep.session, sweep.due))
+
+    def _unused(self, sweep: _Sweep, written: dict[str, float]) -> tuple[list[str], bool]:
+        """Return the blobs to delete, and whether every other is settled."""
+        others = sessions_asking_for(self._database, requested_id(sweep.session))
+        if sweep.is_erased:
+            before = sweep.due if others else math.inf
+        else:
+            before = sweep.closed_ms / 1000 + (-SKEW_SECONDS if sweep.session in others else SKEW_SECONDS)
+        used = {digest for session in others for digest in self._references.of_open_epochs(session)}
+        own = self._references.of_closed_epochs(sweep.session)
+        candidates = {name: at for name, at in written.items() if at < before and name not in used}
+        spans = [span for session in others for span in self._unaccounted_spans(session)] if candidates else []
+        unused, is_final = [], True
+        for name, at in candidates.items():
+            ends = [] if name in own else [end for start, end in spans if start <= at <= end]
+            if not ends:
+                unused.append(name)
+            is_final &= not (sweep.is_erased and math.inf in ends)
+        return unused, is_final
+
+    def _unaccounted_spans(self, session: str) -> Iterator[tuple[float, float]]:
+        """Yield the times at which an open session may have stored blobs whose references this cache lacks.
+
+        Those of a running turn may be on their way, and some are only on `activity`.
+        """
+        for started_ms, ending in self._database.execute(_TURNS, (session,)):
+            if ending is None:
+                yield started_ms / 1000 - SKEW_SECONDS, math.inf
+            elif not self._reads_activity:
+                ended_ms = decode_object(ending)["time_ms"] or started_ms
+                yield started_ms / 1000 - SKEW_SECONDS, ended_ms / 1000 + SKEW_SECONDS

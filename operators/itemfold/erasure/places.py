@@ -8,67 +8,86 @@ from itemfold.blobs.store import Blobs
 from itemfold.cache.http.client import RemoteCache
 from itemfold.cache.listing import MAX_LIMIT
 
+Epochs = dict[str, set[str]]
+"""Sessions, each with those of its wanted epochs that the place can name."""
+
 
 class Wanted(NamedTuple):
-    """Sessions by their ids, or else by their labels."""
+    """Sessions by their ids, or by their labels. With both, it is one owner's part of those ids."""
 
     sessions: Collection[str]
     labels: Mapping[str, str]
 
     def has(self, session: str | None, labels: Mapping[str, str]) -> bool:
-        return session in self.sessions if self.sessions else bool(session) and self.labels.items() <= labels.items()
+        is_named = session in self.sessions if self.sessions else bool(session)
+        return is_named and self.labels.items() <= labels.items()
+
+
+class Erased(NamedTuple):
+    """What every place has to lose."""
+
+    wanted: Wanted
+    announced: Mapping[str, int]
+    """The offset after the last announcement in each partition of `items`, by the export's name."""
+    own_blobs: Mapping[str, set[str]]
+    """For each session whose folder another owner still uses, the blobs that were its alone."""
 
 
 class Place(Protocol):
     name: str
 
-    def find(self, wanted: Wanted) -> set[str]: ...
+    def find(self, wanted: Wanted) -> Epochs: ...
 
-    def has_lost(self, sessions: Collection[str], announced: Mapping[str, int]) -> bool:
-        """`announced` has the offset after the last announcement in each partition of `items`, by the export's name."""
+    def has_lost(self, erased: Erased) -> bool: ...
 
 
 class Cache:
     def __init__(self, url: str, token: str | None) -> None:
         self._cache, self.name = RemoteCache(url, token), f"the cache at {url}"
 
-    def find(self, wanted: Wanted) -> set[str]:
+    def find(self, wanted: Wanted) -> Epochs:
         self._cache.get("/readyz")  # One that is catching up may not have come to the session yet.
         by_label = [("label", "=".join(pair)) for pair in wanted.labels.items()]
-        found = set[str]()
-        for query in [[("session", session)] for session in wanted.sessions] or [by_label]:
+        found: Epochs = {}
+        for query in [[("session", session), *by_label] for session in wanted.sessions] or [by_label]:
             after: str | None = ""
             while after is not None:
                 page = self._cache.page([*query, ("limit", MAX_LIMIT), ("after", after)])
-                found, after = found | {summary.session for summary in page.sessions}, page.next
+                found |= {summary.session: set() for summary in page.sessions}
+                after = page.next
         return found
 
-    def has_lost(self, sessions: Collection[str], announced: Mapping[str, int]) -> bool:
-        return not self.find(Wanted(sessions, {}))
+    def has_lost(self, erased: Erased) -> bool:
+        return not self.find(erased.wanted)
 
 
 class Tables:
     def __init__(self, location: str) -> None:
         self._location, self.name = location, f"the tables in {location}, with their old versions"
 
-    def find(self, wanted: Wanted) -> set[str]:
-        rows = (
-            Warehouse(self._location).tables["sessions"].rows({"session": wanted.sessions} if wanted.sessions else None)
-        )
-        return {row["session"] for row in rows if wanted.has(row["session"], row["labels"])}
+    def find(self, wanted: Wanted) -> Epochs:
+        table, found = Warehouse(self._location).tables["sessions"], Epochs()
+        for row in table.rows({"session": wanted.sessions} if wanted.sessions else None):
+            if wanted.has(row["session"], row["labels"]):
+                found.setdefault(row["session"], set()).add(row["epoch"])
+        return found
 
-    def has_lost(self, sessions: Collection[str], announced: Mapping[str, int]) -> bool:
+    def has_lost(self, erased: Erased) -> bool:
         warehouse = Warehouse(self._location)
-        has_heard = all((warehouse.offset(source) or 0) >= offset for source, offset in announced.items())
-        return has_heard and not warehouse.has_erased_files and not self.find(Wanted(sessions, {}))
+        has_heard = all((warehouse.offset(source) or 0) >= offset for source, offset in erased.announced.items())
+        return has_heard and not warehouse.has_erased_files and not self.find(erased.wanted)
 
 
 class BlobStore:
     def __init__(self, location: str) -> None:
         self._blobs, self.name = Blobs(location), f"the blobs in {location}"
 
-    def find(self, wanted: Wanted) -> set[str]:
-        return set(filter(self._blobs.has_any, wanted.sessions))
+    def find(self, wanted: Wanted) -> Epochs:
+        return {session: set() for session in wanted.sessions if self._blobs.has_any(session)}
 
-    def has_lost(self, sessions: Collection[str], announced: Mapping[str, int]) -> bool:
-        return not self.find(Wanted(sessions, {}))
+    def has_lost(self, erased: Erased) -> bool:
+        for session in erased.wanted.sessions:
+            left = set(self._blobs.written(session))
+            if left & erased.own_blobs.get(session, left):
+                return False
+        return True

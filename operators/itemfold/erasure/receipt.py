@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from itemfold.erasure.places import BlobStore, Cache, Place, Tables
+from itemfold.erasure.places import BlobStore, Cache, Erased, Place, Tables
 from itemfold.errors import ItemfoldError
 
 CHECK_SECONDS = 0.5
@@ -21,6 +21,7 @@ _NEVER_CHECKED = (
 )
 _YOURS = (
     "Codex's rollouts, logs and databases, in each home where the session ran",
+    "the owner files in CODEX_HOME/itemfold/, which name each thread's session and labels",
     "taps' spools and recordings, and the output of `fold`",
     "what your own consumers keep, volumes of instances that no longer run, backups, and a bucket's old versions",
 )
@@ -38,16 +39,25 @@ class Receipt(Struct):
     not_checked: list[str] = []
     yours: Sequence[str] = _YOURS
 
-    def check(self, places: Collection[Place], announced: Mapping[str, int], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        self.gone.append("the operator's state, but for a digest by which it refuses later records")
-        for place in places:
-            try:
-                while not (is_gone := place.has_lost(self.sessions, announced)) and time.monotonic() < deadline:
-                    time.sleep(CHECK_SECONDS)
-                (self.gone if is_gone else self.not_gone).append(place.name)
-            except (ItemfoldError, OSError) as error:
-                self.not_checked.append(f"{place.name}: {error}")
+    def check(self, places: Collection[Place], erased: Erased, seconds: float) -> None:
+        """Ask each place until it has lost the sessions or the deadline has passed, also through errors."""
+        deadline, errors = time.monotonic() + seconds, dict[Place, Exception]()
+        waiting = list(places)
+        while True:
+            for place in waiting.copy():
+                errors.pop(place, None)
+                try:
+                    if place.has_lost(erased):
+                        waiting.remove(place)
+                except (ItemfoldError, OSError) as error:
+                    errors[place] = error
+            if not waiting or time.monotonic() >= deadline:
+                break
+            time.sleep(CHECK_SECONDS)
+        self.gone.append("the operator's state, but for what it needs to refuse later records and count their usage")
+        self.gone += [place.name for place in places if place not in waiting]
+        self.not_gone += [place.name for place in waiting if place not in errors]
+        self.not_checked += [f"{place.name}: {error}" for place, error in errors.items()]
         self.not_checked += [text for kind, text in _IF_NOT_GIVEN.items() if kind not in map(type, places)]
         self.not_checked += _NEVER_CHECKED
 

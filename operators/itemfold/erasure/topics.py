@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import aclosing, suppress
 
-from itemfold.erasure.places import Wanted
+from itemfold.blobs.store import digests_in
+from itemfold.erasure.places import Epochs, Wanted
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin, patiently
 from itemfold.kafka.client.reading import Shard, open_reader
@@ -16,14 +17,16 @@ from itemfold.kafka.tailing import follow
 from itemfold.kafka.topics import ALL_TOPICS, RAW, STATE
 from itemfold.wire.codex import methods
 from itemfold.wire.decoding import CachedTopic, Unreadable, decode_event
-from itemfold.wire.events import IdentityAssigned, SessionClosed, SessionEvent
+from itemfold.wire.events import ErasureScope, IdentityAssigned, ResponseMetered, SessionClosed, SessionEvent
 from itemfold.wire.jsontext import encode
 from itemfold.wire.records import Record
+from itemfold.wire.session_ids import requested_id
 
-_MESSAGE = encode({"method": methods.SESSION_ERASED, "params": {}})
 _FOR_EVER_MS = 1000 * 365 * 24 * 3_600_000
 Partitions = dict[str, set[int]]
 """Where each session has been seen. A publisher may have put one where it does not hash to."""
+Scopes = Mapping[str, ErasureScope | None]
+"""The sessions to erase, each with whose part of it. None stands for all that has had the id."""
 
 
 def _event(topic: CachedTopic, value: bytes | None) -> SessionEvent | None:
@@ -32,9 +35,13 @@ def _event(topic: CachedTopic, value: bytes | None) -> SessionEvent | None:
     return None
 
 
-async def find(connection: Connection, wanted: Wanted, known: Collection[str]) -> Partitions:
-    """All of `items` is read. The other topics are, only for sessions that nothing else has shown."""
+async def find(connection: Connection, wanted: Wanted, known: Collection[str]) -> tuple[Partitions, Epochs]:
+    """Find the wanted sessions, and the epochs that have the wanted labels.
+
+    All of `items` is read. The other topics are, only for sessions that nothing else has shown.
+    """
     found: Partitions = defaultdict(set)
+    epochs: Epochs = defaultdict(set)
     keys = {session.encode(): session for session in wanted.sessions}
     async for (_, partition), record in scan(connection, "items"):
         if record.key in keys:
@@ -43,38 +50,77 @@ async def find(connection: Connection, wanted: Wanted, known: Collection[str]) -
             event = _event("items", record.value)
             if event and wanted.has(event.session, getattr(event, "labels", {})):
                 found[event.session].add(partition)
+                if not isinstance(event, ResponseMetered):
+                    epochs[event.session].add(event.epoch)
     for name in ("results", "dead-letters", "identities", "activity", RAW):
         if missing := {*wanted.sessions} - {*found, *known}:
             async for (_, partition), record in scan(connection, name, missing):
                 if record.key in keys:
                     found[keys[record.key]].add(partition)
-    return found
+    return found, epochs
 
 
-async def thread_ids(connection: Connection, sessions: Collection[str]) -> list[str]:
-    """Codex's own, which name the rollouts."""
-    keys, found = {session.encode() for session in sessions}, set()
-    async for _, record in scan(connection, "identities", sessions):
+async def thread_ids(connection: Connection, scopes: Scopes) -> list[str]:
+    """Find Codex's own ids of the threads that are to be erased, which name the rollouts."""
+    keys, found = {session.encode() for session in scopes}, set()
+    async for _, record in scan(connection, "identities", scopes):
         event = _event("identities", record.value) if record.key in keys else None
-        if isinstance(event, IdentityAssigned) and event.kind == "thread" and event.provider_id:
+        if isinstance(event, IdentityAssigned) and event.kind == "thread" and _is_erased(event, scopes):
             found.add(event.provider_id)
-    return sorted(found)
+    return sorted(filter(None, found))
 
 
-async def erase(connection: Connection, seen: Partitions, seconds: float) -> dict[Shard, int]:
+async def own_blobs(connection: Connection, scopes: Scopes) -> dict[str, set[str]]:
+    """Find, for each session whose folder another owner has open, the blobs that only the erased epochs name."""
+    folders = set(map(requested_id, scopes))
+    named: dict[tuple[str, str], set[str]] = defaultdict(set)
+    erased, closed = set(), set()
+    for topic in ("items", "activity"):
+        async for _, record in scan(connection, topic, folders):
+            is_near = requested_id((record.key or b"").decode(errors="replace")) in folders
+            event = _event(topic, record.value) if is_near else None
+            if event and not isinstance(event, ResponseMetered):
+                named[key := (requested_id(event.session), event.epoch)] |= digests_in(record.value or b"")
+                if _is_erased(event, scopes):
+                    erased.add(key)
+                elif isinstance(event, SessionClosed):
+                    closed.add(key)
+    own: dict[str, set[str]] = defaultdict(set)
+    used: dict[str, set[str]] = defaultdict(set)
+    for key in named.keys() - closed:
+        (own if key in erased else used)[key[0]] |= named[key]
+    return {session: own[folder] - used[folder] for session in scopes if (folder := requested_id(session)) in used}
+
+
+def _is_erased(event: SessionEvent, scopes: Scopes) -> bool:
+    return event.session in scopes and ((only := scopes[event.session]) is None or event.epoch in only.epochs)
+
+
+def _request(session: str, partition: int, only: ErasureScope | None) -> Record:
+    return Record(session, encode({"method": methods.SESSION_ERASED, "params": only or {}}), partition=partition)
+
+
+def _answers(close: SessionClosed, asked: ErasureScope | None) -> bool:
+    """Another owner's erasure under the same id can be announced at any time."""
+    return not isinstance(close.only, ErasureScope) or (asked is not None and close.only.labels == asked.labels)
+
+
+async def erase(connection: Connection, scopes: Scopes, seen: Partitions, seconds: float) -> dict[Shard, int]:
     """Return once the operator has announced each erasure, with the offsets of `items` that follow."""
     items, announced = connection.topic("items"), {}
     async with raw_topic(connection) as topic:
-        awaited = {(s, p) for s, found in seen.items() for p in {*found, topic.partition_of(Record(s, None))}}
+        awaited = {(s, p) for s in scopes for p in {*seen.get(s, ()), topic.partition_of(Record(s, None))}}
         async with open_reader(connection) as reader:
             ends = await reader.ends({(items, partition) for _, partition in awaited})
-        await topic.send(Record(session, _MESSAGE, partition=partition) for session, partition in sorted(awaited))
+        await topic.send(_request(session, partition, scopes[session]) for session, partition in sorted(awaited))
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds), aclosing(follow(connection, ends)) as steps:
             async for step in steps:
                 for shard, record in [(at, each) for at, records in step.batch.items() for each in records]:
                     event = _event("items", record.value) if b'"erased"' in (record.value or b"") else None
-                    if isinstance(event, SessionClosed) and (event.session, shard[1]) in awaited:
+                    if not isinstance(event, SessionClosed) or (event.session, shard[1]) not in awaited:
+                        continue
+                    if _answers(event, scopes[event.session]):
                         awaited.remove((event.session, shard[1]))
                         announced[shard] = record.offset + 1
                 if not awaited:

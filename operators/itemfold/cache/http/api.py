@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -16,7 +17,7 @@ from itemfold.cache.http.feed import FeedRoute
 from itemfold.cache.http.histories import HistoryRoute
 from itemfold.cache.http.inspector import add_inspector
 from itemfold.cache.http.openapi import description
-from itemfold.cache.http.problems import Query, Refusal, bad_request
+from itemfold.cache.http.problems import Query, Refusal, bad_request, cache_behind, refuse_while_catching_up
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, place_of
 from itemfold.cache.recent import Recent
 from itemfold.cache.scope import Scope, Unknown, own_scope, own_session, shown_epoch
@@ -97,7 +98,7 @@ class Api:
         """A harness may take 404 for a new conversation, so only a cache that has caught up says it."""
         freshness, histories = self._freshness, Histories(self._database, scope=scope)
         if freshness.is_behind(session, histories) if session else freshness.problem or freshness.behind:
-            return Refusal(503, "cache_behind", freshness.problem or "a partition is behind", {"Retry-After": "1"})
+            return cache_behind(freshness)
         return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
 
     async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
@@ -111,10 +112,16 @@ class Api:
             wanted.after = place_of(after) if (after := query.get("after")) else wanted.after
         except ValueError:
             raise bad_request("each label is KEY=VALUE, and `after` is a page's `next`") from None
+        freshness, backlog = self._freshness, self._freshness.backlog  # As it is when the snapshot is taken.
+        if wanted.session is not None:
+            refuse_while_catching_up(freshness, wanted.session, Histories(self._database, scope=scope))
+        elif backlog.numbers and freshness.problem:
+            raise cache_behind(freshness)
 
         def write(database: sqlite3.Connection, out: Write) -> None:
             histories = Histories(database, scope=scope)
-            out(encode(self._listing.page(database, scope, wanted, lambda s: self._freshness.is_behind(s, histories))))
+            is_behind, is_withheld = (partial(test, histories=histories) for test in (freshness.is_behind, backlog.has))
+            out(encode(self._listing.page(database, scope, wanted, is_behind, is_withheld)))
 
         with ExitStack() as files:
             return await respond(request, (await self._workshop.build(write, files))[1])
@@ -122,6 +129,7 @@ class Api:
     async def _transcript(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
         wanted = Query(request, "format").choice("format", Format)
+        refuse_while_catching_up(self._freshness, session, Histories(self._database, scope=scope))
         shown_epoch(self._database, session, scope)
 
         def write(database: sqlite3.Connection, out: Write) -> None:
@@ -132,7 +140,9 @@ class Api:
             return await respond(request, body if wanted == "json" else body._replace(content_type=MARKDOWN))
 
     async def _identity(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        identity = Histories(self._database, scope=scope).identity(request.match_info["public_id"])
+        histories = Histories(self._database, scope=scope)
+        identity = histories.identity(request.match_info["public_id"])
+        refuse_while_catching_up(self._freshness, identity.session, histories)
         return await respond(request, body_of(encode(identity)))
 
     async def _description(self, request: web.Request, _: Scope) -> web.StreamResponse:

@@ -1,5 +1,6 @@
 """Asking a running cache."""
 
+import http.client
 import urllib.error
 import urllib.request
 from collections.abc import Iterable
@@ -33,7 +34,7 @@ class RemoteCache:
                 return None
             advice = ": give its token with --token-file or ITEMFOLD_TOKEN" if error.code == 401 else ""
             raise ItemfoldError(f"the cache at {self.url} answers {error.code} {error.reason}{advice}") from None
-        except OSError as error:
+        except (OSError, http.client.HTTPException) as error:
             raise ItemfoldError(f"cannot reach the cache at {self.url}: {getattr(error, 'reason', error)}") from None
 
     def page(self, query: Iterable[tuple[str, object]]) -> Page:

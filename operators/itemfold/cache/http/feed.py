@@ -14,12 +14,14 @@ from aiohttp import web
 
 from itemfold.cache.activity import ActivityLog
 from itemfold.cache.freshness import Freshness
+from itemfold.cache.history import Histories
 from itemfold.cache.http.bodies import CHUNK_BYTES, CHUNK_SECONDS
-from itemfold.cache.http.problems import Query, Refusal, bad_request
+from itemfold.cache.http.problems import Query, Refusal, bad_request, refuse_while_catching_up
 from itemfold.cache.recent import Recent
 from itemfold.cache.scope import Scope, Unknown, own_session, shown_epoch
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import CLOSED_METHOD
+from itemfold.wire.jsontext import decode_object
 from itemfold.wire.vocabulary import FeedEnd
 
 MAX_FEEDS = 10_000
@@ -29,9 +31,6 @@ HEARTBEAT_SECONDS = 15
 CLOSING_SECONDS = 2
 """A close can come on `items` before the session's last activity has."""
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-_CLOSING = re.compile(
-    rb'"time_ms":[^,]*,"method":"' + CLOSED_METHOD.encode() + rb'","params":\{"reason":"\w+"\},"request_id":null\}$'
-)
 
 
 class FeedRoute:
@@ -47,6 +46,7 @@ class FeedRoute:
         after = Query(request, "after").get("after")
         if self._recent is None:
             raise Refusal(404, "no_feed", "this cache runs without --activity")
+        refuse_while_catching_up(self._freshness, session, Histories(self._database, scope=scope))
         _, epoch = shown_epoch(self._database, session, scope)
         stream = self._log.stream(session, epoch)
         cursor = request.headers.get("Last-Event-ID") or after or f"{epoch}:{stream.next_seq - 1 if stream else -1}"
@@ -74,7 +74,10 @@ class FeedRoute:
     async def _relay(self, response: web.StreamResponse, session: str, epoch: str, seq: int, scope: Scope) -> FeedEnd:
         assert self._recent is not None
         sent_at, gone_at, name = time.monotonic(), None, epoch.encode()
+        histories = Histories(self._database, scope=scope)
         while (left := scope.expires - time.time()) > 0:
+            if self._freshness.backlog.has(session, histories):
+                return "behind"
             if (events := self._recent.after(session, epoch, seq, CHUNK_BYTES)) is None:
                 if self._is_gone(session, epoch, scope):
                     if time.monotonic() > (gone_at := gone_at or time.monotonic()) + CLOSING_SECONDS:
@@ -85,7 +88,7 @@ class FeedRoute:
             if events:
                 await _send(response, b"".join([b"id: %b:%d\ndata: %b\n\n" % (name, *event) for event in events]))
                 seq, sent_at = events[-1][0], time.monotonic()
-                if _CLOSING.search(events[-1][1][-160:]):
+                if _is_close(events[-1][1]):
                     return "closed"
                 await asyncio.sleep(0)
             elif (quiet := time.monotonic() - sent_at) < HEARTBEAT_SECONDS:
@@ -111,6 +114,10 @@ class FeedRoute:
             return []
         is_too_old = seq + 1 < max(stream.whole_from, stream.next_seq - MOST_BEHIND)
         return None if is_too_old else self._log.after(stream, seq, CHUNK_BYTES)
+
+
+def _is_close(body: bytes) -> bool:
+    return CLOSED_METHOD.encode() in body and decode_object(body).get("method") == CLOSED_METHOD
 
 
 async def _send(response: web.StreamResponse, data: bytes) -> None:

@@ -11,7 +11,7 @@ from itemfold.blobs.store import Blobs
 from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import CacheReason, Histories, History, Repairs, View
 from itemfold.cache.http.bodies import Body, Workshop, Write, body_of, respond
-from itemfold.cache.http.problems import Query
+from itemfold.cache.http.problems import Query, refuse_while_catching_up
 from itemfold.cache.scope import Scope, own_scope, own_session
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import MAIN
@@ -50,6 +50,7 @@ class HistoryRoute:
                 doubts.append("turn_not_arrived")
             is_late = time.monotonic() >= deadline
             if is_late or not (doubts if turn is not None else self._freshness.is_half_stored(session, histories)):
+                refuse_while_catching_up(self._freshness, session, histories)
                 with self._metrics.history_duration.time():
                     judged, body = await self._build(histories, session, *wanted, doubts, files)
                 if (

@@ -26,7 +26,7 @@ def description() -> dict[str, Any]:
         "401": _json("The request has no token, or one that is wrong or has expired.", problem),
         "403": _json("The cache has no token, and the Host header does not name loopback.", problem),
         "404": _json("Never seen, closed, or beyond what the token allows.", problem),
-        "503": _json("Not found so far, by a cache that has not caught up with Kafka. Or busy.", problem),
+        "503": _json("The cache has not caught up with Kafka, or is busy.", problem),
     }
     wait = {"type": "integer", "minimum": 0, "maximum": MAX_WAIT_MS, "default": DEFAULT_WAIT_MS}
     session = _parameter("id", "path", "The session id, percent-encoded.", TEXT)

@@ -6,6 +6,9 @@ from typing import Any, get_args
 import msgspec
 from aiohttp import web
 
+from itemfold.cache.freshness import Freshness
+from itemfold.cache.history import Histories
+
 
 class Problem(msgspec.Struct):
     """Why a request failed: a code for programs, and a sentence for people."""
@@ -22,6 +25,16 @@ class Refusal(Exception):
 
 def bad_request(detail: str) -> Refusal:
     return Refusal(400, "bad_request", detail)
+
+
+def cache_behind(freshness: Freshness) -> Refusal:
+    return Refusal(503, "cache_behind", freshness.problem or "a partition is behind", {"Retry-After": "1"})
+
+
+def refuse_while_catching_up(freshness: Freshness, session: str, histories: Histories) -> None:
+    """Raise Refusal if the session's erasure may be among the events that are still to be read."""
+    if freshness.backlog.has(session, histories):
+        raise cache_behind(freshness)
 
 
 class Query:

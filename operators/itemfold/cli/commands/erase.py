@@ -9,10 +9,11 @@ from itemfold.analytics.export import sources_of
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
 from itemfold.erasure import topics
-from itemfold.erasure.places import BlobStore, Cache, Place, Tables, Wanted
+from itemfold.erasure.places import BlobStore, Cache, Erased, Place, Tables, Wanted
 from itemfold.erasure.receipt import Receipt, deadlines
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
+from itemfold.wire.events import ErasureScope
 from itemfold.wire.printing import printable
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
@@ -50,29 +51,31 @@ def erase(
         raise click.UsageError(f"give either --label, or --session with an id of up to {MAX_ID_LENGTH:,} characters")
     places: list[Place] = [Cache(url, bearer_token(token_file)) for url in cache_urls]
     places += [kind(location) for kind, location in ((Tables, tables), (BlobStore, blobs)) if location]
-    seen = _find(connection, Wanted(sessions, labels), places, force=force)
-    lifetimes, threads = run_async(topics.lifetimes_ms(connection)), run_async(topics.thread_ids(connection, seen))
+    scopes, seen = _find(connection, Wanted(sessions, labels), places, force=force)
+    lifetimes, threads = run_async(topics.lifetimes_ms(connection)), run_async(topics.thread_ids(connection, scopes))
+    own_blobs = run_async(topics.own_blobs(connection, scopes)) if blobs else {}
     if not yes:
-        click.confirm(f"Erase {'it' if len(seen) == 1 else f'all {len(seen):,}'} for good?", abort=True, err=True)
+        click.confirm(f"Erase {'it' if len(scopes) == 1 else f'all {len(scopes):,}'} for good?", abort=True, err=True)
 
-    announced, sources = (
-        run_async(topics.erase(connection, seen, wait_seconds)),
-        run_async(sources_of(connection, "items")),
-    )
+    sources = run_async(sources_of(connection, "items"))
+    announced = run_async(topics.erase(connection, scopes, seen, wait_seconds))
     now = datetime.now(UTC).replace(microsecond=0)
-    receipt = Receipt(sorted(seen), now, threads, deadlines(now, lifetimes))
-    receipt.check(places, {sources[shard]: offset for shard, offset in announced.items()}, wait_seconds)
+    receipt = Receipt(sorted(scopes), now, threads, deadlines(now, lifetimes))
+    offsets = {sources[shard]: offset for shard, offset in announced.items()}
+    receipt.check(places, Erased(Wanted(list(scopes), labels), offsets, own_blobs), wait_seconds)
     click.echo(json.dumps(msgspec.to_builtins(receipt)) if as_json else "\n".join(map(printable, receipt.lines())))
     if any(place.name not in receipt.gone for place in places):
         raise SystemExit(1)
 
 
-def _find(connection: Connection, wanted: Wanted, places: list[Place], *, force: bool) -> topics.Partitions:
-    """Say where each session is."""
+def _find(
+    connection: Connection, wanted: Wanted, places: list[Place], *, force: bool
+) -> tuple[topics.Scopes, topics.Partitions]:
+    """Say where each session is, and return what is to be erased of it."""
     holdings = {place.name: place.find(wanted) for place in places}
     known = {session for held in holdings.values() for session in held}
-    partitions = run_async(topics.find(connection, wanted, known))
-    holdings["the topics"] = set(partitions)
+    partitions, epochs = run_async(topics.find(connection, wanted, known))
+    holdings["the topics"] = {session: epochs.get(session, set()) for session in partitions}
     if (missing := sorted({*wanted.sessions} - {*known, *partitions})) and not force:
         names = printable(", ".join(missing))
         raise ItemfoldError(
@@ -83,4 +86,8 @@ def _find(connection: Connection, wanted: Wanted, places: list[Place], *, force:
     for session in found:
         where = "; ".join(name for name, held in holdings.items() if session in held)
         click.echo(printable(f"{session}: {f'in {where}' if where else 'found nowhere'}"), err=True)
-    return {session: partitions.get(session, set()) for session in found}
+    scopes: dict[str, ErasureScope | None] = dict.fromkeys(found)
+    for session in found if wanted.labels else ():
+        named = {epoch for held in holdings.values() for epoch in held.get(session, ())}
+        scopes[session] = ErasureScope(dict(wanted.labels), sorted(named))
+    return scopes, partitions
