@@ -1,6 +1,8 @@
 """Answering tool calls and approvals from any process, by public id. See docs/executors.md."""
 
 import asyncio
+import logging
+import threading
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -28,6 +30,11 @@ __all__ = ["Call", "Connection", "Executor", "Outcome", "decision", "text_output
 
 Outcome = Literal["accepted"] | RejectReason
 
+BLOB_RETRY_SECONDS = 5
+OLDEST_NEW_CALL_SECONDS = 3600
+"""A call that is older than this, and than the look-back, when it arrives is from a backlog or from reprocessing."""
+
+log = logging.getLogger("itemfold")
 _decode = TolerantDecoder[Activity | ResultsEvent](Activity | ResultsEvent).decode
 
 
@@ -77,6 +84,8 @@ class Executor:
         self._blobs = Blobs(blobs) if blobs else None
         self._waiting: dict[tuple[str, int], Activity] = {}
         """By epoch and request, oldest first. One leaves as it is handed out."""
+        self._retry_at: dict[tuple[str, int], float] = {}
+        """For the waiting calls that lack a blob."""
         self._answered: set[tuple[str, int | None]] = set()
         self._outcomes: dict[str, asyncio.Future[Outcome]] = {}
         self._news = asyncio.Event()
@@ -101,11 +110,15 @@ class Executor:
             await self._news.wait()
             if self._reading.done():
                 self._reading.result()
-            if key := next(iter(self._waiting), None):
-                event = self._waiting.pop(key)
-                yield Call(event.session, _call_id(event), key[1], event.method, await self._params(event))
-            else:
+            now = time.monotonic()
+            if not (key := next((key for key in self._waiting if self._retry_at.get(key, now) <= now), None)):
                 self._news.clear()
+            elif (params := await self._params(event := self._waiting[key])) is None:
+                if key not in self._retry_at:
+                    log.error("the call %s waits for a blob that cannot be read: check `blobs`", _call_id(event))
+                self._retry_at[key] = time.monotonic() + BLOB_RETRY_SECONDS
+            elif self._waiting.pop(key, None):  # It may have ended while its blobs were read.
+                yield Call(event.session, _call_id(event), key[1], event.method, params)
 
     async def answer(self, call: Call, result: Mapping[str, Any], seconds: float = 60) -> Outcome:
         """Return `accepted`, or why not. After a TimeoutError the outcome is unknown, and answering again is safe."""
@@ -134,15 +147,13 @@ class Executor:
                 raise ItemfoldError(f"Kafka: {error}") from None
             self._topic = topic
 
-    async def _params(self, event: Activity) -> dict[str, Any]:
-        def fail() -> None:
-            raise ItemfoldError("a call needs a blob that is not to be had: check `blobs`")
-
-        params = event.params
+    async def _params(self, event: Activity) -> dict[str, Any] | None:
+        """Return the call's params with their long strings, or None if one cannot be read."""
+        params, missing = event.params, threading.Event()
         if event.blobs and self._blobs:
-            params = await asyncio.to_thread(self._blobs.put_back, event.session, params, fail)
-        elif event.blobs:
-            fail()
+            params = await asyncio.to_thread(self._blobs.put_back, event.session, params, missing.set)
+        if missing.is_set() or (event.blobs and not self._blobs):
+            return None
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(params))  # Fractions become floats.
         return plain
 
@@ -150,20 +161,24 @@ class Executor:
         since_ms = int((time.time() - self._look_back_seconds) * 1000)
         async with aclosing(tail(self._connection, shards, since_ms)) as batches:
             async for batch, *_, is_current in batches:
+                oldest_ms = (time.time() - max(self._look_back_seconds, OLDEST_NEW_CALL_SECONDS)) * 1000
                 for records in map(batch.__getitem__, sorted(batch)):
                     for record in records:
                         with suppress(ValueError, RecursionError):
-                            self._take(_decode(record.value or b""))
+                            self._take(_decode(record.value or b""), max(oldest_ms, since_ms))
                 if is_current:
                     # The two topics are read independently, so an answer can be read before its request.
                     self._waiting = {key: event for key, event in self._waiting.items() if key not in self._answered}
+                    self._retry_at = {key: at for key, at in self._retry_at.items() if key in self._waiting}
                     self._answered.clear()
                     self._news.set()
 
-    def _take(self, event: object) -> None:
+    def _take(self, event: object, oldest_ms: float) -> None:
         match event:
             case Activity(request_id=int(number)):
-                self._waiting[event.epoch, number] = event
+                # The record's timestamp says when it was folded, and this when the call was made.
+                if event.time_ms is None or event.time_ms >= oldest_ms:
+                    self._waiting[event.epoch, number] = event
             case Activity(method=methods.ITEM_COMPLETED, params={"item": {"id": call}}):
                 self._drop(lambda request: _call_id(request) == call)
             case Activity(method=methods.TURN_COMPLETED, params={"turn": {"id": turn}}):

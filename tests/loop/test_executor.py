@@ -1,11 +1,16 @@
 """A process that knows only public ids answers a real server, through `tap --answer`."""
 
 import asyncio
+import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+from itemfold.blobs.store import Blobs
 from itemfold.executor import Executor, decision, text_output
+from itemfold.wire.events import Activity
+from tests.cache.service import Publisher
 from tests.loop.harness import tapped_server
 from tests.loop.test_tool_results import outputs, provider
 from tests.support.appserver import ScriptedModel, on_servers, tool_output
@@ -58,3 +63,31 @@ async def test_an_executor_learns_each_outcome(deployment, version, model_name):
             await asyncio.to_thread(server.finish_turn, turn)
             assert await executor.answer(call, text_output("late")) == "answered_directly"
     assert outputs(model) == ["it ran", "from the client"]
+
+
+def asked(number, arguments, seconds_ago=0, **more):
+    params = {"callId": f"call-{number}", "tool": "lookup", "arguments": arguments}
+    where = {"session": "s", "epoch": "e", "seq": number, "time_ms": int((time.time() - seconds_ago) * 1000)}
+    return "activity", Activity(method="item/tool/call", params=params, request_id=number, **where, **more)
+
+
+async def test_a_call_from_long_ago_is_not_new_for_having_been_folded_now(deployment):
+    publisher = Publisher(deployment.create_topics())
+    publisher.send([asked(0, "old", 10 * 86_400), asked(1, "waiting", 600)])
+    async with Executor(deployment.connection) as executor, asyncio.timeout(120):
+        calls = aiter(executor)
+        assert (await anext(calls)).arguments == "waiting"
+        publisher.send([asked(2, "old", 10 * 86_400), asked(3, "new")])
+        assert (await anext(calls)).arguments == "new"
+
+
+async def test_a_call_waits_for_its_missing_blob_and_holds_up_no_other(deployment, tmp_path, monkeypatch):
+    monkeypatch.setattr("itemfold.executor.BLOB_RETRY_SECONDS", 0.1)
+    long = json.dumps({"text": "x" * 100_000}).encode()
+    reference = json.loads(Blobs(tmp_path / "elsewhere").take_out("s", long))["text"]
+    Publisher(deployment.create_topics()).send([asked(0, reference, blobs=True), asked(1, "short")])
+    async with Executor(deployment.connection, blobs=tmp_path / "blobs") as executor, asyncio.timeout(120):
+        calls = aiter(executor)
+        assert (await anext(calls)).arguments == "short"
+        Blobs(tmp_path / "blobs").take_out("s", long)
+        assert (await anext(calls)).arguments == "x" * 100_000
