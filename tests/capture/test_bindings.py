@@ -1,7 +1,7 @@
 """One server, and the conversations of several users."""
 
 from itemfold.capture.publisher import Publisher
-from tests.capture.support import fold, histories, line, of_type, raw_item, read_lines, request, thread_started
+from tests.capture.support import fold, histories, line, of_type, raw_item, request, thread_started
 
 
 def opened(publisher, number, thread, method="thread/start", params=None, parent=None, **binding):
@@ -17,7 +17,7 @@ def test_each_thread_goes_to_its_binding_and_a_fork_with_its_parent(tmp_path):
         opened(publisher, 1, "a", session="ann", labels={"user": "ann"})
         opened(publisher, 2, "b", params={"config": {"itemfold": {"session": "bob"}}})
         opened(publisher, 3, "c")
-        opened(publisher, 4, "f", "thread/fork", {"threadId": "a"}, "a", session="bob", labels={"user": "bob"})
+        opened(publisher, 4, "f", "thread/fork", {"threadId": "a"}, "a")
 
     events = fold(tmp_path / "out.jsonl")
 
@@ -29,13 +29,6 @@ def test_each_thread_goes_to_its_binding_and_a_fork_with_its_parent(tmp_path):
         "rest": {"pool": "eu"},
     }
     assert of_type("dead_letter", events) == []
-
-
-def test_a_faulty_binding_shares_no_session(tmp_path, caplog):
-    with Publisher(tmp_path / "out.jsonl", session="rest") as publisher:
-        opened(publisher, 1, "a", params={"config": {"itemfold": {"sesion": "ann"}}})
-    assert {each["session"] for each in read_lines(tmp_path / "out.jsonl")} == {"a"}
-    assert "config.itemfold takes" in caplog.text
 
 
 def test_a_request_can_be_claimed_once_for_its_own_call_and_not_after_the_client_has_answered(tmp_path):

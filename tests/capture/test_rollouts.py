@@ -50,7 +50,7 @@ def test_a_folder_gives_the_history_of_every_thread(version):
         *([] if version == OLDEST else [[*START, *exchange("in the early fork")]]),
         [*exchange("hello"), "delegate", *DELEGATION, "delegate with context", *DELEGATION],
         exchange("child task"),
-        exchange("child task"),
+        ["hello", "delegate", "<subagent_notification>", "delegate with context", *exchange("child task")],
     ]
     assert len({event["session"] for event in events}) == 2
     assert of_type("timeline.incomplete", events) == of_type("dead_letter", events) == []
@@ -61,7 +61,7 @@ def test_what_a_fork_repeats_counts_once(version):
     events = fold(ROLLOUTS / version)
 
     added = [label(event["item"]) for event in of_type("item.added", events)]
-    assert (added.count("look up owl"), added.count("mistake"), added.count("hello")) == (2, 1, 1)
+    assert (added.count("look up owl"), added.count("mistake"), added.count("in the fork")) == (2, 1, 1)
     responses = of_type("response.completed", events)
     assert len(responses) == (22 if version == OLDEST else 23)
     assert {(response["model"], response["usage"]["total_tokens"]) for response in responses} == {("gpt-5.1", 15)}

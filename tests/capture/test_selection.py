@@ -122,8 +122,8 @@ def test_without_a_session_each_top_level_thread_is_one_with_its_forks_and_sub_a
         ("server", thread_started("a")),
         ("server", thread_started("b")),
         ("server", thread_started("fork", forkedFromId="b")),
-        ("server", notification("turn/started", "a")),
-        ("server", raw_item("from a sub-agent of the one busy thread", "child")),
+        ("server", notification("item/completed", "a", item={"receiverThreadIds": ["child"]})),
+        ("server", raw_item("from a sub-agent", "child")),
         ("server", raw_item("from the fork", "fork")),
     )
 

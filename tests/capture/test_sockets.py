@@ -40,7 +40,8 @@ class Machine:
     def serve(self, listen, upstream, *flags):
         self.start(codex_binary(), "app-server", "--listen", upstream, *flags)
         if upstream.startswith("unix"):
-            wait_until(Path(upstream.removeprefix("unix://")).exists, "the server's socket")
+            path = upstream.removeprefix("unix://") or self.folder / "app-server-control/app-server-control.sock"
+            wait_until(Path(path).exists, "the server's socket")
         else:
             self.wait_for_log(upstream)
         tap = self.start(ITEMFOLD, "tap", "--out", self.out, "--listen", listen, "--upstream", upstream)
@@ -65,7 +66,9 @@ class Client:
 
     async def request(self, method, **params):
         await self._link.send_json({"id": (number := next(self._ids)), "method": method, "params": params})
-        return (await self.until(lambda message: message.get("id") == number and "method" not in message))["result"]
+        reply = await self.until(lambda message: "method" not in message)
+        assert reply["id"] == number
+        return reply.get("result", reply)
 
     async def start_thread(self, session):
         config = {"itemfold": {"session": session}}
@@ -152,3 +155,19 @@ def test_under_the_proxy_the_tap_says_that_it_is_blind_and_hangs_nothing(machine
 
     assert tap.stdout.read(2) == b"\x8a\0"
     machine.wait_for_log("NOT CAPTURING")
+
+
+async def test_a_refusal_comes_back_and_the_taps_own_question_does_not(machine):
+    listen = f"unix://{machine.folder}/tap"
+    tap = machine.serve(listen, "unix://")
+
+    async with connect(listen) as ann, connect(listen) as bob:
+        opened = await ann.request("thread/start", serviceTier="priority", config={"itemfold": {"session": "ann"}})
+        await ann.start_turn(thread := opened["thread"]["id"], "hello")
+        await ann.finish_turn()
+        refusal = await bob.request("thread/resume", threadId=thread, config={"itemfold": {"session": "bob"}})
+    tap.terminate()
+    assert tap.wait(30) == 0
+
+    assert "another session" in refusal["error"]["message"]
+    assert b'"tap/serviceTiers"' in machine.out.read_bytes()

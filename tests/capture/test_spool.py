@@ -156,7 +156,19 @@ def test_a_stored_spool_of_the_first_format_is_drained(deployment, stored_spool,
 
 def test_a_newer_spool_is_refused(deployment, stored_spool, tmp_path):
     with closing(sqlite3.connect(stored_spool)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
 
-    with pytest.raises(ItemfoldError, match="has format 2: upgrade itemfold"):
+    with pytest.raises(ItemfoldError, match="has format 3: upgrade itemfold"):
         Publisher(deployment.connection, spool_dir=tmp_path)
+
+
+def test_delivered_text_leaves_the_spools_files_while_the_tap_lives(deployment, tmp_path):
+    deployment.create_topics()
+    spool_dir = tmp_path / "spool"
+    with start_tap(Connection(deployment.address, deployment.prefix), spool_dir) as tap:
+        exchange(tap, [f"confidential {number} " * number for number in range(1, 100)])
+        wait_until(lambda: len(deployment.read("raw")) == 99, "the delivery")
+        wait_until(
+            lambda: not any(b"confidential" in file.read_bytes() for file in spool_dir.glob("*/spool*")),
+            "the text to leave the spool",
+        )

@@ -62,12 +62,12 @@ def test_a_missing_command_is_one_clear_line(tap):
     assert "no-such-server" in done.stderr
 
 
-@pytest.mark.parametrize("edit", [None, bytes.lower])
-def test_a_line_past_the_limit_passes_through_and_only_its_start_is_seen(monkeypatch, edit):
+@pytest.mark.parametrize("holds", [False, True])
+def test_a_line_past_the_limit_passes_through_and_only_its_start_is_seen(monkeypatch, holds):
     monkeypatch.setattr(stdio, "MAX_LINE_BYTES", 2000)
     chunks = [b"a\n" + b"x" * 1500, b"x" * 1500, b"x" * 1500, b"x\nb\n"]
 
-    pieces = list(stdio._pieces(iter(chunks), edit))
+    pieces = list(stdio._pieces(iter(chunks), lambda: holds))
 
     assert b"".join(data for data, _ in pieces) == b"".join(chunks)
     assert [seen for _, seen in pieces if seen] == [b"a\n", b"x" * 1024, b"b\n"]

@@ -1,38 +1,62 @@
 """A client's word on whose a thread is: `"config": {"itemfold": {...}}` as it starts, resumes or forks it."""
 
-import logging
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 
-from itemfold.wire.labels import RULE, Labels
+from itemfold.capture.owners import OwnerError
+from itemfold.wire.labels import LabelValue, as_text, checked_labels
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
-log = logging.getLogger("itemfold")
+_SHAPE = 'config.itemfold must be an object with only "session" and "labels"'
 
 
-class Binding(Struct, forbid_unknown_fields=True):
-    session: Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)] | None = None
-    labels: Labels = {}
-    is_faulty: bool = False
+class Binding(Struct):
+    session: str | None = None
+    labels: dict[str, str] = {}
 
 
-class _Config(Struct):
-    itemfold: Raw = Raw()
+class _Given(Struct, forbid_unknown_fields=True):
+    session: Any = None
+    labels: dict[str, Any] | None = None
 
 
 class _Params(Struct):
-    config: _Config | None = None
+    config: dict[str, Raw] | None = None
+
+
+def checked_binding(session: object, labels: Mapping[str, LabelValue] | None) -> Binding:
+    """Raises OwnerError."""
+    try:
+        return Binding(session if session is None else checked_session(session), checked_labels(labels or {}))
+    except ValueError as error:
+        raise OwnerError(f"a label's value is text, a number or a boolean, and {error}") from None
+
+
+def checked_session(session: object) -> str:
+    """Raises OwnerError."""
+    with suppress(UnicodeEncodeError):
+        if isinstance(session, str | int | float) and not isinstance(session, bool):
+            text = as_text(session)
+            if text.encode() and len(text) <= MAX_ID_LENGTH:
+                return text
+    raise OwnerError(
+        f"a session id must be a number or Unicode text of up to {MAX_ID_LENGTH} characters, and not empty"
+    )
 
 
 def binding_in(params: Raw) -> Binding | None:
-    given = Raw()
-    with suppress(msgspec.DecodeError):
-        given = (msgspec.json.decode(params, type=_Params).config or _Config()).itemfold
+    """Raises OwnerError."""
+    config: dict[str, Raw] = {}
+    with suppress(msgspec.DecodeError):  # The server refuses such a request.
+        config = msgspec.json.decode(params, type=_Params).config or {}
+    if any(key.startswith("itemfold.") for key in config):
+        raise OwnerError(f"{_SHAPE}, and takes no dotted keys")
     try:
-        return msgspec.json.decode(given, type=Binding | None) if given else None
-    except msgspec.ValidationError:
-        log.error("config.itemfold takes `session` and `labels`, and %s. The thread gets a session of its own", RULE)
-        return Binding(is_faulty=True)
+        given = msgspec.json.decode(config.get("itemfold", b"null"), type=_Given | None)
+    except (ValueError, RecursionError):
+        raise OwnerError(_SHAPE) from None
+    return checked_binding(given.session, given.labels) if given else None

@@ -1,4 +1,4 @@
-"""Each record names the one before it in its session, so that the operator can see when one is missing."""
+"""Each record names the one before it of the same owner, so that the operator can see when one is missing."""
 
 from typing import Literal
 

@@ -15,8 +15,10 @@ from typing import BinaryIO, cast
 
 import msgspec
 
+from itemfold.capture.homes import home_around
 from itemfold.capture.layouts import LINES_TO_JUDGE_BY, is_object, other_layout
 from itemfold.capture.markers import methods_named_in
+from itemfold.capture.owners import Owner, OwnerError
 from itemfold.capture.rollouts.entries import (
     Header,
     NumberedLine,
@@ -26,8 +28,10 @@ from itemfold.capture.rollouts.entries import (
     stand_in_header,
 )
 from itemfold.capture.rollouts.families import Report, read_rollouts
+from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
+from itemfold.wire.labels import checked_labels
 from itemfold.wire.records import MAX_RECORD_BYTES, Defect, Line, Record
 
 if sys.version_info >= (3, 14):
@@ -44,8 +48,11 @@ Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
 
 _LABELS = methods.LABELS.encode()
 _decode_line = msgspec.json.Decoder(Line).decode
-_LEADING_SESSION = re.compile(rb'\{\s*"session"\s*:\s*("(?:[^"\\]|\\.){1,2048}")')
-_AS_A_TAP_WRITES = re.compile(rb'(\{"session":.{1,8192}?,"previous":(?:null|"[^"]*"),"message":)(.*)\}')
+_TEXT = rb'"(?:[^"\\]|\\.){0,2048}+"'
+_LEADING_SESSION = re.compile(rb'\{\s*"session"\s*:\s*(%b)(?:,"labels":(\{(?:%b:%b,?)*+\}))?' % (_TEXT, _TEXT, _TEXT))
+_AS_A_TAP_WRITES = re.compile(
+    _LEADING_SESSION.pattern + rb',.{1,8192}?,"previous":(?:null|"[^"]*"),"message":(?P<message>.*)\}'
+)
 
 
 def open_binary(path: Path) -> AbstractContextManager[BinaryIO]:
@@ -84,21 +91,26 @@ def read_records(
     opener: Opener = open_binary,
     *,
     sessions: Mapping[str, str] | None = None,
+    labels: Mapping[str, str] | None = None,
+    beside_spool: Path | None = None,
     report: Report | None = None,
 ) -> Iterator[Record]:
     """Stream the files' records: the rollouts' first, and then the others' in the order given.
 
     Bare lines belong to `session`, or else to their file's name. `sessions` has those of rollouts, by thread.
+    Every record gets the `labels`. A rollout's owner may be remembered in its home, or `beside_spool`.
     With a `report`, a file that cannot be read is noted there, and does not raise.
     """
     lines = partial(file_lines, limit=max_record_bytes + LINE_HEADROOM)
-    read = partial(read_rollouts, session=session, sessions=sessions or {}, report=report, limit=max_record_bytes)
+    options = OwnerOptions(session, sessions or {}, labels or {}, beside_spool)
+    read = partial(read_rollouts, options=options, report=report, limit=max_record_bytes)
     rollouts, others = [], []
     for path in paths:
         if header := _header_of(path, lines):
-            rollouts.append(Rollout(header, _source(path), partial(lines, path, opener)))
+            rollouts.append(Rollout(header, _source(path), partial(lines, path, opener), home=_home_of(path)))
         else:
-            others.append(_reported(_other_records(lines(path, opener), _source(path), session, read), report))
+            records = _other_records(lines(path, opener), path, session, read)
+            others.append(_reported(_with_labels(records, labels, report) if labels else records, report))
     yield from _numbered(chain(read(rollouts), *others))
 
 
@@ -111,6 +123,27 @@ def _numbered(records: Iterable[Record]) -> Iterator[Record]:
         if value.find(_LABELS) < 0 or methods_named_in(value) != [methods.LABELS]:
             counts[owner] += 1
         yield record
+
+
+def _with_labels(records: Iterable[Record], labels: Mapping[str, str], report: Report | None) -> Iterator[Record]:
+    """Add the labels to each record's own. The records of an owner that they contradict are left out."""
+    refused = set[Owner]()
+    for record in records:
+        owner = Owner.of_record(record)
+        try:
+            record.labels = owner.confirmed(None, labels).labels
+        except OwnerError as error:
+            if report is None:
+                raise
+            if owner not in refused:
+                report.bad_files.append(f"{record.source}:{record.line}: left out this owner's lines: {error}")
+            refused.add(owner)
+        else:
+            yield record
+
+
+def _home_of(path: Path) -> Path | None:
+    return home_around(path.resolve()) or home_around(path)
 
 
 def _header_of(path: Path, lines: Callable[[Path, Opener], Iterator[NumberedLine]]) -> Header | None:
@@ -130,9 +163,9 @@ def _reported(records: Iterator[Record], report: Report | None) -> Iterator[Reco
 
 
 def _other_records(
-    rest: Iterator[NumberedLine], source: str, session: str | None, read: Callable[[list[Rollout]], Iterator[Record]]
+    rest: Iterator[NumberedLine], path: Path, session: str | None, read: Callable[[list[Rollout]], Iterator[Record]]
 ) -> Iterator[Record]:
-    start = list(islice(rest, 1))
+    start, source = list(islice(rest, 1)), _source(path)
     if not start:
         return
     first = start[0][1]
@@ -145,10 +178,10 @@ def _other_records(
             raise ItemfoldError(f"{source} is not JSON Lines: {layout}")
     lines = chain(start, rest)
     if header := read_bare_header(first):
-        yield from read([Rollout(header, source, lambda: lines, is_bare=True)])
+        yield from read([Rollout(header, source, lambda: lines, is_bare=True, home=_home_of(path))])
     elif found := stand_in_header(Path(source).name, (line for _, line, _ in start)):
         gone = [(1, b"", None)] if is_object(first) else []
-        yield from read([Rollout(found[0], source, lambda: chain(gone, lines), found[1])])
+        yield from read([Rollout(found[0], source, lambda: chain(gone, lines), found[1], _home_of(path))])
     else:
         yield from _stream_records(lines, source, session)
 
@@ -218,7 +251,7 @@ def _unwrap(record: Record, text: bytes) -> None:
             text
         ):  # A marker of a loss is cut short, and has its place in the chain.
             with suppress(ValueError):
-                _take_headers(record, _decode_line(found[1] + b"null}"), found[2])
+                _take_headers(record, _decode_line(text[: found.start("message")] + b"null}"), found["message"])
     else:
         if line.message:
             _take_headers(record, line, bytes(line.message))
@@ -227,6 +260,10 @@ def _unwrap(record: Record, text: bytes) -> None:
 def _take_headers(record: Record, line: Line, value: bytes) -> None:
     record.session, record.value, record.previous = line.session or record.session, value, line.previous
     record.direction, record.connection, record.sequence = line.direction, line.connection, line.sequence
+    try:
+        record.labels = checked_labels(line.labels) if line.labels else None
+    except ValueError as error:
+        record.defect = Defect("wrong_shape", str(error))
 
 
 def _salvage_session(record: Record, text: bytes) -> None:
@@ -234,6 +271,7 @@ def _salvage_session(record: Record, text: bytes) -> None:
     if found := _LEADING_SESSION.match(text):
         with suppress(ValueError):
             record.session = msgspec.json.decode(found[1], type=str)
+            record.labels = checked_labels(msgspec.json.decode(found[2])) if found[2] else None
 
 
 def _source(path: Path) -> str:

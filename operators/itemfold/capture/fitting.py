@@ -1,9 +1,12 @@
 """Making a message fit in records: long strings go by reference, and an injection is split."""
 
 import logging
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from msgspec import Raw, Struct
@@ -14,10 +17,14 @@ from itemfold.capture.markers import too_large_marker
 from itemfold.capture.traffic import UNREADABLE, RequestId
 from itemfold.wire.codex import methods
 from itemfold.wire.limits import MAX_CONTAINERS, excess
+from itemfold.wire.references import LONG, PREFIX
 
 log = logging.getLogger("itemfold")
 
 ITEMS_A_PART = 10_000
+WAIT_SECONDS = 2.0
+LAST_RESORT_SECONDS = 15.0
+"""For a message that fits in no record, and is lost without the store."""
 STORE_PAUSE_SECONDS = 30
 """After a failure. The agent waits for each attempt."""
 
@@ -40,16 +47,20 @@ class Fitter:
         self.limit, self.blobs = max_record_bytes, blobs
         self.read_limit = max(max_record_bytes, MAX_MESSAGE_BYTES) if blobs else max_record_bytes
         """The longest line that is worth reading."""
-        self._paused_until = 0.0
+        self._paused_until = self._waited_in_vain = 0.0
 
     def by_reference(self, session: str | None, value: bytes) -> bytes:
-        """While the store fails, strings stay where they are."""
-        if self.blobs and session and time.monotonic() >= self._paused_until:
-            try:
-                return self.blobs.take_out(session, value)
-            except OSError as error:
-                log.error("cannot store a blob, so long strings stay in their records: %s", error)
-                self._paused_until = time.monotonic() + STORE_PAUSE_SECONDS
+        """While the store fails or is slow, strings stay where they are."""
+        if not (self.blobs and session and (len(value) > LONG or PREFIX.encode() in value)):
+            return value
+        seconds = WAIT_SECONDS if len(value) <= self.limit else LAST_RESORT_SECONDS
+        if time.monotonic() < self._paused_until and seconds <= self._waited_in_vain:
+            return value
+        try:
+            return _within(seconds, partial(self.blobs.take_out, session, value))
+        except OSError as error:
+            log.error("cannot store a blob, so long strings stay in their records: %s", error)
+            self._paused_until, self._waited_in_vain = time.monotonic() + STORE_PAUSE_SECONDS, seconds
         return value
 
     def fit(self, session: str | None, method: str | None, value: bytes) -> list[bytes]:
@@ -63,6 +74,22 @@ class Fitter:
                 log.error("dropping %d bytes of %s, past --max-record-bytes%s", len(part), method or "a reply", advice)
                 parts[index] = too_large_marker(part)
         return parts
+
+
+def _within(seconds: float, upload: Callable[[], bytes]) -> bytes:
+    """Raises TimeoutError, and lets the upload go on. An executor's thread would hold up the exit."""
+    outcome = Future[bytes]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(upload())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="itemfold-upload", daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise TimeoutError(f"the store did not answer within {seconds:g} s")
+    return outcome.result()
 
 
 def in_parts(value: bytes, limit: int) -> list[bytes]:

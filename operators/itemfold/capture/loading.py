@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from itemfold.capture.fitting import Fitter, in_parts
 from itemfold.capture.markers import too_large_marker
-from itemfold.wire.labels import labels_message
 from itemfold.wire.limits import excess
 from itemfold.wire.records import Defect, Record
 
@@ -16,16 +15,6 @@ if TYPE_CHECKING:  # `fold` needs no Kafka client.
 
 CHUNK_BYTES = 2 * 1024 * 1024
 STUB_BYTES = 512
-
-
-def labelled(records: Iterable[Record], labels: dict[str, str]) -> Iterator[Record]:
-    """With the labels ahead of each session's first record."""
-    seen = set[str | None]([None])
-    for record in records:
-        if labels and record.session not in seen:
-            seen.add(record.session)
-            yield Record(record.session, labels_message(labels), source=record.source, line=record.line)
-        yield record
 
 
 def by_reference(records: Iterable[Record], fitter: Fitter) -> Iterator[Record]:

@@ -10,27 +10,29 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
+from itemfold.capture.owners import Owner
+
 _PIECE = 160
-"""Of a session's id, in a file's name. A longer id takes several files."""
+"""Of a session's id and labels, in a file's name. More takes several files."""
 
 
 class Losses:
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
-        self._own: set[str] = set()
+        self._own: set[Owner] = set()
 
     @property
     def has_news(self) -> bool:
         """Whether this process has noted a loss that is still to be reported."""
         return bool(self._own)
 
-    def note(self, session: str) -> None:
-        self._own.add(session)
+    def note(self, owner: Owner) -> None:
+        self._own.add(owner)
         with suppress(OSError):
-            for file in self._files(session):
+            for file in self._files(owner):
                 file.touch(0o600)
 
-    def sessions(self) -> set[str]:
+    def owners(self) -> set[Owner]:
         pieces: dict[str, list[str]] = defaultdict(list)
         with suppress(OSError):
             for name in sorted(name for name in os.listdir(self._folder) if name.startswith(self._prefix)):  # noqa: PTH208
@@ -39,21 +41,21 @@ class Losses:
         found = set(self._own)
         for digest, parts in pieces.items():
             with suppress(ValueError):
-                if _digest(session := urlsafe_b64decode("".join(parts)).decode()) == digest:
-                    found.add(session)
+                if _digest(owner := Owner.from_bytes(urlsafe_b64decode("".join(parts)))) == digest:
+                    found.add(owner)
         return found
 
-    def forget(self, session: str) -> None:
-        self._own.discard(session)
+    def forget(self, owner: Owner) -> None:
+        self._own.discard(owner)
         with suppress(OSError):
-            for file in self._files(session):
+            for file in self._files(owner):
                 file.unlink()
 
-    def _files(self, session: str) -> list[Path]:
-        text = urlsafe_b64encode(session.encode()).decode()
+    def _files(self, owner: Owner) -> list[Path]:
+        text = urlsafe_b64encode(bytes(owner)).decode()
         pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-        return [self._folder / f"{self._prefix}{_digest(session)}.{n:03}.{piece}" for n, piece in enumerate(pieces)]
+        return [self._folder / f"{self._prefix}{_digest(owner)}.{n:03}.{piece}" for n, piece in enumerate(pieces)]
 
 
-def _digest(session: str) -> str:
-    return sha256(session.encode()).hexdigest()[:12]
+def _digest(owner: Owner) -> str:
+    return sha256(bytes(owner)).hexdigest()[:12]

@@ -1,100 +1,115 @@
-"""Which session each thread of a server belongs to."""
+"""Whose each message of a server is."""
 
-import logging
-
+from itemfold.capture.owners import Owner
+from itemfold.capture.registry import Registry
 from itemfold.capture.traffic import Selected
 from itemfold.wire.codex import methods
 
-log = logging.getLogger("itemfold")
-
 MAX_HELD = 1000
 
-Placed = list[tuple[str | None, Selected]]
+Placed = list[tuple[Owner, Selected]]
 
 
 class ThreadSessions:
-    """A top-level thread has the session that it is bound to, or else the default, or else one named after it.
+    """Gives each message its thread's owner.
 
-    Forks and sub-agents go with their parent. A sub-agent can speak before its parent names it. Where several sessions
-    could have spawned it, its messages are held until one of them does name it.
+    A sub-agent can speak before its parent names it. Its rollout then says whose it is. Without one, its messages are
+    held until the parent does name it, unless the server has only ever had one owner, which no client chose.
     """
 
-    def __init__(self, default: str | None) -> None:
-        self._default = default
-        self._is_shared = default is None
-        self._sessions: dict[str, str] = {}
-        self._in_turn: set[str] = set()
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._guesses: dict[str, Owner] = {}
+        """For threads that nothing has introduced. A guess is never remembered, and yields to what is learned."""
+        self._in_turn: dict[str, Owner] = {}
         self._held: dict[str, list[Selected]] = {}
-        self._latest = default
+        self._latest = registry.new_owner("")
+        self._is_shared = False
+
+    def owner_of(self, thread: str) -> Owner | None:
+        return self._registry.owner_of(thread) or self._guesses.get(thread)
+
+    def guessed_for(self, owner: Owner) -> set[str]:
+        return {thread for thread in self._guesses if owner.shares_session_with(self.owner_of(thread) or owner)}
 
     def place(self, message: Selected, *, opening: bool, binding: bool) -> Placed:
-        """The messages that can be published now, with their sessions.
+        """Return the messages that can be published now, with their owners.
 
         `opening` says that a request to open a thread is unanswered, and `binding` that one of those binds it.
         """
-        thread = message.thread
+        thread, registry = message.thread, self._registry
         self._is_shared |= binding
         if thread is None:
             # It is a loss, and could be of any that is running.
-            return [(session, message) for session in sorted(self._busy())] or [(self._latest, message)]
-        if message.binding:
-            self._bind(thread, message)
-        if thread not in self._sessions:
-            if (session := self._find_session(thread, message, opening, binding)) is None:
-                self._held.setdefault(thread, []).append(message)
-                return []
-            self._sessions[thread] = session
+            return [(owner, message) for owner in dict.fromkeys(self._in_turn.values()) or [self._latest]]
+        if message.announced:
+            self._introduce(thread, message, binding)
+        elif not (self.owner_of(thread) or registry.look_up(thread, recent=thread in self._held)):
+            self._guess(thread, message, opening)
+        if self.owner_of(thread) is None:
+            self._held.setdefault(thread, []).append(message)
+            return []
         earlier = self._held.pop(thread, [])
         # An announcement goes first: it tells the operator which timeline the rest belong to.
         return self._release(thread, [message, *earlier] if message.announced else [*earlier, message])
 
-    def _bind(self, thread: str, message: Selected) -> None:
-        """A fork's request binds its source too, if that is not known here."""
-        assert message.binding is not None
-        wanted = thread if message.binding.is_faulty else message.binding.session
-        known = self._sessions.get(thread) or self._sessions.get(message.parent or "")
-        if wanted and known is None:
-            self._sessions[thread] = wanted
-        elif wanted not in (None, known) and message.announced:
-            log.warning("the thread %r stays in the session %r, which has its history", thread, known)
-            message.binding = None  # Its labels are another session's.
+    def _introduce(self, thread: str, message: Selected, binding: bool) -> None:
+        registry, is_reply = self._registry, message.method is None
+        parent = message.parent if message.source in (None, thread) else message.source
+        if not (registry.owner_of(thread) or (parent and registry.look_up(parent))) and binding and not is_reply:
+            return  # The reply will say whose it is.
+        registry.add(thread, parent, message.binding)
+        if (message.opening is None or message.opening.path is not None) if is_reply else message.is_sub_agent:
+            registry.remember(thread)
+
+    def _guess(self, thread: str, message: Selected, opening: bool) -> None:
+        own, known = self._registry.new_owner(thread), self._registry.all_owners()
+        has_waited = message.method == methods.TURN_COMPLETED or len(self._held.get(thread, ())) >= MAX_HELD
+        only = next(iter(known), own)
+        is_unbound = not self._is_shared and len(known) <= 1 and only == self._registry.new_owner(only.session)
+        if message.direction == "client" or (is_unbound and only == own):
+            self._guesses[thread] = own
+        elif is_unbound and not opening:
+            self._guesses[thread] = only
+        elif has_waited:
+            self._give_up(thread)
+
+    def _give_up(self, thread: str) -> None:
+        self._guesses[thread] = Owner(thread, self._registry.new_owner(thread).pairs)
 
     def release_all(self) -> Placed:
         """Give up waiting: each thread still held becomes a session of its own."""
         placed: Placed = []
         while self._held:
             thread = next(iter(self._held))
-            self._sessions[thread] = thread
+            self._give_up(thread)
             placed += self._release(thread, self._held.pop(thread))
         return placed
 
-    def _busy(self) -> set[str]:
-        return {self._sessions[thread] for thread in self._in_turn}
-
-    def _find_session(self, thread: str, message: Selected, opening: bool, binding: bool) -> str | None:
-        if not self._is_shared:
-            return self._default
-        if message.parent in self._sessions:
-            return self._sessions[message.parent]
-        waited_enough = message.method == methods.TURN_COMPLETED or len(self._held.get(thread, ())) >= MAX_HELD
-        if binding and message.method == methods.THREAD_STARTED:  # The reply will say whose it is.
-            return None
-        if message.announced or message.direction == "client":
-            return self._default or message.parent or thread
-        if not opening and len(busy := self._busy()) <= 1:
-            return next(iter(busy), self._default or thread)
-        return thread if waited_enough else None
-
     def _release(self, thread: str, messages: list[Selected]) -> Placed:
-        session = self._latest = self._sessions[thread]
+        owner = self.owner_of(thread)
+        assert owner is not None
+        self._latest = owner
         placed: Placed = []
         for message in messages:
-            placed.append((session, message))
+            placed.append((owner, message))
             if message.method == methods.TURN_STARTED:
-                self._in_turn.add(thread)
+                self._in_turn[thread] = owner
             elif message.method in (methods.TURN_COMPLETED, methods.THREAD_CLOSED):
-                self._in_turn.discard(thread)
+                self._in_turn.pop(thread, None)
             for child in message.children:
-                self._sessions.setdefault(child, session)
-                placed += self._release(child, self._held.pop(child, []))
+                self._adopt(child, thread, owner)
+                if child in self._held and self.owner_of(child):
+                    placed += self._release(child, self._held.pop(child))
         return placed
+
+    def _adopt(self, child: str, parent: str, owner: Owner) -> None:
+        """A model can name any thread, so the files are asked first."""
+        registry = self._registry
+        if self.owner_of(child) not in (None, owner) or registry.look_up(child):
+            return
+        if not registry.owner_of(parent):
+            self._guesses[child] = owner
+        elif not registry.is_in_the_home(child):
+            registry.add(child, parent)
+            registry.remember(child)

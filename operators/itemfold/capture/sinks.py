@@ -16,6 +16,7 @@ from msgspec.json import encode
 from itemfold.capture.chains import Link, Role, chain, role_of
 from itemfold.capture.losses import Losses
 from itemfold.capture.markers import loss_marker
+from itemfold.capture.owners import OWNERS, Owner
 from itemfold.capture.spooling.courier import LINGER_SECONDS, Courier
 from itemfold.capture.spooling.spool import NOTES, Spool, spool_folder
 from itemfold.kafka.connection import Connection
@@ -30,6 +31,7 @@ class KafkaSink:
         self._spool = Spool(spool_folder(connection, spool_dir), max_bytes)
         self._courier = Courier(self._spool, connection, compression)
         self.notes: Path | None = self._spool.folder / NOTES
+        self.owners: Path | None = None if self._spool.is_in_memory else self._spool.folder / OWNERS
 
     def is_full(self) -> bool:
         return self._spool.is_full()
@@ -38,9 +40,9 @@ class KafkaSink:
         self._spool.append(records, role)
         self._courier.wake()
 
-    def note_loss(self, session: str) -> None:
+    def note_loss(self, owner: Owner) -> None:
         """For when not even a marker could be stored."""
-        self._spool.losses.note(session)
+        self._spool.losses.note(owner)
         self._courier.wake()
 
     def flush(self, seconds: float) -> bool:
@@ -54,8 +56,9 @@ class KafkaSink:
         spool, unsent = self._spool, self._spool.unsent_sessions()
         if unsent and spool.is_in_memory:
             log.error("DROPPING %d events that waited in memory", spool.count())
-            for session in filter(None, unsent):
-                spool.losses.note(session)
+            for owner in unsent:
+                if owner.session:
+                    spool.losses.note(owner)
         elif unsent:
             advice = "the next tap sends them, and so does `itemfold tap --drain`"
             log.warning("%d events are still in %s: %s", spool.count(), spool.folder, advice)
@@ -66,12 +69,14 @@ class FileSink:
     """Appends, so that a session's taps can share one recording."""
 
     notes: Path | None = None
+    owners: Path | None = None
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file = open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
         self._losses = Losses(path.parent, f".{sha256(os.fsencode(path.name)).hexdigest()[:8]}.lost.")
-        self._links: dict[str, Link | None] = {}
+        self._links: dict[Owner, Link | None] = {}
+        self._closers: list[Owner] = []
         self._earlier_bytes = path.stat().st_size if path.is_file() else 0
         # An earlier tap may have died in the middle of a line.
         self._is_mid_line = False
@@ -89,20 +94,29 @@ class FileSink:
         return False
 
     def append(self, records: list[Record], role: Role) -> None:
-        session = records[0].session or ""
-        link = chain(records, role, self._links[session] if session in self._links else self._earlier_link(session))
+        owner = Owner.of_record(records[0])
+        link = chain(records, role, self._links[owner] if owner in self._links else self._earlier_link(owner))
         self._write(records)
-        self._links[session] = link
+        self._links[owner] = link
+        if role == "end":
+            self._closers.append(owner)
+            self._links |= dict.fromkeys(filter(owner.shares_session_with, self._links))
 
-    def _earlier_link(self, session: str) -> Link | None:
-        if not (session and self._earlier_bytes):
+    def _earlier_link(self, owner: Owner) -> Link | None:
+        if not (owner.session and self._earlier_bytes) or any(map(owner.shares_session_with, self._closers)):
             return None
-        start = encode({"session": session})[:-1] + b',"direction":'
+        start = encode({"session": owner.session})[:-1] + b","
+        # A line that is cut short marks its session anyway, and one from elsewhere has no chain.
         with self._earlier() as earlier, suppress(ValueError):
             end = len(earlier)
             while (at := earlier.rfind(start, 0, end)) >= 0:
                 if at == 0 or earlier[at - 1 : at] == b"\n":
-                    return _link_after(earlier[at : earlier.find(b"\n", at) % (len(earlier) + 1)])
+                    line = earlier[at : earlier.find(b"\n", at) % (len(earlier) + 1)]
+                    written = msgspec.json.decode(line, type=_Written)
+                    writer = Owner.of(owner.session, written.labels)
+                    is_close = role_of(written.message.method) == "end"
+                    if writer == owner or (is_close and writer.shares_session_with(owner)):
+                        return _link_after(written)
                 end = at
         return None
 
@@ -115,20 +129,21 @@ class FileSink:
                 "sequence": r.sequence,
                 "previous": r.previous,
             }
-            lines.append(encode({"session": r.session, **headers, "message": Raw(r.value or b"")}) + b"\n")
+            labels = {"labels": r.labels} if r.labels else {}
+            lines.append(encode({"session": r.session, **labels, **headers, "message": Raw(r.value or b"")}) + b"\n")
         rest, self._is_mid_line = memoryview(b"".join(lines)), True
         while rest:
             rest = rest[self._file.write(rest) :]
         self._is_mid_line = False
 
-    def note_loss(self, session: str) -> None:
-        self._losses.note(session)
+    def note_loss(self, owner: Owner) -> None:
+        self._losses.note(owner)
 
     def _write_losses(self) -> None:
         with suppress(OSError):
-            for session in self._losses.sessions():
-                self._write([Record(session, loss_marker(None, "could not be stored"), direction="server")])
-                self._losses.forget(session)
+            for owner in self._losses.owners():
+                self._write([owner.record(loss_marker(None, "could not be stored"))])
+                self._losses.forget(owner)
 
     def flush(self, seconds: float) -> bool:
         return True
@@ -147,11 +162,10 @@ class _Written(Struct):
     sequence: int
     previous: str
     message: _Method
+    labels: dict[str, str] = {}
 
 
-def _link_after(line: bytes) -> Link | None:
-    """Raises ValueError for a line that is cut short, which marks its session anyway, or that has no chain."""
-    written = msgspec.json.decode(line, type=_Written)
+def _link_after(written: _Written) -> Link | None:
     role = role_of(written.message.method)
     if role == "link":
         return written.connection, written.sequence

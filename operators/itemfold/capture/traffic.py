@@ -1,6 +1,7 @@
 """Choosing what to publish of one connection's traffic. Only what is listed leaves the machine."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -8,9 +9,11 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 
 from itemfold.capture.bindings import Binding, binding_in
+from itemfold.capture.catalogue import Catalogue, asks_for_all_models
+from itemfold.capture.homes import thread_named_by
 from itemfold.capture.markers import loss_marker, methods_named_in, thread_named_in
 from itemfold.wire.codex import methods
-from itemfold.wire.codex.messages import spawned_by
+from itemfold.wire.codex.messages import Sampled, spawned_by
 from itemfold.wire.codex.methods import NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
 from itemfold.wire.records import Direction
 
@@ -23,8 +26,9 @@ UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 KEPT_PARAMS = {
     methods.START_TURN: ("threadId", "model", "serviceTier", "serviceTierForTurn"),
     methods.FORK: ("threadId", "lastTurnId", "beforeTurnId"),
+    methods.SAMPLE: ("threadId", "model"),
 }
-"""These requests can also carry configuration, and so tokens."""
+"""These requests can also carry configuration, and so tokens, or a prompt that is no part of a history."""
 
 
 class Message(Struct, rename="camel", omit_defaults=True):
@@ -88,6 +92,7 @@ class _Local(Struct, rename="camel"):
 
     thread: _Stored | None = None
     codex_home: str | None = None
+    user_agent: str = ""
 
 
 class _Named(Struct):
@@ -110,7 +115,13 @@ class _Subject(Struct, rename="camel"):
     item_id: Any = None
     experimental_raw_events: Any = None
     request_id: Any = None
+    path: Any = None
     binding: Any = None
+
+    @property
+    def source(self) -> str | None:
+        """The thread to resume or fork. A rollout's path comes before an id."""
+        return (type(self.path) is str and thread_named_by(self.path.rpartition("/")[2])) or self.thread_id
 
 
 class Opening(Struct):
@@ -133,6 +144,9 @@ class Selected(Struct):
     announced: bool = False
     """Whether it introduces its thread, with `parent` if that has one."""
     parent: str | None = None
+    is_sub_agent: bool = False
+    source: str | None = None
+    """For a reply, the thread that the client asked to resume or fork."""
     children: tuple[str, ...] = ()
     turn: str | None = None
     view: str | None = None
@@ -146,10 +160,15 @@ class Selected(Struct):
 class Traffic:
     """Remembers each side's open requests, since only its request says what a reply is."""
 
-    def __init__(self) -> None:
+    def __init__(self, bind: Callable[[str | None, Binding | None], None]) -> None:
+        """`bind` is asked about each request that opens a thread, and may refuse it by raising."""
+        self._bind = bind
         self._client_requests: dict[RequestId, tuple[str, _Subject]] = {}
         self._server_requests: dict[RequestId, tuple[str, str | None, str | None]] = {}
         self.codex_home: str | None = None
+        self.version: str | None = None
+        self.catalogue: Catalogue | None = None
+        """The server's whole model list, once it has sent one."""
 
     @property
     def opening_thread(self) -> bool:
@@ -190,11 +209,18 @@ class Traffic:
                 line = encode({"id": message.id, "result": {"action": action}})
             return Selected("client", line, None, thread)
         if message.id is None or not (
-            method in TRACKED_REQUESTS or method in OPENING_REQUESTS or method == methods.INITIALIZE
+            method in TRACKED_REQUESTS
+            or method in OPENING_REQUESTS
+            or method == methods.INITIALIZE
+            or (method == methods.LIST_MODELS and asks_for_all_models(message.params))
         ):
             return None
         subject = _subject(message)
         subject.binding = (binding or binding_in(message.params)) if method in THREAD_OPENERS else None
+        if method in THREAD_OPENERS:
+            if method == methods.START_THREAD:
+                subject.thread_id = subject.path = None
+            self._bind(subject.source, subject.binding)
         self._client_requests[message.id], thread = (method, subject), subject.thread_id
         if method in OPENING_REQUESTS or thread is None:
             return None
@@ -203,7 +229,7 @@ class Traffic:
             trimmed = {name: params[name] for name in kept if name in params}
             more = _turn_options(message) if method == methods.START_TURN else {}
             line = encode({"id": message.id, "method": method, "params": trimmed | more})
-        return Selected("client", line, method, thread, binding=subject.binding)
+        return Selected("client", line, method, thread)
 
     def _from_server(self, message: Message, line: bytes) -> Selected | None:
         method = message.method
@@ -234,22 +260,29 @@ class Traffic:
         if reply.id not in self._client_requests:
             return None
         method, request = self._client_requests.pop(reply.id)
+        if method == methods.LIST_MODELS:
+            self.catalogue = Catalogue.from_reply(reply.result, self.version) or self.catalogue
         thread, local = request.thread_id, _local(reply)
         self.codex_home = local.codex_home or self.codex_home
+        self.version = local.user_agent.partition("/")[2].partition(" ")[0] or self.version
         opening = local.thread and Opening(method, local.thread.path, request.experimental_raw_events is True)
         if method in THREAD_OPENERS and reply.result:
             opened = msgspec.json.decode(reply.result, type=Opened)
             if opened.thread:
                 opened.thread.is_new = method == methods.START_THREAD
             reply.result = Raw(encode(opened))
-            if (selected := _announcement(reply, opened)) and opening and opened.thread:
-                selected.opening, opening.is_idle = opening, opened.thread.status == {"type": "idle"}
-                selected.binding = request.binding
+            if (selected := _announcement(reply, opened)) and opened.thread:
+                selected.binding, selected.source, selected.opening = request.binding, request.source, opening or None
+                if opening:
+                    opening.is_idle = opened.thread.status == {"type": "idle"}
             return selected
         if method in OPENING_REQUESTS or thread is None:
             return None
         # An error's text can quote the request, and the result of a revert repeats the whole thread.
-        outcome = {"result": {}} if reply.result else {"error": {"code": _error_code(reply), "message": ""}}
+        result: object = (
+            msgspec.json.decode(reply.result, type=Sampled) if method == methods.SAMPLE and reply.result else {}
+        )
+        outcome = {"result": result} if reply.result else {"error": {"code": _error_code(reply), "message": ""}}
         return Selected("server", encode({"id": reply.id, **outcome}), None, thread, opening=opening or None)
 
 
@@ -300,7 +333,9 @@ def _children(item: _Item | None) -> tuple[str, ...]:
 def _announcement(message: Message, opened: Opened) -> Selected | None:
     if not (thread := opened.thread):
         return None
-    return Selected("server", encode(message), message.method, thread.id, announced=True, parent=thread.parent)
+    selected = Selected("server", encode(message), message.method, thread.id, announced=True, parent=thread.parent)
+    selected.is_sub_agent = bool(thread.parent_thread_id or spawned_by(thread.source))
+    return selected
 
 
 def _error_code(reply: Message) -> Raw | None:

@@ -49,11 +49,11 @@ def run_code(code, call_id="call_0"):
 
 
 class ScriptedModel:
-    """`script(input)` returns the items of each response. `inputs` keeps what the model was shown."""
+    """`script(input)` returns the items of each response. `inputs` keeps what it was shown, and `tiers` the tiers."""
 
     def __init__(self, script, name=OLD_MODEL):
         self.script = script
-        self.inputs = []
+        self.inputs, self.tiers = [], []
         self._lock = threading.Lock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.model = self
@@ -62,6 +62,7 @@ class ScriptedModel:
     def respond(self, request):
         with self._lock:
             self.inputs.append(request["input"])
+            self.tiers.append(request.get("service_tier"))
             number = len(self.inputs)
         yield "response.created", {"response": {"id": f"resp_{number}"}}
         for index, item in enumerate(self.script(request["input"])):

@@ -14,8 +14,10 @@ from itemfold.capture.following.home import Home
 from itemfold.capture.following.notes import Note, Notes
 from itemfold.capture.following.past import Past, ToldMessages
 from itemfold.capture.following.thread import FollowedThread, Mode
+from itemfold.capture.homes import thread_named_by
 from itemfold.capture.markers import loss_marker, too_large_marker
-from itemfold.capture.rollouts.entries import Header, thread_named_by
+from itemfold.capture.owners import Owner
+from itemfold.capture.rollouts.entries import Header
 from itemfold.capture.rollouts.outbox import Told
 from itemfold.capture.rollouts.translation import Translation
 from itemfold.capture.traffic import Opening, Selected
@@ -33,35 +35,46 @@ _CALL_VIEWS = views.TOOLS | {views.SUB_AGENT}
 _CALLS_FROM_CODE = ("exec-", "subagent-")
 """These ids are of no call that the model made."""
 
-Publish = Callable[[str | None, Selected], None]
+Publish = Callable[[Owner, Selected], None]
 
 
 class Follower:
     """Call `before` and `after` around each message that is published. Neither raises for a file's sake."""
 
-    def __init__(self, publish: Publish, notes: Notes, max_record_bytes: int, *, reads_files: bool) -> None:
+    def __init__(
+        self,
+        publish: Publish,
+        owner_of: Callable[[str], Owner | None],
+        notes: Notes,
+        max_record_bytes: int,
+        *,
+        reads_files: bool,
+    ) -> None:
         self._publish, self._notes, self._max_record_bytes = publish, notes, max_record_bytes
-        self._reads_files = reads_files
+        self._owner_of, self._reads_files = owner_of, reads_files
         self._home: Home | None = None
         self._threads: dict[str, FollowedThread] = {}
         self._helpers: dict[str, FollowedThread] = {}
         self._seen_files: set[Path] = set()
         self._started = time.time()
 
-    def note_home(self, folder: str) -> None:
+    def note_home(self, folder: Path) -> None:
         if self._home is None and self._reads_files:
-            self._home = Home(Path(folder), self._max_record_bytes)
+            self._home = Home(folder, self._max_record_bytes)
 
-    def before(self, session: str | None, message: Selected) -> None:
+    def before(self, owner: Owner, message: Selected) -> None:
         if message.thread is None or not methods.is_link(message.method):
             return
-        thread = self._threads.get(message.thread)
+        if thread := self._threads.get(message.thread):
+            thread.owner = owner  # It may have gained labels.
         if message.opening and message.announced:
-            self._open(session, message.thread, message.opening)
+            self._open(owner, message.thread, message.opening)
         elif message.method == methods.FORK and thread is None:
-            self._catch_up(self._add(message.thread, session, "followed"), has_ended=False).is_loaded = False
+            self._catch_up(self._add(message.thread, owner, "followed"), has_ended=False).is_loaded = False
+        elif thread and thread.is_closed:
+            return
         elif thread or (message.direction == "server" and self._home):
-            thread = thread or self._add_sub_agent(message.thread, session, None)
+            thread = thread or self._add_sub_agent(message.thread, owner, None)
             with self._guarded(thread):
                 self._before(thread, message)
 
@@ -82,19 +95,18 @@ class Follower:
                     thread.wait_for(message.turn, methods.COMPACTED, END_SECONDS)
                     self._send(thread, thread.take())
 
-    def _add(self, thread_id: str, session: str | None, mode: Mode) -> FollowedThread:
-        thread = self._threads[thread_id] = FollowedThread(thread_id, session, mode, self._parent_of)
+    def _add(self, thread_id: str, owner: Owner, mode: Mode) -> FollowedThread:
+        thread = self._threads[thread_id] = FollowedThread(thread_id, owner, mode, self._parent_of)
         return thread
 
-    def _open(self, session: str | None, thread_id: str, opening: Opening) -> None:
+    def _open(self, owner: Owner, thread_id: str, opening: Opening) -> None:
         known = self._threads.get(thread_id)
         if opening.path is UNSET or (known and known.is_loaded and opening.method == methods.RESUME):
             return
-        thread = self._add(thread_id, session, "undecided" if opening.wants_raw_events else "followed")
+        thread = self._add(thread_id, owner, "undecided" if opening.wants_raw_events else "followed")
         thread.is_announced, thread.has_rollout = True, False
-        if not (opening.path and self._reads_files):
+        if not (opening.path and self._home):
             return
-        self._home = self._home or Home.around(Path(opening.path), self._max_record_bytes)
         self._home.recent_files()
         if not self._home.is_visible():
             log.warning("cannot read %s, so threads without raw events will be incomplete", self._home.folder)
@@ -108,15 +120,16 @@ class Follower:
         with self._guarded(thread):
             if self._home:
                 past = Past(self._home, thread.id, self._max_record_bytes)
-                self._tell(thread.session, past.tell(has_ended=has_ended), thread.heard)
+                self._tell(thread.owner, past.tell(has_ended=has_ended), thread.heard)
                 if past.translation and past.tail:
                     thread.go_on_from(past.translation, past.tail)
                     thread.has_rollout = True
         return thread
 
-    def _add_sub_agent(self, thread_id: str, session: str | None, parent: FollowedThread | None) -> FollowedThread:
+    def _add_sub_agent(self, thread_id: str, owner: Owner, parent: FollowedThread | None) -> FollowedThread:
         """Only its rollout has its role and name."""
-        thread = self._add(thread_id, session, "followed" if parent and parent.mode == "followed" else "undecided")
+        thread = self._add(thread_id, owner, "followed" if parent and parent.mode == "followed" else "undecided")
+        thread.may_inherit = True
         if parent and parent.has_rollout is False:
             thread.has_rollout = False
         with self._guarded(thread):
@@ -126,7 +139,7 @@ class Follower:
             if header and header.spawned_by:
                 info = {"id": thread_id, "parentThreadId": header.spawned_by, **header.agent()}
                 started = {"method": methods.THREAD_STARTED, "params": {"thread": info}, "rollout": {"by": "follower"}}
-                self._publish(session, Selected("server", encode(started), methods.THREAD_STARTED, thread_id))
+                self._publish(owner, Selected("server", encode(started), methods.THREAD_STARTED, thread_id))
                 thread.is_announced = True
         return thread
 
@@ -147,14 +160,16 @@ class Follower:
     def _before(self, thread: FollowedThread, message: Selected) -> None:
         method, turn = message.method or "", message.turn
         for child in message.children:
-            if child not in self._threads and self._home:
-                self._add_sub_agent(child, thread.session, thread)
+            if child not in self._threads and self._home and (owner := self._owner_of(child)):
+                self._add_sub_agent(child, owner, thread)
         if method == methods.RAW_ITEM and thread.mode != "raw":
             thread.note_raw_item()
         elif message.opening and message.opening.path and thread.has_rollout:
             thread.move_to(Path(message.opening.path), self._max_record_bytes)
         thread.has_helpers |= methods.is_approval_review(method) or message.view == views.REVIEW_ENTERED
         is_new_turn = bool(turn and turn not in thread.heard and methods.is_part_of_a_turn(method))
+        if is_new_turn and turn and thread.mode != "raw" and thread.may_inherit:
+            self._send_opening(thread, turn)
         if thread.mode == "undecided" and (message.view in views.MESSAGES or method == methods.TURN_COMPLETED):
             thread.mode = "followed"
             self._say_where_items_are(thread)
@@ -165,6 +180,15 @@ class Follower:
         if thread.has_helpers and (method == methods.TURN_COMPLETED or message.view == views.REVIEW_EXITED):
             self._read_helpers()
 
+    def _send_opening(self, thread: FollowedThread, turn: str) -> None:
+        """Publish the parent's items that a sub-agent began with, ahead of its first turn."""
+        thread.may_inherit = False
+        if self._locate(thread):
+            thread.read()
+            if thread.translation is None or thread.translation.header.forked_from_id:
+                thread.wait_for(turn, methods.TURN_STARTED, END_SECONDS)
+                self._send(thread, thread.take())
+
     def _begin_turn(self, thread: FollowedThread, turn: str, message: Selected) -> None:
         thread.heard.add(turn)
         if thread.is_reviewing:  # The reviewer's own turn.
@@ -173,12 +197,14 @@ class Follower:
         if thread.mode == "followed":
             self._say_where_items_are(thread)
         if self._home and thread.has_rollout is not False:
-            self._notes.put(Note(thread.session, os.fsencode(self._home.folder), thread.id, turn))
+            self._notes.put(
+                Note(thread.owner.session, os.fsencode(self._home.folder), thread.id, turn, thread.owner.labels)
+            )
 
     def _say_where_items_are(self, thread: FollowedThread) -> None:
         found = thread.has_rollout is not False and self._home is not None and self._home.is_visible()
         value = encode({"method": methods.FOLLOWING, "params": {"threadId": thread.id, "found": found}})
-        self._publish(thread.session, Selected("server", value, methods.FOLLOWING, thread.id))
+        self._publish(thread.owner, Selected("server", value, methods.FOLLOWING, thread.id))
 
     def _read_up_to(self, thread: FollowedThread, message: Selected, is_new_turn: bool) -> None:
         turn, is_start = message.turn or "", message.method == methods.ITEM_STARTED
@@ -211,7 +237,7 @@ class Follower:
         self._seen_files.add(path)
         parent = self._threads.get(header.spawned_by or "")
         if parent and header.is_helper and not (header.is_review and parent.mode == "raw"):
-            helper = self._helpers[header.id] = FollowedThread(header.id, parent.session, "followed", self._parent_of)
+            helper = self._helpers[header.id] = FollowedThread(header.id, parent.owner, "followed", self._parent_of)
             helper.move_to(path, self._max_record_bytes)
 
     def lose_sight_of(self, thread_id: str) -> None:
@@ -220,14 +246,22 @@ class Follower:
             thread.is_loaded = False
             if thread.turn and thread.has_rollout is False:
                 marker = loss_marker(thread_id, "no client was listening")
-                self._publish(thread.session, Selected("server", marker, methods.RAW_ITEM, thread_id))
+                self._publish(thread.owner, Selected("server", marker, methods.RAW_ITEM, thread_id))
 
-    def forget(self, session: str) -> None:
-        """The session is closed, and nothing that is left of it may bring it back."""
-        for thread in self._threads.values():
-            if thread.session == session:
-                thread.turn = None
-                self._notes.remove(thread.id)
+    def forget(self, thread_ids: Iterable[str]) -> None:
+        """Their session is closed, and nothing that is left of it may bring it back."""
+        for thread in filter(None, map(self._threads.get, thread_ids)):
+            thread.turn, thread.is_closed = None, True
+            self._notes.remove(thread.id)
+
+    def reopen(self, owner: Owner, thread_id: str) -> None:
+        """Publish the past of a thread that goes on after its session was closed, or else mark it as lost."""
+        known = self._threads.get(thread_id)
+        thread = self._add(thread_id, owner, known.mode if known else "undecided")
+        thread.is_announced, thread.has_rollout, thread.is_loaded = True, False, bool(known and known.is_loaded)
+        if not self._catch_up(thread, has_ended=False).has_rollout:
+            marker = loss_marker(thread_id, "its session was closed")
+            self._publish(owner, Selected("server", marker, methods.RAW_ITEM, thread_id))
 
     def close(self) -> None:
         """The server has gone. What it wrote and never sent is in its files."""
@@ -235,6 +269,8 @@ class Follower:
             self._finish(thread)
 
     def _finish(self, thread: FollowedThread) -> None:
+        if thread.is_closed:
+            return
         with self._guarded(thread):
             if thread.mode == "followed" and thread.is_loaded and self._locate(thread):
                 thread.finish()
@@ -243,17 +279,16 @@ class Follower:
                 self._read_helpers()
             if thread.turn and self._home and thread.has_rollout is not False:
                 past = Past(self._home, thread.id, self._max_record_bytes, alone=True)
-                self._tell(thread.session, past.tell_from(thread.turn))
+                self._tell(thread.owner, past.tell_from(thread.turn))
         self._notes.remove(thread.id)
 
     def pick_up(self) -> None:
         """Finish the turns of taps that were killed."""
         for note in self._notes.abandoned() if self._reads_files else ():
-            with self._guarded(FollowedThread(note.thread, note.session, "followed", self._parent_of)):
+            owner = Owner.of(note.session or "", note.labels)
+            with self._guarded(FollowedThread(note.thread, owner, "followed", self._parent_of)):
                 home = Home(Path(os.fsdecode(note.home)), self._max_record_bytes)
-                self._tell(
-                    note.session, Past(home, note.thread, self._max_record_bytes, alone=True).tell_from(note.turn)
-                )
+                self._tell(owner, Past(home, note.thread, self._max_record_bytes, alone=True).tell_from(note.turn))
 
     @contextmanager
     def _guarded(self, thread: FollowedThread) -> Iterator[None]:
@@ -264,24 +299,22 @@ class Follower:
             log.warning("cannot read the rollout of the thread %r: %s", thread.id, error)
             thread.has_rollout, thread.tail = False, None
 
-    def _tell(self, session: str | None, telling: ToldMessages, turns: set[str] | None = None) -> None:
+    def _tell(self, owner: Owner, telling: ToldMessages, turns: set[str] | None = None) -> None:
         for translation, told in telling:
             if turns is not None and told.place:
                 turns.add(told.place.turn)
-            self._publish_told(session, translation.id, told)
+            self._publish_told(owner, translation.id, told)
 
     def _send(self, thread: FollowedThread, messages: Iterable[Told]) -> None:
         for told in messages:
-            self._publish_told(thread.session, thread.id, told)
+            self._publish_told(thread.owner, thread.id, told)
 
-    def _publish_told(self, session: str | None, thread_id: str, told: Told) -> None:
+    def _publish_told(self, owner: Owner, thread_id: str, told: Told) -> None:
         # A line that cannot be read may hold configuration, so none of it leaves the machine.
         if told.loses_item:
             marker = loss_marker(thread_id, "unreadable in its rollout")
             if told.defect and told.defect.reason == "too_large":
                 marker = too_large_marker(marker, told.defect.size)
-            self._publish(session, Selected("server", marker, methods.RAW_ITEM, thread_id))
+            self._publish(owner, Selected("server", marker, methods.RAW_ITEM, thread_id))
         elif isinstance(told.message, dict):
-            self._publish(
-                session, Selected(told.direction, told.encoded(self._max_record_bytes), told.method, thread_id)
-            )
+            self._publish(owner, Selected(told.direction, told.encoded(self._max_record_bytes), told.method, thread_id))

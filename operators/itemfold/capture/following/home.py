@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from itemfold.capture.files import LINE_HEADROOM, file_lines, files_below, open_binary
-from itemfold.capture.rollouts.entries import Header, NumberedLine, Rollout, read_header, thread_named_by
+from itemfold.capture.homes import FOLDERS, thread_named_by
+from itemfold.capture.rollouts.entries import Header, NumberedLine, Rollout, read_header
 from itemfold.wire.records import Defect
-
-FOLDERS = ("archived_sessions", "sessions")
 
 
 class Tail:
@@ -50,11 +49,6 @@ class Home:
         self._max_record_bytes = max_record_bytes
         self._days: set[date] = set()
 
-    @classmethod
-    def around(cls, rollout: Path, max_record_bytes: int) -> "Home":
-        sessions = next((parent for parent in rollout.parents if parent.name in FOLDERS), rollout)
-        return cls(sessions.parent, max_record_bytes)
-
     def is_visible(self) -> bool:
         """It is not if the server runs in another container, or as another user."""
         return os.access(self.folder, os.R_OK | os.X_OK)
@@ -74,13 +68,23 @@ class Home:
                 files.setdefault(thread_named_by(file.name), []).append(file)
         return files
 
+    def lineage(self, thread: str, *, recent: bool = False) -> list[str]:
+        """The thread and its ancestors, as far as their headers say. Empty if it has no rollout."""
+        files = {thread_named_by(f.name): [f] for f in self.recent_files()} if recent else self.files_by_thread()
+        lineage = [thread] if thread in files else []
+        for member in lineage:
+            header = next(filter(None, map(self.header, files.get(member, ()))), None)
+            if header and header.parent and header.parent not in lineage:
+                lineage.append(header.parent)
+        return lineage
+
     def header(self, path: Path) -> Header | None:
         first = next(self._lines(path), None)
         return read_header(first[1]) if first else None
 
     def rollout(self, path: Path) -> Rollout | None:
         header = self.header(path)
-        return Rollout(header, path.name, partial(self._lines, path)) if header else None
+        return Rollout(header, path.name, partial(self._lines, path), home=self.folder) if header else None
 
     def _lines(self, path: Path) -> Iterator[NumberedLine]:
         return file_lines(path, open_binary, self._max_record_bytes + LINE_HEADROOM)

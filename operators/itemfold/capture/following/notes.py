@@ -16,6 +16,7 @@ class Note(msgspec.Struct):
     home: bytes
     thread: str
     turn: str
+    labels: dict[str, str] = {}
 
 
 class Notes:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from itemfold.capture.following.home import Tail
+from itemfold.capture.owners import Owner
 from itemfold.capture.rollouts.entries import Header, Rollout, read_header
 from itemfold.capture.rollouts.lines import Lines
 from itemfold.capture.rollouts.outbox import Told
@@ -33,13 +34,17 @@ _WANTED = frozenset(
 
 
 class FollowedThread:
-    def __init__(self, thread_id: str, session: str | None, mode: Mode, parent_of: "ParentOf") -> None:
-        self.id, self.session, self.mode = thread_id, session, mode
+    def __init__(self, thread_id: str, owner: Owner, mode: Mode, parent_of: "ParentOf") -> None:
+        self.id, self.owner, self.mode = thread_id, owner, mode
         self._parent_of = parent_of
         self.has_rollout: bool | None = None
         """None until a reply names its file, or the file is found."""
         self.is_loaded = True
+        self.is_closed = False
+        """Its session was closed, and it has not gone on since."""
         self.is_announced = False
+        self.may_inherit = False
+        """It is a sub-agent whose first turn is still to come."""
         self.has_helpers = False
         self.turn: str | None = None
         """The turn that is running, as the wire has it."""

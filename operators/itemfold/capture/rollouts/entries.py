@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, field
 from msgspec.json import decode
 
+from itemfold.capture.homes import thread_named_by
 from itemfold.capture.traffic import UNREADABLE
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import METADATA
@@ -49,6 +51,7 @@ class Header(Struct):
     agent_role: Any = None
     agent_nickname: Any = None
     agent_path: Any = None
+    cli_version: Any = None
 
     def agent(self) -> dict[str, str]:
         """A sub-agent's role and name, as `thread/started` gives them."""
@@ -144,6 +147,7 @@ class ThreadSettings(Struct):
 
 class SettingsApplied(Struct):
     thread_settings: ThreadSettings
+    thread_id: Any = None
 
 
 class BetweenAgents(Struct):
@@ -213,6 +217,8 @@ class Rollout(Struct):
     lines: Callable[[], Iterable[NumberedLine]]
     is_bare: bool = False
     """It has the layout of mid-2025: a bare header, and then bare items."""
+    home: Path | None = None
+    """The Codex home that it is in."""
 
 
 def read_header(first_line: bytes) -> Header | None:
@@ -237,14 +243,6 @@ def read_bare_header(first_line: bytes) -> Header | None:
         if bare.method is None and bare.result is None:
             return Header(bare.id, bare.timestamp)
     return None
-
-
-_THREAD_IN_NAME = re.compile(r"rollout-.*?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
-
-
-def thread_named_by(file_name: str) -> str | None:
-    found = _THREAD_IN_NAME.match(file_name)
-    return found[1] if found else None
 
 
 def stand_in_header(file_name: str, early_lines: Iterable[bytes]) -> tuple[Header, bool] | None:

@@ -4,14 +4,16 @@ A parent may later take back turns that its fork keeps, so reading one file afte
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain
 
+from itemfold.capture.owners import Owner, OwnerError
 from itemfold.capture.rollouts.entries import KNOWN_LINES, Rollout
 from itemfold.capture.rollouts.lines import Line, Lines
 from itemfold.capture.rollouts.outbox import Told
+from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.capture.rollouts.translation import AnotherRollout, Teller, Translation
 from itemfold.errors import ItemfoldError
 from itemfold.wire.records import Defect, Record
@@ -36,23 +38,24 @@ class Report:
 
 
 def read_rollouts(
-    rollouts: Iterable[Rollout], session: str | None, sessions: Mapping[str, str], report: Report | None, limit: int
+    rollouts: Iterable[Rollout], options: OwnerOptions, report: Report | None, limit: int
 ) -> Iterator[Record]:
-    """Each family of threads goes to the session that `sessions` gives for one of them.
-
-    Failing that it goes to `session`, or else to one named after its first thread.
-    """
+    """Give each family of threads to its owner. One whose owner the options contradict is left out whole."""
     families = Families(rollouts, "backfill", report)
-    item_ids: dict[str, set[str]] = defaultdict(set)
+    item_ids: dict[Owner, set[str]] = defaultdict(set)
     for first in families.founders():
-        mapped = (
-            (sessions[thread] for thread in families.members(first) if thread in sessions) if sessions else iter(())
-        )
-        name = next(mapped, None) or session or first.header.id
-        for thread, told in families.tell(first, item_ids[name]):
-            yield thread.out.as_record(name, told, limit)
-        if name == first.header.id:
-            del item_ids[name]
+        try:
+            owner = options.owner_of(families.members(first), first.header.parent, first.home)
+        except OwnerError as error:
+            if report is None:
+                raise
+            report.bad_files.append(str(error))
+            families.leave_out(first)
+            continue
+        for thread, told in families.tell(first, item_ids[owner]):
+            yield thread.out.as_record(owner, told, limit)
+        if owner.session == first.header.id:
+            del item_ids[owner]
 
 
 class Families:
@@ -84,6 +87,10 @@ class Families:
                 seen.add(thread)
                 waiting += (child.header.id for child in self._children[thread])
                 yield thread
+
+    def leave_out(self, first: Rollout) -> None:
+        for thread in self.members(first):
+            self._unread.pop(thread, None)
 
     def tell(self, first: Rollout, item_ids: set[str]) -> Iterator[tuple[Translation, Told]]:
         self.threads = {}

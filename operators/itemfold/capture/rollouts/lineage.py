@@ -37,7 +37,7 @@ class Lineage:
         self._turns: dict[str, Turn] = {}
         self._finished: set[str] = set()
         self._item_hashes: set[int] = set()
-        self._opening = Turn("", header.id, 0)
+        self.opening = Turn("", header.id, 0)
         self.standing: list[Turn] = []
         """The turns of its history, inherited ones too, less those that were taken back."""
         if parent and header.history_base:
@@ -60,7 +60,7 @@ class Lineage:
         return None if self._header.history_base and not self._parent else ""
 
     def latest_own(self) -> Turn:
-        return self.standing[-1] if self.standing and self.standing[-1].owner == self._header.id else self._opening
+        return self.standing[-1] if self.standing and self.standing[-1].owner == self._header.id else self.opening
 
     def finish_turn(self, turn_id: str) -> None:
         self._finished.add(turn_id)

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.json import encode
 
+from itemfold.capture.owners import Owner
 from itemfold.wire.codex import methods
 from itemfold.wire.records import Defect, Direction, Record
 from itemfold.wire.telling import BACKFILL_CONNECTION, Telling
@@ -93,8 +94,9 @@ class Outbox:
         ready, self._ready = self._ready, []
         return ready
 
-    def as_record(self, session: str, told: Told, limit: int) -> Record:
-        record = Record(session, told.encoded(limit), source=told.source, line=told.line, direction=told.direction)
+    def as_record(self, owner: Owner, told: Told, limit: int) -> Record:
+        record = owner.record(told.encoded(limit))
+        record.source, record.line, record.direction = told.source, told.line, told.direction
         record.connection, record.defect = BACKFILL_CONNECTION + self._thread_id, told.defect
         if not told.is_extra:
             record.sequence, self._sequence = self._sequence, self._sequence + 1

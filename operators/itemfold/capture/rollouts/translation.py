@@ -9,9 +9,11 @@ from msgspec.json import decode, encode
 
 from itemfold.capture.rollouts import entries
 from itemfold.capture.rollouts.entries import Counts, Entry, Header, ItemHead, Rollout
+from itemfold.capture.rollouts.inheritance import Inheritance, Inherited
 from itemfold.capture.rollouts.lineage import Lineage, Turn, history_end
 from itemfold.capture.rollouts.lines import TURN_ENDS, TURN_STARTS, Line
 from itemfold.capture.rollouts.outbox import Outbox, Told
+from itemfold.capture.rollouts.tiers import TierLines
 from itemfold.capture.rollouts.usage import UsageLines
 from itemfold.capture.traffic import UNREADABLE
 from itemfold.errors import ItemfoldError
@@ -47,7 +49,8 @@ class Translation:
         self._in_sequence = False
         """Whether version 0.1, which knew fewer lines, had announced it by here."""
         self._model: str | None = None
-        self._tier: str | None = None
+        self._tiers = TierLines(header)
+        self._inheritance = Inheritance() if header.spawned_by and not header.is_helper else None
         self._turn: Turn | None = None
         self._own_turn = False
         self._review_turn: str | None = None
@@ -66,7 +69,7 @@ class Translation:
     def begin_file(self, rollout: Rollout) -> None:
         header, out = rollout.header, self.out
         out.source, out.line, out.time_ms = rollout.source, 1, round(header.timestamp.timestamp() * 1000)
-        self._usage = UsageLines()
+        self._usage, self._tiers.home = UsageLines(), rollout.home
         if header is not self.header:
             self._revert_to(history_end(header))
         elif header.history_base and not self._has_parent:
@@ -143,7 +146,7 @@ class Translation:
             case "turn_context":
                 self._set_model(decode(payload, type=entries.TurnContext).model)
             case "thread_settings_applied" if b'"thread_settings"' in line.text:
-                self._tier = decode(payload, type=entries.SettingsApplied).thread_settings.service_tier
+                self._tiers.note_setting(decode(payload, type=entries.SettingsApplied))
             case "token_usage_record":
                 record = decode(payload, type=entries.UsageRecord)
                 self._usage.note_record()
@@ -167,10 +170,16 @@ class Translation:
     def _item(self, item: Raw, line: Line, *, is_extra: bool = False) -> None:
         head, out, turn_id = decode(item, type=ItemHead), self.out, self._turn.id if self._turn else None
         inherited = self._lineage.note_item(item, turn_id, is_prompt=line.is_prompt)
+        if line.is_prompt or head.is_from_model or head.type == "agent_message":
+            self._tiers.note_request()
         if inherited and not self._announced:
+            if self._inheritance:
+                self._inheritance.add(Inherited(item, self._lineage.last_turn_id(), line.typed))
             return
         is_extra |= inherited and not self._in_sequence
         self.announce(is_extra=is_extra)
+        if head.role != "developer":  # The sub-agent's own instructions are context only while they open it.
+            self._tell_inheritance()
         if head.is_from_model:
             self._usage.note_model_item()
         if not head.view or self._last_text is not None:
@@ -189,6 +198,14 @@ class Translation:
         told.awaited_as = "user" if line.is_prompt else head.call_id if head.is_from_model else None
         self._lineage.latest_own().items += 1
 
+    def _tell_inheritance(self) -> None:
+        """Send the parent's items as the sub-agent's opening, as if they had been injected."""
+        opening = self._lineage.opening
+        for each in self._inheritance.take() if self._inheritance else ():
+            place = self._place(opening, typed=each.typed)
+            self.out.notify(methods.RAW_ITEM, place, is_extra=True, turnId=OUTSIDE_ANY_TURN, item=each.item)
+            opening.items += 1
+
     def release(self) -> None:
         self.out.release()
         self._last_text = None
@@ -203,6 +220,8 @@ class Translation:
             place = self._place(repeat=turn.compactions)
             out.notify(methods.COMPACTED, place, is_extra=True, items=compacted.replacement_history or None)
             turn.compactions += 1
+        elif self._inheritance:
+            self._inheritance.replace(compacted.replacement_history)
 
     def _send_as_summary(self, held: list[Told]) -> None:
         out, view = self.out, {"type": views.COMPACTION, "id": f"compaction-{next(self._compactions)}"}
@@ -221,6 +240,7 @@ class Translation:
         after = self._lineage.last_turn_id()
         self._turn = self._lineage.start_turn(turn_id, ordinal, may_be_inherited=not self._announced, implied=implied)
         self._own_turn = self._turn.owner == self.id
+        self._tiers.start_turn(is_inherited=not self._own_turn or self._lineage.predates_thread(turn_id))
         if not self._own_turn:
             return
         if implied and not self._announced:
@@ -228,6 +248,7 @@ class Translation:
         if self.header.is_review:
             self._reviewer_id = self._reviewer_id or turn_id
         self.announce(is_extra=implied)
+        self._tell_inheritance()
         turn = {"id": turn_id, "status": "inProgress"}
         self.out.notify(methods.TURN_STARTED, self._place(after=after), is_extra=implied, turn=turn)
 
@@ -237,16 +258,18 @@ class Translation:
             self._lineage.finish_turn(self._turn.id)
         if self._own_turn:
             turn = {"id": self.open_turn, "status": status} | ({"error": error} if error else {})
-            place = self._place(model=self._model, service_tier=self._tier)
+            place = self._place(model=self._model, service_tier=self._tiers.sent_for(self._model))
             self.out.notify(methods.TURN_COMPLETED, place, is_extra=self._is_implied, turn=turn)
         self._turn, self._own_turn = None, False
+        self._tiers.end_turn()
 
     def _end_response(self, usage: Counts, response_id: str | None, model: str | None) -> None:
         if not (self._turn and self._own_turn):
             return
         counted = None if self._lineage.predates_thread(self._turn.id) else usage.on_the_wire()
         mark = (usage.input_tokens, usage.output_tokens, usage.total_tokens) if counted else ()
-        place = self._place(repeat=self._turn.responses[mark], model=model or self._model, service_tier=self._tier)
+        model = model or self._model
+        place = self._place(repeat=self._turn.responses[mark], model=model, service_tier=self._tiers.sent_for(model))
         self._turn.responses[mark] += 1
         params = {"turnId": self._turn.id, "responseId": response_id, "usage": counted}
         self.out.notify(methods.RAW_RESPONSE, place, is_extra=self._is_implied, **params)
@@ -263,6 +286,8 @@ class Translation:
         if self._announced:
             place = self._place(earliest) if earliest else Telling(by=self.by)
             self.out.request(methods.ROLLBACK, place, is_extra=not self._in_sequence, numTurns=turns)
+        elif self._inheritance:
+            self._inheritance.keep_only(turn.id for turn in self._lineage.standing)
 
     def _revert_to(self, end: int) -> None:
         self.end_turn("interrupted")

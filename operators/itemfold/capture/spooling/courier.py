@@ -71,6 +71,7 @@ class Courier:
                 pass
             except Exception as error:  # Whatever it was, the records are safe, and a new producer starts afresh.
                 self._report(error)
+                self._spool.scrub()
                 await asyncio.sleep(self._retry_seconds)
                 self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
 
@@ -79,6 +80,8 @@ class Courier:
             self._news.clear()
             while await self._rounds.send(topic):
                 self._report_recovery()
+                self._spool.scrub()
+            self._spool.scrub()
             if self._spool.is_empty():
                 self._spool.tidy()
                 with suppress(TimeoutError):

@@ -99,9 +99,9 @@ class Rounds:
         if time.monotonic() < self._next_look and not self._spool.losses.has_news:
             return
         self._next_look = time.monotonic() + 1
-        for session in self._spool.losses.sessions():
-            await topic.send([Record(session, loss_marker(None, "could not be stored"), direction="server")])
-            self._spool.losses.forget(session)
+        for owner in self._spool.losses.owners():
+            await topic.send([owner.record(loss_marker(None, "could not be stored"))])
+            self._spool.losses.forget(owner)
 
 
 def _name(record: Record) -> tuple[str | None, int | None]:

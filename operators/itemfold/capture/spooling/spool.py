@@ -14,14 +14,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from itemfold.capture.chains import Link, Role
+from itemfold.capture.chains import Role
 from itemfold.capture.losses import Losses
+from itemfold.capture.owners import Owner
 from itemfold.capture.spooling.queue import Queue, is_busy
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
@@ -54,12 +54,13 @@ class Spool:
         self._opening = threading.RLock()
         self._queues: list[Queue | None] = []
         """Oldest first. None for one that a suspended process has kept this one from opening."""
-        self._own: dict[str | None, tuple[Queue, Record]] = {}
+        self._own: dict[Owner, tuple[Queue, Record]] = {}
         self._sent: dict[tuple[str | None, int | None], tuple[Queue, Record]] = {}
         """Those that Kafka has, and that could not be removed yet."""
         self._waiting_since: tuple[object, float] = None, 0.0
         self._stalled_levels = 0
         self._next_tidying = time.monotonic() + 60
+        self._next_scrub = 0.0
         self.is_in_memory = False
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -107,17 +108,13 @@ class Spool:
         queue = self._newest()
         while True:
             try:
-                queue.append(records, role, partial(self._earlier_link, queue))
+                queue.append(records, role, [older for older in reversed(self._queues) if older and older is not queue])
                 break
             except sqlite3.OperationalError as error:
                 if not is_busy(error) or len(self._queues) >= MAX_FILES:
                     raise
                 queue = self._newest(after=queue)
-        self._own[records[-1].session] = queue, replace(records[-1], value=None)
-
-    def _earlier_link(self, newest: Queue, session: str) -> Link | None:
-        known = (queue.latest_link(session) for queue in reversed(self._queues) if queue and queue is not newest)
-        return next(filter(None, known), (None,))[0]
+        self._own[Owner.of_record(records[-1])] = queue, replace(records[-1], value=None)
 
     def count(self) -> int:
         return sum(queue.count() for queue in self._all()) - sum(
@@ -127,11 +124,11 @@ class Spool:
     def is_empty(self) -> bool:
         return self.head(1) is None
 
-    def unsent_sessions(self) -> list[str | None]:
+    def unsent_sessions(self) -> list[Owner]:
         """Those of which something that was appended through this object has not reached Kafka."""
-        for session, own in list(self._own.items()):
-            if (self._was_sent(own[1]) or not own[0].holds(own[1])) and self._own.get(session) is own:
-                del self._own[session]
+        for owner, own in list(self._own.items()):
+            if (self._was_sent(own[1]) or not own[0].holds(own[1])) and self._own.get(owner) is own:
+                del self._own[owner]
         return list(self._own)
 
     def _was_sent(self, record: Record) -> bool:
@@ -179,6 +176,14 @@ class Spool:
             queue.remove(records)
         except sqlite3.OperationalError:  # Its lock is held, or the disk is full.
             self._sent |= {(r.connection, r.sequence): (queue, replace(r, value=None)) for r in records}
+
+    def scrub(self) -> None:
+        """Clear delivered text from the files, at most once a second."""
+        if time.monotonic() >= self._next_scrub:
+            self._next_scrub = time.monotonic() + 1
+            for queue in filter(None, self._queues):
+                with suppress(OSError, sqlite3.OperationalError):
+                    queue.empty_log()
 
     def tidy(self) -> None:
         """Call this when there is nothing to send."""

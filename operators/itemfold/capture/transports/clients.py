@@ -60,16 +60,19 @@ class Clients:
             return any(self._source.get(thread) == client for thread in self._running)
 
     def from_client(self, client: int, line: bytes) -> None:
+        """Raises OwnerError for a request that must not reach the server."""
+        message = Message()
+        with suppress(*UNREADABLE):
+            message = msgspec.json.decode(line, type=Message)
         with self._lock:
-            with suppress(*UNREADABLE):
-                message = msgspec.json.decode(line, type=Message)
-                if message.method and message.id is not None:
-                    thread, _ = _about(message.params)
-                    self._asked[client, message.id] = message.method, thread
-                    if thread and message.method == methods.START_TURN:
-                        self._running.add(thread)
-                    line = _as_own(client, message)
-            self._publisher.observe("client", line)
+            if not message.method or message.id is None:
+                self._publisher.observe("client", line)
+                return
+            self._publisher.observe("client", _as_own(client, message))
+            thread, _ = _about(message.params)
+            self._asked[client, message.id] = message.method, thread
+            if thread and message.method == methods.START_TURN:
+                self._running.add(thread)
 
     def from_server(self, client: int, line: bytes) -> None:
         with self._lock:

@@ -16,7 +16,9 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
+from itemfold.capture.homes import default_home
 from itemfold.capture.transports.clients import Clients
+from itemfold.capture.transports.model_question import ModelQuestion
 from itemfold.capture.transports.stdio import MAX_LINE_BYTES, Editor, show
 from itemfold.errors import ItemfoldError
 from itemfold.observe.http import quiet_runner
@@ -24,6 +26,8 @@ from itemfold.observe.http import quiet_runner
 log = logging.getLogger("itemfold")
 
 CONNECT_SECONDS = 10
+CONTROL_SOCKET = "app-server-control/app-server-control.sock"
+"""What Codex means by a bare `unix://`, in its home."""
 _OF_ONE_HOP = ("connection", "upgrade", "host", "content-length", "transfer-encoding", "sec-websocket-")
 
 Upstream = aiohttp.ClientWebSocketResponse[bool]
@@ -36,19 +40,19 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        if text.startswith("unix://") and (path := text.removeprefix("unix://")):
-            return cls(URL("ws://localhost"), path)
+        if text.startswith("unix://"):
+            return cls(URL("ws://localhost"), text.removeprefix("unix://") or str(default_home() / CONTROL_SOCKET))
         with suppress(ValueError):
             if (url := URL(text)).scheme in ("ws", "wss") and url.host and url.explicit_port is not None:
                 return cls(url.origin())
-        raise ItemfoldError("an address is ws://HOST:PORT or unix://PATH")
+        raise ItemfoldError("an address is ws://HOST:PORT, unix://PATH or unix://")
 
 
 class SocketRelay:
     """The server does all authentication: each client's headers go to it, and its refusal comes back."""
 
-    def __init__(self, upstream: Address, clients: Clients, edit: Editor | None) -> None:
-        self._upstream, self._clients, self._edit = upstream, clients, edit
+    def __init__(self, upstream: Address, clients: Clients, edit: Editor | None, question: ModelQuestion) -> None:
+        self._upstream, self._clients, self._edit, self._question = upstream, clients, edit, question
         self._numbers = itertools.count()
         self._links: dict[int, Upstream] = {}
 
@@ -104,13 +108,20 @@ class SocketRelay:
 
     async def _relay(self, number: int, client: web.WebSocketResponse[bool], link: Upstream) -> None:
         """A turn goes on when its client leaves, so the link stays until that turn has been heard."""
+        watch = partial(self._clients.from_client, number)
 
         async def requests() -> None:
             with suppress(ConnectionError):
                 async for message in client:
                     if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                         line = self._edit(message.data) if self._edit else message.data
-                        await asyncio.to_thread(show, partial(self._clients.from_client, number), line)
+                        if refusal := await asyncio.to_thread(show, watch, line):
+                            await client.send_frame(refusal, WSMsgType.TEXT)
+                            continue
+                        if question := self._question.before(line):
+                            await asyncio.to_thread(show, watch, question)
+                            await link.send_frame(question, WSMsgType.TEXT)
+                            await asyncio.to_thread(self._question.wait)
                         await link.send_frame(line, message.type)
             if not await asyncio.to_thread(self._clients.is_needed, number):
                 await link.close()
@@ -121,7 +132,8 @@ class SocketRelay:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     await asyncio.to_thread(show, partial(self._clients.from_server, number), message.data)
                     with suppress(ConnectionError):
-                        await client.send_frame(message.data, message.type)
+                        if not self._question.take_answer(message.data):
+                            await client.send_frame(message.data, message.type)
                 if client.closed and not await asyncio.to_thread(self._clients.is_needed, number):
                     break
         finally:
@@ -139,10 +151,14 @@ async def _listen(runner: web.AppRunner, address: Address) -> None:
 
 def _private_socket(path: str) -> socket.socket:
     """Nobody can connect before it listens, and by then only its owner may."""
+    if Path(path).is_symlink() and not Path(path).exists():  # A server that has gone left it.
+        Path(path).unlink()
     if Path(path).is_socket():
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(path) == errno.ECONNREFUSED:  # A killed tap left it.
                 Path(path).unlink()
+    if path.endswith(CONTROL_SOCKET):
+        Path(path).parent.mkdir(mode=0o700, exist_ok=True)
     bound = socket.socket(socket.AF_UNIX)
     bound.bind(path)
     Path(path).chmod(0o600)

@@ -9,7 +9,7 @@ from pathlib import Path
 from watchfiles import awatch
 
 from itemfold.capture.files import files_below
-from itemfold.capture.following.home import FOLDERS
+from itemfold.capture.homes import FOLDERS
 
 TICK_MS = 500
 RESCAN_SECONDS = 600

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from itemfold.capture.files import LINE_HEADROOM, file_lines, open_binary
 from itemfold.capture.following.home import Tail
+from itemfold.capture.homes import home_around
+from itemfold.capture.owners import Owner
 from itemfold.capture.rollouts.entries import Header, NumberedLine, Rollout
 from itemfold.capture.rollouts.lines import Line, Lines
 from itemfold.capture.rollouts.translation import Translation
@@ -31,8 +33,8 @@ class _File:
 
 
 class GrowingFamily:
-    def __init__(self, session: str, limit: int) -> None:
-        self._session, self._limit = session, limit
+    def __init__(self, owner: Owner, limit: int) -> None:
+        self.owner, self._limit = owner, limit
         self._threads: dict[str, tuple[Translation, _File]] = {}
         self._item_ids: set[str] = set()
         self._files: dict[bytes, _File] = {}
@@ -72,7 +74,7 @@ class GrowingFamily:
             thread = Translation(header, parent, self._item_ids, "backfill")
         file = self._files[name_of(path)] = _File(path, header, self._limit)
         self._threads[header.id] = thread, file
-        thread.begin_file(Rollout(header, path.name, tuple))
+        thread.begin_file(Rollout(header, path.name, tuple, home=home_around(path)))
         yield from self._taken(thread)
 
     def _advance(self, moment: datetime | None) -> Iterator[Record]:
@@ -83,4 +85,4 @@ class GrowingFamily:
                 yield from self._taken(thread)
 
     def _taken(self, thread: Translation) -> Iterator[Record]:
-        return (thread.out.as_record(self._session, told, self._limit) for told in thread.out.take())
+        return (thread.out.as_record(self.owner, told, self._limit) for told in thread.out.take())

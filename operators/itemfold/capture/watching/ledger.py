@@ -72,6 +72,10 @@ class Ledger:
     def root_of(self, thread: str) -> str:
         return str(self._execute(_ROOT, (thread,)).fetchone()[0])
 
+    def parent_of(self, thread: str) -> str | None:
+        parent: str | None = self._execute("SELECT max(parent) FROM files WHERE thread = ?", (thread,)).fetchone()[0]
+        return parent
+
     def family(self, root: str) -> dict[Path, str]:
         """Each file's thread."""
         return {Path(os.fsdecode(path)): thread for path, thread in self._execute(_FAMILY, (root,))}

@@ -7,14 +7,17 @@ that is in use stays in memory, and only its new lines are read. One that has go
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, closing, suppress
 from itertools import islice
 from pathlib import Path
 
 from itemfold.capture.files import LINE_HEADROOM, file_lines, open_binary, plain_size, read_records
-from itemfold.capture.rollouts.entries import Header, read_header, thread_named_by
+from itemfold.capture.homes import home_around, thread_named_by
+from itemfold.capture.owners import OwnerError
+from itemfold.capture.rollouts.entries import Header, read_header
 from itemfold.capture.rollouts.families import Report
+from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.capture.rollouts.translation import AnotherRollout
 from itemfold.capture.watching.changes import changes
 from itemfold.capture.watching.family import GrowingFamily
@@ -36,8 +39,8 @@ Send = Callable[[RawTopic, Iterable[Record]], Awaitable[None]]
 
 
 class Watch:
-    def __init__(self, home: Path, state: Path, session: str | None, sessions: Mapping[str, str], limit: int) -> None:
-        self._home, self._session, self._sessions, self._limit = home.resolve(), session, sessions, limit
+    def __init__(self, home: Path, state: Path, options: OwnerOptions, limit: int) -> None:
+        self._home, self._options, self._limit = home.resolve(), options, limit
         self._ledger = Ledger(state, self._home)
         self._growing: dict[str, GrowingFamily] = {}
 
@@ -98,14 +101,17 @@ class Watch:
 
     def _read(self, root: str) -> Iterator[Record]:
         files = {now: thread for path, thread in self._ledger.family(root).items() if (now := self._find(path))}
-        mapped = (self._sessions[thread] for thread in (root, *files.values()) if thread in self._sessions)
-        session, family = next(mapped, None) or self._session or root, self._growing.pop(root, None)
+        family, home = self._growing.pop(root, None), next(map(home_around, files), None)
+        try:
+            owner = self._options.owner_of(dict.fromkeys([root, *files.values()]), self._ledger.parent_of(root), home)
+        except OwnerError as error:
+            log.error("%s", error)
+            return
         try:
             sizes = {path: path.stat().st_size for path in files}
             if self._is_recent(files) and len(self._growing) < MOST_IN_MEMORY:
-                family = (
-                    family if family and all(map(family.can_follow, files)) else GrowingFamily(session, self._limit)
-                )
+                if not (family and family.owner == owner and all(map(family.can_follow, files))):
+                    family = GrowingFamily(owner, self._limit)
                 new = [(self._header(path), path) for path in files if not family.has(path)]
                 if all(header for header, _ in new):
                     yield from family.read([(header, path) for header, path in new if header])
@@ -115,7 +121,7 @@ class Watch:
         except (FileNotFoundError, AnotherRollout):  # It is being moved, or needs the backfill's report.
             sizes = {path: path.stat().st_size for path in files if path.exists()}
         if any((known := self._ledger.known(path)) and known[2] != size for path, size in sizes.items()):
-            yield from read_records(sizes, session, self._limit, report=(report := Report()))
+            yield from read_records(sizes, owner.session, self._limit, labels=owner.labels, report=(report := Report()))
             for message in report.bad_files:
                 log.error("%s", message)
             self._note_published(sizes, is_whole=True)
@@ -134,7 +140,7 @@ class Watch:
         unsent: dict[str, int] = {}
         reached: dict[str, int] = {}
         for record in records:
-            connection = record.connection or ""
+            connection = f"{record.connection} {record.session}"  # A family that gains an owner is sent whole.
             if connection not in unsent:
                 unsent[connection] = self._ledger.next_to_send(connection)
             if record.sequence is not None:

@@ -10,7 +10,7 @@ import click
 from itemfold.blobs.store import Blobs
 from itemfold.capture.files import STDIN, expand, read_records
 from itemfold.capture.fitting import Fitter
-from itemfold.capture.loading import by_reference, labelled
+from itemfold.capture.loading import by_reference
 from itemfold.capture.rollouts.families import Report
 from itemfold.cli.fold_options import fold_options
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions
@@ -66,9 +66,11 @@ def fold(
         outputs = _open_outputs(out, paths, stack)
         opener = stack.enter_context(reading_progress(paths, wanted=not explain))
         fitter = Fitter(settings.max_record_bytes, Blobs(blobs) if blobs else None)
-        records = read_records(paths, session, fitter.read_limit, opener, sessions=sessions, report=report)
-        if labels or blobs:
-            records = by_reference(labelled(records, labels), fitter)
+        records = read_records(
+            paths, session, fitter.read_limit, opener, sessions=sessions, labels=labels, report=report
+        )
+        if blobs:
+            records = by_reference(records, fitter)
         rejected = _fold_all(folder, records, outputs, explain=explain, explain_on_stderr=as_json)
     summary = summarise(folder.take_counts(), folder.gauges)
     summary |= {"unknown_lines": dict(report.unknown_lines), "bad_files": len(report.bad_files)}

@@ -8,8 +8,10 @@ import click
 from itemfold.blobs.store import Blobs
 from itemfold.capture.files import expand, read_records
 from itemfold.capture.fitting import Fitter
-from itemfold.capture.loading import labelled, load
+from itemfold.capture.loading import load
+from itemfold.capture.owners import OWNERS
 from itemfold.capture.rollouts.families import Report
+from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.capture.spooling.spool import spool_folder
 from itemfold.capture.watching.watch import Watch
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions, unknown_lines
@@ -27,7 +29,7 @@ from itemfold.wire.records import Record
 @setting("--session", help="The session of bare lines and rollouts. By default, the file's name or first thread.")
 @label_option("A label for every session. Repeat it.")
 @click.option("--follow", is_flag=True, help="FILES is a Codex home: go on publishing as it grows.")
-@setting("--spool-dir", type=DIRECTORY, help="Where --follow keeps its place. By default, as the tap's.")
+@setting("--spool-dir", type=DIRECTORY, help="Where to keep owners and --follow's place. By default, as the tap's.")
 @blobs_option
 @compression_option
 @max_record_bytes_option
@@ -51,6 +53,7 @@ def publish(
     """
     sessions, report, tally = thread_sessions(pairs, threads_file), Report(), Counter[str]()
     fitter = Fitter(max_record_bytes, Blobs(blobs) if blobs else None)
+    state = spool_folder(connection, spool_dir)
     open_topic = partial(raw_topic, connection, compression)
 
     def reject(record: Record) -> None:
@@ -59,15 +62,23 @@ def publish(
         tally["rejected"] += 1
 
     async def send(topic: RawTopic, records: Iterable[Record]) -> None:
-        tally["published"] += await load(topic, labelled(records, labels), fitter, reject)
+        tally["published"] += await load(topic, records, fitter, reject)
 
     async def once() -> None:
-        records = read_records(expand(files), session, fitter.read_limit, sessions=sessions, report=report)
+        records = read_records(
+            expand(files),
+            session,
+            fitter.read_limit,
+            sessions=sessions,
+            labels=labels,
+            beside_spool=state / OWNERS,
+            report=report,
+        )
         async with open_topic() as topic:
             await send(topic, records)
 
     async def for_ever() -> None:
-        watch = Watch(files[0], spool_folder(connection, spool_dir), session, sessions, fitter.read_limit)
+        watch = Watch(files[0], state, OwnerOptions(session, sessions, labels, state / OWNERS), fitter.read_limit)
         await watch.run(open_topic, send, stop_signal())
 
     if follow and (len(files) > 1 or not files[0].is_dir()):

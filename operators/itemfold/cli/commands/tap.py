@@ -14,6 +14,7 @@ from itemfold.capture.publisher import FLUSH_SECONDS, Publisher
 from itemfold.capture.spooling.courier import drain as drain_spool
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES, NOTES, Spool, spool_folder
 from itemfold.capture.transports.clients import Clients
+from itemfold.capture.transports.model_question import ModelQuestion
 from itemfold.capture.transports.raw_events import RawEventsWarning, with_raw_events
 from itemfold.capture.transports.stdio import Editor, Relay, exit_as
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
@@ -34,7 +35,7 @@ Answers = Callable[[Interject], Coroutine[Any, Any, None]]
 @label_option("A label for every session. Repeat it.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Append to this file, not to Kafka.")
 @setting("--raw-events", is_flag=True, help="Turn raw events on for a client that does not ask for them.")
-@setting("--no-rollouts", is_flag=True, help="Read none of Codex's files. Threads without raw events give no items.")
+@setting("--no-rollouts", is_flag=True, help="Publish no rollouts. Threads without raw events give no items.")
 @setting("--answer", is_flag=True, help="Write the replies that the operator accepts to the server.")
 @click.option("--listen", metavar="URL", help="Run no command: take clients at ws://HOST:PORT or unix://PATH.")
 @click.option("--upstream", metavar="URL", help="The server that they are passed to.")
@@ -106,10 +107,10 @@ def _run(
     async def interject(_thread: str, line: bytes, may: Callable[[], bool]) -> None:
         relay.interject(line, may)
 
-    relay = Relay(command)
+    relay = Relay(command, ModelQuestion(publisher))
     if answers:
         threading.Thread(target=run_async, args=[answers(interject)], daemon=True).start()
-    return relay.run(from_client, partial(publisher.observe, "server"), edit or (bytes if answers else None))
+    return relay.run(from_client, partial(publisher.observe, "server"), edit)
 
 
 def _addresses(listen: str, upstream: str, beyond_loopback: bool) -> tuple["Address", "Address"]:
@@ -123,6 +124,8 @@ def _addresses(listen: str, upstream: str, beyond_loopback: bool) -> tuple["Addr
         raise click.UsageError(
             "the server would take every client for a local one. If you mean it, pass --beyond-loopback"
         )
+    if address == Address.parse(upstream):
+        raise click.UsageError("--listen and --upstream name the same address")
     return address, Address.parse(upstream)
 
 
@@ -131,7 +134,7 @@ async def _serve(
 ) -> int:
     from itemfold.capture.transports.sockets import SocketRelay
 
-    stop, relay = stop_signal(), SocketRelay(upstream, Clients(publisher), edit)
+    stop, relay = stop_signal(), SocketRelay(upstream, Clients(publisher), edit, ModelQuestion(publisher))
     async with relay.listening(listen):
         answering = asyncio.create_task(answers(relay.interject) if answers else stop.wait())
         await stop.wait()

@@ -1,0 +1,40 @@
+"""A sub-agent that begins with its parent's items."""
+
+import pytest
+
+from tests.capture.oracle import Agent, Folded, text_of
+from tests.loop.harness import conversation
+from tests.support.appserver import DEFAULT_MODEL, AppServer
+from tests.support.deployment import ITEMFOLD
+
+pytestmark = pytest.mark.codex
+
+
+def without_repairs(items):
+    """Codex answers the spawning call for the sub-agent, in each request and not in its history."""
+    return [item for item in conversation(items) if item["type"] != "function_call_output"]
+
+
+@pytest.mark.parametrize("compacts", [False, True], ids=["whole", "compacted"])
+@pytest.mark.parametrize("raw", [False, True], ids=["rollouts", "raw events"])
+def test_a_sub_agent_is_served_what_its_model_saw(tmp_path, raw, compacts):
+    out = tmp_path / "out.jsonl"
+    tap = ITEMFOLD, "tap", "--out", out, "--session", "s", "--"
+    with Agent(DEFAULT_MODEL) as model, AppServer(tmp_path, model, wrapper=tap, raw=raw) as server:
+        thread = server.start_thread()
+        for prompt in ("hello", "run", "hello"):
+            server.turn(thread, prompt)
+        if compacts:
+            start = len(server.received)
+            server.request("thread/compact/start", threadId=thread)
+            server.wait_for(lambda message: message.get("method") == "turn/completed", start)
+        server.turn(thread, "delegate")
+        server.wait_for(lambda m: m.get("method") == "turn/completed" and m["params"]["threadId"] != thread)
+        server.stop()
+    shown = next(shown for shown in model.inputs if "NEW_TASK" in text_of(shown[-1]))
+
+    for sources in ([out], [server.home], [out, server.home, server.home], [server.home, out]):
+        folded = Folded(*sources)
+        history = folded.served(folded.branch(reason="sub_agent"))
+        assert without_repairs(history["items"][:-1]) == without_repairs(shown)
+        assert (history["verdict"], folded.tokens) == ("complete", 15 * len(model.inputs))

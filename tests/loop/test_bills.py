@@ -1,0 +1,29 @@
+"""The tier on a bill is the one that Codex sent."""
+
+import pytest
+
+from tests.capture.oracle import Agent
+from tests.capture.support import fold, of_type
+from tests.loop.test_sdk import User
+from tests.support.appserver import DEFAULT_MODEL
+
+pytestmark = pytest.mark.codex
+
+
+def tiers(responses):
+    return [event["service_tier"] for event in responses]
+
+
+def test_each_response_is_billed_at_the_tier_of_its_request(deployment, tmp_path):
+    deployment.create_topics(1).start_operator().ready()
+    with Agent(DEFAULT_MODEL) as model:
+        user = User(deployment, model, tmp_path)
+        with user.codex(()) as codex:
+            for name in ("gpt-5.1", None, "openai/gpt-5.5"):
+                codex.thread_start(model=name, service_tier="priority").run("hello")
+            codex.thread_start(model="gpt-5.1").run("hello", service_tier="priority")
+    deployment.drain()
+
+    assert model.tiers == [None, "priority", "priority", None]
+    assert tiers(of_type("response.completed", fold(user.home))) == model.tiers
+    assert tiers(user.events("response.completed")) == model.tiers
