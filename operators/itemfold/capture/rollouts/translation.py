@@ -50,7 +50,8 @@ class Translation:
         """Whether version 0.1, which knew fewer lines, had announced it by here."""
         self._model: str | None = None
         self._tiers = TierLines(header)
-        self._inheritance = Inheritance() if header.spawned_by and not header.is_helper else None
+        is_forked_sub_agent = header.spawned_by and header.forked_from_id and not header.is_helper
+        self._inheritance = Inheritance() if is_forked_sub_agent else None
         self._turn: Turn | None = None
         self._own_turn = False
         self._review_turn: str | None = None
