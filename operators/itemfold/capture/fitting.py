@@ -23,7 +23,7 @@ log = logging.getLogger("itemfold")
 
 ITEMS_A_PART = 10_000
 WAIT_SECONDS = 2.0
-LAST_RESORT_SECONDS = 15.0
+LAST_RESORT_SECONDS, SLOWEST_BYTES_A_SECOND = 10.0, 1024 * 1024
 """For a message that fits in no record, and is lost without the store."""
 STORE_PAUSE_SECONDS = 30
 """After a failure. The agent waits for each attempt."""
@@ -57,7 +57,8 @@ class Fitter:
         if time.monotonic() < self._paused_until and seconds <= self._waited_in_vain:
             return value
         try:
-            return _within(seconds, partial(self.blobs.take_out, session, value))
+            transfer = 0 if len(value) <= self.limit else len(value) / SLOWEST_BYTES_A_SECOND
+            return _within(seconds + transfer, partial(self.blobs.take_out, session, value))
         except OSError as error:
             log.error("cannot store a blob, so long strings stay in their records: %s", error)
             self._paused_until, self._waited_in_vain = time.monotonic() + STORE_PAUSE_SECONDS, seconds
@@ -88,7 +89,7 @@ def _within(seconds: float, upload: Callable[[], bytes]) -> bytes:
 
     threading.Thread(target=run, name="itemfold-upload", daemon=True).start()
     if not wait([outcome], seconds).done:
-        raise TimeoutError(f"the store did not answer within {seconds:g} s")
+        raise TimeoutError(f"the store did not answer within {seconds:.0f} s")
     return outcome.result()
 
 
