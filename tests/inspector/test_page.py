@@ -7,10 +7,12 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
+from itemfold.wire.session_ids import diverted_id
 from tests.analytics.support import recording
 from tests.cache.live import labelled_chat
 from tests.cache.service import start_cache
-from tests.cache.stories import assistant, call, output, user
+from tests.cache.stories import Story, assistant, call, output, user
+from tests.cache.test_commands import write
 from tests.capture.support import Gate
 from tests.inspector.browser import chromium, inspecting
 from tests.loop.harness import tapped_server
@@ -154,3 +156,19 @@ def test_a_long_session_on_a_narrow_screen_by_keyboard(tmp_path, page):
         expect(page.get_by_text("No such session")).to_be_visible()
     page.goto(f"{url}#/")
     expect(page.get_by_text("The cache does not answer")).to_be_visible()
+
+
+def test_it_explains_a_conflict_of_owners_and_a_lost_timeline(tmp_path, page):
+    story = Story(diverted_id("chat", {"tenant": "b"}))
+    story.says("one", "two", turn="t")
+    story.branch("lost", "main", 1, "superseded")
+    story.move("main", 1, "lost", turn_ids=["t"])
+    write(tmp_path, story)
+    with inspecting(tmp_path) as address:
+        page.goto(address)
+        expect(page.get_by_text("another owner had the id chat")).to_be_visible()
+        page.get_by_role("link", name=story.session).click()
+        expect(page.get_by_text("This conversation asked for the id")).to_be_visible()
+        expect(page.get_by_text("interrupted")).to_be_visible()
+        page.get_by_role("link", name="Superseded").click()
+        expect(page.get_by_text("Another writer took over")).to_be_visible()

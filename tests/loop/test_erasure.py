@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from itemfold.blobs.store import Blobs
+from itemfold.cache.http.tokens import sign
 from itemfold.kafka.topics import ALL_TOPICS
 from tests.analytics.support import files_with, rows
 from tests.cache.service import start_cache
-from tests.cache.stories import user
+from tests.cache.stories import texts, user
 from tests.capture.support import look_up_then_answer
 from tests.loop.harness import fetch_history, tapped_server
 from tests.operator.stage import said
@@ -17,6 +19,7 @@ from tests.support.deployment import Deployment
 from tests.support.waiting import wait_until
 
 ADDRESS = "12 Quince Lane"
+KEY, TOKEN = "k" * 32, {"ITEMFOLD_TOKEN": "sesame"}
 SOON = {"segment.ms": 100, "retention.ms": 100}
 COMPACTED_SOON = {"segment.ms": 100, "max.compaction.lag.ms": 100, "min.cleanable.dirty.ratio": 0}
 
@@ -120,3 +123,47 @@ def test_codexs_own_deletion_erases_with_the_last_thread(deployment):
                 server.wait_for(lambda message: message.get("method") == "thread/deleted")
                 server.stop()
             assert reasons() == expected
+
+
+@pytest.mark.parametrize(("erased", "has_closed"), [("a", True), ("a", False), ("b", False)])
+def test_erasing_by_label_leaves_the_other_owner_of_the_id_whole(deployment, tmp_path, erased, has_closed):
+    """A has the id first. B then reuses it or, while A has it open, is diverted."""
+    blobs, tables, kept = tmp_path / "blobs", tmp_path / "tables", "b" if erased == "a" else "a"
+    deployment.create_topics(2).start_operator()
+    cache = start_cache(deployment, "--activity", "--blobs", blobs, env={"ITEMFOLD_SIGNING_KEY": KEY, **TOKEN})
+    deployment.start("export", "--tables", tables, "--text", "--commit-seconds", 0.1)
+    folders, shared = (deployment.state_dir("cache"), blobs, tables), "both say this " * 5000
+
+    def send(tenant, *messages):
+        options = {"headers": {"labels": json.dumps({"tenant": tenant})}}
+        values = [Blobs(blobs).take_out("order-1", json.dumps(message).encode()) for message in messages]
+        deployment.produce(("order-1", value, options) for value in values)
+        deployment.drain()
+
+    def conversation(tenant):
+        return [f"secret of {tenant}", f"long secret of {tenant} " * 5000, shared]
+
+    def served(tenant):
+        headers = {"Authorization": f"Bearer {sign(KEY, None, {'tenant': tenant}, 600)}"}
+        history = json.loads(cache.get("/v1/sessions/order-1/history", headers)[1] or "{}")
+        return history.get("error") or (history.get("verdict") == "complete" and texts(history))
+
+    for tenant in "ab":
+        started = {"method": "thread/started", "params": {"thread": {"id": f"thread-{tenant}"}}}
+        send(tenant, started, *(said(text)[1] for text in conversation(tenant)))
+        wait_until(lambda: served(tenant) == conversation(tenant), f"the history of {tenant}")  # noqa: B023
+        if has_closed and tenant == "a":
+            send("a", {"method": "harness/sessionClosed"})
+    wait_until(lambda: files_with("secret of b", tables), "the export")
+
+    places = "--cache-url", f"http://127.0.0.1:{cache.port}", "--tables", tables, "--blobs", blobs
+    done = deployment.itemfold("erase", "--label", f"tenant={erased}", *places, "--yes", "--json", env=TOKEN)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout)["threads"] == [f"thread-{erased}"]
+    assert (served(erased), files_with(f"secret of {erased}", blobs, tables)) == ("unknown_session", [])
+    send(erased, said(f"late secret of {erased} " * 5000)[1])
+    send(kept, said("and more")[1])
+    wait_until(lambda: not files_with(f"secret of {erased}", *folders), "the later upload to go")
+    wait_until(lambda: served(kept) == [*conversation(kept), "and more"], "the other's history")
+    assert all(files_with(f"secret of {kept}", folder) for folder in folders)

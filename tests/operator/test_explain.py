@@ -7,6 +7,7 @@ import pytest
 
 from itemfold.cli.inputs import SAMPLE
 from itemfold.kafka.topics import ALL_TOPICS
+from itemfold.wire.session_ids import diverted_id
 from tests.operator.stage import said
 
 
@@ -67,3 +68,10 @@ def test_a_session_that_expired_and_came_back_has_its_new_ids(deployment):
     own = [event.get("item_id") for event in deployment.events("items") if event["session"] == "chat"]
     assert [step["items"][0]["item_id"] if step["items"] else None for step in steps] == own
     assert steps[1]["rule"] == "session expired"
+
+
+def test_it_explains_a_diverted_session_by_its_own_records(deployment):
+    deployment.create_topics(2).produce(said(t, headers={"labels": json.dumps({"tenant": t})}) for t in "ab")
+
+    for offset, session in enumerate(("chat", diverted_id("chat", {"tenant": "b"}))):
+        assert [step["offset"] for step in explained(deployment, session)[0]] == [offset]

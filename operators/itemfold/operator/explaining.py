@@ -16,6 +16,7 @@ from itemfold.operator.folding import MOST_AHEAD_MS
 from itemfold.operator.restore import wall_clock_ms
 from itemfold.state.stored_folder import StoredFolder
 from itemfold.wire.records import Record
+from itemfold.wire.session_ids import requested_id
 
 
 class Step(NamedTuple):
@@ -42,7 +43,8 @@ async def steps(connection: Connection, session: str, settings: Settings, idle_m
 async def _fold(
     connection: Connection, session: str, settings: Settings, idle_ms: int, elsewhere: bool
 ) -> AsyncIterator[Step]:
-    key, latest_ms = session.encode(), wall_clock_ms() + MOST_AHEAD_MS
+    # A diverted session's records come under the id that it asked for, among those of that id's owner.
+    key, latest_ms = requested_id(session).encode(), wall_clock_ms() + MOST_AHEAD_MS
     with ExitStack() as stack:
         partition = None
         async for (topic, number), message in scan(connection, RAW, [session], elsewhere=elsewhere):
@@ -52,7 +54,7 @@ async def _fold(
                     closing(StoredFolder(settings, idle_retention_ms=idle_ms, log_changes=False))
                 )
                 partition, start, decisions = number, message.offset, folder.trace()
-            if message.key == key or (not message.key and key in (message.value or b"")):
+            if message.key in (key, session.encode()) or (not message.key and key in (message.value or b"")):
                 record = read_message(message, topic, number)[0]
                 if (outcome := folder.fold(record)).session == session:
                     yield Step(record, outcome, decisions.copy(), start)
