@@ -5,7 +5,9 @@ import os
 import random
 import time
 
+import msgspec
 import pytest
+from confluent_kafka.admin import NewTopic
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.database import open_database
@@ -24,6 +26,8 @@ from tests.cache.live import labelled_chat
 from tests.cache.service import Publisher, eventually, start_cache
 from tests.cache.stories import Story, apply, user
 from tests.operator.stage import ON_PARTITION
+from tests.support.cluster import Cluster
+from tests.support.deployment import Deployment
 from tests.support.waiting import wait_until
 
 TOPICS = ("items", "identities", "activity")
@@ -208,3 +212,26 @@ def test_the_receipt_asks_again_until_its_deadline(seconds, gone):
     receipt.check([*places, Flaky("two", False, True)], Erased(Wanted(["chat"], {}), {}, {}), seconds)
     assert (receipt.gone[1:], "one: 503" in receipt.not_checked) == (gone, not gone)
     assert receipt.not_gone == ([] if gone else ["two"])
+
+
+def test_a_restarted_cache_withholds_a_partition_with_no_leader_and_serves_the_rest(tmp_path):
+    with Cluster(tmp_path / "kafka") as cluster, Deployment(cluster.address, tmp_path) as deployment:
+        settings = {"replica_assignment": [[1], [2]], "config": {"min.insync.replicas": "1"}}
+        topics = [NewTopic(deployment.topic(name), 2, **settings) for name in ("items", "identities", "raw")]
+        for created in deployment.admin.create_topics(topics).values():
+            created.result(60)
+        producer = deployment.producer()
+        for session in ON_PARTITION:
+            for topic, event in owner(session, session).records():
+                producer.produce(deployment.topic(topic), msgspec.json.encode(event), session)
+        assert producer.flush(60) == 0
+        eventually(first := start_cache(deployment), "talk", verdict="complete")
+
+        cluster.nodes[2].kill()
+        eventually(first, "talk", reasons=["cache_behind"])
+        first.kill()
+        cache = start_cache(deployment).ready()
+
+        eventually(cache, "chat", verdict="complete")
+        assert [cache.get(f"/v1/sessions/talk/{route}")[0] for route in ("history", "transcript")] == [503, 503]
+        assert [summary["session"] for summary in json.loads(cache.get("/v1/sessions")[1])["sessions"]] == ["chat"]
