@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+STANDARD = (None, "default")
 ALWAYS_SENT = "flex"
 """Codex sends this tier whatever its model list says."""
 _FILES = ("itemfold/models.json", "models_cache.json")

@@ -89,7 +89,9 @@ class Publisher:
         notes, limit = Notes(self._sink.notes), self._fitter.read_limit
         self._registry = Registry(defaults.session, defaults.labels, self._sink.owners, limit)
         self._traffic, self._sessions = Traffic(self._registry.bind), ThreadSessions(self._registry)
-        self._follower = Follower(self._store_or_mark, self._sessions.owner_of, notes, limit, reads_files=rollouts)
+        self._follower = Follower(
+            self._store_or_mark, self._sessions.owner_of, self._tiers, notes, limit, reads_files=rollouts
+        )
         self._follower.pick_up()
 
     def observe(
@@ -132,7 +134,7 @@ class Publisher:
     @property
     def needs_model_list(self) -> bool:
         """Whether a thread has a service tier, which only the server's model list can confirm."""
-        return self._tiers.is_in_play
+        return self._tiers.is_in_play or self._traffic.was_asked_for_a_tier
 
     def claim(self, rpc_id: int | str, thread_id: str, call_id: str) -> bool:
         """Whether this request of the server's still waits for an answer about this call. It is true only once."""
@@ -246,7 +248,7 @@ class Publisher:
         self._follower.after(message)
 
     def _tell_tiers(self, owner: Owner, message: Selected) -> None:
-        if message.thread and (tiers := self._tiers.news(owner, message.thread, self._traffic.catalogue)):
+        if message.thread and (tiers := self._tiers.news(owner, message.thread)):
             self._store_or_mark(owner, tiers)
 
     def _store_or_mark(self, owner: Owner, message: Selected) -> None:

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.json import encode
 
-from itemfold.capture.catalogue import Catalogue, catalogue_in
+from itemfold.capture.catalogue import STANDARD, Catalogue, catalogue_in
 from itemfold.capture.owners import Owner
 from itemfold.capture.traffic import Selected
 from itemfold.wire.codex import methods, views
+from itemfold.wire.telling import Telling
 
-_STANDARD = (None, "default")
 _MAX_MODELS = 256
 _CHOOSING = (methods.START_TURN, methods.SAMPLE, methods.SETTINGS_UPDATED, methods.THREAD_STARTED)
 
@@ -44,9 +44,11 @@ class Tiers:
         """Each thread's model and tier."""
         self._with_tier: set[Owner] = set()
         self._told: set[Owner] = set()
+        self._overridden: set[str] = set()
+        """The threads whose latest turn has a tier of its own, which no rollout shows."""
         self._home: Path | None = None
         self._version: str | None = None
-        self._saved: Catalogue | None = None
+        self._listed: Catalogue | None = None
 
     @property
     def is_in_play(self) -> bool:
@@ -54,8 +56,8 @@ class Tiers:
 
     def note_server(self, home: Path, version: str | None, catalogue: Catalogue | None) -> None:
         self._home, self._version = home, version
-        if catalogue and catalogue is not self._saved:
-            self._saved = catalogue
+        if catalogue and catalogue is not self._listed:
+            self._listed = catalogue
             self._told.clear()
             catalogue.save(home)
 
@@ -74,16 +76,32 @@ class Tiers:
         if message.method in (None, methods.SETTINGS_UPDATED, methods.START_TURN):
             kept = known_tier if message.method == methods.START_TURN else None
             self._settings[message.thread] = models[-1] if models else known_model, tier or kept
+        if message.method == methods.START_TURN:
+            has_its_own = any(choice.service_tier_for_turn for choice in choices)
+            (self._overridden.add if has_its_own else self._overridden.discard)(message.thread)
         self._models[owner].update(filter(None, [*models, known_model]))
-        if any(each not in _STANDARD for each in (tier, known_tier, *(c.service_tier_for_turn for c in choices))):
+        if any(each not in STANDARD for each in (tier, known_tier, *(c.service_tier_for_turn for c in choices))):
             self._with_tier.add(owner)
         self._told.discard(owner)  # Said again with each turn, as the session may have expired.
 
-    def news(self, owner: Owner, thread: str, catalogue: Catalogue | None) -> Selected | None:
+    def correct(self, owner: Owner, thread: str, told: Telling) -> None:
+        """Take the tier out of a rollout's message if the server has shown that it sent another."""
+        if told.service_tier in STANDARD:
+            return
+        self._with_tier.add(owner)
+        is_live = told.by == "follower"
+        if self._listed and told.model and self._listed.speaks_for(told.model, self._version if is_live else ""):
+            was_sent = told.service_tier in self._listed.tiers_of(told.model)
+        else:
+            was_sent = not (is_live and self._settings.get(thread) == (told.model, None))
+        if not was_sent or (is_live and thread in self._overridden):
+            told.service_tier = None
+
+    def news(self, owner: Owner, thread: str) -> Selected | None:
         """Return the message that the owner's session needs now, if it needs one."""
         if owner not in self._with_tier or owner in self._told:
             return None
-        if not (catalogue := catalogue or (catalogue_in(self._home) if self._home else None)):
+        if not (catalogue := self._listed or (catalogue_in(self._home) if self._home else None)):
             return None
         self._told.add(owner)
         names = sorted(self._models[owner])[:_MAX_MODELS]

@@ -9,7 +9,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 
 from itemfold.capture.bindings import Binding, binding_in
-from itemfold.capture.catalogue import Catalogue, asks_for_all_models
+from itemfold.capture.catalogue import STANDARD, Catalogue, asks_for_all_models
 from itemfold.capture.homes import thread_named_by
 from itemfold.capture.markers import loss_marker, methods_named_in, thread_named_in
 from itemfold.wire.codex import methods
@@ -116,6 +116,7 @@ class _Subject(Struct, rename="camel"):
     experimental_raw_events: Any = None
     request_id: Any = None
     path: Any = None
+    service_tier: Any = None
     binding: Any = None
 
     @property
@@ -167,6 +168,8 @@ class Traffic:
         self._server_requests: dict[RequestId, tuple[str, str | None, str | None]] = {}
         self.codex_home: str | None = None
         self.version: str | None = None
+        self.was_asked_for_a_tier = False
+        """The reply does not repeat a tier that the model lacks, but the rollout does."""
         self.catalogue: Catalogue | None = None
         """The server's whole model list, once it has sent one."""
 
@@ -221,6 +224,7 @@ class Traffic:
             if method == methods.START_THREAD:
                 subject.thread_id = subject.path = None
             self._bind(subject.source, subject.binding)
+            self.was_asked_for_a_tier |= subject.service_tier not in STANDARD
         self._client_requests[message.id], thread = (method, subject), subject.thread_id
         if method in OPENING_REQUESTS or thread is None:
             return None

@@ -20,6 +20,7 @@ from itemfold.capture.owners import Owner
 from itemfold.capture.rollouts.entries import Header
 from itemfold.capture.rollouts.outbox import Told
 from itemfold.capture.rollouts.translation import Translation
+from itemfold.capture.tiers import Tiers
 from itemfold.capture.traffic import Opening, Selected
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods, views
@@ -45,13 +46,14 @@ class Follower:
         self,
         publish: Publish,
         owner_of: Callable[[str], Owner | None],
+        tiers: Tiers,
         notes: Notes,
         max_record_bytes: int,
         *,
         reads_files: bool,
     ) -> None:
         self._publish, self._notes, self._max_record_bytes = publish, notes, max_record_bytes
-        self._owner_of, self._reads_files = owner_of, reads_files
+        self._owner_of, self._tiers, self._reads_files = owner_of, tiers, reads_files
         self._home: Home | None = None
         self._threads: dict[str, FollowedThread] = {}
         self._helpers: dict[str, FollowedThread] = {}
@@ -317,4 +319,6 @@ class Follower:
                 marker = too_large_marker(marker, told.defect.size)
             self._publish(owner, Selected("server", marker, methods.RAW_ITEM, thread_id))
         elif isinstance(told.message, dict):
+            if told.place:
+                self._tiers.correct(owner, thread_id, told.place)
             self._publish(owner, Selected(told.direction, told.encoded(self._max_record_bytes), told.method, thread_id))
