@@ -119,18 +119,22 @@ def fold_of_sub_agents(_, count):
 
 
 def transcript_of_streams(_, count):
-    """Nothing has completed, so the text is all in deltas."""
-    chat = Chat(restoring=False)
+    return sum(transcript_of_stream(method, index, count) for method, (_, index) in STREAMED_FIELDS.items())
+
+
+def transcript_of_stream(method, index, count):
+    """The item has not completed, so its text is all in deltas."""
+    chat, seconds = Chat(restoring=False), []
     chat.start_turn()
-    for method, (_, index) in STREAMED_FIELDS.items():
-        for _ in range(count):
-            chat.activity(method, itemId=method, delta="x" * 1000, **({index: 0} if index else {}))
+    for _ in range(count):
+        chat.activity(method, itemId="item", delta="x" * 1000, **({index: 0} if index else {}))
     with loaded(pair for pair in chat.emitted if pair[0] in WITH_ACTIVITY) as database:
-        parts, start = [], time.process_time()
-        write_transcript(Builder(database, chat.session), "json", parts.append)
-        seconds = time.process_time() - start
-    verify("all the text", sum(map(len, parts)) > len(STREAMED_FIELDS) * count * 1000, True)
-    return seconds
+        for _ in range(3):
+            parts, start = [], time.process_time()
+            write_transcript(Builder(database, chat.session), "json", parts.append)
+            seconds.append(time.process_time() - start)
+    verify("all the text", sum(map(len, parts)) > count * 1000, True)
+    return min(seconds)
 
 
 def old_rollouts(bench):
