@@ -133,7 +133,7 @@ async def test_a_close_is_sent_only_once_what_came_before_has_left_the_spool(dep
             while await rounds.send(topic):
                 left.append(spool.count())
 
-    assert left == [2, 1, 0]
+    assert left == [3, 2, 0], "the thread that goes on also marks its past as lost"
 
 
 @pytest.fixture
