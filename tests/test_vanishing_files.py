@@ -93,7 +93,7 @@ def test_a_disk_error_is_not_taken_for_a_removed_folder(tmp_path, monkeypatch, f
 @pytest.mark.parametrize(("doomed", "deleted"), [("*", 0), ("*/*", 1)])
 def test_blobs_are_deleted_while_another_replica_deletes_them(tmp_path, vanish, doomed, deleted):
     blobs = Blobs(tmp_path)
-    blobs.take_out("s", b'{"params": ["%s", "%s"]}' % (b"a" * (LONG + 1), b"b" * (LONG + 1)))
+    blobs.offload("s", b'{"params": ["%s", "%s"]}' % (b"a" * (LONG + 1), b"b" * (LONG + 1)))
     vanish(next(tmp_path.glob(doomed)))
     assert blobs.delete("s") == deleted
     assert not blobs.has_any("s")

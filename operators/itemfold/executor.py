@@ -16,10 +16,10 @@ import msgspec
 from itemfold.blobs.store import Blobs
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.failures import KafkaError
-from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.client.reading import TopicPartition
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.raw_topic import RawTopic, raw_topic
-from itemfold.kafka.tailing import shards_of, tail
+from itemfold.kafka.tailing import list_partitions, tail
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.answers import Decision
 from itemfold.wire.events import Activity, RejectReason, ResultAccepted, ResultRejected, ResultsEvent
@@ -95,8 +95,8 @@ class Executor:
 
     async def __aenter__(self) -> Self:
         number, count = self._share
-        shards = await shards_of(self._connection, "activity", "results")
-        self._reading = asyncio.create_task(self._read([shard for shard in shards if shard[1] % count == number]))
+        tps = await list_partitions(self._connection, "activity", "results")
+        self._reading = asyncio.create_task(self._read([tp for tp in tps if tp[1] % count == number]))
         self._reading.add_done_callback(lambda _: self._news.set())
         return self
 
@@ -129,7 +129,7 @@ class Executor:
         try:
             async with asyncio.timeout(seconds):
                 if self._blobs:
-                    value = await asyncio.to_thread(self._blobs.take_out, call.session, value)
+                    value = await asyncio.to_thread(self._blobs.offload, call.session, value)
                 await self._send(Record(call.session, value, direction="client"))
                 return await outcome
         finally:
@@ -151,15 +151,15 @@ class Executor:
         """Return the call's params with their long strings, or None if one cannot be read."""
         params, missing = event.params, threading.Event()
         if event.blobs and self._blobs:
-            params = await asyncio.to_thread(self._blobs.put_back, event.session, params, missing.set)
+            params = await asyncio.to_thread(self._blobs.resolve, event.session, params, missing.set)
         if missing.is_set() or (event.blobs and not self._blobs):
             return None
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(params))  # Fractions become floats.
         return plain
 
-    async def _read(self, shards: list[Shard]) -> None:
+    async def _read(self, tps: list[TopicPartition]) -> None:
         since_ms = int((time.time() - self._look_back_seconds) * 1000)
-        async with aclosing(tail(self._connection, shards, since_ms)) as batches:
+        async with aclosing(tail(self._connection, tps, since_ms)) as batches:
             async for batch, *_, is_current in batches:
                 oldest_ms = (time.time() - max(self._look_back_seconds, OLDEST_NEW_CALL_SECONDS)) * 1000
                 for records in map(batch.__getitem__, sorted(batch)):

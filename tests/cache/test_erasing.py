@@ -87,7 +87,7 @@ async def test_a_feed_outlives_anothers_erasure_and_ends_with_its_own(served):
 
 
 def stored(blobs, letter):
-    return json.loads(blobs.take_out("chat", json.dumps({"text": letter * (LONG + 1)}).encode()))["text"]
+    return json.loads(blobs.offload("chat", json.dumps({"text": letter * (LONG + 1)}).encode()))["text"]
 
 
 def say_at_length(story, blobs, letters, turn=None):

@@ -112,8 +112,8 @@ def test_an_erased_sessions_usage_creates_nothing():
 
 def test_a_diverted_session_finds_the_blobs_of_its_publishers(tmp_path):
     blobs, text = Blobs(tmp_path), "x" * 100_000
-    message = json.loads(blobs.take_out("chat", json.dumps({"text": text}).encode()))
-    assert blobs.put_back(diverted_id("chat", {"tenant": "b"}), message["text"], pytest.fail) == text
+    message = json.loads(blobs.offload("chat", json.dumps({"text": text}).encode()))
+    assert blobs.resolve(diverted_id("chat", {"tenant": "b"}), message["text"], pytest.fail) == text
 
 
 @pytest.mark.parametrize("limit", [None, "chat"])

@@ -10,7 +10,7 @@ class SilentStore:
     def __init__(self):
         self.uploads, self.wake = 0, threading.Event()
 
-    def take_out(self, _session, _value):
+    def offload(self, _session, _value):
         self.uploads += 1
         self.wake.wait()
         return b"by reference"

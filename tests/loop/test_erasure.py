@@ -136,7 +136,7 @@ def test_erasing_by_label_leaves_the_other_owner_of_the_id_whole(deployment, tmp
 
     def send(tenant, *messages):
         options = {"headers": {"labels": json.dumps({"tenant": tenant})}}
-        values = [Blobs(blobs).take_out("order-1", json.dumps(message).encode()) for message in messages]
+        values = [Blobs(blobs).offload("order-1", json.dumps(message).encode()) for message in messages]
         deployment.produce(("order-1", value, options) for value in values)
         deployment.drain()
 

@@ -84,10 +84,10 @@ async def test_a_call_from_long_ago_is_not_new_for_having_been_folded_now(deploy
 async def test_a_call_waits_for_its_missing_blob_and_holds_up_no_other(deployment, tmp_path, monkeypatch):
     monkeypatch.setattr("itemfold.executor.BLOB_RETRY_SECONDS", 0.1)
     long = json.dumps({"text": "x" * 100_000}).encode()
-    reference = json.loads(Blobs(tmp_path / "elsewhere").take_out("s", long))["text"]
+    reference = json.loads(Blobs(tmp_path / "elsewhere").offload("s", long))["text"]
     Publisher(deployment.create_topics()).send([asked(0, reference, blobs=True), asked(1, "short")])
     async with Executor(deployment.connection, blobs=tmp_path / "blobs") as executor, asyncio.timeout(120):
         calls = aiter(executor)
         assert (await anext(calls)).arguments == "short"
-        Blobs(tmp_path / "blobs").take_out("s", long)
+        Blobs(tmp_path / "blobs").offload("s", long)
         assert (await anext(calls)).arguments == "x" * 100_000

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from itemfold.blobs.places import PROBE_SECONDS, SILENCE_SECONDS
+from itemfold.blobs.backends import PROBE_SECONDS, SILENCE_SECONDS
 from itemfold.blobs.store import Blobs
 from itemfold.wire.references import LONG
 from tests.cache.service import start_cache
@@ -90,7 +90,7 @@ def test_text_that_looks_like_a_reference_stays_text_and_a_missing_blob_is_a_gap
         return found["items"][0]["content"][0]["text"], found["reasons"]
 
     secret = "s" * (LONG + 1)
-    reference = json.loads(Blobs(tmp_path / "blobs").take_out("owner", lines({"text": secret})))["text"]
+    reference = json.loads(Blobs(tmp_path / "blobs").offload("owner", lines({"text": secret})))["text"]
     said = {"owner": (secret, {}), "typist": (reference, {}), "thief": (reference, {"blobs": True})}
     messages = (
         {"session": session, "message": {"method": "harness/item", "params": {"item": user(text)}, **more}}
@@ -146,11 +146,11 @@ def slow_bucket(monkeypatch, *, probes_until_stored):
 def test_a_silent_bucket_fails_as_silent_however_large_the_upload(monkeypatch):
     with slow_bucket(monkeypatch, probes_until_stored=None) as blobs:
         with pytest.raises(TimeoutError, match="S3 does not answer"):
-            blobs.take_out("s", lines({"text": "x" * 40_000_000}))
+            blobs.offload("s", lines({"text": "x" * 40_000_000}))
         with pytest.raises(OSError, match="S3"):
             blobs.has_any("s")
 
 
 def test_an_upload_may_outlast_the_silence_while_the_bucket_answers(monkeypatch):
     with slow_bucket(monkeypatch, probes_until_stored=SILENCE_SECONDS // PROBE_SECONDS + 2) as blobs:
-        assert json.loads(blobs.take_out("s", lines({"text": "x" * 10_000_000})))["blobs"]
+        assert json.loads(blobs.offload("s", lines({"text": "x" * 10_000_000})))["blobs"]

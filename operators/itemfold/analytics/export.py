@@ -14,8 +14,8 @@ from itemfold.analytics.batch import Choices
 from itemfold.analytics.folded import read_sessions
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, patiently
-from itemfold.kafka.client.reading import OffsetsGone, Shard, open_reader
+from itemfold.kafka.client.admin import open_admin, retry_transient
+from itemfold.kafka.client.reading import OffsetsGone, TopicPartition, open_reader
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.tailing import follow
 from itemfold.kafka.topics import require_topics
@@ -111,12 +111,12 @@ def _export_file(warehouse: Warehouse, choices: Choices, path: Path, source: str
     return count + (pending.commit({source: number}) if number > done else 0)
 
 
-async def sources_of(connection: Connection, *names: str) -> dict[Shard, str]:
+async def sources_of(connection: Connection, *names: str) -> dict[TopicPartition, str]:
     """The name under which each partition's offset is kept. A topic that is made again has another."""
     topics = list(map(connection.topic, names))
     async with open_admin(connection) as admin:
-        await patiently(lambda: require_topics(admin, topics))
-        shapes = await patiently(lambda: admin.shapes_of_all(topics))
+        await retry_transient(lambda: require_topics(admin, topics))
+        shapes = await retry_transient(lambda: admin.describe_existing(topics))
     return {(topic, n): f"{shapes[topic].id}/{n}" for topic in topics for n in range(shapes[topic].partitions)}
 
 
@@ -132,36 +132,36 @@ class Exporter:
         async with aclosing(follow(self._connection, committed)) as steps:
             try:
                 async for step in steps:
-                    for shard, records in step.batch.items():
+                    for tp, records in step.batch.items():
                         for record in records:
-                            self._add(shard, record.offset, record.value or b"")
+                            self._add(tp, record.offset, record.value or b"")
                     is_last = stop.is_set() or (once and step.is_current)
                     if step.offsets != committed and (is_last or self._pending.is_full or time.monotonic() >= due_at):
                         due_at, committed = time.monotonic() + seconds, step.offsets
-                        await self._commit({sources[shard]: offset for shard, offset in committed.items()})
-                    self._metrics.lag.set(sum(max(end - committed[shard], 0) for shard, end in step.ends.items()))
+                        await self._commit({sources[tp]: offset for tp, offset in committed.items()})
+                    self._metrics.lag.set(sum(max(end - committed[tp], 0) for tp, end in step.ends.items()))
                     self.problem = None if step.is_current else self.problem
                     if is_last:
                         return
             except OffsetsGone as gone:
-                raise _gap(gone.shards[0]) from None
+                raise _gap(gone.tps[0]) from None
 
-    async def _first_offsets(self, sources: dict[Shard, str], accept_gap: bool) -> dict[Shard, int]:
+    async def _first_offsets(self, sources: dict[TopicPartition, str], accept_gap: bool) -> dict[TopicPartition, int]:
         await asyncio.to_thread(self._warehouse.tidy)
         async with open_reader(self._connection) as reader:
             offsets = await reader.starts(sources)
-        for shard, source in sources.items():
+        for tp, source in sources.items():
             if (stored := self._warehouse.offset(source)) is not None:
-                if stored < offsets[shard] and not accept_gap:
-                    raise _gap(shard)
-                offsets[shard] = max(stored, offsets[shard])
+                if stored < offsets[tp] and not accept_gap:
+                    raise _gap(tp)
+                offsets[tp] = max(stored, offsets[tp])
         return offsets
 
-    def _add(self, shard: Shard, offset: int, value: bytes) -> None:
+    def _add(self, tp: TopicPartition, offset: int, value: bytes) -> None:
         try:
-            self._pending.add(value, is_activity=shard[0].endswith("activity"))
+            self._pending.add(value, is_activity=tp[0].endswith("activity"))
         except Unreadable:
-            log.warning("unreadable event", topic=shard[0], partition=shard[1], offset=offset)
+            log.warning("unreadable event", topic=tp[0], partition=tp[1], offset=offset)
             self._metrics.unreadable_events.inc()
 
     async def _commit(self, offsets: dict[str, int]) -> None:
@@ -169,8 +169,8 @@ class Exporter:
             self._metrics.events.inc(await asyncio.to_thread(self._pending.commit, offsets))
 
 
-def _gap(shard: Shard) -> ItemfoldError:
+def _gap(tp: TopicPartition) -> ItemfoldError:
     return ItemfoldError(
-        f"events left {shard[0]}/{shard[1]} before they were exported, so usage or an erasure may be missing. "
+        f"events left {tp[0]}/{tp[1]} before they were exported, so usage or an erasure may be missing. "
         "Run once with --accept-gap to go on"
     )

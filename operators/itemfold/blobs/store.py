@@ -6,7 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from itemfold.blobs.places import place_at
+from itemfold.blobs.backends import open_backend
 from itemfold.wire import references
 from itemfold.wire.jsontext import BadRecord, encode, parse
 from itemfold.wire.limits import excess
@@ -22,9 +22,9 @@ class Blobs:
     """Long strings, in one folder for each session id that publishers use. A diverted session shares that folder."""
 
     def __init__(self, location: str | Path) -> None:
-        self._place = place_at(location)
+        self._backend = open_backend(location)
 
-    def take_out(self, session: str, value: bytes) -> bytes:
+    def offload(self, session: str, value: bytes) -> bytes:
         """The message with references, once their blobs are stored. Raises OSError."""
         if (len(value) <= LONG and PREFIX.encode() not in value) or excess(value):
             return value
@@ -35,7 +35,7 @@ class Blobs:
                 return text
             if text not in stored:
                 stored[text] = references.digest_of(content := text.encode())
-                self._place.put(_folder(session), stored[text], content)
+                self._backend.put(_folder(session), stored[text], content)
             return PREFIX + stored[text]
 
         try:
@@ -47,14 +47,14 @@ class Blobs:
         message = references.with_strings(message, refer)
         return encode(message | {"blobs": True}) if stored else value
 
-    def put_back(self, session: str, value: Any, on_missing: Callable[[], object]) -> Any:
+    def resolve(self, session: str, value: Any, on_missing: Callable[[], object]) -> Any:
         """For a part of an event that has `blobs`. A reference whose blob is missing or damaged stays."""
 
         def content_of(text: str) -> str:
             if not (digest := references.digest_in(text)):
                 return text
             try:
-                content = self._place.get(_folder(session), digest)
+                content = self._backend.get(_folder(session), digest)
                 if references.digest_of(content) == digest:
                     return content.decode()
             except (OSError, UnicodeDecodeError):
@@ -69,13 +69,13 @@ class Blobs:
 
     def written(self, session: str) -> dict[str, float]:
         """Return when each blob in the session's folder was last written, in seconds since 1970. Raises OSError."""
-        return self._place.written(_folder(session))
+        return self._backend.written(_folder(session))
 
     def delete(self, session: str, only: Iterable[str] | None = None) -> int:
         """Delete these blobs of the session's folder, or all, and return how many went. Raises OSError."""
         names = list(self.written(session) if only is None else only)
         if names:
-            self._place.delete(_folder(session), names)
+            self._backend.delete(_folder(session), names)
         return len(names)
 
 

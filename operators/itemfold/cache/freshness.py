@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from itemfold.cache.history import Histories
 from itemfold.cache.scope import EVERYTHING
-from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.client.reading import TopicPartition
 from itemfold.kafka.client.writing import partition_of
 from itemfold.wire.session_ids import requested_id
 
@@ -35,7 +35,7 @@ class Freshness:
         self.behind: set[int] = set()
         """Partitions whose leaders do not answer, or have not for a while."""
         self.backlog = _NOTHING_READ
-        self.half_stored: dict[Shard, set[str]] = {}
+        self.half_stored: dict[TopicPartition, set[str]] = {}
         """The sessions that may have more events in a transaction of which a part is stored."""
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 

@@ -140,7 +140,7 @@ class Histories:
 
     def _with_content(self, session: str, entry: Entry, flaws: set[Reason]) -> Entry:
         if entry.has_blobs and self.blobs:
-            entry.item = self.blobs.put_back(session, entry.item, lambda: flaws.add("missing_blob"))
+            entry.item = self.blobs.resolve(session, entry.item, lambda: flaws.add("missing_blob"))
         elif entry.has_blobs:
             flaws.add("missing_blob")
         return entry

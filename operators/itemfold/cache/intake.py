@@ -16,10 +16,10 @@ from itemfold.cache.recent import Recent
 from itemfold.cache.store import Store
 from itemfold.cache.sweeps import Sweeps
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import Admin, open_admin, patiently
-from itemfold.kafka.client.failures import KafkaError, needs_a_person
-from itemfold.kafka.client.reading import Fetched, OffsetsGone, Reader, Shard, open_reader
-from itemfold.kafka.client.topic_ids import TopicShape
+from itemfold.kafka.client.admin import Admin, open_admin, retry_transient
+from itemfold.kafka.client.failures import KafkaError, is_fatal
+from itemfold.kafka.client.reading import FetchedRecord, OffsetsGone, Reader, TopicPartition, open_reader
+from itemfold.kafka.client.topic_ids import TopicInfo
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import require_topics
 from itemfold.observe.logs import log
@@ -53,14 +53,14 @@ class Intake:
         self._freshness = freshness
         self._metrics = metrics
         self._names = {connection.topic(name): name for name in (WITH_ACTIVITY if recent else CACHED_TOPICS)}
-        self._shapes: dict[str, TopicShape] = {}
-        self._stored: dict[Shard, int] = {}
-        self._goals: dict[Shard, int | None] = {}
+        self._shapes: dict[str, TopicInfo] = {}
+        self._stored: dict[TopicPartition, int] = {}
+        self._goals: dict[TopicPartition, int | None] = {}
         """For those that are behind: the offset that ends it, once a leader has said."""
-        self._once_current: set[Shard] = set()
+        self._once_current: set[TopicPartition] = set()
         """Those that this process has read to their end, and on which it has found no backlog since."""
-        self._heard_at: dict[Shard, float] = {}
-        self._before: dict[Shard, int] = {}
+        self._heard_at: dict[TopicPartition, float] = {}
+        self._before: dict[TopicPartition, int] = {}
         """Where the latest batch of each partition ended."""
         metrics.sessions.set_function(Histories(database).session_count)
         metrics.size_bytes.set_function(lambda: size_bytes(database))
@@ -96,7 +96,7 @@ class Intake:
             except (ItemfoldError, KafkaError, OSError) as error:
                 cause = str(error) if isinstance(error, ItemfoldError) else f"Kafka: {error!r}"
                 is_new = not self._database.execute("SELECT 1 FROM offsets").fetchone()
-                if is_new or needs_a_person(error):
+                if is_new or is_fatal(error):
                     raise ItemfoldError(cause) from None
                 self._freshness.problem = "cut off from Kafka"
                 log.warning("cut off from Kafka", cause=cause)
@@ -104,8 +104,8 @@ class Intake:
 
     async def _connect_and_follow(self) -> None:
         async with open_admin(self._connection) as admin:
-            await patiently(lambda: require_topics(admin, self._names))
-            self._shapes = await patiently(lambda: admin.shapes(self._names))
+            await retry_transient(lambda: require_topics(admin, self._names))
+            self._shapes = await retry_transient(lambda: admin.describe(self._names))
             if len(self._shapes) < len(self._names):
                 raise ItemfoldError("a topic was deleted")
             async with open_reader(self._connection, wait_ms=POLL_MS) as reader:
@@ -127,24 +127,24 @@ class Intake:
         self._heard_at = dict.fromkeys(partitions, time.monotonic())
         with self._database:
             for name, number, topic_id, offset in self._database.execute("SELECT * FROM offsets").fetchall():
-                shard = self._connection.topic(name), number
-                if shard[0] not in self._shapes:  # It once had --activity.
+                tp = self._connection.topic(name), number
+                if tp[0] not in self._shapes:  # It once had --activity.
                     self._database.execute("DELETE FROM streams")
-                elif self._shapes[shard[0]].id == topic_id:
-                    self._stored[shard] = offset
+                elif self._shapes[tp[0]].id == topic_id:
+                    self._stored[tp] = offset
                 else:
-                    self._lose(shard, "the topic was recreated, or this is another cluster")
+                    self._lose(tp, "the topic was recreated, or this is another cluster")
             self._database.execute("DELETE FROM offsets")
             self._save(self._stored)
         reader.read_from(self._stored)
 
-    def _lose(self, shard: Shard, cause: str) -> None:
-        log.warning("events may be lost", topic=shard[0], partition=shard[1], cause=cause)
+    def _lose(self, tp: TopicPartition, cause: str) -> None:
+        log.warning("events may be lost", topic=tp[0], partition=tp[1], cause=cause)
         # What `identities` has lost shows by itself, as a missing mapping.
-        if self._names[shard[0]] == "items":
-            self._store.doubt_partition(shard[1])
+        if self._names[tp[0]] == "items":
+            self._store.doubt_partition(tp[1])
 
-    def _save(self, offsets: dict[Shard, int]) -> None:
+    def _save(self, offsets: dict[TopicPartition, int]) -> None:
         rows = [(self._names[topic], p, self._shapes[topic].id, offset) for (topic, p), offset in offsets.items()]
         self._database.executemany("INSERT OR REPLACE INTO offsets VALUES (?, ?, ?, ?)", rows)
         self._stored.update(offsets)
@@ -154,11 +154,11 @@ class Intake:
             try:
                 batch = await reader.fetch(POLL_MS / 1000, BATCH_RECORDS)
             except OffsetsGone as error:
-                await self._skip_to_start(reader, error.shards)
+                await self._skip_to_start(reader, error.tps)
                 continue
             # Positions, unlike records' offsets, pass the transaction markers.
-            positions = {shard: await reader.position(shard) for shard in self._stored}
-            moved = {shard: position for shard, position in positions.items() if position != self._stored[shard]}
+            positions = {tp: await reader.position(tp) for tp in self._stored}
+            moved = {tp: position for tp, position in positions.items() if position != self._stored[tp]}
             sessions = self._commit(batch, moved)
             self._freshness.announce(sessions | self._note_transactions(reader, batch, moved))
             self._report(reader, batch)
@@ -166,33 +166,33 @@ class Intake:
                 self._recent.trim()
             await asyncio.sleep(0)  # With records at hand, nothing above lets a request in.
 
-    async def _skip_to_start(self, reader: Reader, shards: list[Shard]) -> None:
-        self._goals |= dict.fromkeys(shards)
-        self._freshness.behind |= {number for _, number in shards}
-        self._once_current.difference_update(shards)
+    async def _skip_to_start(self, reader: Reader, tps: list[TopicPartition]) -> None:
+        self._goals |= dict.fromkeys(tps)
+        self._freshness.behind |= {number for _, number in tps}
+        self._once_current.difference_update(tps)
         self._report_backlog()
         async with asyncio.timeout(SILENCE_SECONDS * 3):
-            starts = await reader.starts(shards)
+            starts = await reader.starts(tps)
         with self._database:
-            for shard, start in starts.items():
-                if self._stored[shard]:
-                    self._lose(shard, "the stored offset is out of range")
-                reader.seek(shard, start)
+            for tp, start in starts.items():
+                if self._stored[tp]:
+                    self._lose(tp, "the stored offset is out of range")
+                reader.seek(tp, start)
             self._save(starts)
 
-    def _commit(self, batch: dict[Shard, list[Fetched]], offsets: dict[Shard, int]) -> set[str]:
+    def _commit(self, batch: dict[TopicPartition, list[FetchedRecord]], offsets: dict[TopicPartition, int]) -> set[str]:
         """Store a batch with its offsets, and return the sessions that it changed."""
         sessions = set()
         with self._database:
-            for shard, records in batch.items():
-                topic, stored = self._names[shard[0]], 0
+            for tp, records in batch.items():
+                topic, stored = self._names[tp[0]], 0
                 for record in records:
                     try:
                         event = decode_event(topic, record.value or b"")
                     except Unreadable:
-                        self._skip(shard, record)
+                        self._skip(tp, record)
                         continue
-                    self._store.apply(topic, event, shard[1])
+                    self._store.apply(topic, event, tp[1])
                     if self._recent and topic == "activity":
                         self._recent.add(event)
                     sessions.add(event.session)
@@ -202,48 +202,48 @@ class Intake:
         return sessions
 
     def _note_transactions(
-        self, reader: Reader, batch: dict[Shard, list[Fetched]], moved: dict[Shard, int]
+        self, reader: Reader, batch: dict[TopicPartition, list[FetchedRecord]], moved: dict[TopicPartition, int]
     ) -> set[str]:
         """A transaction ends with a marker, which takes up an offset. Returns the sessions that are now whole."""
         half_stored, whole = self._freshness.half_stored, set[str]()
-        for shard in [shard for shard in moved if self._names[shard[0]] == "items"]:
-            records, following, open_sessions = batch.get(shard, []), moved[shard], set[str]()
-            is_at_end = following >= (reader.known_end(shard) or 0)
+        for tp in [tp for tp in moved if self._names[tp[0]] == "items"]:
+            records, following, open_sessions = batch.get(tp, []), moved[tp], set[str]()
+            is_at_end = following >= (reader.known_end(tp) or 0)
             for record in () if is_at_end else reversed(records):
                 if record.offset + 1 != following:
                     break
                 open_sessions.add((record.key or b"").decode(errors="replace"))
                 following = record.offset
-            if not is_at_end and following == self._before.get(shard):
-                open_sessions |= half_stored.get(shard, set())
-            whole |= half_stored.pop(shard, set()) - open_sessions
+            if not is_at_end and following == self._before.get(tp):
+                open_sessions |= half_stored.get(tp, set())
+            whole |= half_stored.pop(tp, set()) - open_sessions
             if open_sessions:
-                half_stored[shard] = open_sessions
-            self._before[shard] = moved[shard]
+                half_stored[tp] = open_sessions
+            self._before[tp] = moved[tp]
         return whole
 
-    def _skip(self, shard: Shard, record: Fetched) -> None:
-        log.warning("unreadable event", topic=shard[0], partition=shard[1], offset=record.offset)
+    def _skip(self, tp: TopicPartition, record: FetchedRecord) -> None:
+        log.warning("unreadable event", topic=tp[0], partition=tp[1], offset=record.offset)
         self._metrics.unreadable_events.inc()
-        if record.key and self._names[shard[0]] == "items":
+        if record.key and self._names[tp[0]] == "items":
             self._store.doubt_session(record.key.decode(errors="replace"))
 
-    def _report(self, reader: Reader, batch: Container[Shard]) -> None:
+    def _report(self, reader: Reader, batch: Container[TopicPartition]) -> None:
         now, silent = time.monotonic(), set()
-        for shard, offset in self._stored.items():
-            answered_at, end = reader.answered_at(shard), reader.known_end(shard)
-            self._heard_at[shard] = now if shard in batch else max(self._heard_at[shard], answered_at or 0)
-            if now - self._heard_at[shard] > SILENCE_SECONDS:
-                silent.add(shard)
-                self._goals[shard] = None
-            elif shard in self._goals and answered_at and end is not None:
-                self._goals[shard] = goal = end if (known := self._goals[shard]) is None else known
+        for tp, offset in self._stored.items():
+            answered_at, end = reader.answered_at(tp), reader.known_end(tp)
+            self._heard_at[tp] = now if tp in batch else max(self._heard_at[tp], answered_at or 0)
+            if now - self._heard_at[tp] > SILENCE_SECONDS:
+                silent.add(tp)
+                self._goals[tp] = None
+            elif tp in self._goals and answered_at and end is not None:
+                self._goals[tp] = goal = end if (known := self._goals[tp]) is None else known
                 if offset >= goal:
-                    del self._goals[shard]
-                    self._once_current.add(shard)
+                    del self._goals[tp]
+                    self._once_current.add(tp)
                 else:
-                    self._once_current.discard(shard)
-            self._metrics.lag.labels(self._names[shard[0]], shard[1]).set(max(0, (end or 0) - offset))
+                    self._once_current.discard(tp)
+            self._metrics.lag.labels(self._names[tp[0]], tp[1]).set(max(0, (end or 0) - offset))
         self._report_backlog()
         if len(silent) == len(self._stored):
             raise ItemfoldError("no partition's leader answers")
@@ -265,7 +265,7 @@ class Intake:
         while shapes == self._shapes:
             await asyncio.sleep(CHECK_SECONDS)
             with suppress(KafkaError):
-                shapes = await admin.shapes(self._names)
+                shapes = await admin.describe(self._names)
         raise ItemfoldError("a topic was deleted, recreated or given more partitions")
 
 

@@ -12,7 +12,7 @@ from itemfold.capture.publisher import Publisher
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.failures import KafkaError
 from itemfold.kafka.connection import Connection
-from itemfold.kafka.tailing import shards_of, tail
+from itemfold.kafka.tailing import list_partitions, tail
 from itemfold.wire.events import ResultAccepted, ResultsEvent
 from itemfold.wire.jsontext import encode
 from itemfold.wire.tolerant import TolerantDecoder
@@ -34,7 +34,7 @@ async def deliver_answers(connection: Connection, publisher: Publisher, blobs: B
     since_ms, said = int(time.time() * 1000) - CLOCK_SKEW_MS, None
     while True:
         try:
-            async for batch, *_ in tail(connection, await shards_of(connection, "results"), since_ms):
+            async for batch, *_ in tail(connection, await list_partitions(connection, "results"), since_ms):
                 for value in (record.value or b"" for records in batch.values() for record in records):
                     if event := _own_result(value, publisher.connection):
                         reply = await _reply(event, blobs)
@@ -59,7 +59,7 @@ async def _reply(event: ResultAccepted, blobs: Blobs | None) -> bytes:
         return encode(event.reply)
     missing: list[None] = []
     if blobs:
-        reply = await asyncio.to_thread(blobs.put_back, event.session, event.reply, partial(missing.append, None))
+        reply = await asyncio.to_thread(blobs.resolve, event.session, event.reply, partial(missing.append, None))
         if not missing:
             return encode(reply)
     log.error("a result of the session %r needs a blob that is not to be had: check --blobs", event.session)

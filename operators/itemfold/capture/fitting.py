@@ -58,7 +58,7 @@ class Fitter:
             return value
         try:
             transfer = 0 if len(value) <= self.limit else len(value) / SLOWEST_BYTES_A_SECOND
-            return _within(seconds + transfer, partial(self.blobs.take_out, session, value))
+            return _within(seconds + transfer, partial(self.blobs.offload, session, value))
         except OSError as error:
             log.error("cannot store a blob, so long strings stay in their records: %s", error)
             self._paused_until, self._waited_in_vain = time.monotonic() + STORE_PAUSE_SECONDS, seconds

@@ -21,7 +21,7 @@ def by_reference(records: Iterable[Record], fitter: Fitter) -> Iterator[Record]:
     """Raises OSError: a file can be read again when the store is back."""
     for record in records:
         if fitter.blobs and record.session and record.value and not record.defect:
-            record.value = fitter.blobs.take_out(record.session, record.value)
+            record.value = fitter.blobs.offload(record.session, record.value)
         yield record
 
 

@@ -8,8 +8,8 @@ from contextlib import aclosing, suppress
 from itemfold.blobs.store import digests_in
 from itemfold.erasure.places import Epochs, Wanted
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, patiently
-from itemfold.kafka.client.reading import Shard, open_reader
+from itemfold.kafka.client.admin import open_admin, retry_transient
+from itemfold.kafka.client.reading import TopicPartition, open_reader
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.raw_topic import raw_topic
 from itemfold.kafka.scanning import scan
@@ -105,7 +105,7 @@ def _answers(close: SessionClosed, asked: ErasureScope | None) -> bool:
     return not isinstance(close.only, ErasureScope) or (asked is not None and close.only.labels == asked.labels)
 
 
-async def erase(connection: Connection, scopes: Scopes, seen: Partitions, seconds: float) -> dict[Shard, int]:
+async def erase(connection: Connection, scopes: Scopes, seen: Partitions, seconds: float) -> dict[TopicPartition, int]:
     """Return once the operator has announced each erasure, with the offsets of `items` that follow."""
     items, announced = connection.topic("items"), {}
     async with raw_topic(connection) as topic:
@@ -116,13 +116,13 @@ async def erase(connection: Connection, scopes: Scopes, seen: Partitions, second
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds), aclosing(follow(connection, ends)) as steps:
             async for step in steps:
-                for shard, record in [(at, each) for at, records in step.batch.items() for each in records]:
+                for tp, record in [(at, each) for at, records in step.batch.items() for each in records]:
                     event = _event("items", record.value) if b'"erased"' in (record.value or b"") else None
-                    if not isinstance(event, SessionClosed) or (event.session, shard[1]) not in awaited:
+                    if not isinstance(event, SessionClosed) or (event.session, tp[1]) not in awaited:
                         continue
                     if _answers(event, scopes[event.session]):
-                        awaited.remove((event.session, shard[1]))
-                        announced[shard] = record.offset + 1
+                        awaited.remove((event.session, tp[1]))
+                        announced[tp] = record.offset + 1
                 if not awaited:
                     return announced
     raise ItemfoldError(
@@ -134,7 +134,7 @@ async def erase(connection: Connection, scopes: Scopes, seen: Partitions, second
 async def lifetimes_ms(connection: Connection) -> dict[str, int | None]:
     """How long a record can stay in each topic: its segment has to close first. None where nothing bounds it."""
     async with open_admin(connection) as admin:
-        settings = await patiently(lambda: admin.settings(list(map(connection.topic, ALL_TOPICS))))
+        settings = await retry_transient(lambda: admin.settings(list(map(connection.topic, ALL_TOPICS))))
     lifetimes = {}
     for name in ALL_TOPICS:
         own = settings[connection.topic(name)]

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from itemfold.kafka.client.reading import Fetched
+from itemfold.kafka.client.reading import FetchedRecord
 from itemfold.kafka.client.writing import Headers
 from itemfold.wire.events import DeadLetter, Event, Topic
 from itemfold.wire.labels import LabelValue, checked_labels
@@ -22,7 +22,7 @@ _BAD_HEADER = Defect(
 _UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-def read_message(message: Fetched, topic: str, partition: int) -> tuple[Record, Headers]:
+def read_message(message: FetchedRecord, topic: str, partition: int) -> tuple[Record, Headers]:
     """The record, and the trace headers that its outputs carry."""
     timestamp, trace = message.timestamp, {}
     if timestamp is not None and timestamp < 0:

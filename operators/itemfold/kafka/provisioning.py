@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import Admin, open_admin, patiently
+from itemfold.kafka.client.admin import Admin, open_admin, retry_transient
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import ALL_TOPICS, MESSAGE_HEADROOM, STATE, inspect_topics, topic_settings
 from itemfold.observe.logs import log
@@ -17,7 +17,7 @@ TUNING = ("segment.bytes", "segment.ms", "delete.retention.ms")
 COMMON_CAPS = (20 * 1024 * 1024, 8 * 1024 * 1024, 2 * 1024 * 1024, 1024 * 1024, 1_000_000)
 SMALL_HEADROOM = 64 * 1024
 
-Choice = tuple[str | None, str, str]
+SettingOverride = tuple[str | None, str, str]
 """A topic, or None for all but the state topic; a setting; and its value, or nothing to leave it to the broker."""
 Plan = dict[str, dict[str, str]]
 
@@ -27,41 +27,41 @@ async def create_topics(
     partitions: int,
     replicas: int = -1,
     max_record_bytes: int = MAX_RECORD_BYTES,
-    choices: Sequence[Choice] = (),
+    overrides: Sequence[SettingOverride] = (),
 ) -> list[str]:
     """Create the topics that are missing and return their names. Existing ones are checked, never changed."""
     async with open_admin(connection) as admin:
-        existing = await patiently(lambda: admin.partition_counts(map(connection.topic, ALL_TOPICS)))
+        existing = await retry_transient(lambda: admin.partition_counts(map(connection.topic, ALL_TOPICS)))
         if other := [f"{topic} has {count}" for topic, count in existing.items() if count != partitions]:
             raise ItemfoldError(
                 f"asked for {partitions} partitions, but {', '.join(other)}. "
                 "Sessions cannot move between partitions: to change the count, use a new --prefix"
             )
         names = [name for name in ALL_TOPICS if connection.topic(name) not in existing]
-        plan = {connection.topic(name): _settings(name, max_record_bytes, choices) for name in names}
+        plan = {connection.topic(name): _settings(name, max_record_bytes, overrides) for name in names}
 
         async def refusal(plan: Plan, dry_run: bool = True) -> str | None:
-            return await patiently(lambda: admin.create(plan, partitions, replicas, dry_run=dry_run))
+            return await retry_transient(lambda: admin.create(plan, partitions, replicas, dry_run=dry_run))
 
         if plan:
-            chosen = {key for topic, key, _ in choices if topic == STATE}
-            plan = await _what_is_allowed(plan, refusal, connection.topic(STATE), set(TUNING) - chosen)
+            chosen = {key for topic, key, _ in overrides if topic == STATE}
+            plan = await _allowed_plan(plan, refusal, connection.topic(STATE), set(TUNING) - chosen)
             if refused := await refusal(plan, dry_run=False):
                 raise ItemfoldError(f"cannot create {refused}")
-            await patiently(lambda: _wait_to_appear(admin, list(plan)))
-        await patiently(lambda: inspect_topics(admin, connection))
+            await retry_transient(lambda: _wait_to_appear(admin, list(plan)))
+        await retry_transient(lambda: inspect_topics(admin, connection))
     return list(plan)
 
 
-def _settings(name: str, max_record_bytes: int, choices: Sequence[Choice]) -> dict[str, str]:
+def _settings(name: str, max_record_bytes: int, overrides: Sequence[SettingOverride]) -> dict[str, str]:
     settings = topic_settings(name, max_record_bytes)
-    for topic, key, value in sorted(choices, key=lambda choice: choice[0] is not None):
+    for topic, key, value in sorted(overrides, key=lambda override: override[0] is not None):
         if topic == name or (topic is None and (name != STATE or key in ("max.message.bytes", "min.insync.replicas"))):
             settings[key] = value
     return {key: value for key, value in settings.items() if value}
 
 
-async def _what_is_allowed(
+async def _allowed_plan(
     plan: Plan, refusal: Callable[[Plan], Awaitable[str | None]], state: str, optional: set[str]
 ) -> Plan:
     """Asks by dry runs, so that nothing is half made."""

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, patiently
+from itemfold.kafka.client.admin import open_admin, retry_transient
 from itemfold.kafka.client.failures import is_too_large
 from itemfold.kafka.client.writing import Batches, Writer, open_writer, partition_of
 from itemfold.kafka.connection import Connection, Unreachable
@@ -56,7 +56,7 @@ class RawTopic:
 async def raw_topic(connection: Connection, compression: str | None = "lz4") -> AsyncIterator[RawTopic]:
     name = connection.topic(RAW)
     async with open_admin(connection) as admin:
-        partitions = (await patiently(lambda: require_topics(admin, [name])))[name]
+        partitions = (await retry_transient(lambda: require_topics(admin, [name])))[name]
     async with open_writer(connection, compression, BATCH_BYTES) as writer:
         yield RawTopic(writer, name, partitions)
 

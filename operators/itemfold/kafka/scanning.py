@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin
 from itemfold.kafka.client.connecting import CONNECT_SECONDS
-from itemfold.kafka.client.reading import Fetched, Reader, Shard, open_reader
+from itemfold.kafka.client.reading import FetchedRecord, Reader, TopicPartition, open_reader
 from itemfold.kafka.client.writing import partition_of
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import require_topics
@@ -14,7 +14,7 @@ from itemfold.kafka.topics import require_topics
 
 async def scan(
     connection: Connection, name: str, sessions: Iterable[str] | None = None, *, elsewhere: bool = False
-) -> AsyncIterator[tuple[Shard, Fetched]]:
+) -> AsyncIterator[tuple[TopicPartition, FetchedRecord]]:
     """Every record that was committed when the reading began, one partition after another.
 
     With `sessions`, only the partitions that those hash to are read or, with `elsewhere`, only the others.
@@ -23,23 +23,23 @@ async def scan(
     async with open_admin(connection) as admin:
         count = (await require_topics(admin, [topic]))[topic]
     own = range(count) if sessions is None else {partition_of(session, count) for session in sessions}
-    if not (shards := [(topic, number) for number in range(count) if (number in own) != elsewhere]):
+    if not (tps := [(topic, number) for number in range(count) if (number in own) != elsewhere]):
         return
     async with open_reader(connection, wait_ms=20) as reader:
-        starts, ends = await reader.starts(shards), await reader.ends(shards)
-        for shard in shards:
-            reader.read_from({shard: starts[shard]})
-            while (position := await reader.position(shard)) < ends[shard]:
-                for record in await _next_records(reader, shard, position):
-                    if record.offset < ends[shard]:
-                        yield shard, record
+        starts, ends = await reader.starts(tps), await reader.ends(tps)
+        for tp in tps:
+            reader.read_from({tp: starts[tp]})
+            while (position := await reader.position(tp)) < ends[tp]:
+                for record in await _next_records(reader, tp, position):
+                    if record.offset < ends[tp]:
+                        yield tp, record
 
 
-async def _next_records(reader: Reader, shard: Shard, position: int) -> list[Fetched]:
+async def _next_records(reader: Reader, tp: TopicPartition, position: int) -> list[FetchedRecord]:
     """Wait for progress. Markers and aborted records move the position and give no record."""
     deadline = time.monotonic() + CONNECT_SECONDS
     while time.monotonic() < deadline:
-        records = (await reader.fetch(0.05)).get(shard, [])
-        if await reader.position(shard) > position:
+        records = (await reader.fetch(0.05)).get(tp, [])
+        if await reader.position(tp) > position:
             return records
-    raise ItemfoldError(f"Kafka sent nothing of {shard[0]}/{shard[1]} for {CONNECT_SECONDS} s")
+    raise ItemfoldError(f"Kafka sent nothing of {tp[0]}/{tp[1]} for {CONNECT_SECONDS} s")

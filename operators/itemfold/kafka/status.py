@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, patiently
-from itemfold.kafka.client.failures import KafkaError, needs_a_person
+from itemfold.kafka.client.admin import open_admin, retry_transient
+from itemfold.kafka.client.failures import KafkaError, is_fatal
 from itemfold.kafka.client.reading import open_reader
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import RAW, require_topics
@@ -35,22 +35,22 @@ class Status(Struct):
 async def read_status(connection: Connection) -> Status:
     name, raw = f"{connection.prefix}.operator", connection.topic(RAW)
     async with open_admin(connection) as admin:
-        count = (await patiently(lambda: require_topics(admin, [raw])))[raw]
+        count = (await retry_transient(lambda: require_topics(admin, [raw])))[raw]
         try:
-            group = await patiently(lambda: admin.group(name))
-            committed = await patiently(lambda: admin.group_offsets(name))
+            group = await retry_transient(lambda: admin.group(name))
+            committed = await retry_transient(lambda: admin.group_offsets(name))
         except KafkaError as error:
             raise (
-                ItemfoldError(f"this user may not describe the group {name}") if needs_a_person(error) else error
+                ItemfoldError(f"this user may not describe the group {name}") if is_fatal(error) else error
             ) from None
     # The ends are read last, so that no committed offset is beyond them.
-    shards = [(raw, number) for number in range(count)]
+    tps = [(raw, number) for number in range(count)]
     async with open_reader(connection) as reader:
-        starts, ends = await reader.starts(shards), await reader.ends(shards)
+        starts, ends = await reader.starts(tps), await reader.ends(tps)
     rows = []
-    for shard in shards:
-        owner, host = group.owners.get(shard, (None, None))
-        start, end, done = starts[shard], ends[shard], committed[shard][0] if shard in committed else None
+    for tp in tps:
+        owner, host = group.owners.get(tp, (None, None))
+        start, end, done = starts[tp], ends[tp], committed[tp][0] if tp in committed else None
         lag, lost = max(0, end - max(start, done or 0)), 0 if done is None else max(0, start - done)
-        rows.append(PartitionStatus(shard[1], owner, host, start, done, end, lag, lost))
+        rows.append(PartitionStatus(tp[1], owner, host, start, done, end, lag, lost))
     return Status(name, group.state, group.instances, sum(row.lag for row in rows), rows)

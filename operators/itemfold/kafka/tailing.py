@@ -7,9 +7,9 @@ from contextlib import aclosing
 from typing import NamedTuple
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, patiently
-from itemfold.kafka.client.failures import KafkaError, needs_a_person
-from itemfold.kafka.client.reading import Fetched, OffsetsGone, Shard, open_reader
+from itemfold.kafka.client.admin import open_admin, retry_transient
+from itemfold.kafka.client.failures import KafkaError, is_fatal
+from itemfold.kafka.client.reading import FetchedRecord, OffsetsGone, TopicPartition, open_reader
 from itemfold.kafka.connection import Connection, Unreachable
 from itemfold.kafka.topics import require_topics
 
@@ -18,23 +18,23 @@ log = logging.getLogger("itemfold")
 RETRY_SECONDS = 2
 
 
-async def shards_of(connection: Connection, *names: str) -> list[Shard]:
+async def list_partitions(connection: Connection, *names: str) -> list[TopicPartition]:
     topics = list(map(connection.topic, names))
     async with open_admin(connection) as admin:
-        counts = await patiently(lambda: require_topics(admin, topics))
+        counts = await retry_transient(lambda: require_topics(admin, topics))
     return [(topic, number) for topic in topics for number in range(counts[topic])]
 
 
-class Step(NamedTuple):
-    batch: dict[Shard, list[Fetched]]
-    offsets: dict[Shard, int]
+class Poll(NamedTuple):
+    batch: dict[TopicPartition, list[FetchedRecord]]
+    offsets: dict[TopicPartition, int]
     """Where to go on from."""
-    ends: dict[Shard, int]
+    ends: dict[TopicPartition, int]
     is_current: bool
     """Whether it has reached what was there at the start."""
 
 
-async def follow(connection: Connection, offsets: dict[Shard, int]) -> AsyncGenerator[Step, None]:
+async def follow(connection: Connection, offsets: dict[TopicPartition, int]) -> AsyncGenerator[Poll, None]:
     """Committed records, and a step at least every few seconds. Raises OffsetsGone, or if Kafka forbids reading."""
     ends = offsets
     while True:
@@ -44,29 +44,29 @@ async def follow(connection: Connection, offsets: dict[Shard, int]) -> AsyncGene
                 reader.read_from(offsets)
                 while True:
                     batch = await reader.fetch(0.1)
-                    offsets = {shard: await reader.position(shard) for shard in offsets}
-                    ends = {shard: reader.known_end(shard) or goals[shard] for shard in offsets}
-                    yield Step(batch, offsets, ends, all(offsets[shard] >= goals[shard] for shard in offsets))
+                    offsets = {tp: await reader.position(tp) for tp in offsets}
+                    ends = {tp: reader.known_end(tp) or goals[tp] for tp in offsets}
+                    yield Poll(batch, offsets, ends, all(offsets[tp] >= goals[tp] for tp in offsets))
         except (Unreachable, KafkaError, OSError) as error:
-            await _wait_out(error)
-            yield Step({}, offsets, ends, is_current=False)
+            await _wait_to_retry(error)
+            yield Poll({}, offsets, ends, is_current=False)
 
 
-async def tail(connection: Connection, shards: list[Shard], since_ms: int) -> AsyncGenerator[Step, None]:
+async def tail(connection: Connection, tps: list[TopicPartition], since_ms: int) -> AsyncGenerator[Poll, None]:
     """The same from a moment on, and past anything that retention removes."""
     while True:
         try:
             async with open_reader(connection) as reader:
-                offsets = await reader.offsets_at(shards, since_ms)
-            async with aclosing(follow(connection, offsets)) as steps:
-                async for step in steps:
-                    yield step
+                offsets = await reader.offsets_at(tps, since_ms)
+            async with aclosing(follow(connection, offsets)) as polls:
+                async for poll in polls:
+                    yield poll
         except (OffsetsGone, Unreachable, KafkaError, OSError) as error:
-            await _wait_out(error)
+            await _wait_to_retry(error)
 
 
-async def _wait_out(error: Exception) -> None:
-    if needs_a_person(error):
+async def _wait_to_retry(error: Exception) -> None:
+    if is_fatal(error):
         raise ItemfoldError(f"Kafka refused: {error}") from None
     log.warning("cut off from Kafka: %s", error if isinstance(error, Unreachable) else type(error).__name__)
     await asyncio.sleep(RETRY_SECONDS)

@@ -20,7 +20,7 @@ MESSAGE_HEADROOM = 1024 * 1024
 
 
 @dataclass(frozen=True)
-class Layout:
+class TopicMetadata:
     """What the operator needs to know about the topics it found."""
 
     partitions: int
@@ -45,7 +45,7 @@ def topic_settings(name: str, max_record_bytes: int = MAX_RECORD_BYTES) -> dict[
     return settings
 
 
-async def inspect_topics(admin: Admin, connection: Connection) -> Layout:
+async def inspect_topics(admin: Admin, connection: Connection) -> TopicMetadata:
     """Raise an error that names what is wrong with the topics, if anything is."""
     counts = await require_topics(admin, map(connection.topic, ALL_TOPICS))
     if len(set(counts.values())) > 1:
@@ -59,11 +59,11 @@ async def inspect_topics(admin: Admin, connection: Connection) -> Layout:
     if limit < SMALLEST_MESSAGE_LIMIT:
         raise ItemfoldError(f"{tightest} has max.message.bytes={limit}. Set it to {SMALLEST_MESSAGE_LIMIT} or more")
     raw = connection.topic(RAW)
-    shapes = await admin.shapes_of_all([raw, state])
-    return Layout(
+    described = await admin.describe_existing([raw, state])
+    return TopicMetadata(
         partitions=counts[state],
-        raw_topic_id=shapes[raw].id,
-        state_topic_id=shapes[state].id,
+        raw_topic_id=described[raw].id,
+        state_topic_id=described[state].id,
         tombstone_retention_ms=int(written[state].get("delete.retention.ms") or 24 * HOUR_MS),
         max_message_bytes=limit,
     )

@@ -41,8 +41,8 @@ def is_loopback(host: str) -> bool:
 @asynccontextmanager
 async def quiet_runner(app: web.Application) -> AsyncIterator[web.AppRunner]:
     # aiohttp would log paths, which carry session ids, and the faulty line of a bad request, which may be a token's.
-    unheard = logging.Logger("aiohttp.server", logging.CRITICAL)
-    runner = web.AppRunner(app, access_log=None, logger=unheard, shutdown_timeout=1)
+    silent = logging.Logger("aiohttp.server", logging.CRITICAL)
+    runner = web.AppRunner(app, access_log=None, logger=silent, shutdown_timeout=1)
     await runner.setup()
     try:
         yield runner

@@ -23,7 +23,7 @@ from itemfold.wire.vocabulary import ITEM_TYPES, EchoReason, FeedEnd, RebuildRea
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
-class Catalogue:
+class ProcessMetrics:
     """A registry with the metrics that every process has."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Catalogue:
         return Histogram(f"itemfold_{name}_seconds", meaning, buckets=SECONDS, registry=self.registry)
 
 
-class OperatorMetrics(Catalogue):
+class OperatorMetrics(ProcessMetrics):
     """What `itemfold run` exports. Counters of records and events move only when their transaction commits."""
 
     def __init__(self) -> None:
@@ -149,7 +149,7 @@ class OperatorMetrics(Catalogue):
             gauge.remove(partition)
 
 
-class CacheMetrics(Catalogue):
+class CacheMetrics(ProcessMetrics):
     """What `itemfold cache` exports."""
 
     def __init__(self) -> None:
@@ -174,7 +174,7 @@ class CacheMetrics(Catalogue):
         self.lag = self._gauge("cache_lag_records", "Committed offsets not yet stored.", "topic", "partition")
 
 
-class ExportMetrics(Catalogue):
+class ExportMetrics(ProcessMetrics):
     """What `itemfold export` exports."""
 
     def __init__(self) -> None:

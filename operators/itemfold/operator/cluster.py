@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, patiently
-from itemfold.kafka.client.reading import Reader, Shard, open_reader
-from itemfold.kafka.topics import RAW, Layout, inspect_topics
+from itemfold.kafka.client.admin import open_admin, retry_transient
+from itemfold.kafka.client.reading import Reader, TopicPartition, open_reader
+from itemfold.kafka.topics import RAW, TopicMetadata, inspect_topics
 from itemfold.operator.config import OperatorConfig
 from itemfold.operator.transactions import PARTITION_COUNT_NOTE
 
@@ -17,8 +17,8 @@ ASK_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Survey:
-    layout: Layout
+class ClusterSnapshot:
+    metadata: TopicMetadata
     group_offsets: dict[int, int]
     """What the group has committed. Only for cross-checks: the offset to go on from is stored with the state."""
 
@@ -35,41 +35,41 @@ class Cluster:
         self._config = config
         self._offsets = offsets
         self.one_large_batch = asyncio.Lock()
-        self._surveying = asyncio.Lock()
-        self._latest: tuple[float, Survey] | None = None
+        self._refreshing = asyncio.Lock()
+        self._latest: tuple[float, ClusterSnapshot] | None = None
 
-    async def survey(self) -> Survey:
+    async def snapshot(self) -> ClusterSnapshot:
         """Check the topics as they are now. Partitions that ask at the same time share one answer."""
         asked = time.monotonic()
-        async with self._surveying:
+        async with self._refreshing:
             if self._latest is None or self._latest[0] < asked:
-                self._latest = time.monotonic(), await patiently(self._survey)
+                self._latest = time.monotonic(), await retry_transient(self._read_snapshot)
             return self._latest[1]
 
-    async def _survey(self) -> Survey:
+    async def _read_snapshot(self) -> ClusterSnapshot:
         connection = self._config.connection
         async with open_admin(connection) as admin:
-            layout = await inspect_topics(admin, connection)
+            metadata = await inspect_topics(admin, connection)
             committed = await admin.group_offsets(self._config.group_id)
         ours = {number: found for (topic, number), found in committed.items() if topic == connection.topic(RAW)}
         for _, note in ours.values():
             _, noted, count = note.partition(PARTITION_COUNT_NOTE)
-            if noted and count != str(layout.partitions):
-                raise partition_count_changed(count, layout.partitions)
-        return Survey(layout, {partition: offset for partition, (offset, _) in ours.items()})
+            if noted and count != str(metadata.partitions):
+                raise partition_count_changed(count, metadata.partitions)
+        return ClusterSnapshot(metadata, {partition: offset for partition, (offset, _) in ours.items()})
 
     async def bounds(self, name: str, partition: int) -> range:
         """A partition's offsets, with those of open transactions: the read_committed end can stop short."""
-        shard = self._config.connection.topic(name), partition
+        tp = self._config.connection.topic(name), partition
         async with asyncio.timeout(ASK_SECONDS):
-            return range((await self._offsets.starts([shard]))[shard], (await self._offsets.ends([shard]))[shard])
+            return range((await self._offsets.starts([tp]))[tp], (await self._offsets.ends([tp]))[tp])
 
     @asynccontextmanager
-    async def reader(self, name: str, partition: int, offset: int) -> AsyncIterator[tuple[Reader, Shard]]:
-        shard = self._config.connection.topic(name), partition
+    async def reader(self, name: str, partition: int, offset: int) -> AsyncIterator[tuple[Reader, TopicPartition]]:
+        tp = self._config.connection.topic(name), partition
         async with open_reader(self._config.connection) as reader:
-            reader.read_from({shard: offset})
-            yield reader, shard
+            reader.read_from({tp: offset})
+            yield reader, tp
 
 
 @asynccontextmanager

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from itemfold.core.model.outcome import Decision, Outcome
 from itemfold.core.settings import Settings
-from itemfold.kafka.client.admin import open_admin, patiently
+from itemfold.kafka.client.admin import open_admin, retry_transient
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.headers import read_message
 from itemfold.kafka.scanning import scan
@@ -29,8 +29,10 @@ class Step(NamedTuple):
 async def steps(connection: Connection, session: str, settings: Settings, idle_ms: int) -> AsyncIterator[Step]:
     """Other partitions are read only if its own has nothing, since a publisher may have misplaced it."""
     async with open_admin(connection) as admin:
-        await patiently(lambda: require_topics(admin, [connection.topic(RAW)]))
-        settings = replace(settings, max_event_bytes=(await patiently(lambda: message_limit(admin, connection)))[0])
+        await retry_transient(lambda: require_topics(admin, [connection.topic(RAW)]))
+        settings = replace(
+            settings, max_event_bytes=(await retry_transient(lambda: message_limit(admin, connection)))[0]
+        )
     for elsewhere in (False, True):
         is_found = False
         async for step in _fold(connection, session, settings, idle_ms, elsewhere):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.reading import Fetched, Reader, Shard
+from itemfold.kafka.client.reading import FetchedRecord, Reader, TopicPartition
 from itemfold.kafka.headers import read_message
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
@@ -52,7 +52,7 @@ class Folding:
     async def run(
         self,
         reader: Reader,
-        shard: Shard,
+        tp: TopicPartition,
         interval: float,
         stopping: asyncio.Event,
         alive: Callable[[], None],
@@ -66,19 +66,19 @@ class Folding:
             wait = IDLE_POLL_SECONDS
             if self._folded > self._committed:
                 wait = min(max(self._due_at - time.monotonic(), CAUGHT_UP_PAUSE_SECONDS), wait)
-            fetched = (await reader.fetch(wait, RECORDS_AT_ONCE)).get(shard)
+            fetched = (await reader.fetch(wait, RECORDS_AT_ONCE)).get(tp)
             if fetched and sum([len(record.value or b"") for record in fetched]) > LARGE_BYTES:
                 async with one_large_batch:
-                    await self._fold_aside(fetched, shard[0])
-                    self._folded = await reader.position(shard)
+                    await self._fold_aside(fetched, tp[0])
+                    self._folded = await reader.position(tp)
                     await self.commit()
                 await self._commit_locally_if_due()
                 continue
             was_idle = not fetched
             if fetched:
-                self._fold(fetched, shard[0])
-            self._folded = await reader.position(shard)  # Past any transaction markers.
-            end = reader.known_end(shard) or 0
+                self._fold(fetched, tp[0])
+            self._folded = await reader.position(tp)  # Past any transaction markers.
+            end = reader.known_end(tp) or 0
             caught_up = was_idle or self._folded >= end
             due_in = self._due_at - time.monotonic()
             # With a backlog it is this partition's own work that counts. By the clock, many busy partitions
@@ -99,7 +99,7 @@ class Folding:
             await self.commit()
         await self._commit_locally()
 
-    async def _fold_aside(self, fetched: list[Fetched], topic: str) -> None:
+    async def _fold_aside(self, fetched: list[FetchedRecord], topic: str) -> None:
         """In a thread, so that heartbeats go on. The store must not be closed under it."""
         folding = asyncio.ensure_future(asyncio.to_thread(self._fold, fetched, topic))
         try:
@@ -107,7 +107,7 @@ class Folding:
         finally:
             await asyncio.wait([folding])
 
-    def _fold(self, fetched: list[Fetched], topic: str) -> None:
+    def _fold(self, fetched: list[FetchedRecord], topic: str) -> None:
         """Empties `fetched`. A record's events are encoded and freed while they are in the processor's caches."""
         started, now_ms, folder, add = time.monotonic(), wall_clock_ms(), self._folder, self._transactions.add
         self._first_timestamp_ms = self._first_timestamp_ms or fetched[0].timestamp

@@ -1,23 +1,23 @@
 """Where a partition's input goes on from, and the cases in which it must not go on at all."""
 
 from itemfold.errors import ItemfoldError
-from itemfold.operator.cluster import Survey, partition_count_changed
+from itemfold.operator.cluster import ClusterSnapshot, partition_count_changed
 from itemfold.state.format import Checkpoint
 
 
-def find_gap(checkpoint: Checkpoint, survey: Survey, partition: int, available: range) -> str | None:
+def find_gap(checkpoint: Checkpoint, snapshot: ClusterSnapshot, partition: int, available: range) -> str | None:
     """Why going on would skip or repeat input, if it would."""
-    layout, offset = survey.layout, checkpoint.next_offset
-    if checkpoint.partitions not in (None, layout.partitions):
-        raise partition_count_changed(checkpoint.partitions or 0, layout.partitions)
+    metadata, offset = snapshot.metadata, checkpoint.next_offset
+    if checkpoint.partitions not in (None, metadata.partitions):
+        raise partition_count_changed(checkpoint.partitions or 0, metadata.partitions)
     if offset is None:
-        if survey.group_offsets.get(partition, 0) > 0:
+        if (folded := snapshot.group_offsets.get(partition, 0)) > 0:
             raise ItemfoldError(
-                f"partition {partition} has been folded up to offset {survey.group_offsets[partition]}, but the state "
+                f"partition {partition} has been folded up to offset {folded}, but the state "
                 "topic has nothing for it. Going on would emit everything again: reprocess under a new --prefix"
             )
         return None
-    if checkpoint.input_topic_id != layout.raw_topic_id:
+    if checkpoint.input_topic_id != metadata.raw_topic_id:
         return "the raw topic has been recreated since its state was made"
     if offset < available.start:
         return f"input offsets {offset} to {available.start - 1} fell out of retention before they were folded"

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.membership import Member, Membership, join_group
-from itemfold.kafka.topics import RAW, Layout
+from itemfold.kafka.topics import RAW, TopicMetadata
 from itemfold.observe.http import add_service_routes, serving
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
@@ -29,11 +29,11 @@ async def run_operator(config: OperatorConfig, stop: asyncio.Event) -> None:
     """Run until `stop` is set, then commit what has been folded. Raise ItemfoldError for what needs a person."""
     with _claimed(config.state_dir):
         async with open_cluster(config) as cluster:
-            surveying, stopped = asyncio.create_task(cluster.survey()), asyncio.create_task(stop.wait())
-            await asyncio.wait([surveying, stopped], return_when=asyncio.FIRST_COMPLETED)
-            surveying.cancel()
+            checking, stopped = asyncio.create_task(cluster.snapshot()), asyncio.create_task(stop.wait())
+            await asyncio.wait([checking, stopped], return_when=asyncio.FIRST_COMPLETED)
+            checking.cancel()
             if stopped.cancel():
-                await Operator(config, cluster, surveying.result().layout).run(stop)
+                await Operator(config, cluster, checking.result().metadata).run(stop)
     log.info("stopped")
 
 
@@ -49,8 +49,8 @@ def _claimed(state_dir: Path) -> Iterator[None]:
 
 
 class Operator:
-    def __init__(self, config: OperatorConfig, cluster: Cluster, layout: Layout) -> None:
-        self._config, self._cluster, self._layout = config, cluster, layout
+    def __init__(self, config: OperatorConfig, cluster: Cluster, metadata: TopicMetadata) -> None:
+        self._config, self._cluster, self._metadata = config, cluster, metadata
         self._metrics = OperatorMetrics()
         self._membership: Membership | None = None
         self._owned: dict[int, Partition] = {}
@@ -130,9 +130,9 @@ class Operator:
 
     def _delete_outdated_stores(self) -> None:
         """The store of a partition that moved away is kept for as long as it could still be brought up to date."""
-        oldest = time.time() - self._layout.tombstone_retention_ms / 1000
+        oldest = time.time() - self._metadata.tombstone_retention_ms / 1000
         in_use = {partition.number for partition in self._tasks}
-        for path in map(self._config.store_path, set(range(self._layout.partitions)) - in_use):
+        for path in map(self._config.store_path, set(range(self._metadata.partitions)) - in_use):
             with suppress(OSError):
                 if path.stat().st_mtime < oldest:
                     LocalStore.delete(path)

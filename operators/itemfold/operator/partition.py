@@ -17,11 +17,11 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.failures import KafkaError, cause_of, needs_a_person, was_fenced
+from itemfold.kafka.client.failures import KafkaError, cause_of, is_fatal, was_fenced
 from itemfold.kafka.client.reading import OffsetsGone
 from itemfold.kafka.client.writing import partition_of
 from itemfold.kafka.connection import Unreachable
-from itemfold.kafka.topics import RAW, Layout
+from itemfold.kafka.topics import RAW, TopicMetadata
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.operator.cluster import Cluster
@@ -67,31 +67,31 @@ class Partition:
 
     async def _attempt(self) -> None:
         self._alive()
-        survey = await self._cluster.survey()
-        layout, config, number = survey.layout, self._config, self.number
-        async with transactions(config, layout, number) as producer:
-            restore = Restore(config, self._metrics, self._cluster, layout, number)
+        snapshot = await self._cluster.snapshot()
+        metadata, config, number = snapshot.metadata, self._config, self.number
+        async with transactions(config, metadata, number) as producer:
+            restore = Restore(config, self._metrics, self._cluster, metadata, number)
             known_corrupt, self._store_is_corrupt = self._store_is_corrupt, False
             store, provenance = await restore.run(known_corrupt=known_corrupt, alive=self._alive)
             with closing(store):
-                folder = self._make_folder(store, layout)
+                folder = self._make_folder(store, metadata)
                 checkpoint, available = folder.checkpoint, await self._cluster.bounds(RAW, number)
-                gap = find_gap(checkpoint, survey, number, available)
+                gap = find_gap(checkpoint, snapshot, number, available)
                 if gap and not config.accept_input_gap:
                     raise gap_error(number, gap)
                 if checkpoint.next_offset is None:
-                    checkpoint.next_offset, checkpoint.input_topic_id = available.start, layout.raw_topic_id
-                    checkpoint.partitions = layout.partitions
+                    checkpoint.next_offset, checkpoint.input_topic_id = available.start, metadata.raw_topic_id
+                    checkpoint.partitions = metadata.partitions
                 self._metrics.lag.labels(number).set(max(available.stop - checkpoint.next_offset, 0))
                 self._metrics.state_bytes.labels(number).set(store.size_bytes())
                 folding = Folding(folder, store, provenance, producer, self._metrics)
                 if gap:
                     self._log.warning("accepting a gap in the input", gap=gap)
-                    await folding.skip_gap(available.start, layout.raw_topic_id)
+                    await folding.skip_gap(available.start, metadata.raw_topic_id)
                 await self._fold(folder, folding, checkpoint.next_offset)
 
     async def _fold(self, folder: StoredFolder, folding: Folding, offset: int) -> None:
-        async with self._cluster.reader(RAW, self.number, offset) as (reader, shard):
+        async with self._cluster.reader(RAW, self.number, offset) as (reader, tp):
             self._log.info("folding", offset=offset)
             restoring, started = self._metrics.restoring.labels(self.number), time.monotonic()
             self.folder = folder
@@ -99,7 +99,7 @@ class Partition:
             try:
                 await folding.run(
                     reader,
-                    shard,
+                    tp,
                     self._config.commit_interval_ms / 1000,
                     self.stopping,
                     self._alive,
@@ -111,12 +111,12 @@ class Partition:
                 if time.monotonic() - started > MAX_BACKOFF_SECONDS:
                     self._failures = 0
 
-    def _make_folder(self, store: LocalStore, layout: Layout) -> StoredFolder:
+    def _make_folder(self, store: LocalStore, metadata: TopicMetadata) -> StoredFolder:
         def is_misplaced(session_id: str) -> bool:
-            return partition_of(session_id, layout.partitions) != self.number
+            return partition_of(session_id, metadata.partitions) != self.number
 
         return StoredFolder(
-            replace(self._config.settings, max_event_bytes=layout.max_message_bytes),
+            replace(self._config.settings, max_event_bytes=metadata.max_message_bytes),
             store=store,
             cache_rows=self.cache_rows,
             idle_retention_ms=self._config.idle_retention_ms,
@@ -131,7 +131,7 @@ class Partition:
 
     async def _recover_from(self, error: BaseException) -> None:
         cause = cause_of(error)
-        if needs_a_person(cause):
+        if is_fatal(cause):
             raise ItemfoldError(f"partition {self.number}: Kafka refused: {cause}") from None
         self._store_is_corrupt |= isinstance(cause, CorruptState)
         if self.stopping.is_set():

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.topics import STATE, Layout
+from itemfold.kafka.topics import STATE, TopicMetadata
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.operator.cluster import Cluster
@@ -29,9 +29,14 @@ class Restore:
     """One restore of one partition. Its producer must have started, so that nobody else can still commit."""
 
     def __init__(
-        self, config: OperatorConfig, metrics: OperatorMetrics, cluster: Cluster, layout: Layout, partition: int
+        self,
+        config: OperatorConfig,
+        metrics: OperatorMetrics,
+        cluster: Cluster,
+        metadata: TopicMetadata,
+        partition: int,
     ) -> None:
-        self._metrics, self._cluster, self._layout, self._partition = metrics, cluster, layout, partition
+        self._metrics, self._cluster, self._metadata, self._partition = metrics, cluster, metadata, partition
         self._path = config.store_path(partition)
         self._log = log.bind(partition=partition)
 
@@ -62,8 +67,10 @@ class Restore:
         self._log.info("rebuilding the local store", reason=reason)
         self._metrics.state_rebuilds.labels(reason).inc()
         LocalStore.delete(self._path)
-        layout = self._layout
-        return LocalStore(self._path), Provenance(layout.state_topic_id, self._partition, bounds.start, wall_clock_ms())
+        metadata = self._metadata
+        return LocalStore(self._path), Provenance(
+            metadata.state_topic_id, self._partition, bounds.start, wall_clock_ms()
+        )
 
     def _stored_provenance(self) -> Provenance | None:
         store = LocalStore(self._path)
@@ -73,7 +80,7 @@ class Restore:
             store.close()
 
     def _why_unusable(self, provenance: Provenance, bounds: range) -> RebuildReason | None:
-        if (provenance.topic_id, provenance.partition) != (self._layout.state_topic_id, self._partition):
+        if (provenance.topic_id, provenance.partition) != (self._metadata.state_topic_id, self._partition):
             return "foreign"
         if not bounds.start <= provenance.next_offset <= bounds.stop:
             return "stale"
@@ -81,23 +88,23 @@ class Restore:
         # deletions that this store has not seen. Half the retention leaves room for clocks and for the restore.
         has_tail = bounds.stop - provenance.next_offset > 1
         away_ms = wall_clock_ms() - provenance.current_at_ms
-        return "stale" if has_tail and away_ms > self._layout.tombstone_retention_ms / 2 else None
+        return "stale" if has_tail and away_ms > self._metadata.tombstone_retention_ms / 2 else None
 
     async def _read(self, store: LocalStore, provenance: Provenance, end: int, alive: Callable[[], None]) -> int:
         remaining = self._metrics.restore_remaining.labels(self._partition)
         position, records = provenance.next_offset, 0
         reported = moved = time.monotonic()
-        async with self._cluster.reader(STATE, self._partition, position) as (reader, shard):
+        async with self._cluster.reader(STATE, self._partition, position) as (reader, tp):
             # By position, not by records: markers and aborted records take up offsets too.
             while position < end:
                 remaining.set(end - position)
-                fetched = (await reader.fetch(0.1, RECORDS_AT_ONCE)).get(shard, [])
+                fetched = (await reader.fetch(0.1, RECORDS_AT_ONCE)).get(tp, [])
                 store.write(
                     self._checked({record.key or b"": record.value for record in fetched if record.offset < end})
                 )
                 records += len(fetched)
                 self._metrics.restored_records.inc(len(fetched))
-                now, before, position = time.monotonic(), position, min(await reader.position(shard), end)
+                now, before, position = time.monotonic(), position, min(await reader.position(tp), end)
                 if position > before:
                     moved = now
                 elif now - moved > STALLED_SECONDS:

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from urllib.parse import quote
 
-from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.client.reading import TopicPartition
 from itemfold.kafka.client.writing import Batches, Headers, Writer, open_writer
 from itemfold.kafka.headers import cloudevent_headers
-from itemfold.kafka.topics import RAW, STATE, Layout
+from itemfold.kafka.topics import RAW, STATE, TopicMetadata
 from itemfold.operator.config import OperatorConfig
 from itemfold.state.format import Changes
 from itemfold.wire.events import Event, Topic
@@ -25,9 +25,9 @@ PARTITION_COUNT_NOTE = "partitions="
 class Transactions:
     """Collects outputs in memory, and sends nothing until `commit`. After any failure it must be thrown away."""
 
-    def __init__(self, writer: Writer, config: OperatorConfig, layout: Layout, partition: int) -> None:
+    def __init__(self, writer: Writer, config: OperatorConfig, metadata: TopicMetadata, partition: int) -> None:
         self.size_bytes = 0
-        self._writer, self._config, self._layout, self._partition = writer, config, layout, partition
+        self._writer, self._config, self._metadata, self._partition = writer, config, metadata, partition
         self._batches: dict[str, Batches] = defaultdict(writer.batches)
         self._source = f"/itemfold/{quote(config.settings.namespace, safe='')}" if config.cloudevents else None
 
@@ -45,21 +45,23 @@ class Transactions:
         now_ms, state = int(time.time() * 1000), self._batches[STATE]
         for key, value in changes.items():
             state.add(key, value, now_ms, [])
-        written = {self._shard(name): batches for name, batches in self._batches.items()}
+        written = {self._topic_partition(name): batches for name, batches in self._batches.items()}
         self._batches, self.size_bytes = defaultdict(self._writer.batches), 0
-        note = f"{PARTITION_COUNT_NOTE}{self._layout.partitions}"
+        note = f"{PARTITION_COUNT_NOTE}{self._metadata.partitions}"
         async with asyncio.timeout(COMMIT_SECONDS):  # The client retries for ever.
-            ends = await self._writer.commit(written, self._config.group_id, self._shard(RAW), next_offset, note)
-        return ends[self._shard(STATE)]
+            ends = await self._writer.commit(
+                written, self._config.group_id, self._topic_partition(RAW), next_offset, note
+            )
+        return ends[self._topic_partition(STATE)]
 
-    def _shard(self, name: str) -> Shard:
+    def _topic_partition(self, name: str) -> TopicPartition:
         return self._config.connection.topic(name), self._partition
 
 
 @asynccontextmanager
-async def transactions(config: OperatorConfig, layout: Layout, partition: int) -> AsyncIterator[Transactions]:
-    batch_bytes = min(BATCH_BYTES, layout.max_message_bytes // 2)
+async def transactions(config: OperatorConfig, metadata: TopicMetadata, partition: int) -> AsyncIterator[Transactions]:
+    batch_bytes = min(BATCH_BYTES, metadata.max_message_bytes // 2)
     async with open_writer(
         config.connection, config.compression, batch_bytes, config.transactional_id(partition)
     ) as writer:
-        yield Transactions(writer, config, layout, partition)
+        yield Transactions(writer, config, metadata, partition)

@@ -174,7 +174,7 @@ class Builder:
                 yield StoredItem(self._whole(item, has_blobs), item_id, call_id, typed)
 
     def _whole(self, value: Any, has_blobs: object) -> Any:
-        return self._blobs.put_back(self.head.session, value, lambda: None) if has_blobs and self._blobs else value
+        return self._blobs.resolve(self.head.session, value, lambda: None) if has_blobs and self._blobs else value
 
 
 def _merged(shown: list[str], stored: list[str]) -> list[str]:

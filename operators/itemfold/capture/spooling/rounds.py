@@ -9,7 +9,7 @@ from msgspec.json import encode
 from itemfold.capture.markers import loss_marker, too_large_marker
 from itemfold.capture.spooling.queue import Queue
 from itemfold.capture.spooling.spool import Spool
-from itemfold.kafka.client.failures import is_about_its_time, is_too_large
+from itemfold.kafka.client.failures import is_invalid_timestamp, is_too_large
 from itemfold.kafka.connection import Unreachable
 from itemfold.kafka.raw_topic import RawTopic
 from itemfold.wire.codex import methods
@@ -72,7 +72,7 @@ class Rounds:
         return queue, list(together) or records[:1]
 
     def _mend(self, failure: BaseException, share: list[Record], partition: int) -> bool:
-        if is_about_its_time(failure) and not self._restamp:
+        if is_invalid_timestamp(failure) and not self._restamp:
             self._restamp = True
         elif is_too_large(failure) and len(share) > 1:
             self._suspects.update(map(_name, share))

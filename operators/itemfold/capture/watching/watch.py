@@ -23,7 +23,7 @@ from itemfold.capture.watching.changes import changes
 from itemfold.capture.watching.family import GrowingFamily
 from itemfold.capture.watching.ledger import Ledger
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.failures import KafkaError, needs_a_person
+from itemfold.kafka.client.failures import KafkaError, is_fatal
 from itemfold.kafka.connection import Unreachable
 from itemfold.kafka.raw_topic import RawTopic
 from itemfold.wire.records import NO_PREVIOUS, Record
@@ -56,7 +56,7 @@ class Watch:
                         async for paths in ticks:
                             await self._publish(topic, send, paths, stop)
                 except (Unreachable, KafkaError, OSError) as error:
-                    if needs_a_person(error):
+                    if is_fatal(error):
                         raise ItemfoldError(f"Kafka refused: {error}") from None
                     log.warning("starting again: %s", error)
                     self._growing.clear()

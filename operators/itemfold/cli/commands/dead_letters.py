@@ -46,15 +46,15 @@ def dead_letters(
 async def _visit(connection: Connection, show: Callable[[DeadLetter], None]) -> int:
     """Show each dead letter but those of erased sessions, and return how many records were something else."""
     unreadable, erased_at = 0, {}
-    async for shard, record in scan(connection, "dead-letters"):
+    async for tp, record in scan(connection, "dead-letters"):
         if isinstance(event := _read(record.value), SessionClosed):
-            erased_at[shard, event.session] = record.offset
-    async for shard, record in scan(connection, "dead-letters"):
+            erased_at[tp, event.session] = record.offset
+    async for tp, record in scan(connection, "dead-letters"):
         if (event := _read(record.value)) is None:
             unreadable += 1
-            place = f"{shard[0]}/{shard[1]}@{record.offset}"
+            place = f"{tp[0]}/{tp[1]}@{record.offset}"
             click.echo(f"{place} is not a dead letter that this version of itemfold can read", err=True)
-        elif isinstance(event, DeadLetter) and record.offset > erased_at.get((shard, event.session or ""), -1):
+        elif isinstance(event, DeadLetter) and record.offset > erased_at.get((tp, event.session or ""), -1):
             show(event)
     return unreadable
 

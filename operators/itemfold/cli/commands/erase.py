@@ -61,7 +61,7 @@ def erase(
     announced = run_async(topics.erase(connection, scopes, seen, wait_seconds))
     now = datetime.now(UTC).replace(microsecond=0)
     receipt = Receipt(sorted(scopes), now, threads, deadlines(now, lifetimes))
-    offsets = {sources[shard]: offset for shard, offset in announced.items()}
+    offsets = {sources[tp]: offset for tp, offset in announced.items()}
     receipt.check(places, Erased(Wanted(list(scopes), labels), offsets, own_blobs), wait_seconds)
     click.echo(json.dumps(msgspec.to_builtins(receipt)) if as_json else "\n".join(map(printable, receipt.lines())))
     if any(place.name not in receipt.gone for place in places):

@@ -5,7 +5,7 @@ import click
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import max_record_bytes_option, setting
 from itemfold.kafka.connection import Connection
-from itemfold.kafka.provisioning import Choice, create_topics
+from itemfold.kafka.provisioning import SettingOverride, create_topics
 from itemfold.kafka.topics import ALL_TOPICS, STATE
 
 
@@ -42,7 +42,7 @@ def create(
         click.echo(f"{'created' if topic in created else 'exists '} {topic}")
 
 
-def _choice(text: str) -> Choice:
+def _choice(text: str) -> SettingOverride:
     found = re.fullmatch(r"(?:([\w-]+):)?([\w.]+)=(.*)", text)
     if not found or found[1] not in (None, *ALL_TOPICS):
         raise click.UsageError(

@@ -14,21 +14,21 @@ from aiokafka.protocol.commit import OffsetFetchRequest
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.connecting import client_options, connected
 from itemfold.kafka.client.internals.network import send_request
-from itemfold.kafka.client.reading import Shard
-from itemfold.kafka.client.topic_ids import TopicShape, topic_shapes
+from itemfold.kafka.client.reading import TopicPartition
+from itemfold.kafka.client.topic_ids import TopicInfo, describe_topics
 from itemfold.kafka.connection import Connection, Unreachable
 
-PATIENCE_SECONDS = 30
+RETRY_DEADLINE_SECONDS = 30
 RETRY_SECONDS = 0.1
 
 Answer = TypeVar("Answer")
 
 
-async def patiently(ask: Callable[[], Awaitable[Answer]]) -> Answer:
+async def retry_transient(ask: Callable[[], Awaitable[Answer]]) -> Answer:
     """Ask again for as long as Kafka says that its error will pass, up to a deadline."""
     last = "no answer"
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(RETRY_DEADLINE_SECONDS):
             while True:
                 try:
                     return await ask()
@@ -38,11 +38,13 @@ async def patiently(ask: Callable[[], Awaitable[Answer]]) -> Answer:
                     last = type(error).__name__
                 await asyncio.sleep(RETRY_SECONDS)
     except TimeoutError:
-        raise Unreachable(f"Kafka was not ready within {PATIENCE_SECONDS} s ({last}): check its brokers") from None
+        raise Unreachable(
+            f"Kafka was not ready within {RETRY_DEADLINE_SECONDS} s ({last}): check its brokers"
+        ) from None
 
 
-def _raise_if_passing(code: int) -> None:
-    """The admin client returns most errors as codes, which `patiently` would not see."""
+def _raise_if_transient(code: int) -> None:
+    """The admin client returns most errors as codes, which `retry_transient` would not see."""
     if (error := errors.for_code(code)).retriable:
         raise error()
 
@@ -50,7 +52,7 @@ def _raise_if_passing(code: int) -> None:
 class Group(NamedTuple):
     state: str
     instances: int
-    owners: dict[Shard, tuple[str, str]]
+    owners: dict[TopicPartition, tuple[str, str]]
     """Each one's client id and host."""
 
 
@@ -63,21 +65,21 @@ class Admin:
         found = {topic["topic"]: len(topic["partitions"]) for topic in await self._client.describe_topics()}
         return {topic: found[topic] for topic in topics if found.get(topic)}
 
-    async def shapes(self, topics: Iterable[str]) -> dict[str, TopicShape]:
-        return await topic_shapes(self._client, topics)
+    async def describe(self, topics: Iterable[str]) -> dict[str, TopicInfo]:
+        return await describe_topics(self._client, topics)
 
-    async def shapes_of_all(self, topics: list[str]) -> dict[str, TopicShape]:
+    async def describe_existing(self, topics: list[str]) -> dict[str, TopicInfo]:
         """For topics that exist. A broker that has not heard of them yet raises an error that passes."""
-        if len(shapes := await self.shapes(topics)) < len(topics):
+        if len(described := await self.describe(topics)) < len(topics):
             raise errors.UnknownTopicOrPartitionError
-        return shapes
+        return described
 
     async def settings(self, topics: list[str]) -> dict[str, dict[str, str]]:
         responses = await self._client.describe_configs([ConfigResource(ConfigResourceType.TOPIC, t) for t in topics])
         settings = {}
         for response in responses:
             for code, _, _, topic, entries in response.resources:
-                _raise_if_passing(code)
+                _raise_if_transient(code)
                 if code:
                     raise ItemfoldError(f"cannot read the settings of {topic}: {errors.for_code(code).__name__}")
                 settings[topic] = {name: value for name, value, *_ in entries}
@@ -91,7 +93,7 @@ class Admin:
         for topic in wanted:
             topic.replication_factor = replicas  # The constructor refuses -1, which asks for the broker's default.
         for name, code, *message in (await self._client.create_topics(wanted, validate_only=dry_run)).topic_errors:
-            _raise_if_passing(code)
+            _raise_if_transient(code)
             if code in (
                 errors.PolicyViolationError.errno,
                 errors.InvalidConfigurationError.errno,
@@ -102,7 +104,7 @@ class Admin:
                 raise ItemfoldError(f"cannot create {name}: {errors.for_code(code).__name__}: {message[0]}")
         return None
 
-    async def group_offsets(self, group: str) -> dict[Shard, tuple[int, str]]:
+    async def group_offsets(self, group: str) -> dict[TopicPartition, tuple[int, str]]:
         """With each one's note. aiokafka's own call answers "nothing" while the coordinator is loading."""
         coordinator = await self._client.find_coordinator(group)
         response = await send_request(self._client, OffsetFetchRequest(group, None), coordinator)
@@ -117,10 +119,10 @@ class Admin:
         if code:
             raise errors.for_code(code)(name)
         owners = {
-            shard: (client_id, host.lstrip("/"))
+            tp: (client_id, host.lstrip("/"))
             for _, client_id, host, _, assignment in members
             if assignment  # Empty during a rebalance.
-            for shard in ConsumerProtocolMemberAssignment.decode(assignment).partitions()
+            for tp in ConsumerProtocolMemberAssignment.decode(assignment).partitions()
         }
         # Kafka calls a group that has never existed dead.
         return Group("Empty" if state == "Dead" else state, len(members), owners)

@@ -12,9 +12,9 @@ from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.protocol.metadata import MetadataRequest
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.internals.consuming import mend_consumer
-from itemfold.kafka.client.internals.network import mend_network, resets_as_kafka_errors
-from itemfold.kafka.client.internals.producing import abandon, mend_producer
+from itemfold.kafka.client.internals.consuming import patch_consumer
+from itemfold.kafka.client.internals.network import patch_network, resets_as_kafka_errors
+from itemfold.kafka.client.internals.producing import abandon, patch_producer
 from itemfold.kafka.connection import Connection, Unreachable
 
 CONNECT_SECONDS = 15
@@ -71,9 +71,9 @@ async def connected(client: AnyClient, connection: Connection) -> AsyncIterator[
     try:
         await _start(client, connection)
         if isinstance(client, AIOKafkaConsumer):
-            mend_consumer(client)
+            patch_consumer(client)
         elif isinstance(client, AIOKafkaProducer):
-            mend_producer(client)
+            patch_producer(client)
         yield client
     finally:
         await asyncio.shield(_close(client))  # A cancellation must not leave it half closed.
@@ -82,7 +82,7 @@ async def connected(client: AnyClient, connection: Connection) -> AsyncIterator[
 async def _start(client: Client, connection: Connection) -> None:
     # With a token that the broker has rejected, a client starts as if all were well.
     must_choose = connection.oauth_token or "," in connection.bootstrap_servers
-    mend_network(client, await _first_to_answer(connection) if must_choose else None)
+    patch_network(client, await _first_to_answer(connection) if must_choose else None)
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
             with resets_as_kafka_errors():
@@ -125,13 +125,15 @@ async def _try_broker(connection: Connection, host: str, port: int) -> ItemfoldE
             with resets_as_kafka_errors(), closing(await create_conn(host, port, **options)) as link:
                 metadata = await link.send(MetadataRequest([]))
     except (errors.KafkaError, OSError) as error:
-        return _in_words(error.__cause__ if isinstance(error.__cause__, ssl.SSLError) else error, where, connection)
+        return _explain_failure(
+            error.__cause__ if isinstance(error.__cause__, ssl.SSLError) else error, where, connection
+        )
     if connection.oauth_token and not metadata.brokers:
         return Unreachable(f"{where} refused the OAUTHBEARER login: check the token that the hook returns")
     return None
 
 
-def _in_words(error: Exception, where: str, connection: Connection) -> ItemfoldError:
+def _explain_failure(error: Exception, where: str, connection: Connection) -> ItemfoldError:
     protocol, mechanism = connection.security_protocol, connection.sasl_mechanism
     match error:
         case errors.SaslAuthenticationFailed():

@@ -4,7 +4,7 @@ from aiokafka import errors
 
 KafkaError: type[Exception] = errors.KafkaError
 
-_NEEDS_A_PERSON = (
+_FATAL = (
     errors.TopicAuthorizationFailedError,
     errors.GroupAuthorizationFailedError,
     errors.TransactionalIdAuthorizationFailed,
@@ -20,8 +20,8 @@ def cause_of(error: BaseException) -> BaseException:
     return error.__cause__ if type(error) is errors.KafkaError and error.__cause__ else error
 
 
-def needs_a_person(error: BaseException) -> bool:
-    return isinstance(error, _NEEDS_A_PERSON)
+def is_fatal(error: BaseException) -> bool:
+    return isinstance(error, _FATAL)
 
 
 def was_fenced(error: BaseException) -> bool:
@@ -32,5 +32,5 @@ def is_too_large(error: BaseException) -> bool:
     return isinstance(error, errors.MessageSizeTooLargeError | errors.RecordListTooLargeError)
 
 
-def is_about_its_time(error: BaseException) -> bool:
+def is_invalid_timestamp(error: BaseException) -> bool:
     return isinstance(error, errors.InvalidTimestampError)

@@ -4,18 +4,19 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Protocol
 
-from aiokafka import AIOKafkaConsumer, TopicPartition, errors
+import aiokafka
+from aiokafka import AIOKafkaConsumer, errors
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.connecting import client_options, connected
 from itemfold.kafka.client.internals.consuming import answered_at
 from itemfold.kafka.connection import Connection
 
-Shard = tuple[str, int]
+TopicPartition = tuple[str, int]
 """A topic, and one of its partitions."""
 
 
-class Fetched(Protocol):
+class FetchedRecord(Protocol):
     offset: int
     timestamp: int | None
     key: bytes | None
@@ -24,9 +25,9 @@ class Fetched(Protocol):
 
 
 class OffsetsGone(ItemfoldError):
-    def __init__(self, shards: list[Shard]) -> None:
-        super().__init__(f"an offset of {shards[0][0]} is out of range")
-        self.shards = shards
+    def __init__(self, tps: list[TopicPartition]) -> None:
+        super().__init__(f"an offset of {tps[0][0]} is out of range")
+        self.tps = tps
 
 
 class Reader:
@@ -35,52 +36,52 @@ class Reader:
     def __init__(self, consumer: AIOKafkaConsumer) -> None:
         self._consumer = consumer
 
-    def read_from(self, offsets: Mapping[Shard, int]) -> None:
+    def read_from(self, offsets: Mapping[TopicPartition, int]) -> None:
         self._consumer.assign(_partitions(offsets))
-        for shard, offset in offsets.items():
-            self.seek(shard, offset)
+        for tp, offset in offsets.items():
+            self.seek(tp, offset)
 
-    def seek(self, shard: Shard, offset: int) -> None:
-        self._consumer.seek(TopicPartition(*shard), offset)
+    def seek(self, tp: TopicPartition, offset: int) -> None:
+        self._consumer.seek(aiokafka.TopicPartition(*tp), offset)
 
-    async def fetch(self, seconds: float, most: int | None = None) -> dict[Shard, list[Fetched]]:
+    async def fetch(self, seconds: float, most: int | None = None) -> dict[TopicPartition, list[FetchedRecord]]:
         """Raises OffsetsGone."""
         try:
-            fetched: dict[Shard, list[Fetched]] = await self._consumer.getmany(
+            fetched: dict[TopicPartition, list[FetchedRecord]] = await self._consumer.getmany(
                 timeout_ms=seconds * 1000, max_records=most
             )
         except errors.OffsetOutOfRangeError as error:
             raise OffsetsGone(list(error.args[0])) from None
         return fetched
 
-    async def position(self, shard: Shard) -> int:
+    async def position(self, tp: TopicPartition) -> int:
         """Unlike the records' offsets, it passes transaction markers and aborted records."""
-        return int(await self._consumer.position(TopicPartition(*shard)))
+        return int(await self._consumer.position(aiokafka.TopicPartition(*tp)))
 
-    def known_end(self, shard: Shard) -> int | None:
+    def known_end(self, tp: TopicPartition) -> int | None:
         """The last stable offset at the latest fetch. None until the broker has accepted our offset."""
-        end: int | None = self._consumer.last_stable_offset(TopicPartition(*shard))
+        end: int | None = self._consumer.last_stable_offset(aiokafka.TopicPartition(*tp))
         return end
 
-    def answered_at(self, shard: Shard) -> float | None:
+    def answered_at(self, tp: TopicPartition) -> float | None:
         """When its leader last answered a fetch, by the monotonic clock."""
-        return answered_at(self._consumer).get(shard)
+        return answered_at(self._consumer).get(tp)
 
-    async def starts(self, shards: Iterable[Shard]) -> dict[Shard, int]:
-        return dict(await self._consumer.beginning_offsets(_partitions(shards)))
+    async def starts(self, tps: Iterable[TopicPartition]) -> dict[TopicPartition, int]:
+        return dict(await self._consumer.beginning_offsets(_partitions(tps)))
 
-    async def ends(self, shards: Iterable[Shard]) -> dict[Shard, int]:
-        return dict(await self._consumer.end_offsets(_partitions(shards)))
+    async def ends(self, tps: Iterable[TopicPartition]) -> dict[TopicPartition, int]:
+        return dict(await self._consumer.end_offsets(_partitions(tps)))
 
-    async def offsets_at(self, shards: list[Shard], time_ms: int) -> dict[Shard, int]:
+    async def offsets_at(self, tps: list[TopicPartition], time_ms: int) -> dict[TopicPartition, int]:
         """Of each one's first record from that time on, or else its end."""
-        ends = await self.ends(shards)
-        found = await self._consumer.offsets_for_times(dict.fromkeys(_partitions(shards), time_ms))
-        return {shard: at.offset if (at := found[shard]) else ends[shard] for shard in shards}
+        ends = await self.ends(tps)
+        found = await self._consumer.offsets_for_times(dict.fromkeys(_partitions(tps), time_ms))
+        return {tp: at.offset if (at := found[tp]) else ends[tp] for tp in tps}
 
 
-def _partitions(shards: Iterable[Shard]) -> list[TopicPartition]:
-    return [TopicPartition(*shard) for shard in shards]
+def _partitions(tps: Iterable[TopicPartition]) -> list[aiokafka.TopicPartition]:
+    return [aiokafka.TopicPartition(*tp) for tp in tps]
 
 
 @asynccontextmanager

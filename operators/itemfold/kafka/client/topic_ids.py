@@ -65,16 +65,16 @@ class _Metadata(Request[MetadataRequest_v4 | _RequestV10]):  # type: ignore[misc
         return version([(0, 0, topic) for topic in self._topics], False, False, False)
 
 
-class TopicShape(NamedTuple):
+class TopicInfo(NamedTuple):
     id: str
     partitions: int
 
 
-async def topic_shapes(admin: AIOKafkaAdminClient, topics: Iterable[str]) -> dict[str, TopicShape]:
+async def describe_topics(admin: AIOKafkaAdminClient, topics: Iterable[str]) -> dict[str, TopicInfo]:
     """The topics that exist. Before Kafka 2.8 there are no topic ids, and the cluster's id and the name must do."""
     metadata = (await send_request(admin, _Metadata(list(topics)))).to_object()
     return {
-        topic["topic"]: TopicShape(
+        topic["topic"]: TopicInfo(
             f"{metadata['cluster_id']}/{topic['topic']}/{topic.get('id_high', 0):x}/{topic.get('id_low', 0):x}",
             len(topic["partitions"]),
         )

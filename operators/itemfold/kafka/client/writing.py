@@ -7,13 +7,14 @@ from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import Any
 
-from aiokafka import AIOKafkaProducer, TopicPartition, errors
+import aiokafka
+from aiokafka import AIOKafkaProducer, errors
 from aiokafka.partitioner import murmur2
 from aiokafka.structs import OffsetAndMetadata
 
 from itemfold.kafka.client.connecting import client_options, connected
 from itemfold.kafka.client.internals.producing import Batch
-from itemfold.kafka.client.reading import Shard
+from itemfold.kafka.client.reading import TopicPartition
 from itemfold.kafka.connection import Connection
 
 Headers = list[tuple[str, bytes]]
@@ -51,36 +52,38 @@ class Writer:
     def batches(self) -> Batches:
         return Batches(partial(Batch, self._producer, lz4=self._lz4))
 
-    async def send_in_order(self, shard: Shard, batches: Batches, seconds_each: float) -> None:
+    async def send_in_order(self, tp: TopicPartition, batches: Batches, seconds_each: float) -> None:
         """One batch is in flight at a time, so nothing can overtake a record that failed."""
         for batch in batches.all:
             async with asyncio.timeout(seconds_each):
-                await (await self._send(shard, batch))
+                await (await self._send(tp, batch))
 
     async def commit(
-        self, written: Mapping[Shard, Batches], group: str, read: Shard, offset: int, note: str
-    ) -> dict[Shard, int]:
+        self, written: Mapping[TopicPartition, Batches], group: str, read: TopicPartition, offset: int, note: str
+    ) -> dict[TopicPartition, int]:
         """Commit the records and the group's offset together. Return the offset after each partition's records."""
         try:
             await self._producer.begin_transaction()
-            last = await self._send_all(written, {TopicPartition(*read): OffsetAndMetadata(offset, note)}, group)
+            last = await self._send_all(
+                written, {aiokafka.TopicPartition(*read): OffsetAndMetadata(offset, note)}, group
+            )
             await self._producer.commit_transaction()
         except AssertionError as error:
             raise errors.IllegalStateError("aiokafka's transaction state is broken") from error
-        return {shard: sent.result().offset + written[shard].all[-1].count for shard, sent in last.items()}
+        return {tp: sent.result().offset + written[tp].all[-1].count for tp, sent in last.items()}
 
     async def _send_all(
-        self, written: Mapping[Shard, Batches], offsets: object, group: str
-    ) -> dict[Shard, asyncio.Future[Any]]:
+        self, written: Mapping[TopicPartition, Batches], offsets: object, group: str
+    ) -> dict[TopicPartition, asyncio.Future[Any]]:
         deliveries: list[asyncio.Future[Any]] = []
         last = {}
         try:
             # A batch for every partition comes first, so that one request adds them all to the transaction.
             for batches in zip_longest(*(each.all for each in written.values())):
-                for shard, batch in zip(written, batches, strict=True):
+                for tp, batch in zip(written, batches, strict=True):
                     if batch is not None:
-                        last[shard] = await self._send(shard, batch)
-                        deliveries.append(last[shard])
+                        last[tp] = await self._send(tp, batch)
+                        deliveries.append(last[tp])
             deliveries.append(asyncio.create_task(self._producer.send_offsets_to_transaction(offsets, group)))
             # aiokafka would commit a transaction in which a send has failed.
             await asyncio.gather(*deliveries)
@@ -90,8 +93,8 @@ class Writer:
                     delivery.exception()
         return last
 
-    async def _send(self, shard: Shard, batch: Batch) -> asyncio.Future[Any]:
-        delivery: asyncio.Future[Any] = await self._producer.send_batch(batch.finished(), shard[0], partition=shard[1])
+    async def _send(self, tp: TopicPartition, batch: Batch) -> asyncio.Future[Any]:
+        delivery: asyncio.Future[Any] = await self._producer.send_batch(batch.finished(), tp[0], partition=tp[1])
         return delivery
 
 

@@ -14,7 +14,7 @@ from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 from aiokafka.record.memory_records import _MemoryRecordsPy
 
-from itemfold.kafka.client.internals.subclassing import replaces_what_it_names
+from itemfold.kafka.client.internals.subclassing import checked_overrides
 
 FETCH_BYTES = 4 * 1024 * 1024
 """Of one partition at a time, after decompression: a megabyte from the broker can hold hundreds."""
@@ -29,7 +29,7 @@ class _AnyBytes(bytearray):
         return super().decode(encoding, errors)
 
 
-@replaces_what_it_names
+@checked_overrides
 class _LenientBatch(_DefaultRecordBatchPy):  # type: ignore[misc]
     _buffer: bytearray
 
@@ -39,7 +39,7 @@ class _LenientBatch(_DefaultRecordBatchPy):  # type: ignore[misc]
             self._buffer = _AnyBytes(self._buffer)
 
 
-@replaces_what_it_names
+@checked_overrides
 class _LenientBatches(_MemoryRecordsPy):  # type: ignore[misc]
     """The slow reader. The fast one cannot get past a header whose name is not UTF-8."""
 
@@ -49,7 +49,7 @@ class _LenientBatches(_MemoryRecordsPy):  # type: ignore[misc]
         return _LenientBatch(data)
 
 
-@replaces_what_it_names
+@checked_overrides
 class _Records(PartitionRecords):  # type: ignore[misc]
     def _contains_abort_marker(self, batch: Any) -> bool:
         """Compaction leaves transaction markers as batches with no record, on which read_committed would raise."""
@@ -61,7 +61,7 @@ class _Records(PartitionRecords):  # type: ignore[misc]
         return record
 
 
-@replaces_what_it_names
+@checked_overrides
 class _FetchResult(FetchResult):  # type: ignore[misc]
     _partition_records: Any
     as_fetched: tuple[bytes, list[Any]]
@@ -110,7 +110,7 @@ class _Fetches(OrderedDict[TopicPartition, Any]):
         super().__setitem__(partition, result)
 
 
-@replaces_what_it_names
+@checked_overrides
 class _Fetcher(Fetcher):  # type: ignore[misc]
     async def close(self) -> None:
         """A fetch that is waiting to retry would raise CancelledError out of `stop()`, and leave the client open."""
@@ -123,7 +123,7 @@ class _Fetcher(Fetcher):  # type: ignore[misc]
             await super().close()
 
 
-@replaces_what_it_names
+@checked_overrides
 class _Coordinator(GroupCoordinator):  # type: ignore[misc]
     member_id: str
 
@@ -136,7 +136,7 @@ class _Coordinator(GroupCoordinator):  # type: ignore[misc]
         return bool(answered)
 
 
-def mend_consumer(consumer: AIOKafkaConsumer) -> None:
+def patch_consumer(consumer: AIOKafkaConsumer) -> None:
     fetcher, fetches = consumer._fetcher, _Fetches()
     fetcher.__class__, fetcher._records, consumer._client.on_fetch = _Fetcher, fetches, fetches.note_response
     if isinstance(consumer._coordinator, GroupCoordinator):

@@ -13,7 +13,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.client import AIOKafkaClient, ConnectionGroup
 from aiokafka.conn import CloseReason
 
-from itemfold.kafka.client.internals.subclassing import replaces_what_it_names
+from itemfold.kafka.client.internals.subclassing import checked_overrides
 
 ANSWER_SECONDS = 5.0
 """Doubled each time that a broker is too slow, up to the client's own timeout: it may be sending a large record."""
@@ -25,7 +25,7 @@ _MAY_TAKE_LONG = (11, 14, 19)
 """Joining a group, waiting for its assignment, and creating topics."""
 
 
-@replaces_what_it_names
+@checked_overrides
 class _Client(AIOKafkaClient):  # type: ignore[misc]
     turns: defaultdict[object, asyncio.Lock]
     timeouts: Counter[int]
@@ -122,7 +122,7 @@ def _note_silence(client: _Client, node: int) -> None:
     client.force_metadata_update()
 
 
-def mend_network(owner: Any, bootstrap: str | None) -> None:
+def patch_network(owner: Any, bootstrap: str | None) -> None:
     """Call this before a consumer, producer or admin client starts. It tries its bootstrap servers one by one."""
     client = owner.client if isinstance(owner, AIOKafkaProducer) else owner._client
     client.__class__ = _Client

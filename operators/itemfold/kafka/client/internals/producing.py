@@ -12,10 +12,10 @@ from aiokafka.producer.sender import EndTxnHandler, Sender
 from aiokafka.producer.transaction_manager import TransactionManager
 from aiokafka.record.util import calc_crc32c
 
-from itemfold.kafka.client.internals.subclassing import replaces_what_it_names
+from itemfold.kafka.client.internals.subclassing import checked_overrides
 
 
-@replaces_what_it_names
+@checked_overrides
 class _Transactions(TransactionManager):  # type: ignore[misc]
     def increment_sequence_number(self, partition: TopicPartition, increment: int) -> None:
         """After 2^31 records the sequence would turn negative, where the broker expects zero."""
@@ -28,7 +28,7 @@ class _Transactions(TransactionManager):  # type: ignore[misc]
         return bool(super().is_in_transaction())
 
 
-@replaces_what_it_names
+@checked_overrides
 class _Sender(Sender):  # type: ignore[misc]
     async def _do_txn_commit(self, outcome: Any) -> None:
         """Fail the producer if a commit gets no answer, where aiokafka would send it again and carry on.
@@ -46,7 +46,7 @@ class _Sender(Sender):  # type: ignore[misc]
             await asyncio.sleep(backoff)
 
 
-def mend_producer(producer: AIOKafkaProducer) -> None:
+def patch_producer(producer: AIOKafkaProducer) -> None:
     producer._sender.__class__, producer._txn_manager.__class__ = _Sender, _Transactions
 
 
@@ -65,7 +65,7 @@ _LENGTH, _CRC, _ATTRIBUTES, _RECORDS = 8, 17, 21, 61
 _LZ4 = 3
 
 
-@replaces_what_it_names
+@checked_overrides
 class _FastLz4(BatchBuilder):  # type: ignore[misc]
     _buffer: Any
 

@@ -7,7 +7,7 @@ from itemfold.errors import ItemfoldError
 Subclass = TypeVar("Subclass", bound=type)
 
 
-def replaces_what_it_names(subclass: Subclass) -> Subclass:
+def checked_overrides(subclass: Subclass) -> Subclass:
     """A method that aiokafka no longer has, or no longer calls by that name, would silently do nothing."""
     (base,) = subclass.__bases__
     replaced = [name for name, value in vars(subclass).items() if callable(value) or isinstance(value, property)]

@@ -27,7 +27,7 @@ pool_max_idle_per_host proxy_url proxy_ca_certificate proxy_excludes randomize_a
 """
 
 
-class Place(Protocol):
+class Backend(Protocol):
     def put(self, folder: str, name: str, content: bytes) -> None:
         """One that is there already counts as written now."""
 
@@ -39,7 +39,7 @@ class Place(Protocol):
     def delete(self, folder: str, names: list[str]) -> None: ...
 
 
-class Folder:
+class FolderBackend:
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -78,7 +78,7 @@ class Folder:
             (self._root / folder).rmdir()
 
 
-class Bucket:
+class S3Backend:
     """Blobs on S3. Credentials, the region and the endpoint come from the usual AWS_* variables."""
 
     def __init__(self, url: str) -> None:
@@ -89,13 +89,13 @@ class Bucket:
         silence, longest = timedelta(seconds=SILENCE_SECONDS), timedelta(hours=1)
         # An error that comes at once is retried, and silence is not.
         retries: RetryConfig = {"max_retries": 2, "retry_timeout": silence / 2}
-        patient: ClientConfig = {"connect_timeout": silence, "timeout": longest, **_client_variables()}
+        options: ClientConfig = {"connect_timeout": silence, "timeout": longest, **_client_variables()}
         with _as_os_error():
             self._store = S3Store.from_url(
-                url, retry_config=retries, client_options={"read_timeout": silence, **patient}
+                url, retry_config=retries, client_options={"read_timeout": silence, **options}
             )
             # A read timeout would count the whole upload as silence.
-            self._uploads = S3Store.from_url(url, retry_config=retries, client_options=patient)
+            self._uploads = S3Store.from_url(url, retry_config=retries, client_options=options)
 
     def put(self, folder: str, name: str, content: bytes) -> None:
         with _as_os_error(), ThreadPoolExecutor(1) as thread:  # The caller may be running an event loop.
@@ -153,9 +153,9 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(f"S3: {type(error).__name__}") from None  # Its text may quote a signed request.
 
 
-def place_at(location: str | Path) -> Place:
+def open_backend(location: str | Path) -> Backend:
     if str(location).startswith("s3://"):
-        return Bucket(str(location))
+        return S3Backend(str(location))
     if "://" in str(location):
         raise ItemfoldError("blobs go in a folder, or under s3://BUCKET/PREFIX")
-    return Folder(Path(location).absolute())
+    return FolderBackend(Path(location).absolute())
