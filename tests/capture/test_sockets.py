@@ -139,7 +139,7 @@ def test_it_listens_beyond_loopback_only_when_told_to(tmp_path):
     assert (done.returncode, "--beyond-loopback" in done.stderr) == (2, True)
 
 
-def test_under_the_proxy_the_tap_says_that_it_is_blind_and_hangs_nothing(machine):
+def test_under_the_proxy_the_tap_says_that_it_is_other_protocol_and_hangs_nothing(machine):
     path = machine.folder / "server"
     machine.start(codex_binary(), "app-server", "--listen", f"unix://{path}")
     wait_until(path.exists, "the server's socket")

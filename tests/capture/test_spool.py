@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from itemfold.capture.publisher import Connection, Publisher
-from itemfold.capture.spooling.rounds import Rounds
+from itemfold.capture.spooling.batch_sender import BatchSender
 from itemfold.capture.spooling.spool import Spool, spool_folder
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.raw_topic import raw_topic
@@ -129,8 +129,8 @@ async def test_a_close_is_sent_only_once_what_came_before_has_left_the_spool(dep
     left = []
     with closing(Spool(spool_folder(away, tmp_path))) as spool:
         async with raw_topic(deployment.connection) as topic:
-            rounds = Rounds(spool)
-            while await rounds.send(topic):
+            batches = BatchSender(spool)
+            while await batches.send(topic):
                 left.append(spool.count())
 
     assert left == [3, 2, 0], "the thread that goes on also marks its past as lost"

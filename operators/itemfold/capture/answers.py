@@ -23,13 +23,15 @@ CLOCK_SKEW_MS = 300_000
 """A result has its executor's time. Reading one that is another server's, or reading one twice, does no harm."""
 RETRY_SECONDS = 5
 
-Interject = Callable[[str, bytes, Callable[[], bool]], Awaitable[None]]
+InjectReply = Callable[[str, bytes, Callable[[], bool]], Awaitable[None]]
 """Writes a line about a thread to the server, if the function then says that it may."""
 
 _decode = TolerantDecoder[ResultsEvent](ResultsEvent).decode
 
 
-async def deliver_answers(connection: Connection, publisher: Publisher, blobs: Blobs | None, write: Interject) -> None:
+async def deliver_answers(
+    connection: Connection, publisher: Publisher, blobs: Blobs | None, write: InjectReply
+) -> None:
     """It never ends: the agent goes on, whatever happens to Kafka."""
     since_ms, said = int(time.time() * 1000) - CLOCK_SKEW_MS, None
     while True:

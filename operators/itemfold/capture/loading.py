@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from itemfold.capture.fitting import Fitter, in_parts
 from itemfold.capture.markers import too_large_marker
+from itemfold.capture.size_limits import SizeLimiter, in_parts
 from itemfold.wire.limits import excess
 from itemfold.wire.records import Defect, Record
 
@@ -17,11 +17,11 @@ CHUNK_BYTES = 2 * 1024 * 1024
 STUB_BYTES = 512
 
 
-def by_reference(records: Iterable[Record], fitter: Fitter) -> Iterator[Record]:
+def by_reference(records: Iterable[Record], limiter: SizeLimiter) -> Iterator[Record]:
     """Raises OSError: a file can be read again when the store is back."""
     for record in records:
-        if fitter.blobs and record.session and record.value and not record.defect:
-            record.value = fitter.blobs.offload(record.session, record.value)
+        if limiter.blobs and record.session and record.value and not record.defect:
+            record.value = limiter.blobs.offload(record.session, record.value)
         yield record
 
 
@@ -35,13 +35,15 @@ def _split_by_count(record: Record) -> list[Record]:
     return [replace(record, value=first), *later]
 
 
-async def load(topic: "RawTopic", records: Iterable[Record], fitter: Fitter, rejected: Callable[[Record], None]) -> int:
+async def load(
+    topic: "RawTopic", records: Iterable[Record], limiter: SizeLimiter, rejected: Callable[[Record], None]
+) -> int:
     """Send them in order, and return how many went as they were."""
     chunk: list[Record] = []
     chunk_bytes = published = 0
-    for record in by_reference((part for whole in records for part in _split_by_count(whole)), fitter):
+    for record in by_reference((part for whole in records for part in _split_by_count(whole)), limiter):
         value = record.value or b""
-        if len(value) > fitter.limit and not record.defect:
+        if len(value) > limiter.limit and not record.defect:
             record.defect = Defect("too_large", f"the message has {len(value)} bytes, past --max-record-bytes")
         if record.defect:
             # What is sent is not valid JSON, and becomes a dead letter: so the session learns of the loss.

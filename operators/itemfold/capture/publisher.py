@@ -15,16 +15,16 @@ from msgspec.json import encode
 from itemfold.blobs.store import Blobs
 from itemfold.capture.bindings import checked_binding, checked_session
 from itemfold.capture.chains import Role, role_of
-from itemfold.capture.fitting import Fitter
 from itemfold.capture.following.follower import Follower
-from itemfold.capture.following.notes import Notes
+from itemfold.capture.following.open_turns import OpenTurnMarkers
 from itemfold.capture.homes import home_around
 from itemfold.capture.markers import loss_marker
 from itemfold.capture.owners import Owner
 from itemfold.capture.registry import Registry
 from itemfold.capture.sessions import ThreadSessions
 from itemfold.capture.sinks import FileSink, KafkaSink
-from itemfold.capture.spooling.rounds import CLOSING_MESSAGE
+from itemfold.capture.size_limits import SizeLimiter
+from itemfold.capture.spooling.batch_sender import CLOSING_MESSAGE
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES
 from itemfold.capture.tiers import Tiers
 from itemfold.capture.traffic import Selected, Traffic
@@ -70,7 +70,7 @@ class Publisher:
         """
         self.connection = str(uuid.uuid4())
         """What `result.accepted` calls the observed server."""
-        self._fitter = Fitter(max_record_bytes, Blobs(blobs) if blobs else None)
+        self._limiter = SizeLimiter(max_record_bytes, Blobs(blobs) if blobs else None)
         defaults = checked_binding(session, labels)
         self._sequence = itertools.count()
         self._pastless: set[str] = set()
@@ -86,13 +86,13 @@ class Publisher:
             if isinstance(destination, Connection)
             else FileSink(Path(destination))
         )
-        notes, limit = Notes(self._sink.notes), self._fitter.read_limit
+        notes, limit = OpenTurnMarkers(self._sink.notes), self._limiter.read_limit
         self._registry = Registry(defaults.session, defaults.labels, self._sink.owners, limit)
         self._traffic, self._sessions = Traffic(self._registry.bind), ThreadSessions(self._registry)
         self._follower = Follower(
             self._store_or_mark, self._sessions.owner_of, self._tiers, notes, limit, reads_files=rollouts
         )
-        self._follower.pick_up()
+        self._follower.recover_open_turns()
 
     def observe(
         self,
@@ -141,10 +141,10 @@ class Publisher:
         with self._lock:
             return self._traffic.claim(rpc_id, thread_id, call_id)
 
-    def lose_sight_of(self, thread_id: str) -> None:
+    def mark_unobserved(self, thread_id: str) -> None:
         """Say that no more of a thread's messages will be observed until it is resumed."""
         with self._lock:
-            self._follower.lose_sight_of(thread_id)
+            self._follower.mark_unobserved(thread_id)
 
     def labels(self, session: str, labels: Mapping[str, LabelValue], *, thread_id: str | None = None) -> None:
         """Label a session, and its threads for life. A label that is set cannot be changed."""
@@ -219,8 +219,8 @@ class Publisher:
     def _state(self, session: str, thread_id: str | None, value: bytes, role: Role = "link") -> None:
         if too_much := excess(value):
             raise ItemfoldError(f"the message is too large: {too_much}")
-        if len(value := self._fitter.by_reference(checked_session(session), value)) > self._fitter.limit:
-            raise ItemfoldError(f"the message has {len(value)} bytes, past the limit of {self._fitter.limit}")
+        if len(value := self._limiter.by_reference(checked_session(session), value)) > self._limiter.limit:
+            raise ItemfoldError(f"the message has {len(value)} bytes, past the limit of {self._limiter.limit}")
         with self._lock:
             owner = self._owner(session, thread_id)
             if role == "link" and thread_id in self._pastless:
@@ -256,7 +256,7 @@ class Publisher:
             self._store(
                 owner,
                 message.direction,
-                self._fitter.fit(owner.session, message.method, message.value),
+                self._limiter.fit(owner.session, message.method, message.value),
                 role_of(message.method),
             )
         except ItemfoldError as error:

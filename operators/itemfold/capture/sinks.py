@@ -17,8 +17,8 @@ from itemfold.capture.chains import Link, Role, chain, role_of
 from itemfold.capture.losses import Losses
 from itemfold.capture.markers import loss_marker
 from itemfold.capture.owners import OWNERS, Owner
-from itemfold.capture.spooling.courier import LINGER_SECONDS, Courier
-from itemfold.capture.spooling.spool import NOTES, Spool, spool_folder
+from itemfold.capture.spooling.sender import LINGER_SECONDS, Sender
+from itemfold.capture.spooling.spool import OPEN_TURNS, Spool, spool_folder
 from itemfold.kafka.connection import Connection
 from itemfold.wire.records import Record
 
@@ -29,8 +29,8 @@ class KafkaSink:
     def __init__(self, connection: Connection, spool_dir: Path | None, max_bytes: int, compression: str | None) -> None:
         _ = connection.ssl_context  # Bad TLS files should fail now, not in the background.
         self._spool = Spool(spool_folder(connection, spool_dir), max_bytes)
-        self._courier = Courier(self._spool, connection, compression)
-        self.notes: Path | None = self._spool.folder / NOTES
+        self._sender = Sender(self._spool, connection, compression)
+        self.notes: Path | None = self._spool.folder / OPEN_TURNS
         self.owners: Path | None = None if self._spool.is_in_memory else self._spool.folder / OWNERS
 
     def is_full(self) -> bool:
@@ -38,12 +38,12 @@ class KafkaSink:
 
     def append(self, records: list[Record], role: Role) -> None:
         self._spool.append(records, role)
-        self._courier.wake()
+        self._sender.wake()
 
     def note_loss(self, owner: Owner) -> None:
         """For when not even a marker could be stored."""
         self._spool.losses.note(owner)
-        self._courier.wake()
+        self._sender.wake()
 
     def flush(self, seconds: float) -> bool:
         spool, deadline = self._spool, time.monotonic() + seconds
@@ -52,7 +52,7 @@ class KafkaSink:
         return not waiting
 
     def close(self) -> None:
-        self._courier.stop()
+        self._sender.stop()
         spool, unsent = self._spool, self._spool.unsent_sessions()
         if unsent and spool.is_in_memory:
             log.error("DROPPING %d events that waited in memory", spool.count())

@@ -11,7 +11,7 @@ from msgspec import UNSET
 from msgspec.json import encode
 
 from itemfold.capture.following.home import Home
-from itemfold.capture.following.notes import Note, Notes
+from itemfold.capture.following.open_turns import OpenTurn, OpenTurnMarkers
 from itemfold.capture.following.past import Past, ToldMessages
 from itemfold.capture.following.thread import FollowedThread, Mode
 from itemfold.capture.homes import thread_named_by
@@ -47,12 +47,12 @@ class Follower:
         publish: Publish,
         owner_of: Callable[[str], Owner | None],
         tiers: Tiers,
-        notes: Notes,
+        notes: OpenTurnMarkers,
         max_record_bytes: int,
         *,
         reads_files: bool,
     ) -> None:
-        self._publish, self._notes, self._max_record_bytes = publish, notes, max_record_bytes
+        self._publish, self._open_turns, self._max_record_bytes = publish, notes, max_record_bytes
         self._owner_of, self._tiers, self._reads_files = owner_of, tiers, reads_files
         self._home: Home | None = None
         self._threads: dict[str, FollowedThread] = {}
@@ -86,7 +86,7 @@ class Follower:
             return
         if message.method == methods.TURN_COMPLETED and message.turn:
             thread.end_turn(message.turn)
-            self._notes.remove(thread.id)
+            self._open_turns.remove(thread.id)
         elif message.method == methods.THREAD_CLOSED:
             self._finish(self._threads.pop(thread.id))
         elif (
@@ -199,8 +199,8 @@ class Follower:
         if thread.mode == "followed":
             self._say_where_items_are(thread)
         if self._home and thread.has_rollout is not False:
-            self._notes.put(
-                Note(thread.owner.session, os.fsencode(self._home.folder), thread.id, turn, thread.owner.labels)
+            self._open_turns.put(
+                OpenTurn(thread.owner.session, os.fsencode(self._home.folder), thread.id, turn, thread.owner.labels)
             )
 
     def _say_where_items_are(self, thread: FollowedThread) -> None:
@@ -242,7 +242,7 @@ class Follower:
             helper = self._helpers[header.id] = FollowedThread(header.id, parent.owner, "followed", self._parent_of)
             helper.move_to(path, self._max_record_bytes)
 
-    def lose_sight_of(self, thread_id: str) -> None:
+    def mark_unobserved(self, thread_id: str) -> None:
         """The server goes on unheard. Resuming the thread catches up with its rollout, if it has one."""
         if thread := self._threads.get(thread_id):
             thread.is_loaded = False
@@ -254,7 +254,7 @@ class Follower:
         """Their session is closed, and nothing that is left of it may bring it back."""
         for thread in filter(None, map(self._threads.get, thread_ids)):
             thread.turn, thread.is_closed = None, True
-            self._notes.remove(thread.id)
+            self._open_turns.remove(thread.id)
 
     def reopen(self, owner: Owner, thread_id: str) -> None:
         """Publish the past of a thread that goes on after its session was closed, or else mark it as lost."""
@@ -282,11 +282,11 @@ class Follower:
             if thread.turn and self._home and thread.has_rollout is not False:
                 past = Past(self._home, thread.id, self._max_record_bytes, alone=True)
                 self._tell(thread.owner, past.tell_from(thread.turn))
-        self._notes.remove(thread.id)
+        self._open_turns.remove(thread.id)
 
-    def pick_up(self) -> None:
+    def recover_open_turns(self) -> None:
         """Finish the turns of taps that were killed."""
-        for note in self._notes.abandoned() if self._reads_files else ():
+        for note in self._open_turns.abandoned() if self._reads_files else ():
             owner = Owner.of(note.session or "", note.labels)
             with self._guarded(FollowedThread(note.thread, owner, "followed", self._parent_of)):
                 home = Home(Path(os.fsdecode(note.home)), self._max_record_bytes)

@@ -32,7 +32,7 @@ MAX_SPOOL_BYTES = 1024 * 1024 * 1024
 MAX_BYTES_IN_MEMORY = 64 * 1024 * 1024
 MAX_FILES = 64
 STALLED_SECONDS = 2.0
-NOTES = "turns"
+OPEN_TURNS = "turns"
 """The folder, beside the queue, with a note for each turn that is running."""
 
 log = logging.getLogger("itemfold")

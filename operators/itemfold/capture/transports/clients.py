@@ -126,7 +126,7 @@ class Clients:
         del self._source[thread]
         if thread in self._running:
             self._running.remove(thread)
-            self._publisher.lose_sight_of(thread)
+            self._publisher.mark_unobserved(thread)
 
 
 def _as_own(client: int, message: Message) -> bytes:

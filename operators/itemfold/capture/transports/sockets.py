@@ -18,7 +18,7 @@ from yarl import URL
 
 from itemfold.capture.homes import default_home
 from itemfold.capture.transports.clients import Clients
-from itemfold.capture.transports.model_question import ModelQuestion
+from itemfold.capture.transports.model_list import ModelListRequest
 from itemfold.capture.transports.stdio import MAX_LINE_BYTES, Editor, show
 from itemfold.errors import ItemfoldError
 from itemfold.observe.http import quiet_runner
@@ -51,8 +51,8 @@ class Address:
 class SocketRelay:
     """The server does all authentication: each client's headers go to it, and its refusal comes back."""
 
-    def __init__(self, upstream: Address, clients: Clients, edit: Editor | None, question: ModelQuestion) -> None:
-        self._upstream, self._clients, self._edit, self._question = upstream, clients, edit, question
+    def __init__(self, upstream: Address, clients: Clients, edit: Editor | None, model_list: ModelListRequest) -> None:
+        self._upstream, self._clients, self._edit, self._model_list = upstream, clients, edit, model_list
         self._numbers = itertools.count()
         self._links: dict[int, Upstream] = {}
 
@@ -71,7 +71,7 @@ class SocketRelay:
                 log.info("listening on %s", address.socket_path or f"port {runner.addresses[0][1]}")
                 yield
 
-    async def interject(self, thread: str, line: bytes, may: Callable[[], bool]) -> None:
+    async def inject_reply(self, thread: str, line: bytes, may: Callable[[], bool]) -> None:
         source = self._clients.source_of(thread)
         if source is not None and (link := self._links.get(source)) and await asyncio.to_thread(may):
             with suppress(ConnectionError):
@@ -118,10 +118,10 @@ class SocketRelay:
                         if refusal := await asyncio.to_thread(show, watch, line):
                             await client.send_frame(refusal, WSMsgType.TEXT)
                             continue
-                        if question := self._question.before(line):
-                            await asyncio.to_thread(show, watch, question)
-                            await link.send_frame(question, WSMsgType.TEXT)
-                            await asyncio.to_thread(self._question.wait)
+                        if model_list := self._model_list.before(line):
+                            await asyncio.to_thread(show, watch, model_list)
+                            await link.send_frame(model_list, WSMsgType.TEXT)
+                            await asyncio.to_thread(self._model_list.wait)
                         await link.send_frame(line, message.type)
             if not await asyncio.to_thread(self._clients.is_needed, number):
                 await link.close()
@@ -132,7 +132,7 @@ class SocketRelay:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     await asyncio.to_thread(show, partial(self._clients.from_server, number), message.data)
                     with suppress(ConnectionError):
-                        if not self._question.take_answer(message.data):
+                        if not self._model_list.take_answer(message.data):
                             await client.send_frame(message.data, message.type)
                 if client.closed and not await asyncio.to_thread(self._clients.is_needed, number):
                     break

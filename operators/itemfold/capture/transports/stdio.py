@@ -14,8 +14,8 @@ from msgspec.json import decode, encode
 
 from itemfold.capture.owners import OwnerError
 from itemfold.capture.traffic import Message
-from itemfold.capture.transports.blindness import check_command, is_other_protocol
-from itemfold.capture.transports.model_question import ModelQuestion
+from itemfold.capture.transports.model_list import ModelListRequest
+from itemfold.capture.transports.transport_check import check_command, is_other_protocol
 
 log = logging.getLogger("itemfold")
 
@@ -39,17 +39,17 @@ class Relay:
     A watcher sees each line before its receiver has all of it, so nobody can act on a line that was not seen.
     """
 
-    def __init__(self, command: Sequence[str], question: ModelQuestion) -> None:
+    def __init__(self, command: Sequence[str], model_list: ModelListRequest) -> None:
         check_command(command)
         env = {name: value for name, value in os.environ.items() if name not in OWN_SECRETS}
         self._server = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, close_fds=False, env=env
         )
         assert self._server.stdin and self._server.stdout
-        self._input, self._output, self._question = self._server.stdin, self._server.stdout, question
+        self._input, self._output, self._model_list = self._server.stdin, self._server.stdout, model_list
         self._to_server, self._to_client = _LineWriter(self._input.fileno()), _LineWriter(STDOUT)
         self._writing = threading.Lock()
-        self._is_blind = False
+        self._is_other_protocol = False
 
     def run(self, from_client: Watcher, from_server: Watcher, edit: Editor | None = None) -> int:
         """Return the status as `Popen` gives it. The client's lines go whole, and `edit` may change them."""
@@ -67,7 +67,7 @@ class Relay:
         output.join()
         return status
 
-    def interject(self, line: bytes, may: Callable[[], bool]) -> None:
+    def inject_reply(self, line: bytes, may: Callable[[], bool]) -> None:
         """Write a line between two of the client's, if `may` says so then."""
         with self._writing, suppress(ConnectionError):
             if not self._input.closed and may():
@@ -77,9 +77,9 @@ class Relay:
         try:
             chunks = _chunks(STDIN)
             first = next(chunks, b"")
-            self._is_blind = is_other_protocol(first)
+            self._is_other_protocol = is_other_protocol(first)
             chunks = chain([first], chunks)
-            pieces = ((chunk, None) for chunk in chunks) if self._is_blind else _pieces(chunks, lambda: True)
+            pieces = ((chunk, None) for chunk in chunks) if self._is_other_protocol else _pieces(chunks, lambda: True)
             with suppress(ConnectionError):
                 for data, line in pieces:
                     with self._writing:
@@ -97,19 +97,19 @@ class Relay:
         if refusal := show(watch, line):
             self._to_client.insert(refusal)
             return
-        if question := self._question.before(line):
-            show(watch, question)
-            self._to_server.insert(question)
-            self._question.wait()
+        if model_list := self._model_list.before(line):
+            show(watch, model_list)
+            self._to_server.insert(model_list)
+            self._model_list.wait()
         self._to_server.write(line)
 
     def _pass_replies(self, watch: Watcher, exited: int) -> None:
         # The pipe is closed here too, which shows the server that the client has stopped reading.
         with self._output, suppress(ConnectionError):
-            for data, line in _pieces(_chunks(self._output.fileno(), exited), lambda: self._question.is_open):
-                if line is not None and not self._is_blind:
+            for data, line in _pieces(_chunks(self._output.fileno(), exited), lambda: self._model_list.is_open):
+                if line is not None and not self._is_other_protocol:
                     show(watch, line)
-                if line is None or not self._question.take_answer(line):
+                if line is None or not self._model_list.take_answer(line):
                     self._to_client.write(data)
 
 

@@ -9,9 +9,9 @@ import click
 
 from itemfold.blobs.store import Blobs
 from itemfold.capture.files import STDIN, expand, read_records
-from itemfold.capture.fitting import Fitter
 from itemfold.capture.loading import by_reference
 from itemfold.capture.rollouts.families import Report
+from itemfold.capture.size_limits import SizeLimiter
 from itemfold.cli.fold_options import fold_options
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions
 from itemfold.cli.options import DIRECTORY, blobs_option, label_option, setting
@@ -65,12 +65,12 @@ def fold(
     with closing(folder), ExitStack() as stack:
         outputs = _open_outputs(out, paths, stack)
         opener = stack.enter_context(reading_progress(paths, wanted=not explain))
-        fitter = Fitter(settings.max_record_bytes, Blobs(blobs) if blobs else None)
+        limiter = SizeLimiter(settings.max_record_bytes, Blobs(blobs) if blobs else None)
         records = read_records(
-            paths, session, fitter.read_limit, opener, sessions=sessions, labels=labels, report=report
+            paths, session, limiter.read_limit, opener, sessions=sessions, labels=labels, report=report
         )
         if blobs:
-            records = by_reference(records, fitter)
+            records = by_reference(records, limiter)
         rejected = _fold_all(folder, records, outputs, explain=explain, explain_on_stderr=as_json)
     summary = summarise(folder.take_counts(), folder.gauges)
     summary |= {"unknown_lines": dict(report.unknown_lines), "bad_files": len(report.bad_files)}

@@ -7,11 +7,11 @@ import click
 
 from itemfold.blobs.store import Blobs
 from itemfold.capture.files import expand, read_records
-from itemfold.capture.fitting import Fitter
 from itemfold.capture.loading import load
 from itemfold.capture.owners import OWNERS
 from itemfold.capture.rollouts.families import Report
 from itemfold.capture.rollouts.owners import OwnerOptions
+from itemfold.capture.size_limits import SizeLimiter
 from itemfold.capture.spooling.spool import spool_folder
 from itemfold.capture.watching.watch import Watch
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions, unknown_lines
@@ -52,7 +52,7 @@ def publish(
     Exits 1, after finishing, if a line or a file could not be sent as it is.
     """
     sessions, report, tally = thread_sessions(pairs, threads_file), Report(), Counter[str]()
-    fitter = Fitter(max_record_bytes, Blobs(blobs) if blobs else None)
+    limiter = SizeLimiter(max_record_bytes, Blobs(blobs) if blobs else None)
     state = spool_folder(connection, spool_dir)
     open_topic = partial(raw_topic, connection, compression)
 
@@ -62,13 +62,13 @@ def publish(
         tally["rejected"] += 1
 
     async def send(topic: RawTopic, records: Iterable[Record]) -> None:
-        tally["published"] += await load(topic, records, fitter, reject)
+        tally["published"] += await load(topic, records, limiter, reject)
 
     async def once() -> None:
         records = read_records(
             expand(files),
             session,
-            fitter.read_limit,
+            limiter.read_limit,
             sessions=sessions,
             labels=labels,
             beside_spool=state / OWNERS,
@@ -78,7 +78,7 @@ def publish(
             await send(topic, records)
 
     async def for_ever() -> None:
-        watch = Watch(files[0], state, OwnerOptions(session, sessions, labels, state / OWNERS), fitter.read_limit)
+        watch = Watch(files[0], state, OwnerOptions(session, sessions, labels, state / OWNERS), limiter.read_limit)
         await watch.run(open_topic, send, stop_signal())
 
     if follow and (len(files) > 1 or not files[0].is_dir()):

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from itemfold.blobs.store import Blobs
-from itemfold.capture.answers import Interject, deliver_answers
+from itemfold.capture.answers import InjectReply, deliver_answers
 from itemfold.capture.publisher import FLUSH_SECONDS, Publisher
-from itemfold.capture.spooling.courier import drain as drain_spool
-from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES, NOTES, Spool, spool_folder
+from itemfold.capture.spooling.sender import drain as drain_spool
+from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES, OPEN_TURNS, Spool, spool_folder
 from itemfold.capture.transports.clients import Clients
-from itemfold.capture.transports.model_question import ModelQuestion
+from itemfold.capture.transports.model_list import ModelListRequest
 from itemfold.capture.transports.raw_events import RawEventsWarning, with_raw_events
 from itemfold.capture.transports.stdio import Editor, Relay, exit_as
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
@@ -26,7 +26,7 @@ from itemfold.wire.printing import printable
 if TYPE_CHECKING:
     from itemfold.capture.transports.sockets import Address
 
-Answers = Callable[[Interject], Coroutine[Any, Any, None]]
+Answers = Callable[[InjectReply], Coroutine[Any, Any, None]]
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -104,12 +104,12 @@ def _run(
         if warning:
             warning.check(line)
 
-    async def interject(_thread: str, line: bytes, may: Callable[[], bool]) -> None:
-        relay.interject(line, may)
+    async def inject_reply(_thread: str, line: bytes, may: Callable[[], bool]) -> None:
+        relay.inject_reply(line, may)
 
-    relay = Relay(command, ModelQuestion(publisher))
+    relay = Relay(command, ModelListRequest(publisher))
     if answers:
-        threading.Thread(target=run_async, args=[answers(interject)], daemon=True).start()
+        threading.Thread(target=run_async, args=[answers(inject_reply)], daemon=True).start()
     return relay.run(from_client, partial(publisher.observe, "server"), edit)
 
 
@@ -134,9 +134,9 @@ async def _serve(
 ) -> int:
     from itemfold.capture.transports.sockets import SocketRelay
 
-    stop, relay = stop_signal(), SocketRelay(upstream, Clients(publisher), edit, ModelQuestion(publisher))
+    stop, relay = stop_signal(), SocketRelay(upstream, Clients(publisher), edit, ModelListRequest(publisher))
     async with relay.listening(listen):
-        answering = asyncio.create_task(answers(relay.interject) if answers else stop.wait())
+        answering = asyncio.create_task(answers(relay.inject_reply) if answers else stop.wait())
         await stop.wait()
         answering.cancel()
     return 0
@@ -148,7 +148,7 @@ def _drain(
     spool = Spool(spool_folder(connection, spool_dir))
     try:
         waiting = spool.count()
-        if start and any((spool.folder / NOTES).glob("*.json")):
+        if start and any((spool.folder / OPEN_TURNS).glob("*.json")):
             start().close()  # It begins by finishing the turns of killed taps.
         run_async(drain_spool(spool, connection, compression))
     finally:

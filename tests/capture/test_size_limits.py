@@ -19,9 +19,9 @@ class SilentStore:
 def test_the_agent_goes_on_with_its_strings_in_place_unless_only_the_store_can_save_them(monkeypatch):
     monkeypatch.setattr(fitting, "WAIT_SECONDS", 0)
     store, long, too_long = SilentStore(), line(raw_item("x" * 70_000)), line(raw_item("x" * 200_000))
-    fitter = fitting.Fitter(100_000, store)
+    limiter = fitting.SizeLimiter(100_000, store)
 
-    assert [fitter.fit("s", None, long) for _ in range(3)] == [[long]] * 3
+    assert [limiter.fit("s", None, long) for _ in range(3)] == [[long]] * 3
     store.wake.set()
-    assert fitter.fit("s", None, too_long) == [b"by reference"]
+    assert limiter.fit("s", None, too_long) == [b"by reference"]
     assert store.uploads <= 2

@@ -29,7 +29,7 @@ class Reconnect(Exception):
     """A write has failed, and the next round knows what to do about it."""
 
 
-class Rounds:
+class BatchSender:
     """A crash between a send and its removal sends the records again, and the operator knows them by sequence."""
 
     def __init__(self, spool: Spool) -> None:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import msgspec
 
 
-class Note(msgspec.Struct):
+class OpenTurn(msgspec.Struct):
     session: str | None
     home: bytes
     thread: str
@@ -19,14 +19,14 @@ class Note(msgspec.Struct):
     labels: dict[str, str] = {}
 
 
-class Notes:
+class OpenTurnMarkers:
     """A note is locked for as long as its tap lives. With no folder, or no room, none is kept."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._own: dict[str, tuple[Path, BinaryIO]] = {}
 
-    def put(self, note: Note) -> None:
+    def put(self, note: OpenTurn) -> None:
         self.remove(note.thread)
         if self._folder is None:
             return
@@ -44,14 +44,14 @@ class Notes:
             with own[1], suppress(OSError):
                 own[0].unlink()
 
-    def abandoned(self) -> Iterator[Note]:
+    def abandoned(self) -> Iterator[OpenTurn]:
         """Each is removed once the caller has dealt with it."""
         for path in sorted(self._folder.glob("*.json"), key=_age) if self._folder else ():
             with suppress(OSError), path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if os.fstat(file.fileno()).st_nlink:
                     with suppress(msgspec.DecodeError):
-                        yield msgspec.json.decode(file.read(), type=Note)
+                        yield msgspec.json.decode(file.read(), type=OpenTurn)
                     path.unlink()
 
 

@@ -13,7 +13,7 @@ WAIT_SECONDS = 2.0
 FRESH_SECONDS = 600
 
 
-class ModelQuestion:
+class ModelListRequest:
     def __init__(self, publisher: Publisher) -> None:
         self._publisher, self._next_at = publisher, 0.0
         self._open: set[bytes] = set()

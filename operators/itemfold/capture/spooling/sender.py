@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import uvloop
 
-from itemfold.capture.spooling.rounds import Reconnect, Rounds
+from itemfold.capture.spooling.batch_sender import BatchSender, Reconnect
 from itemfold.capture.spooling.spool import Spool
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
@@ -26,20 +26,20 @@ REPEAT_WARNING_SECONDS = 60
 
 async def drain(spool: Spool, connection: Connection, compression: str | None) -> None:
     """Empty the spool, or raise what stands in the way."""
-    rounds = Rounds(spool)
+    batches = BatchSender(spool)
     while True:
         with suppress(Reconnect):
             async with raw_topic(connection, compression) as topic:
-                while await rounds.send(topic) or not spool.is_empty():
+                while await batches.send(topic) or not spool.is_empty():
                     await asyncio.sleep(LINGER_SECONDS)
             return
 
 
-class Courier:
+class Sender:
     """No method waits for Kafka."""
 
     def __init__(self, spool: Spool, connection: Connection, compression: str | None) -> None:
-        self._spool, self._rounds, self._compression = spool, Rounds(spool), compression
+        self._spool, self._batches, self._compression = spool, BatchSender(spool), compression
         self._connection = connection
         self._retry_seconds = FIRST_RETRY_SECONDS
         self._warned_at = -math.inf
@@ -47,7 +47,7 @@ class Courier:
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self._loop = self._runner.get_loop()
         self._task = self._loop.create_task(self._carry_for_ever())
-        self._thread = threading.Thread(target=self._run, name="itemfold-courier", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="itemfold-sender", daemon=True)
         self._thread.start()
 
     def wake(self) -> None:
@@ -78,7 +78,7 @@ class Courier:
     async def _carry(self, topic: RawTopic) -> None:
         while not self._task.cancelling():
             self._news.clear()
-            while await self._rounds.send(topic):
+            while await self._batches.send(topic):
                 self._report_recovery()
                 self._spool.scrub()
             self._spool.scrub()

@@ -42,7 +42,7 @@ class _Injection(Struct, omit_defaults=True, kw_only=True):
     blobs: bool = False
 
 
-class Fitter:
+class SizeLimiter:
     def __init__(self, max_record_bytes: int, blobs: Blobs | None) -> None:
         self.limit, self.blobs = max_record_bytes, blobs
         self.read_limit = max(max_record_bytes, MAX_MESSAGE_BYTES) if blobs else max_record_bytes
