@@ -8,7 +8,7 @@ import pytest
 from deltalake import DeltaTable
 
 from itemfold.analytics import delta
-from itemfold.analytics.batch import Choices
+from itemfold.analytics.batch import ExportOptions
 from itemfold.analytics.masking import Masker
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.errors import ItemfoldError
@@ -19,7 +19,7 @@ from tests.cli.support import run
 from tests.core.chat import USAGE, Chat
 
 ROLLOUTS = Path(__file__).parents[1] / "capture/rollouts/0.169.0"
-CHOICES = Choices(Masker(), ["tenant"])
+CHOICES = ExportOptions(Masker(), ["tenant"])
 
 
 class TimedChat(Chat):

@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 from aiohttp.test_utils import TestClient, TestServer
 
+from itemfold.cache.activity_buffer import ActivityBuffer
 from itemfold.cache.database import open_database
-from itemfold.cache.freshness import Freshness
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
-from itemfold.cache.recent import Recent
+from itemfold.cache.lag import LagTracker
 from itemfold.cache.store import Store
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.decoding import WITH_ACTIVITY
@@ -20,9 +20,9 @@ from tests.core.chat import Chat
 
 class Replica:
     def __init__(self, database, access):
-        self.database, self.recent, self.freshness = database, Recent(), Freshness()
-        self.freshness.caught_up()
-        api = Api(database, self.freshness, CacheMetrics(), access, recent=self.recent)
+        self.database, self.buffer, self.lag = database, ActivityBuffer(), LagTracker()
+        self.lag.caught_up()
+        api = Api(database, self.lag, CacheMetrics(), access, buffer=self.buffer)
         self.client, self._taken = TestClient(TestServer(api.application())), {}
 
     def read(self, chat):
@@ -36,8 +36,8 @@ class Replica:
             apply(Store(self.database), events)
         for topic, event in events:
             if topic == "activity":
-                self.recent.add(event)
-        self.freshness.announce({event.session for _, event in events})
+                self.buffer.add(event)
+        self.lag.announce({event.session for _, event in events})
 
     async def get(self, path, **query):
         return await (await self.client.get(path, params=query)).json()

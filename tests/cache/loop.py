@@ -6,7 +6,7 @@ import msgspec
 
 from itemfold import Folder, Record
 from itemfold.cache.history import Histories
-from itemfold.cache.scope import Unknown
+from itemfold.cache.scope import NotFound
 from itemfold.cache.store import Store
 from itemfold.capture.files import read_records
 from itemfold.wire.decoding import CACHED_TOPICS
@@ -36,7 +36,7 @@ class Loop:
     def history(self, timeline="main"):
         try:
             return self._reader.history("chat", timeline)
-        except Unknown:
+        except NotFound:
             return None
 
     def play(self, recording):

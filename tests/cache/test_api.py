@@ -10,9 +10,9 @@ from openapi_spec_validator import validate
 from yarl import URL
 
 from itemfold.cache.database import open_database
-from itemfold.cache.freshness import Freshness
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
+from itemfold.cache.lag import LagTracker
 from itemfold.cache.store import Store
 from itemfold.observe.http import is_loopback
 from itemfold.observe.metrics import CacheMetrics
@@ -23,13 +23,13 @@ from tests.cache.stories import Story, apply, assistant, judgement, texts
 
 class Cache:
     def __init__(self, database, token):
-        self.store, self.freshness, self.metrics = Store(database), Freshness(), CacheMetrics()
-        self.freshness.caught_up()
-        self.client = TestClient(TestServer(Api(database, self.freshness, self.metrics, Access(token)).application()))
+        self.store, self.lag, self.metrics = Store(database), LagTracker(), CacheMetrics()
+        self.lag.caught_up()
+        self.client = TestClient(TestServer(Api(database, self.lag, self.metrics, Access(token)).application()))
 
     def receive(self, records):
         apply(self.store, records)
-        self.freshness.announce({event.session for _, event in records})
+        self.lag.announce({event.session for _, event in records})
 
     async def get(self, path, **headers):
         return await self.client.get(URL(path, encoded=True), headers=headers)
@@ -114,12 +114,12 @@ async def test_a_turn_that_does_not_arrive_in_time_makes_the_history_incomplete(
 async def test_a_cache_that_is_behind_vouches_for_nothing(cache, story):
     story.end_turn("turn-1")
     cache.receive(story.records())
-    cache.freshness.problem = "catching up with Kafka"
+    cache.lag.problem = "catching up with Kafka"
     patient = asyncio.create_task(cache.history(after_turn="turn-1"))
 
     assert judgement(await cache.history()) == ("incomplete", "cache_behind")
     assert (await cache.get(history_path("unseen"))).status == 503
-    cache.freshness.caught_up()
+    cache.lag.caught_up()
     assert judgement(await patient) == ("complete",)
 
 

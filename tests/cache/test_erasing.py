@@ -10,13 +10,13 @@ import pytest
 from confluent_kafka.admin import NewTopic
 
 from itemfold.blobs.store import Blobs
+from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.database import open_database
-from itemfold.cache.freshness import Backlog
 from itemfold.cache.history import Histories
+from itemfold.cache.lag import Backlog
 from itemfold.cache.store import Store
-from itemfold.cache.sweeps import Sweeps
-from itemfold.erasure.places import Erased, Wanted
 from itemfold.erasure.receipt import Receipt
+from itemfold.erasure.targets import Erased, Selection
 from itemfold.errors import ItemfoldError
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import CLOSED_METHOD, Activity, ErasureScope, SessionClosed, TurnCompleted
@@ -96,9 +96,9 @@ def say_at_length(story, blobs, letters, turn=None):
         added.blobs, added.time_ms = True, int(time.time() * 1000)
 
 
-async def swept(database, sweeps, folder):
+async def swept(database, collector, folder):
     database.execute("UPDATE sweeps SET due = ?", (time.time(),))
-    await sweeps.sweep()
+    await collector.collect()
     return "".join(sorted(path.read_text()[0] for path in folder.glob("*/*")))
 
 
@@ -109,14 +109,14 @@ async def test_a_session_and_one_diverted_from_it_keep_their_own_blobs(tmp_path,
     for tenant, story in stories.items():
         say_at_length(story, blobs, tenant + "s")
     with open_database() as database:
-        store = Store(database, sweeps := Sweeps(database, blobs, CacheMetrics()))
+        store = Store(database, collector := BlobCollector(database, blobs, CacheMetrics()))
         end(stories[leaving], reason)
         apply(store, interleaved(0, *stories.values()))
         store.forget_orphans()
-        assert await swept(database, sweeps, tmp_path) == "abs".replace(leaving, "")
+        assert await swept(database, collector, tmp_path) == "abs".replace(leaving, "")
 
         apply(store, interleaved(0, end(stories["b" if leaving == "a" else "a"], reason)))
-        assert await swept(database, sweeps, tmp_path) == ""
+        assert await swept(database, collector, tmp_path) == ""
 
 
 @pytest.mark.parametrize(("reads_activity", "left"), [(True, "b"), (False, "bu")])
@@ -127,13 +127,15 @@ async def test_a_blob_that_nothing_names_stays_while_it_may_be_the_other_owners(
     say_at_length(b, blobs, "b", turn="t")
     stored(blobs, "u")
     with open_database() as database:
-        store = Store(database, sweeps := Sweeps(database, blobs, CacheMetrics(), reads_activity=reads_activity))
+        store = Store(
+            database, collector := BlobCollector(database, blobs, CacheMetrics(), reads_activity=reads_activity)
+        )
         apply(store, interleaved(0, b, end(Story("chat", "erasure"), "erased", ErasureScope({}, []))))
-        assert await swept(database, sweeps, tmp_path) == "bu"
+        assert await swept(database, collector, tmp_path) == "bu"
 
         rest = {"timeline": "main", "thread_id": "thread", "status": "completed", "model": None, "usage": None}
         apply(store, [("items", b.emit("items", TurnCompleted(turn_id="t", **rest)))])
-        assert await swept(database, sweeps, tmp_path) == left
+        assert await swept(database, collector, tmp_path) == left
 
 
 async def test_the_blobs_of_a_session_in_format_2_survive_anothers_erasure(tmp_path):
@@ -146,9 +148,9 @@ async def test_the_blobs_of_a_session_in_format_2_survive_anothers_erasure(tmp_p
         database.executescript("DROP TABLE blob_references; PRAGMA user_version = 2")
 
     with open_database(tmp_path / "cache") as database:
-        store = Store(database, sweeps := Sweeps(database, blobs, CacheMetrics()))
+        store = Store(database, collector := BlobCollector(database, blobs, CacheMetrics()))
         apply(store, interleaved(0, end(Story("chat", "erasure"), "erased", ErasureScope({"tenant": "a"}, []))))
-        assert await swept(database, sweeps, folder) == "bc"
+        assert await swept(database, collector, folder) == "bc"
         assert Histories(database, blobs).history("chat").verdict == "complete"
 
 
@@ -163,8 +165,8 @@ async def test_only_the_partition_with_a_backlog_is_withheld_and_on_every_route(
         chat.play(user("hi"))
         served.read(chat)
     feed = await served.follow(session="talk")
-    served.freshness.backlog = Backlog(frozenset({1}), 2)
-    served.freshness.announce(["talk"])
+    served.lag.backlog = Backlog(frozenset({1}), 2)
+    served.lag.announce(["talk"])
 
     for chat, status in zip(chats, (200, 503), strict=True):
         for route in routes(chat.session, chat.of("item.added", "item_id")[0]):
@@ -200,7 +202,7 @@ class Flaky:
     def __init__(self, name, *answers):
         self.name, self._answers = name, list(answers)
 
-    def has_lost(self, _):
+    def is_gone(self, _):
         if isinstance(answer := self._answers.pop(0), Exception):
             raise answer
         return answer
@@ -209,7 +211,7 @@ class Flaky:
 @pytest.mark.parametrize(("seconds", "gone"), [(600, ["one", "two"]), (0, [])])
 def test_the_receipt_asks_again_until_its_deadline(seconds, gone):
     receipt, places = Receipt(["chat"], None, [], {}), [Flaky("one", ItemfoldError("503"), OSError(), True)]
-    receipt.check([*places, Flaky("two", False, True)], Erased(Wanted(["chat"], {}), {}, {}), seconds)
+    receipt.check([*places, Flaky("two", False, True)], Erased(Selection(["chat"], {}), {}, {}), seconds)
     assert (receipt.gone[1:], "one: 503" in receipt.not_checked) == (gone, not gone)
     assert receipt.not_gone == ([] if gone else ["two"])
 

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from itemfold.cache import recent
+from itemfold.cache import activity_buffer
 from itemfold.cache.http import feed as feeds
 from tests.cache.live import exchange, replica, say_in_pieces
 
@@ -22,7 +22,7 @@ def streaming(chat):
 async def test_a_client_that_keeps_changing_replicas_misses_and_repeats_nothing(
     served, streaming, in_memory, monkeypatch
 ):
-    monkeypatch.setattr(recent, "SECONDS", 10 if in_memory else -1)
+    monkeypatch.setattr(activity_buffer, "SECONDS", 10 if in_memory else -1)
     chance, pieces = random.Random(1), [f"{number}\n\ndata: " for number in range(60)]
     say_in_pieces(streaming, "m", *pieces[:5])
     transcript = await served.transcript(streaming)
@@ -33,7 +33,7 @@ async def test_a_client_that_keeps_changing_replicas_misses_and_repeats_nothing(
             say_in_pieces(streaming, "m", *pieces[start : start + 5])
             feed = await (chosen := chance.choice([served, other])).follow(cursor)  # It may be behind the cursor.
             chosen.read(streaming)
-            chosen.recent.trim()
+            chosen.buffer.trim()
             for _ in range(chance.randint(1, 5) if start < 55 else 60 - text.count("data")):
                 text += (await feed.next())["params"]["delta"]
             cursor = feed.cursor
@@ -54,13 +54,13 @@ async def test_one_that_keeps_up_gets_every_fragment_and_the_end_before_the_clos
 
 
 async def test_a_cursor_that_is_too_old_is_told_to_reload(served, chat, monkeypatch):
-    monkeypatch.setattr(recent, "SECONDS", -1)
+    monkeypatch.setattr(activity_buffer, "SECONDS", -1)
     monkeypatch.setattr(feeds, "MOST_BEHIND", 10)
     cursors = []
     for prompt in ("one", "two", "three"):
         exchange(chat, prompt)
         cursors.append((await served.transcript(chat))["cursor"])
-    served.recent.trim()
+    served.buffer.trim()
     assert (await (await served.follow(cursors[1])).next())["method"] == "turn/started"
     assert [await (await served.follow(cursor)).next() for cursor in (cursors[0], "other-epoch:3")] == ["reload"] * 2
     assert (await served.follow("nonsense")).response.status == 400
@@ -68,7 +68,7 @@ async def test_a_cursor_that_is_too_old_is_told_to_reload(served, chat, monkeypa
     exchange(chat, "four")
     del chat.emitted[-3]  # Lost to retention.
     served.read(chat)
-    served.recent.trim()
+    served.buffer.trim()
     assert await (await served.follow(cursors[2])).next() == "reload"
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from itemfold.cache.database import open_database
 from itemfold.cache.history import Histories
-from itemfold.cache.scope import Unknown
+from itemfold.cache.scope import NotFound
 from itemfold.cache.store import Store
 from tests.cache.stories import (
     Story,
@@ -194,7 +194,7 @@ def test_a_session_that_comes_back_is_the_same_however_the_topics_interleave():
 
             assert reader.history("chat").items == [user("fresh", id="msg_1"), user("start")], turns
             assert reader.history("chat").verdict == "complete"
-            with pytest.raises(Unknown):
+            with pytest.raises(NotFound):
                 reader.identity(old.items[0].item_id)
             assert database.execute("SELECT * FROM closing").fetchall() == []
 

@@ -48,9 +48,9 @@ async def ask(cache, route, session, headers):
 @pytest.mark.parametrize("route", GUARDED)
 @pytest.mark.parametrize("limit", [("--label", "tenant=acme"), ("--session", "ours")])
 async def test_on_every_route_anothers_session_is_like_one_that_does_not_exist(cache, route, limit):
-    cache.freshness.half_stored["items", 0] = {"theirs"}
+    cache.lag.half_stored["items", 0] = {"theirs"}
     own, foreign, absent = [await ask(cache, route, session, bearer(*limit)) for session in ("ours", "theirs", "never")]
-    cache.freshness.half_stored.clear()
+    cache.lag.half_stored.clear()
     assert (own[0], foreign) == (200, absent)
     assert b"theirs" not in own[1] + foreign[1]
     assert foreign[0] == 404 if "{" in route else b"ours" in own[1]

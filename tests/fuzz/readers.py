@@ -17,7 +17,7 @@ import jwt
 
 with atheris.instrument_imports(include=["itemfold"]):
     from itemfold import ItemfoldError
-    from itemfold.analytics.batch import Choices
+    from itemfold.analytics.batch import ExportOptions
     from itemfold.analytics.masking import Masker
     from itemfold.analytics.prices import Prices
     from itemfold.analytics.warehouse import Warehouse
@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["itemfold"]):
     from itemfold.cache.http.tokens import ALGORITHM, verify
     from itemfold.cache.listing import Filter, Listing
     from itemfold.cache.scope import EVERYTHING
-    from itemfold.cache.transcript.building import Builder
+    from itemfold.cache.transcript.building import TranscriptBuilder
     from itemfold.cache.transcript.writing import write_transcript
     from itemfold.capture.files import read_records
     from itemfold.capture.traffic import Traffic
@@ -65,14 +65,14 @@ def show(data):
         for summary in Listing().page(database, EVERYTHING, Filter(), lambda _: False).sessions:
             if summary.verdict:
                 Histories(database).history(summary.session, view="model")
-            write_transcript(Builder(database, summary.session), "json", len)
-            write_transcript(Builder(database, summary.session), "markdown", len)
+            write_transcript(TranscriptBuilder(database, summary.session), "json", len)
+            write_transcript(TranscriptBuilder(database, summary.session), "markdown", len)
 
 
 def export(data):
     events = [event for topic, event in folded(data) if topic != "identities"]
     with tempfile.TemporaryDirectory() as folder:
-        Warehouse(folder, create=True).commit(events, {}, Choices(Masker()))
+        Warehouse(folder, create=True).commit(events, {}, ExportOptions(Masker()))
 
 
 def tap(data):

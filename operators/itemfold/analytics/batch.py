@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET, ValidationError, convert
 
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED, TOKENS
-from itemfold.analytics.sheet import Row, Sheet
+from itemfold.analytics.table_buffer import Row, TableBuffer
 from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.context import text_of
 from itemfold.wire.events import (
@@ -34,7 +34,7 @@ _LATEST_MS = 253_402_300_800_000
 _CALL_VIEWS = views.TOOLS | views.HOSTED_TOOLS
 
 
-class Choices(NamedTuple):
+class ExportOptions(NamedTuple):
     mask: Callable[[str], str] | None = None
     """Without one, no text is kept."""
     kept_labels: Collection[str] = ()
@@ -64,7 +64,7 @@ def keys_of(event: SessionEvent) -> Iterable[tuple[str, str]]:
         if call_id := call_key(event):
             yield "tool_calls", call_id
         if isinstance(event, ItemRevised):
-            yield "items", place_of(event.epoch, event.timeline, event.position)
+            yield "items", item_key(event.epoch, event.timeline, event.position)
     elif isinstance(event, Activity) and is_about_a_call(event):
         yield "tool_calls", event.params["item"]["id"]
 
@@ -93,12 +93,17 @@ class Batch:
     """`has_response` and `was_erased` tell of response keys and of epochs that earlier batches committed."""
 
     def __init__(
-        self, choices: Choices, now_ms: int, *, has_response: Callable[[str], bool], was_erased: Callable[[str], bool]
+        self,
+        options: ExportOptions,
+        now_ms: int,
+        *,
+        has_response: Callable[[str], bool],
+        was_erased: Callable[[str], bool],
     ) -> None:
-        self.sheets, self.now_ms = {table: Sheet(table) for table in COLUMNS}, now_ms
+        self.buffers, self.now_ms = {table: TableBuffer(table) for table in COLUMNS}, now_ms
         self.erased_by_label: set[str] = set()
         """Epochs that an erasure did not name. `activity` has no labels, so their late calls are known only by this."""
-        self._choices, self._has_response, self._was_erased = choices, has_response, was_erased
+        self._options, self._has_response, self._was_erased = options, has_response, was_erased
 
     def apply(self, events: Sequence[SessionEvent]) -> None:
         for event in events:
@@ -116,7 +121,7 @@ class Batch:
     def _apply(self, event: SessionEvent, session: Row) -> None:
         session["echoes"], session["saved_bytes"] = session.get("echoes") or 0, session.get("saved_bytes") or 0
         if event.seq == 0:
-            self.sheets["items"].remove(self._of_epoch("items", event))
+            self.buffers["items"].remove(self._of_epoch("items", event))
             for row in (*self._of_epoch("turns", event), *self._of_epoch("tool_calls", event)):
                 row["retracted"] = False
         if isinstance(event, ItemEvent):
@@ -135,8 +140,8 @@ class Batch:
             session["echoes"], session["saved_bytes"] = event.session_echoes, event.session_saved_bytes
 
     def _session(self, event: SessionEvent) -> Row:
-        sheet = self.sheets["sessions"]
-        row = sheet.rows.get(event.epoch) or sheet.put(
+        buffer = self.buffers["sessions"]
+        row = buffer.rows.get(event.epoch) or buffer.put(
             {"epoch": event.epoch, "session": event.session, "labels": {}, FIRST_EXPORTED: self.now_ms}
         )
         if labels := _missed_labels(event, row):
@@ -151,12 +156,14 @@ class Batch:
             row["labels"] = labels
 
     def _row(self, table: str, key: str, session: Row) -> Row:
-        sheet = self.sheets[table]
+        buffer = self.buffers[table]
         shared = ("session", "epoch", "labels", FIRST_EXPORTED)
-        return sheet.rows.get(key) or sheet.put({sheet.key: key, "retracted": False, **{n: session[n] for n in shared}})
+        return buffer.rows.get(key) or buffer.put(
+            {buffer.key: key, "retracted": False, **{n: session[n] for n in shared}}
+        )
 
     def _of_epoch(self, table: str, event: SessionEvent) -> list[Row]:
-        return [row for row in self.sheets[table].of_session(event.session) if row["epoch"] == event.epoch]
+        return [row for row in self.buffers[table].of_session(event.session) if row["epoch"] == event.epoch]
 
     def _turn(self, turn_id: str, event: ItemEvent | ResponseCompleted | TurnCompleted, session: Row) -> Row:
         row = self._row("turns", turn_id, session)
@@ -170,10 +177,10 @@ class Batch:
         if call_id := call_key(event):
             self._note_call(self._row("tool_calls", call_id, session), event)
         if event.position is not None:
-            row = self._row("items", place_of(event.epoch, event.timeline, event.position), session)
+            row = self._row("items", item_key(event.epoch, event.timeline, event.position), session)
             for name in ("timeline", "position", "revision", "item_id", "call_id", "turn_id", "response_id", "origin"):
                 row[name] = getattr(event, name)
-            row |= item_columns(event, self._choices.mask)
+            row |= item_columns(event, self._options.mask)
             _widen(row, "time", min, event)
 
     @staticmethod
@@ -207,11 +214,11 @@ class Batch:
 
     def _is_new_response(self, key: str) -> bool:
         return not any(
-            each in self.sheets["responses"].rows or self._has_response(each) for each in (key, erased_key(key))
+            each in self.buffers["responses"].rows or self._has_response(each) for each in (key, erased_key(key))
         )
 
     def _end_turn(self, event: TurnCompleted, session: Row) -> None:
-        row, error, mask = self._turn(event.turn_id, event, session), event.error, self._choices.mask
+        row, error, mask = self._turn(event.turn_id, event, session), event.error, self._options.mask
         row |= {"thread_id": event.thread_id, "status": event.status, "model": event.model}
         totals = [usage.total_tokens for usage in (event.usage, event.earlier_usage) if usage]
         row["total_tokens"] = _number(sum(totals)) if totals else None
@@ -223,15 +230,15 @@ class Batch:
     def _take_items(self, event: ItemsRetracted) -> list[Row]:
         own = self._of_epoch("items", event)
         taken = [row for row in own if row["timeline"] == event.timeline and row["position"] >= event.position]
-        self.sheets["items"].remove(taken)
+        self.buffers["items"].remove(taken)
         return taken
 
     def _move(self, event: ItemsRetracted) -> None:
         timeline, turns = str(event.moved_to), set(event.turn_ids)
         for row in self._take_items(event):
             position = row["position"] - event.position + (event.moved_position or 0)
-            place = place_of(event.epoch, timeline, position)
-            self.sheets["items"].put(row | {"place": place, "timeline": timeline, "position": position})
+            place = item_key(event.epoch, timeline, position)
+            self.buffers["items"].put(row | {"place": place, "timeline": timeline, "position": position})
         for row in (*self._of_epoch("turns", event), *self._of_epoch("responses", event)):
             if row["turn_id"] in turns:
                 row["timeline"] = timeline
@@ -244,7 +251,7 @@ class Batch:
 
     def _erase_calls(self, session: str, only: ErasureScope | None) -> None:
         """Erase what `activity` has added since `items` told of the erasure. If it has not yet, the rest waits."""
-        calls, sessions = self.sheets["tool_calls"], self.sheets["sessions"]
+        calls, sessions = self.buffers["tool_calls"], self.buffers["sessions"]
         epochs = self._covered_epochs(session, only)
         calls.remove([row for row in calls.of_session(session) if row["epoch"] in epochs])
         sessions.remove(
@@ -252,7 +259,7 @@ class Batch:
         )
 
     def _covered_epochs(self, session: str, only: ErasureScope | None) -> set[str]:
-        rows = [row for sheet in self.sheets.values() for row in sheet.of_session(session)]
+        rows = [row for buffer in self.buffers.values() for row in buffer.of_session(session)]
         covered = {row["epoch"] for row in rows if only is None or only.covers(row["epoch"], row["labels"])}
         others = {row["epoch"] for row in rows} - covered
         return covered | {epoch for epoch in others if epoch in self.erased_by_label or self._was_erased(epoch)}
@@ -260,8 +267,8 @@ class Batch:
     def _erase(self, session: str, only: ErasureScope | None) -> None:
         epochs = self._covered_epochs(session, only)
         self.erased_by_label |= epochs.difference(only.epochs) if only else set()
-        for table, sheet in self.sheets.items():
-            sheet.remove(rows := [row for row in sheet.of_session(session) if row["epoch"] in epochs])
+        for table, buffer in self.buffers.items():
+            buffer.remove(rows := [row for row in buffer.of_session(session) if row["epoch"] in epochs])
             for row in rows if table == "responses" else ():
                 self._keep_usage(row)
 
@@ -269,11 +276,11 @@ class Batch:
         """Add what may stay of an erased session's response."""
         row = {name: response[name] for name in ("status", "model", "service_tier", *TOKENS)}
         row["time"] = response.get("time") and response["time"] // HOUR_MS * HOUR_MS
-        row["labels"] = {key: value for key, value in response["labels"].items() if key in self._choices.kept_labels}
-        self.sheets["responses"].put(row | {"key": erased_key(response["key"]), "session": None, FIRST_EXPORTED: 0})
+        row["labels"] = {key: value for key, value in response["labels"].items() if key in self._options.kept_labels}
+        self.buffers["responses"].put(row | {"key": erased_key(response["key"]), "session": None, FIRST_EXPORTED: 0})
 
 
-def place_of(epoch: str, timeline: str, position: int | None) -> str:
+def item_key(epoch: str, timeline: str, position: int | None) -> str:
     return f"{epoch}/{timeline}/{position}"
 
 

@@ -16,7 +16,7 @@ from pyarrow import fs
 
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
 from itemfold.analytics.keys import KeyIndex
-from itemfold.analytics.sheet import Row
+from itemfold.analytics.table_buffer import Row
 from itemfold.errors import ItemfoldError
 
 FILE_BYTES = (1024 * 1024, 32 * 1024 * 1024)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import cast
 
 from itemfold.analytics import refolding
-from itemfold.analytics.batch import Choices
+from itemfold.analytics.batch import ExportOptions
 from itemfold.analytics.folded import read_sessions
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.errors import ItemfoldError
@@ -32,11 +32,11 @@ _has_wanted_method = re.compile(rf'"method": ?"(?:{_METHODS})"'.encode()).search
 Lines = Iterator[tuple[int, bytes]]
 
 
-class Pending:
+class PendingEvents:
     """What has been read since the last commit."""
 
-    def __init__(self, warehouse: Warehouse, choices: Choices) -> None:
-        self._warehouse, self._choices = warehouse, choices
+    def __init__(self, warehouse: Warehouse, options: ExportOptions) -> None:
+        self._warehouse, self._options = warehouse, options
         self.events: list[SessionEvent] = []
         self._bytes = 0
 
@@ -52,27 +52,27 @@ class Pending:
 
     def commit(self, offsets: dict[str, int]) -> int:
         events, self.events, self._bytes = self.events, [], 0
-        self._warehouse.commit(events, offsets, self._choices)
+        self._warehouse.commit(events, offsets, self._options)
         return len(events)
 
 
-def export_folder(warehouse: Warehouse, choices: Choices, folder: Path, read: Callable[[Path], Lines]) -> int:
+def export_folder(warehouse: Warehouse, options: ExportOptions, folder: Path, read: Callable[[Path], Lines]) -> int:
     """Export the output of `fold`, and return how many events were new."""
     paths = [path for name in ("activity", "items", "identities") if (path := folder / f"{name}.jsonl").exists()]
     stored = [(row["session"], row["epoch"]) for row in warehouse.tables["sessions"].rows()]
     names = {session for session, _ in stored}
     events = (event for path in paths if names for event in _events(path, read(path)) if event.session in names)
-    folded = read_sessions(events, choices.mask)
+    folded = read_sessions(events, options.mask)
 
     def rewrite(sessions: set[str], change: refolding.Change, order: tuple[str, ...]) -> None:
-        warehouse.rewrite(sessions, lambda sheets, session: change(sheets, session, folded[session]), order)
+        warehouse.rewrite(sessions, lambda buffers, session: change(buffers, session, folded[session]), order)
 
     again = {session for session, epoch in stored if session in folded and epoch in folded[session].ids}
     sources = {path: _digest(path) for path in paths if path.stem != "identities"}
     # A file that was exported before is not read again, and so replaces nothing.
     if warehouse.offset(sources[folder / "items.jsonl"]) is None:
         rewrite(again, refolding.set_aside, refolding.SET_ASIDE_ORDER)
-    count = sum(_export_file(warehouse, choices, path, source, read(path)) for path, source in sources.items())
+    count = sum(_export_file(warehouse, options, path, source, read(path)) for path, source in sources.items())
     epochs = warehouse.tables["sessions"].rows({"session": folded})
     doubled = {row["session"] for row in epochs if row["epoch"] not in folded[row["session"]].ids}
     rewrite(doubled, refolding.merge, refolding.MERGE_ORDER)
@@ -100,9 +100,9 @@ def _naming_line(path: Path, number: int) -> Iterator[None]:
         raise ItemfoldError(f"{path}:{number} is not an event of `{path.stem}`: {error}") from None
 
 
-def _export_file(warehouse: Warehouse, choices: Choices, path: Path, source: str, lines: Lines) -> int:
+def _export_file(warehouse: Warehouse, options: ExportOptions, path: Path, source: str, lines: Lines) -> int:
     """A file is known by its digest, and its offsets are line numbers."""
-    pending, count = Pending(warehouse, choices), 0
+    pending, count = PendingEvents(warehouse, options), 0
     done = number = warehouse.offset(source) or 0
     for number, line in (each for each in lines if each[0] > done):
         with _naming_line(path, number):
@@ -116,31 +116,33 @@ async def sources_of(connection: Connection, *names: str) -> dict[TopicPartition
     topics = list(map(connection.topic, names))
     async with open_admin(connection) as admin:
         await retry_transient(lambda: require_topics(admin, topics))
-        shapes = await retry_transient(lambda: admin.describe_existing(topics))
-    return {(topic, n): f"{shapes[topic].id}/{n}" for topic in topics for n in range(shapes[topic].partitions)}
+        described = await retry_transient(lambda: admin.describe_existing(topics))
+    return {(topic, n): f"{described[topic].id}/{n}" for topic in topics for n in range(described[topic].partitions)}
 
 
 class Exporter:
-    def __init__(self, connection: Connection, warehouse: Warehouse, choices: Choices, metrics: ExportMetrics) -> None:
+    def __init__(
+        self, connection: Connection, warehouse: Warehouse, options: ExportOptions, metrics: ExportMetrics
+    ) -> None:
         self._connection, self._warehouse, self._metrics = connection, warehouse, metrics
-        self._pending = Pending(warehouse, choices)
+        self._pending = PendingEvents(warehouse, options)
         self.problem: str | None = "catching up with Kafka"
 
     async def run(self, seconds: float, stop: asyncio.Event, *, once: bool, accept_gap: bool) -> None:
         sources = await sources_of(self._connection, "items", "activity")
         committed, due_at = await self._first_offsets(sources, accept_gap), time.monotonic() + seconds
-        async with aclosing(follow(self._connection, committed)) as steps:
+        async with aclosing(follow(self._connection, committed)) as polls:
             try:
-                async for step in steps:
-                    for tp, records in step.batch.items():
+                async for poll in polls:
+                    for tp, records in poll.batch.items():
                         for record in records:
                             self._add(tp, record.offset, record.value or b"")
-                    is_last = stop.is_set() or (once and step.is_current)
-                    if step.offsets != committed and (is_last or self._pending.is_full or time.monotonic() >= due_at):
-                        due_at, committed = time.monotonic() + seconds, step.offsets
+                    is_last = stop.is_set() or (once and poll.is_current)
+                    if poll.offsets != committed and (is_last or self._pending.is_full or time.monotonic() >= due_at):
+                        due_at, committed = time.monotonic() + seconds, poll.offsets
                         await self._commit({sources[tp]: offset for tp, offset in committed.items()})
-                    self._metrics.lag.set(sum(max(end - committed[tp], 0) for tp, end in step.ends.items()))
-                    self.problem = None if step.is_current else self.problem
+                    self._metrics.lag.set(sum(max(end - committed[tp], 0) for tp, end in poll.ends.items()))
+                    self.problem = None if poll.is_current else self.problem
                     if is_last:
                         return
             except OffsetsGone as gone:

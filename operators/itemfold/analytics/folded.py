@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from itemfold.analytics.batch import call_key, is_about_a_call, is_erasure, item_columns, response_key
 from itemfold.analytics.masking import MASK
-from itemfold.analytics.sheet import Row
+from itemfold.analytics.table_buffer import Row
 from itemfold.wire.events import (
     Activity,
     IdentityAssigned,
@@ -24,7 +24,7 @@ _MIGRATED_TURN = "rollout-"
 """`codex migrate-rollouts` renames turns, and their responses get other keys."""
 
 
-class Outline(NamedTuple):
+class ItemFingerprint(NamedTuple):
     """What the tables know of an item's content."""
 
     time: int | None
@@ -35,7 +35,7 @@ class Outline(NamedTuple):
     """A hash. Text that is partly masked has none, as the patterns may have changed."""
 
     @classmethod
-    def of(cls, row: Row) -> "Outline":
+    def of(cls, row: Row) -> "ItemFingerprint":
         text = hash(row["text"]) if row["text"] and MASK not in row["text"] else None
         return cls(row.get("time"), row["type"], row["role"], row["bytes"], text)
 
@@ -52,7 +52,7 @@ class FoldedTurn(Struct, gc=False):
     epoch: str
     turn_id: str | None
     is_migrated: bool = False
-    items: dict[str, list[Outline]] = {}
+    items: dict[str, list[ItemFingerprint]] = {}
     """Each revision of each item, also of those that were taken back."""
     responses: dict[str, FoldedResponse] = {}
 
@@ -86,7 +86,7 @@ def _note(session: FoldedSession, event: SessionEvent, mask: Callable[[str], str
             if not (revisions := turn.items.setdefault(event.item_id, [])):
                 session.standing.setdefault((event.epoch, event.timeline), []).append((event.position, event.item_id))
             time_ms = revisions[0].time if revisions else event.time_ms
-            revisions.append(Outline.of(item_columns(event, mask) | {"time": time_ms}))
+            revisions.append(ItemFingerprint.of(item_columns(event, mask) | {"time": time_ms}))
     elif isinstance(event, ResponseCompleted):
         ids.add(event.response_id)
         response = FoldedResponse(event.response_id, event.time_ms, event.usage.total_tokens if event.usage else None)

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
-from itemfold.analytics.folded import FoldedTurn, Outline
-from itemfold.analytics.sheet import Row
+from itemfold.analytics.folded import FoldedTurn, ItemFingerprint
+from itemfold.analytics.table_buffer import Row
 
 _LONG_ITEM_BYTES = 4096
 """The size of a longer item depends on whether its strings went to blobs."""
@@ -66,7 +66,7 @@ def _is_repeat(turn: StoredTurn) -> bool:
 
 
 def _both_have_text(stored: list[StoredTurn], folded: list[FoldedTurn]) -> bool:
-    is_stored = any(Outline.of(row).text for turn in stored for row in turn.items)
+    is_stored = any(ItemFingerprint.of(row).text for turn in stored for row in turn.items)
     return is_stored and any(item[0].text for turn in folded for item in turn.items.values())
 
 
@@ -91,14 +91,14 @@ def _shared_items(stored: StoredTurn, folded: FoldedTurn) -> list[Row] | None:
     shares_key = any(row["key"] in folded.responses for row in stored.responses)
     if stored.responses and folded.responses and not (shares_key or folded.is_migrated):
         return None
-    unpaired: dict[Hashable, list[list[Outline]]] = defaultdict(list)
+    unpaired: dict[Hashable, list[list[ItemFingerprint]]] = defaultdict(list)
     # A fork's file has its parent's turns at other times.
     is_timed = not shares_key or stored.turn_id == folded.turn_id
     for revisions in folded.items.values():
         unpaired[revisions[0].time if is_timed else None].append(revisions)
     shared = []
     for row in stored.items:
-        own = Outline.of(row)
+        own = ItemFingerprint.of(row)
         others = unpaired[own.time if is_timed else None]
         if found := next((each for each in others if any(_is_alike(own, other) for other in each)), None):
             others.remove(found)
@@ -110,7 +110,7 @@ def _shared_items(stored: StoredTurn, folded: FoldedTurn) -> list[Row] | None:
     return shared
 
 
-def _is_alike(one: Outline, other: Outline) -> bool:
+def _is_alike(one: ItemFingerprint, other: ItemFingerprint) -> bool:
     if (one.type, one.role) != (other.type, other.role):
         return False
     if one.bytes != other.bytes:

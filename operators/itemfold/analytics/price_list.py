@@ -19,7 +19,7 @@ _SNAPSHOT = re.compile(r"([-@](\d{4}-\d\d-\d\d|\d{8}|latest))?(-v\d+)?(:\d+)?")
 """What may follow a model's name, and leave it the same model."""
 
 
-class Listing(NamedTuple):
+class ListedModel(NamedTuple):
     model: types.ModelInfo
     tier_starts: dict[str, list[datetime]]
     """The days from which each tier's rates are listed, in order."""
@@ -41,14 +41,14 @@ def listed_rates(model: str, tier: str | None, when: datetime) -> types.ModelPri
 
 
 @cache
-def _find(model: str) -> Listing | None:
+def _find(model: str) -> ListedModel | None:
     providers = get_snapshot().providers
     provider, name = _provider_of(model)
     found = provider.find_model(name, all_providers=providers)
     if not (found and (found.id.lower() == name or _is_named(found.match, name))):
         return None
     # A provider may resell another's model at its price, but has tiers of its own.
-    return Listing(found, _tier_starts(found) if any(found is own for own in provider.models) else {})
+    return ListedModel(found, _tier_starts(found) if any(found is own for own in provider.models) else {})
 
 
 def _provider_of(model: str) -> tuple[types.Provider, str]:

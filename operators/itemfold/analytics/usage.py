@@ -17,7 +17,7 @@ GROUPINGS = ("day", "month", "model", "session", "label")
 Group = tuple[str | None, ...]
 
 
-class Spending(Struct, gc=False):
+class UsageRecord(Struct, gc=False):
     key: str
     session: str | None
     time_ms: int | None
@@ -34,17 +34,17 @@ class Total(Struct):
     """Of those that have a price."""
     unpriced: set[str] = set()
 
-    def add(self, spending: Spending, dollars: Decimal | None) -> None:
+    def add(self, record: UsageRecord, dollars: Decimal | None) -> None:
         self.responses += 1
         for name in TOKENS:
-            setattr(self.usage, name, getattr(self.usage, name) + getattr(spending.usage, name))
+            setattr(self.usage, name, getattr(self.usage, name) + getattr(record.usage, name))
         if dollars is None:
-            self.unpriced.add(priced_as(spending.model, spending.tier))
+            self.unpriced.add(priced_as(record.model, record.tier))
         else:
             self.dollars = (self.dollars or 0) + dollars
 
 
-def spent_in_events(events: Iterable[SessionEvent]) -> list[Spending]:
+def usage_in_events(events: Iterable[SessionEvent]) -> list[UsageRecord]:
     """A session's labels hold for all of its responses, also those that came before them."""
     found, labels = [], dict[str, dict[str, str]]()
     for event in events:
@@ -52,22 +52,24 @@ def spent_in_events(events: Iterable[SessionEvent]) -> list[Spending]:
             (own := labels.setdefault(event.epoch, {})).update(event.labels)
         if isinstance(event, ResponseCompleted) and event.usage:
             key = response_key(event)
-            found.append(Spending(key, event.session, event.time_ms, event.model, event.service_tier, own, event.usage))
+            found.append(
+                UsageRecord(key, event.session, event.time_ms, event.model, event.service_tier, own, event.usage)
+            )
         elif isinstance(event, ResponseMetered):
             about = event.key, event.session, event.time_ms, event.model, event.service_tier
-            found.append(Spending(*about, event.labels, event.usage))
+            found.append(UsageRecord(*about, event.labels, event.usage))
     return found
 
 
-def spent_in_tables(warehouse: Warehouse) -> Iterator[Spending]:
+def usage_in_tables(warehouse: Warehouse) -> Iterator[UsageRecord]:
     for row in warehouse.tables["responses"].rows():
         if row["total_tokens"] is not None:
             about = (row[name] for name in ("key", "session", "time", "model", "service_tier", "labels"))
-            yield Spending(*about, Usage(**{name: row[name] or 0 for name in TOKENS}))  # type: ignore[call-arg]
+            yield UsageRecord(*about, Usage(**{name: row[name] or 0 for name in TOKENS}))  # type: ignore[call-arg]
 
 
 def add_up(
-    spendings: Iterable[Spending],
+    records: Iterable[UsageRecord],
     by: Sequence[str],
     prices: Prices,
     zone: tzinfo | None,
@@ -75,14 +77,14 @@ def add_up(
 ) -> tuple[dict[Group, Total], Total]:
     """Each group's total, in order, and the whole. With no zone, days are the machine's."""
     totals, whole, seen = dict[Group, Total](), Total(), set[str]()
-    for spending in spendings:
-        key, when = erased_key(spending.key) if spending.session else spending.key, _moment(spending.time_ms, zone)
+    for record in records:
+        key, when = erased_key(record.key) if record.session else record.key, _moment(record.time_ms, zone)
         if key in seen or (days and not (when and days[0] <= when.date() <= days[1])):
             continue
         seen.add(key)
-        dollars = prices.cost(spending.model, spending.tier, spending.usage, when and when.astimezone(UTC))
-        for total in (whole, totals.setdefault(tuple(_value(spending, when, name) for name in by), Total())):
-            total.add(spending, dollars)
+        dollars = prices.cost(record.model, record.tier, record.usage, when and when.astimezone(UTC))
+        for total in (whole, totals.setdefault(tuple(_value(record, when, name) for name in by), Total())):
+            total.add(record, dollars)
     return dict(sorted(totals.items(), key=lambda pair: [(value is None, value) for value in pair[0]])), whole
 
 
@@ -92,14 +94,14 @@ def _moment(time_ms: int | None, zone: tzinfo | None) -> datetime | None:
     return None
 
 
-def _value(spending: Spending, when: datetime | None, name: str) -> str | None:
+def _value(record: UsageRecord, when: datetime | None, name: str) -> str | None:
     match name:
         case "day" | "month":
             return format(when, "%F" if name == "day" else "%Y-%m") if when else None
         case "model":
-            return spending.model
+            return record.model
         case "session":
-            return spending.session
+            return record.session
         case "label":
-            return " ".join(map("=".join, sorted(spending.labels.items()))) or None
-    return spending.labels.get(name.removeprefix("label:"))
+            return " ".join(map("=".join, sorted(record.labels.items()))) or None
+    return record.labels.get(name.removeprefix("label:"))

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from itemfold.analytics.batch import Batch, Choices, is_erasure, keys_of, needs_whole_session
+from itemfold.analytics.batch import Batch, ExportOptions, is_erasure, keys_of, needs_whole_session
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
-from itemfold.analytics.sheet import Sheet
+from itemfold.analytics.table_buffer import TableBuffer
 from itemfold.errors import ItemfoldError
 from itemfold.wire.events import SessionEvent
 
@@ -59,11 +59,11 @@ class Warehouse:
     def has_erased_files(self) -> bool:
         return self._last.mark(_ERASING) != self._last.mark(_ERASED)
 
-    def commit(self, events: Sequence[SessionEvent], offsets: Mapping[str, int], choices: Choices) -> None:
+    def commit(self, events: Sequence[SessionEvent], offsets: Mapping[str, int], options: ExportOptions) -> None:
         self._catch_up()
         sessions, erased = self.tables["sessions"], {event.session for event in events if is_erasure(event)}
         batch = Batch(
-            choices,
+            options,
             int(time.time() * 1000),
             has_response=self.tables["responses"].index("key").__contains__,
             was_erased=lambda epoch: sessions.mark(_ERASED_EPOCH + epoch) is not None,
@@ -77,11 +77,11 @@ class Warehouse:
             "items": {f"itemfold/{source}": offset for source, offset in offsets.items()},
         }
         for name, table in self.tables.items():
-            table.write(*batch.sheets[name].changes(), marks.get(name, {}) | erasing)
+            table.write(*batch.buffers[name].changes(), marks.get(name, {}) | erasing)
         self._tidy()
 
     def _load(self, batch: Batch, events: Sequence[SessionEvent], erased: set[str]) -> None:
-        epochs = batch.sheets["sessions"]
+        epochs = batch.buffers["sessions"]
         self._load_sessions(epochs, {event.session for event in events}, batch.now_ms)
         keys: dict[str, set[str]] = defaultdict(set)
         for event in events:
@@ -91,33 +91,33 @@ class Warehouse:
         whole = erased | {event.session for event, epoch in known if needs_whole_session(event, epoch)}
         # An erasure that was cut short has left rows of epochs that `sessions` has lost.
         since_ms = 0 if erased else min((epoch[FIRST_EXPORTED] for _, epoch in known), default=None)
-        for name, sheet in batch.sheets.items():
+        for name, buffer in batch.buffers.items():
             if name != "sessions" and since_ms is not None:
-                sheet.load(self.tables[name].rows({sheet.key: keys[name], "session": whole}, since_ms))
+                buffer.load(self.tables[name].rows({buffer.key: keys[name], "session": whole}, since_ms))
 
-    def _load_sessions(self, sheet: Sheet, sessions: set[str], now_ms: int) -> None:
+    def _load_sessions(self, buffer: TableBuffer, sessions: set[str], now_ms: int) -> None:
         table, recent = self.tables["sessions"], self._first_exported
         if stored := set(filter(table.index("session").__contains__, sessions)):
-            sheet.load(table.rows({"session": stored}, min(recent.get(session, 0) for session in stored)))
+            buffer.load(table.rows({"session": stored}, min(recent.get(session, 0) for session in stored)))
         if len(recent) > MOST_RECENT_SESSIONS:
             recent.clear()
         for session in sessions:
-            recent[session] = min([now_ms, *(row[FIRST_EXPORTED] for row in sheet.of_session(session))])
+            recent[session] = min([now_ms, *(row[FIRST_EXPORTED] for row in buffer.of_session(session))])
 
     def rewrite(
-        self, sessions: Collection[str], change: Callable[[dict[str, Sheet], str], None], order: Sequence[str]
+        self, sessions: Collection[str], change: Callable[[dict[str, TableBuffer], str], None], order: Sequence[str]
     ) -> None:
         """Have a function change the rows of each of these sessions, and commit the tables in this order."""
         names = sorted(sessions)
         for start in range(0, len(names), SESSIONS_AT_ONCE):
             self._catch_up()
-            some, sheets = names[start : start + SESSIONS_AT_ONCE], {name: Sheet(name) for name in COLUMNS}
-            for name, sheet in sheets.items():
-                sheet.load(self.tables[name].rows({"session": some}))
+            some, buffers = names[start : start + SESSIONS_AT_ONCE], {name: TableBuffer(name) for name in COLUMNS}
+            for name, buffer in buffers.items():
+                buffer.load(self.tables[name].rows({"session": some}))
             for session in some:
-                change(sheets, session)
+                change(buffers, session)
             for name in order:
-                self.tables[name].write(*sheets[name].changes(), {})
+                self.tables[name].write(*buffers[name].changes(), {})
         for table in self.tables.values() if names else ():
             table.forget_index()
 

@@ -191,7 +191,7 @@ def open_database(directory: Path | None = None) -> Iterator[sqlite3.Connection]
         if not path.exists():
             path.touch(0o600)
     try:
-        with _claimed(directory), closing(sqlite3.connect(path or "", timeout=0)) as database:
+        with _locked(directory), closing(sqlite3.connect(path or "", timeout=0)) as database:
             _prepare(database, path)
             yield database
     except sqlite3.DatabaseError as error:
@@ -204,7 +204,7 @@ def open_database(directory: Path | None = None) -> Iterator[sqlite3.Connection]
 
 
 @contextmanager
-def _claimed(directory: Path | None) -> Iterator[None]:
+def _locked(directory: Path | None) -> Iterator[None]:
     with ExitStack() as stack:
         if directory:
             handle = os.open(directory, os.O_RDONLY)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 FROM_THE_START = -(2**62)
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """A timeline's places below a position, and what to add to those to get the fork's."""
 
     timeline: int
@@ -18,12 +18,12 @@ class Forks:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._execute = database.execute
 
-    def stretches(self, timeline: int) -> list[Stretch]:
+    def segments(self, timeline: int) -> list[Segment]:
         """All the places of its history, oldest first."""
-        found = [Stretch(timeline, 2**62, 0)]
+        found = [Segment(timeline, 2**62, 0)]
         query = "SELECT parent, below, cut FROM forks WHERE timeline = ?"
         while link := self._execute(query, (found[-1].timeline,)).fetchone():
-            found.append(Stretch(link[0], link[1], found[-1].shift - link[2]))
+            found.append(Segment(link[0], link[1], found[-1].shift - link[2]))
         return found[::-1]
 
     def add(self, fork: int, parent: int, cut: int) -> bool:
@@ -36,19 +36,19 @@ class Forks:
     def before_change(self, parent: int, position: int) -> None:
         query = "SELECT timeline, cut, below FROM forks WHERE parent = ? AND below > ?"
         for fork, cut, below in self._execute(query, (parent, position)).fetchall():
-            self._copy(fork, Stretch(parent, below, -cut), position)
+            self._copy(fork, Segment(parent, below, -cut), position)
             self._execute("UPDATE forks SET below = ? WHERE timeline = ?", (position, fork))
 
     def before_replacement(self, parent: int) -> None:
         """It loses what it inherited as well, so its forks take all of that."""
         for (fork,) in self._execute("SELECT timeline FROM forks WHERE parent = ?", (parent,)).fetchall():
-            for stretch in self.stretches(fork)[:-1]:
-                self._copy(fork, stretch, FROM_THE_START)
+            for segment in self.segments(fork)[:-1]:
+                self._copy(fork, segment, FROM_THE_START)
         self._execute("DELETE FROM forks WHERE ? IN (parent, timeline)", (parent,))
 
-    def _copy(self, fork: int, stretch: Stretch, start: int) -> None:
+    def _copy(self, fork: int, segment: Segment, start: int) -> None:
         self._execute(
             "INSERT INTO places SELECT ?, position + ?, item FROM places"
             " WHERE timeline = ? AND position >= ? AND position < ?",
-            (fork, stretch.shift, stretch.timeline, start, stretch.below),
+            (fork, segment.shift, segment.timeline, start, segment.below),
         )

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.forks import FROM_THE_START, Forks
-from itemfold.cache.repairs import Entry, RepairReason, repair
-from itemfold.cache.scope import EVERYTHING, Scope, Unknown
+from itemfold.cache.repairs import HistoryItem, RepairReason, repair
+from itemfold.cache.scope import EVERYTHING, NotFound, Scope
 from itemfold.wire.codex.context import was_wrongly_history
 from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
 from itemfold.wire.jsontext import decode_object, decoder, encode
@@ -26,7 +26,7 @@ CacheReason = Literal[
 ]
 Reason = IncompleteReason | CacheReason | RepairReason
 View = Literal["all", "model"]
-Judgement = Literal["complete", "repaired", "incomplete"]
+HistoryVerdict = Literal["complete", "repaired", "incomplete"]
 Repairs = Literal["openai", "none"]
 
 LARGE_BYTES = 1024 * 1024
@@ -71,7 +71,7 @@ class History(Struct):
     """Items for `thread/inject_items`, whether they can be relied on, and why not."""
 
     items: list[dict[str, Any]]
-    verdict: Judgement
+    verdict: HistoryVerdict
     reasons: list[Reason]
 
 
@@ -96,104 +96,117 @@ class Histories:
         self,
         session: str,
         timeline: str = MAIN,
-        doubts: Iterable[CacheReason] = (),
+        caller_reasons: Iterable[CacheReason] = (),
         view: View = "all",
         repairs: Repairs = "openai",
     ) -> History:
-        """Raises Unknown. `doubts` are the caller's own reasons to call the history incomplete."""
-        timeline_id, flaws = self._find(session, timeline, doubts)
-        entries = [self._with_content(session, entry, flaws) for entry in self._entries(timeline_id, view, flaws)]
-        verdict, reasons = _judge(flaws, repair(entries) if repairs == "openai" else [])
+        """Raises Unknown. `caller_reasons` are the caller's own reasons to call the history incomplete."""
+        timeline_id, incomplete_reasons = self._find(session, timeline, caller_reasons)
+        entries = [
+            self._with_content(session, entry, incomplete_reasons)
+            for entry in self._entries(timeline_id, view, incomplete_reasons)
+        ]
+        verdict, reasons = _verdict_of(incomplete_reasons, repair(entries) if repairs == "openai" else [])
         return History([entry.item for entry in entries], verdict, reasons)
 
-    def judge(self, session: str, doubts: Iterable[CacheReason]) -> tuple[Judgement, list[Reason], int]:
+    def verdict(self, session: str, caller_reasons: Iterable[CacheReason]) -> tuple[HistoryVerdict, list[Reason], int]:
         """What `history` would say of `main`, without fetching any blob, and how many items that has."""
-        timeline_id, flaws = self._find(session, MAIN, doubts)
-        outline = [entry.outline(number) for number, entry in enumerate(self._entries(timeline_id, "all", flaws))]
-        count = len(outline)
-        return *_judge(flaws, repair(outline)), count
+        timeline_id, incomplete_reasons = self._find(session, MAIN, caller_reasons)
+        skeleton = [
+            entry.skeleton(number) for number, entry in enumerate(self._entries(timeline_id, "all", incomplete_reasons))
+        ]
+        count = len(skeleton)
+        return *_verdict_of(incomplete_reasons, repair(skeleton)), count
 
     def write_history(
         self,
         write: Callable[[bytes], object],
         session: str,
         timeline: str,
-        doubts: Iterable[CacheReason],
+        caller_reasons: Iterable[CacheReason],
         view: View,
         repairs: Repairs,
     ) -> History:
         """The same JSON, with only an outline and one item in memory at a time. What it returns has no items."""
-        timeline_id, flaws = self._find(session, timeline, doubts)
-        outline = [entry.outline(number) for number, entry in enumerate(self._entries(timeline_id, view, flaws))]
-        repaired = repair(outline) if repairs == "openai" else []
+        timeline_id, incomplete_reasons = self._find(session, timeline, caller_reasons)
+        skeleton = [
+            entry.skeleton(number) for number, entry in enumerate(self._entries(timeline_id, view, incomplete_reasons))
+        ]
+        repaired = repair(skeleton) if repairs == "openai" else []
         whole = enumerate(self._entries(timeline_id, view, set()))
         write(b'{"items":[')
-        for index, entry in enumerate(outline):
+        for index, entry in enumerate(skeleton):
             item = entry.item
             if entry.number is not None:
-                item = entry.fill(self._with_content(session, next(e for n, e in whole if n == entry.number), flaws))
+                item = entry.fill(
+                    self._with_content(session, next(e for n, e in whole if n == entry.number), incomplete_reasons)
+                )
             write(b"," if index else b"")
             write(encode(item))
-        judged = History([], *_judge(flaws, repaired))
-        write(encode(judged).removeprefix(b'{"items":['))
-        return judged
+        ending = History([], *_verdict_of(incomplete_reasons, repaired))
+        write(encode(ending).removeprefix(b'{"items":['))
+        return ending
 
-    def _with_content(self, session: str, entry: Entry, flaws: set[Reason]) -> Entry:
+    def _with_content(self, session: str, entry: HistoryItem, incomplete_reasons: set[Reason]) -> HistoryItem:
         if entry.has_blobs and self.blobs:
-            entry.item = self.blobs.resolve(session, entry.item, lambda: flaws.add("missing_blob"))
+            entry.item = self.blobs.resolve(session, entry.item, lambda: incomplete_reasons.add("missing_blob"))
         elif entry.has_blobs:
-            flaws.add("missing_blob")
+            incomplete_reasons.add("missing_blob")
         return entry
 
     def is_large(self, session: str, timeline: str) -> bool:
         """Whether building its history would hold up other requests."""
         room = LARGE_BYTES
-        for stretch in reversed(self._forks.stretches(self._find(session, timeline, ())[0])):
-            if (room := room - self._execute(_COST, stretch[:2]).fetchone()[0]) < 0:
+        for segment in reversed(self._forks.segments(self._find(session, timeline, ())[0])):
+            if (room := room - self._execute(_COST, segment[:2]).fetchone()[0]) < 0:
                 return True
         return False
 
-    def _find(self, session: str, timeline: str, doubts: Iterable[CacheReason]) -> tuple[int, set[Reason]]:
+    def _find(self, session: str, timeline: str, caller_reasons: Iterable[CacheReason]) -> tuple[int, set[Reason]]:
         epochs = self._epochs(session)
         if not epochs:
-            raise Unknown("session")
+            raise NotFound("session")
         epoch, in_doubt, identities_gap, _ = epochs[0]
         query = "SELECT id, replaced FROM timelines WHERE epoch = ? AND name = ?"
         if not (found := self._execute(query, (epoch, timeline)).fetchone()):
-            raise Unknown("timeline")
+            raise NotFound("timeline")
         timeline_id, replaced = found
-        flaws: set[Reason] = set(doubts)
-        flaws.update(row[0] for row in self._execute("SELECT reason FROM flaws WHERE timeline = ?", (timeline_id,)))
+        incomplete_reasons: set[Reason] = set(caller_reasons)
+        incomplete_reasons.update(
+            row[0] for row in self._execute("SELECT reason FROM flaws WHERE timeline = ?", (timeline_id,))
+        )
         if in_doubt:
-            flaws.add("events_lost")
+            incomplete_reasons.add("events_lost")
         if len(epochs) > 1:
-            flaws.add("overlapping_epochs")
+            incomplete_reasons.add("overlapping_epochs")
         if identities_gap and not replaced:
-            flaws.add("sequence_gap")
-        return timeline_id, flaws
+            incomplete_reasons.add("sequence_gap")
+        return timeline_id, incomplete_reasons
 
-    def _entries(self, timeline: int, view: View, flaws: set[Reason]) -> Iterator[Entry]:
-        start, replacement = self._last_compaction(timeline, flaws) if view == "model" else (FROM_THE_START, [])
+    def _entries(self, timeline: int, view: View, incomplete_reasons: set[Reason]) -> Iterator[HistoryItem]:
+        start, replacement = (
+            self._last_compaction(timeline, incomplete_reasons) if view == "model" else (FROM_THE_START, [])
+        )
         yield from replacement
-        for stretch in self._forks.stretches(timeline):
+        for segment in self._forks.segments(timeline):
             for body, typed, blobs, *ids in self._execute(
-                _ITEMS, (stretch.timeline, start - stretch.shift, stretch.below)
+                _ITEMS, (segment.timeline, start - segment.shift, segment.below)
             ):
                 item = decode_object(body)
                 if typed or not was_wrongly_history(item):
-                    yield _restore_ids(item, ids, flaws, blobs)
+                    yield _restore_ids(item, ids, incomplete_reasons, blobs)
 
-    def _last_compaction(self, timeline: int, flaws: set[Reason]) -> tuple[int, list[Entry]]:
+    def _last_compaction(self, timeline: int, incomplete_reasons: set[Reason]) -> tuple[int, list[HistoryItem]]:
         """Where it was made, and its result. Without the result, the whole history is the best there is."""
         position, body = self._execute(_LAST_COMPACTION, (timeline,)).fetchone() or (FROM_THE_START, b"[]")
         if body is None:
-            flaws.add("compaction_not_captured")
+            incomplete_reasons.add("compaction_not_captured")
             return FROM_THE_START, []
         return position, [
             _restore_ids(
                 part.item,
                 [part.call_id, None, *self._mapping(part.item_id), *self._mapping(part.call_id)],
-                flaws,
+                incomplete_reasons,
                 part.blobs,
             )
             for part in _decode_replacement(body)
@@ -216,7 +229,7 @@ class Histories:
             (public_id, *values),
         ).fetchone()
         if not row:
-            raise Unknown("identity")
+            raise NotFound("identity")
         return Identity(*row)
 
     def partitions(self, session: str) -> list[int]:
@@ -239,14 +252,17 @@ class Histories:
         return [row[1:] for row in rows] if rows and rows[0][0] else []
 
 
-def _judge(flaws: set[Reason], repaired: list[RepairReason]) -> tuple[Judgement, list[Reason]]:
-    return "incomplete" if flaws else "repaired" if repaired else "complete", [*sorted(flaws), *repaired]
+def _verdict_of(incomplete_reasons: set[Reason], repaired: list[RepairReason]) -> tuple[HistoryVerdict, list[Reason]]:
+    return "incomplete" if incomplete_reasons else "repaired" if repaired else "complete", [
+        *sorted(incomplete_reasons),
+        *repaired,
+    ]
 
 
-def _restore_ids(item: dict[str, Any], ids: list[Any], flaws: set[Reason], blobs: object) -> Entry:
+def _restore_ids(item: dict[str, Any], ids: list[Any], incomplete_reasons: set[Reason], blobs: object) -> HistoryItem:
     call, response, item_is_mapped, provider_id, call_is_mapped, provider_call_id = ids
     if not item_is_mapped or (call and not call_is_mapped):
-        flaws.add("missing_mapping")
+        incomplete_reasons.add("missing_mapping")
     if provider_id is None:
         item.pop("id", None)
     elif "id" in item:
@@ -256,4 +272,4 @@ def _restore_ids(item: dict[str, Any], ids: list[Any], flaws: set[Reason], blobs
         item["call_id"] = call if provider_call_id is None else provider_call_id
     else:
         call = None
-    return Entry(str(item.get("type")), item, call, response, has_blobs=bool(blobs))
+    return HistoryItem(str(item.get("type")), item, call, response, has_blobs=bool(blobs))

@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from itemfold.cache.history import CacheReason, Histories, Judgement, Reason
-from itemfold.cache.scope import IS_SHOWN, Scope, diverted_from, labels_of
+from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason
+from itemfold.cache.scope import IS_CURRENT, Scope, diverted_from, labels_of
 from itemfold.cache.transcript.building import first_prompt
 
 DEFAULT_LIMIT, MAX_LIMIT = 50, 500
@@ -19,8 +19,8 @@ PAGE_SECONDS = 2
 PREVIEW_CHARACTERS = 160
 _MOST_REMEMBERED = 100_000
 
-Place = tuple[Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], str]
-Judged = tuple[Judgement | None, list[Reason], int]
+PageCursor = tuple[Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], str]
+VerdictDetails = tuple[HistoryVerdict | None, list[Reason], int]
 
 
 class Summary(Struct):
@@ -32,7 +32,7 @@ class Summary(Struct):
     session: str
     last_activity_ms: int | None
     labels: dict[str, str]
-    verdict: Judgement | None
+    verdict: HistoryVerdict | None
     reasons: list[Reason]
     items: int
     tokens: int
@@ -54,21 +54,21 @@ class Filter(Struct, kw_only=True):
     labels: dict[str, str] = {}
     verdict: str | None = None
     search: str = ""
-    after: Place = (2**63 - 1, "")
+    after: PageCursor = (2**63 - 1, "")
     limit: int = DEFAULT_LIMIT
 
 
-def place_of(after: str) -> Place:
+def decode_cursor(after: str) -> PageCursor:
     """Raises ValueError."""
-    place: Place = msgspec.json.decode(urlsafe_b64decode(after), type=Place)
-    return place
+    cursor: PageCursor = msgspec.json.decode(urlsafe_b64decode(after), type=PageCursor)
+    return cursor
 
 
 class Listing:
     """It remembers each verdict until its session changes."""
 
     def __init__(self) -> None:
-        self._judged: dict[int, tuple[object, Judged]] = {}
+        self._verdicts: dict[int, tuple[object, VerdictDetails]] = {}
 
     def page(
         self,
@@ -82,36 +82,36 @@ class Listing:
         rows = database.execute(
             "SELECT id, session, last_ms, tokens, echoes, saved_bytes,"
             " name, next_items_seq, next_identities_seq, in_doubt"
-            f" FROM epochs WHERE (last_ms, session) < (?, ?) AND {in_scope} AND {is_wanted} AND {IS_SHOWN}"
+            f" FROM epochs WHERE (last_ms, session) < (?, ?) AND {in_scope} AND {is_wanted} AND {IS_CURRENT}"
             " ORDER BY last_ms DESC, session DESC",
             (*wanted.after, *own, *given),
         )
-        found, place, deadline = list[Summary](), None, time.monotonic() + PAGE_SECONDS
+        found, cursor, deadline = list[Summary](), None, time.monotonic() + PAGE_SECONDS
         for epoch, session, last_ms, tokens, echoes, saved_bytes, *version in rows:
             if is_withheld(session):
                 continue
-            if place and (len(found) == wanted.limit or time.monotonic() > deadline):
-                return Page(found, urlsafe_b64encode(msgspec.json.encode(place)).decode())
-            place, labels = (last_ms, session), labels_of(database, epoch)
+            if cursor and (len(found) == wanted.limit or time.monotonic() > deadline):
+                return Page(found, urlsafe_b64encode(msgspec.json.encode(cursor)).decode())
+            cursor, labels = (last_ms, session), labels_of(database, epoch)
             prompt = first_prompt(database, epoch)[:PREVIEW_CHARACTERS]
             if not any(wanted.search.casefold() in text.casefold() for text in (session, prompt, *labels.values())):
                 continue
-            doubts: list[CacheReason] = ["cache_behind"] if is_behind(session) else []
-            judged = self._judge(Histories(database), epoch, session, doubts, version)
-            if wanted.verdict in (None, judged[0]):
+            caller_reasons: list[CacheReason] = ["cache_behind"] if is_behind(session) else []
+            details = self._verdict(Histories(database), epoch, session, caller_reasons, version)
+            if wanted.verdict in (None, details[0]):
                 totals = tokens, echoes, saved_bytes
                 found.append(
-                    Summary(session, last_ms or None, labels, *judged, *totals, prompt, diverted_from(session))
+                    Summary(session, last_ms or None, labels, *details, *totals, prompt, diverted_from(session))
                 )
         return Page(found, None)
 
-    def _judge(
-        self, histories: Histories, epoch: int, session: str, doubts: list[CacheReason], version: list[object]
-    ) -> Judged:
+    def _verdict(
+        self, histories: Histories, epoch: int, session: str, caller_reasons: list[CacheReason], version: list[object]
+    ) -> VerdictDetails:
         if not histories.knows(session):
             return None, [], 0
-        if (known := self._judged.get(epoch)) is None or known[0] != (version, doubts):
-            if len(self._judged) > _MOST_REMEMBERED:
-                self._judged.clear()
-            known = self._judged[epoch] = (version, doubts), histories.judge(session, doubts)
+        if (known := self._verdicts.get(epoch)) is None or known[0] != (version, caller_reasons):
+            if len(self._verdicts) > _MOST_REMEMBERED:
+                self._verdicts.clear()
+            known = self._verdicts[epoch] = (version, caller_reasons), histories.verdict(session, caller_reasons)
         return known[1]

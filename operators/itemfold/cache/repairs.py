@@ -51,7 +51,7 @@ ANSWERABLE_TYPES = frozenset({"function_call", "custom_tool_call", "local_shell_
 """The calls for which an output can be made up."""
 
 
-class Entry(Struct, gc=False):
+class HistoryItem(Struct, gc=False):
     """An item under the provider's ids, with the public ids that say what it belongs to."""
 
     type: str
@@ -63,12 +63,12 @@ class Entry(Struct, gc=False):
     """For an outline, which item it is of."""
     has_blobs: bool = False
 
-    def outline(self, number: int) -> "Entry":
+    def skeleton(self, number: int) -> "HistoryItem":
         """All that the rules read or change."""
         item: dict[str, Any] = {key: self.item[key] for key in ("id", "call_id", "role") if key in self.item}
-        return Entry(self.type, item, self.call, self.response, number)
+        return HistoryItem(self.type, item, self.call, self.response, number)
 
-    def fill(self, whole: "Entry") -> dict[str, Any]:
+    def fill(self, whole: "HistoryItem") -> dict[str, Any]:
         """The whole item, with the changes that were made to this outline of it."""
         if "id" not in self.item:
             whole.item.pop("id", None)
@@ -79,17 +79,17 @@ class Entry(Struct, gc=False):
         return self.type.endswith("_output")
 
 
-Rule = Callable[[list[Entry]], bool]
+Rule = Callable[[list[HistoryItem]], bool]
 """Changes the list in place, and says whether it had to."""
 
 
-def _keep(entries: list[Entry], kept: list[Entry]) -> bool:
+def _keep(entries: list[HistoryItem], kept: list[HistoryItem]) -> bool:
     changed = len(kept) != len(entries)
     entries[:] = kept
     return changed
 
 
-def _drop_orphan_outputs(entries: list[Entry]) -> bool:
+def _drop_orphan_outputs(entries: list[HistoryItem]) -> bool:
     calls, kept = set(), []
     for entry in entries:
         if entry.call and not entry.is_output:
@@ -100,18 +100,18 @@ def _drop_orphan_outputs(entries: list[Entry]) -> bool:
     return _keep(entries, kept)
 
 
-def _drop_unanswerable_calls(entries: list[Entry]) -> bool:
+def _drop_unanswerable_calls(entries: list[HistoryItem]) -> bool:
     """No output can be made up for a `computer_call`, or for a type of call that comes later."""
     answered = {entry.call for entry in entries if entry.is_output}
 
-    def needs_an_output(entry: Entry) -> bool:
+    def needs_an_output(entry: HistoryItem) -> bool:
         is_unknown_call = entry.type.endswith("_call") and entry.type not in ANSWERABLE_TYPES | HOSTED_TYPES
         return entry.call is not None and entry.call not in answered and is_unknown_call
 
     return _keep(entries, [entry for entry in entries if not needs_an_output(entry)])
 
 
-def _has_refused_id(entry: Entry) -> bool:
+def _has_refused_id(entry: HistoryItem) -> bool:
     """Codex itself leaves out an id that has no prefix."""
     item_id = entry.item.get("id")
     if item_id is None:
@@ -122,34 +122,34 @@ def _has_refused_id(entry: Entry) -> bool:
     return is_misfit or not 0 < len(item_id) <= MAX_ID_LENGTH
 
 
-def _drop_reasoning_with_refused_ids(entries: list[Entry]) -> bool:
+def _drop_reasoning_with_refused_ids(entries: list[HistoryItem]) -> bool:
     """It is another provider's, and the API takes reasoning under no id but its own."""
     return _keep(entries, [entry for entry in entries if entry.type != "reasoning" or not _has_refused_id(entry)])
 
 
-def _remove_refused_ids(entries: list[Entry]) -> bool:
+def _remove_refused_ids(entries: list[HistoryItem]) -> bool:
     refused = [entry for entry in entries if _has_refused_id(entry)]
     for entry in refused:
         del entry.item["id"]
     return bool(refused)
 
 
-def _drop_stranded_reasoning(entries: list[Entry]) -> bool:
-    kept: list[Entry] = []
+def _drop_stranded_reasoning(entries: list[HistoryItem]) -> bool:
+    kept: list[HistoryItem] = []
     for entry in reversed(entries):
         if entry.type != "reasoning" or (kept and _continues(entry, kept[-1])):
             kept.append(entry)
     return _keep(entries, kept[::-1])
 
 
-def _continues(reasoning: Entry, following: Entry) -> bool:
+def _continues(reasoning: HistoryItem, following: HistoryItem) -> bool:
     """Whether the model wrote this item next, in the same response."""
     if following.is_output or following.item.get("role", "assistant") != "assistant":
         return False
     return not (reasoning.response and following.response) or reasoning.response == following.response
 
 
-def _drop_repeated_reasoning(entries: list[Entry]) -> bool:
+def _drop_repeated_reasoning(entries: list[HistoryItem]) -> bool:
     """Without its id it would get one minted by Codex, and the API refuses reasoning under another id."""
     seen, kept = set(), []
     for entry in entries:
@@ -161,7 +161,7 @@ def _drop_repeated_reasoning(entries: list[Entry]) -> bool:
     return _keep(entries, kept)
 
 
-def _remove_repeated_ids(entries: list[Entry]) -> bool:
+def _remove_repeated_ids(entries: list[HistoryItem]) -> bool:
     """Codex itself leaves out an id that has no prefix."""
     of_reasoning = {entry.item.get("id") for entry in entries if entry.type == "reasoning"}
     seen, changed = set(of_reasoning), False
@@ -174,10 +174,10 @@ def _remove_repeated_ids(entries: list[Entry]) -> bool:
     return changed
 
 
-def _abort_unanswered_calls(entries: list[Entry]) -> bool:
+def _abort_unanswered_calls(entries: list[HistoryItem]) -> bool:
     """The aborted output directly follows its call, unless an earlier call with that id has to be answered first."""
     answered = {entry.call for entry in entries if entry.call and entry.is_output}
-    queues: dict[str, OrderedDict[str, Entry]] = defaultdict(OrderedDict)
+    queues: dict[str, OrderedDict[str, HistoryItem]] = defaultdict(OrderedDict)
     kept = []
     for entry in entries:
         kept.append(entry)
@@ -191,20 +191,20 @@ def _abort_unanswered_calls(entries: list[Entry]) -> bool:
         while queue and next(iter(queue)) not in answered:
             _, call = queue.popitem(last=False)
             output = aborted_output(call.type, call.item["call_id"])
-            kept.append(Entry(output["type"], output, call.call))
+            kept.append(HistoryItem(output["type"], output, call.call))
     return _keep(entries, kept)
 
 
-def _shorten_call_ids(entries: list[Entry]) -> bool:
+def _shorten_call_ids(entries: list[HistoryItem]) -> bool:
     long = {entry.call for entry in entries if entry.call and len(entry.item["call_id"]) > MAX_ID_LENGTH}
     return _use_public_ids(entries, long)
 
 
-def _fill_empty_call_ids(entries: list[Entry]) -> bool:
+def _fill_empty_call_ids(entries: list[HistoryItem]) -> bool:
     return _use_public_ids(entries, {entry.call for entry in entries if entry.call and not entry.item["call_id"]})
 
 
-def _separate_ambiguous_calls(entries: list[Entry]) -> bool:
+def _separate_ambiguous_calls(entries: list[HistoryItem]) -> bool:
     """Make it true that an output answers the turn's oldest unanswered call with its id, or else the latest call."""
     unanswered: dict[str, OrderedDict[str, None]] = defaultdict(OrderedDict)
     latest: dict[str, str] = {}
@@ -227,7 +227,7 @@ def _separate_ambiguous_calls(entries: list[Entry]) -> bool:
     return _use_public_ids(entries, ambiguous)
 
 
-def _use_public_ids(entries: list[Entry], calls: set[str]) -> bool:
+def _use_public_ids(entries: list[HistoryItem], calls: set[str]) -> bool:
     for entry in entries:
         if entry.call in calls:
             entry.item["call_id"] = entry.call
@@ -249,6 +249,6 @@ RULES: dict[RepairReason, Rule] = {
 }
 
 
-def repair(entries: list[Entry]) -> list[RepairReason]:
+def repair(entries: list[HistoryItem]) -> list[RepairReason]:
     """Apply every rule, in order, and name those that changed something."""
     return [reason for reason, rule in RULES.items() if rule(entries)]

@@ -10,7 +10,7 @@ from itemfold.wire.jsontext import decode_object, encode
 from itemfold.wire.session_ids import requested_id
 
 
-class Unknown(Exception):
+class NotFound(Exception):
     """It does not exist, or it is out of scope. Nothing tells the two apart."""
 
     def __init__(self, what: Literal["session", "timeline", "identity"]) -> None:
@@ -37,7 +37,7 @@ class Scope(NamedTuple):
 
 EVERYTHING = Scope()
 
-IS_SHOWN = """epochs.id = (
+IS_CURRENT = """epochs.id = (
     SELECT id FROM epochs own WHERE session = epochs.session
     AND (next_items_seq > 0 OR EXISTS (SELECT 1 FROM streams WHERE session = own.session AND epoch = own.name))
     ORDER BY next_items_seq > 0 DESC, id DESC LIMIT 1
@@ -45,12 +45,12 @@ IS_SHOWN = """epochs.id = (
 """Holds for the one row of `epochs` that stands for its session. A first turn can show before it has any item."""
 
 
-def shown_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> tuple[int, str]:
+def current_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> tuple[int, str]:
     """Its row and its name. Raises Unknown."""
     in_scope, values = scope.condition()
-    query = f"SELECT id, name FROM epochs WHERE session = ? AND {IS_SHOWN} AND {in_scope}"
+    query = f"SELECT id, name FROM epochs WHERE session = ? AND {IS_CURRENT} AND {in_scope}"
     if not (row := database.execute(query, (session, *values)).fetchone()):
-        raise Unknown("session")
+        raise NotFound("session")
     return row[0], row[1]
 
 
@@ -71,7 +71,7 @@ def own_session(database: sqlite3.Connection, requested: str, labels: Mapping[st
     if not labels:
         return requested
     in_scope, values = Scope(labels=labels).condition()
-    query = f"SELECT 1 FROM epochs WHERE session = ? AND {IS_SHOWN} AND {in_scope}"
+    query = f"SELECT 1 FROM epochs WHERE session = ? AND {IS_CURRENT} AND {in_scope}"
     own = [s for s in sessions_asking_for(database, requested) if database.execute(query, (s, *values)).fetchone()]
     return own[0] if len(own) == 1 else requested
 

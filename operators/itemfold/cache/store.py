@@ -7,11 +7,11 @@ import sqlite3
 from collections.abc import Iterable
 
 from itemfold.cache.activity import ActivityLog, erasure_scope
+from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.blob_references import BlobReferences
 from itemfold.cache.database import empty_log
-from itemfold.cache.outlines import Outlines
 from itemfold.cache.scope import labels_of
-from itemfold.cache.sweeps import Sweeps
+from itemfold.cache.session_summary import SessionSummaries
 from itemfold.cache.timelines import Timelines
 from itemfold.wire.decoding import CachedTopic
 from itemfold.wire.events import (
@@ -31,10 +31,14 @@ from itemfold.wire.events import (
 class Store:
     """Writes events. The caller owns the transaction."""
 
-    def __init__(self, database: sqlite3.Connection, sweeps: Sweeps | None = None) -> None:
-        self._database, self._sweeps = database, sweeps
+    def __init__(self, database: sqlite3.Connection, collector: BlobCollector | None = None) -> None:
+        self._database, self._collector = database, collector
         self._execute = database.execute
-        self._timelines, self._outlines, self._activity = Timelines(database), Outlines(database), ActivityLog(database)
+        self._timelines, self._summaries, self._activity = (
+            Timelines(database),
+            SessionSummaries(database),
+            ActivityLog(database),
+        )
         self._references = BlobReferences(database)
         self._log_has_deleted_text = False
 
@@ -53,11 +57,11 @@ class Store:
         else:
             self._add_to_history(self._epoch(event), event, partition)
 
-    def doubt_partition(self, partition: int) -> None:
+    def mark_partition_lossy(self, partition: int) -> None:
         """Records of `items` were lost, and any session there may have had some."""
         self._execute("UPDATE epochs SET in_doubt = 1 WHERE partition = ?", (partition,))
 
-    def doubt_session(self, session: str) -> None:
+    def mark_session_lossy(self, session: str) -> None:
         self._execute("UPDATE epochs SET in_doubt = 1 WHERE session = ?", (session,))
 
     def erase_deleted_text(self) -> None:
@@ -107,7 +111,7 @@ class Store:
             self._log_has_deleted_text = True
             if event.reason == "replaced" and event.timeline == MAIN:
                 self._forget_other_epochs(event)
-        self._outlines.apply(epoch, event)
+        self._summaries.apply(epoch, event)
         self._timelines.apply(epoch, event)
 
     def _advance(self, epoch: int, event: SessionEvent, partition: int | None) -> bool:
@@ -119,7 +123,7 @@ class Store:
         if in_doubt and seq == 0:  # The same input is being folded again, into new topics.
             self._execute("DELETE FROM timelines WHERE epoch = ?", (epoch,))
             self._execute("DELETE FROM completed_turns WHERE epoch = ?", (epoch,))
-            self._outlines.start_over(epoch)
+            self._summaries.start_over(epoch)
             expected = 0
         if seq < expected:
             return False
@@ -146,8 +150,8 @@ class Store:
             self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, ?)", (*key, other))
             self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", key)
             self._activity.forget(*key)
-        if topic == "items" and self._sweeps:
-            self._sweeps.schedule(event)
+        if topic == "items" and self._collector:
+            self._collector.schedule(event)
         self._log_has_deleted_text = True
         if isinstance(event.only, ErasureScope):
             if topic == "items":

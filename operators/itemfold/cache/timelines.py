@@ -75,12 +75,12 @@ class Timelines:
         self._execute("INSERT OR IGNORE INTO flaws VALUES (?, ?, 0)", (timeline, reason))
 
     def _put(self, timeline: int, event: ItemEvent) -> None:
-        place = (timeline, event.position)
+        key = (timeline, event.position)
         self._forks.before_change(timeline, event.position or 0)
-        self._execute("DELETE FROM places WHERE timeline = ? AND position = ?", place)
+        self._execute("DELETE FROM places WHERE timeline = ? AND position = ?", key)
         ids = event.item_id, event.call_id, event.response_id, event.turn_id
         item = self._store(event.item, *ids, typed=event.typed, blobs=bool(event.blobs))
-        self._execute("INSERT INTO places VALUES (?, ?, ?)", (*place, item))
+        self._execute("INSERT INTO places VALUES (?, ?, ?)", (*key, item))
 
     def _store(
         self,

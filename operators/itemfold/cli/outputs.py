@@ -10,7 +10,7 @@ from typing import cast
 import click
 
 from itemfold.cache.database import open_database
-from itemfold.cache.scope import Unknown
+from itemfold.cache.scope import NotFound
 from itemfold.cache.store import Store
 from itemfold.capture.files import expand, read_lines, read_records
 from itemfold.capture.rollouts.families import Report
@@ -78,10 +78,10 @@ def whole_cache(paths: Sequence[Path], session: str | None = None) -> AbstractCo
 
 
 @contextmanager
-def naming_what_is_unknown(where: Path, session: str, timeline: str = "") -> Iterator[None]:
+def explaining_not_found(where: Path, session: str, timeline: str = "") -> Iterator[None]:
     try:
         yield
-    except Unknown as unknown:
+    except NotFound as unknown:
         wanted = f"timeline '{timeline}' in" if unknown.what == "timeline" else "open"
         raise ItemfoldError(printable(f"{where} has no {wanted} session '{session}'")) from None
     except UnicodeEncodeError:

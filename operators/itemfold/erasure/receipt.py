@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from itemfold.erasure.places import BlobStore, Cache, Erased, Place, Tables
+from itemfold.erasure.targets import BlobStore, Cache, Erased, Tables, Target
 from itemfold.errors import ItemfoldError
 
 CHECK_SECONDS = 0.5
@@ -39,26 +39,26 @@ class Receipt(Struct):
     not_checked: list[str] = []
     yours: Sequence[str] = _YOURS
 
-    def check(self, places: Collection[Place], erased: Erased, seconds: float) -> None:
+    def check(self, targets: Collection[Target], erased: Erased, seconds: float) -> None:
         """Ask each place until it has lost the sessions or the deadline has passed, also through errors."""
-        deadline, errors = time.monotonic() + seconds, dict[Place, Exception]()
-        waiting = list(places)
+        deadline, errors = time.monotonic() + seconds, dict[Target, Exception]()
+        waiting = list(targets)
         while True:
-            for place in waiting.copy():
-                errors.pop(place, None)
+            for target in waiting.copy():
+                errors.pop(target, None)
                 try:
-                    if place.has_lost(erased):
-                        waiting.remove(place)
+                    if target.is_gone(erased):
+                        waiting.remove(target)
                 except (ItemfoldError, OSError) as error:
-                    errors[place] = error
+                    errors[target] = error
             if not waiting or time.monotonic() >= deadline:
                 break
             time.sleep(CHECK_SECONDS)
         self.gone.append("the operator's state, but for what it needs to refuse later records and count their usage")
-        self.gone += [place.name for place in places if place not in waiting]
-        self.not_gone += [place.name for place in waiting if place not in errors]
-        self.not_checked += [f"{place.name}: {error}" for place, error in errors.items()]
-        self.not_checked += [text for kind, text in _IF_NOT_GIVEN.items() if kind not in map(type, places)]
+        self.gone += [target.name for target in targets if target not in waiting]
+        self.not_gone += [target.name for target in waiting if target not in errors]
+        self.not_checked += [f"{target.name}: {error}" for target, error in errors.items()]
+        self.not_checked += [text for kind, text in _IF_NOT_GIVEN.items() if kind not in map(type, targets)]
         self.not_checked += _NEVER_CHECKED
 
     def lines(self) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from contextlib import aclosing, suppress
 
 from itemfold.blobs.store import digests_in
-from itemfold.erasure.places import Epochs, Wanted
+from itemfold.erasure.targets import Epochs, Selection
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin, retry_transient
 from itemfold.kafka.client.reading import TopicPartition, open_reader
@@ -35,7 +35,7 @@ def _event(topic: CachedTopic, value: bytes | None) -> SessionEvent | None:
     return None
 
 
-async def find(connection: Connection, wanted: Wanted, known: Collection[str]) -> tuple[Partitions, Epochs]:
+async def find(connection: Connection, wanted: Selection, known: Collection[str]) -> tuple[Partitions, Epochs]:
     """Find the wanted sessions, and the epochs that have the wanted labels.
 
     All of `items` is read. The other topics are, only for sessions that nothing else has shown.
@@ -114,9 +114,9 @@ async def erase(connection: Connection, scopes: Scopes, seen: Partitions, second
             ends = await reader.ends({(items, partition) for _, partition in awaited})
         await topic.send(_request(session, partition, scopes[session]) for session, partition in sorted(awaited))
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds), aclosing(follow(connection, ends)) as steps:
-            async for step in steps:
-                for tp, record in [(at, each) for at, records in step.batch.items() for each in records]:
+        async with asyncio.timeout(seconds), aclosing(follow(connection, ends)) as polls:
+            async for poll in polls:
+                for tp, record in [(at, each) for at, records in poll.batch.items() for each in records]:
                     event = _event("items", record.value) if b'"erased"' in (record.value or b"") else None
                     if not isinstance(event, SessionClosed) or (event.session, tp[1]) not in awaited:
                         continue

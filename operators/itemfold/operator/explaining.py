@@ -12,21 +12,23 @@ from itemfold.kafka.connection import Connection
 from itemfold.kafka.headers import read_message
 from itemfold.kafka.scanning import scan
 from itemfold.kafka.topics import RAW, message_limit, require_topics
-from itemfold.operator.folding import MOST_AHEAD_MS
+from itemfold.operator.fold_loop import MOST_AHEAD_MS
 from itemfold.operator.restore import wall_clock_ms
 from itemfold.state.stored_folder import StoredFolder
 from itemfold.wire.records import Record
 from itemfold.wire.session_ids import requested_id
 
 
-class Step(NamedTuple):
+class ExplainedRecord(NamedTuple):
     record: Record
     outcome: Outcome
     decisions: list[Decision]
     partition_start: int
 
 
-async def steps(connection: Connection, session: str, settings: Settings, idle_ms: int) -> AsyncIterator[Step]:
+async def explain_session(
+    connection: Connection, session: str, settings: Settings, idle_ms: int
+) -> AsyncIterator[ExplainedRecord]:
     """Other partitions are read only if its own has nothing, since a publisher may have misplaced it."""
     async with open_admin(connection) as admin:
         await retry_transient(lambda: require_topics(admin, [connection.topic(RAW)]))
@@ -44,7 +46,7 @@ async def steps(connection: Connection, session: str, settings: Settings, idle_m
 
 async def _fold(
     connection: Connection, session: str, settings: Settings, idle_ms: int, elsewhere: bool
-) -> AsyncIterator[Step]:
+) -> AsyncIterator[ExplainedRecord]:
     # A diverted session's records come under the id that it asked for, among those of that id's owner.
     key, latest_ms = requested_id(session).encode(), wall_clock_ms() + MOST_AHEAD_MS
     with ExitStack() as stack:
@@ -59,11 +61,11 @@ async def _fold(
             if message.key in (key, session.encode()) or (not message.key and key in (message.value or b"")):
                 record = read_message(message, topic, number)[0]
                 if (outcome := folder.fold(record)).session == session:
-                    yield Step(record, outcome, decisions.copy(), start)
+                    yield ExplainedRecord(record, outcome, decisions.copy(), start)
                 decisions.clear()
             # Every record of the partition moves the time by which the session expires.
             if message.timestamp is not None and 0 <= message.timestamp <= latest_ms:
                 expired = folder.advance_time(message.timestamp)
                 if own := [(topic, event) for topic, event in expired if event.session == session]:
                     cause = Record(None, None, message.offset, source=topic, partition=number)
-                    yield Step(cause, Outcome(session, None, "emitted", ["session expired"], own), [], start)
+                    yield ExplainedRecord(cause, Outcome(session, None, "emitted", ["session expired"], own), [], start)

@@ -27,7 +27,7 @@ STOP_SECONDS = 15
 
 async def run_operator(config: OperatorConfig, stop: asyncio.Event) -> None:
     """Run until `stop` is set, then commit what has been folded. Raise ItemfoldError for what needs a person."""
-    with _claimed(config.state_dir):
+    with _locked(config.state_dir):
         async with open_cluster(config) as cluster:
             checking, stopped = asyncio.create_task(cluster.snapshot()), asyncio.create_task(stop.wait())
             await asyncio.wait([checking, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -38,7 +38,7 @@ async def run_operator(config: OperatorConfig, stop: asyncio.Event) -> None:
 
 
 @contextmanager
-def _claimed(state_dir: Path) -> Iterator[None]:
+def _locked(state_dir: Path) -> Iterator[None]:
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (state_dir / "operator.lock").open("w") as lock:
         try:
@@ -56,7 +56,7 @@ class Operator:
         self._owned: dict[int, Partition] = {}
         self._tasks: dict[Partition, asyncio.Task[None]] = {}
         """Those that are owned, and those that are still stopping."""
-        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._partition_locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         """A partition can come back, even twice, before its last commit has ended and its store is free."""
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopping = False
@@ -87,19 +87,19 @@ class Operator:
         log.info("assigned", partitions=sorted(numbers))
         self._metrics.rebalances.inc()
         for number in self._owned.keys() - numbers:
-            self._let_go(number)
+            self._revoke(number)
         for number in sorted(numbers - self._owned.keys()):
-            self._take(number)
+            self._assign(number)
         for partition in self._owned.values():
             partition.share_cache(self._config.cache_rows // len(numbers))
         self._delete_outdated_stores()
 
-    def _take(self, number: int) -> None:
+    def _assign(self, number: int) -> None:
         assert self._membership is not None
         partition = Partition(number, self._config, self._metrics, self._cluster, self._membership.settled)
 
         async def run_in_turn() -> None:
-            async with self._turns[number]:
+            async with self._partition_locks[number]:
                 await partition.run()
 
         self._owned[number] = partition
@@ -107,7 +107,7 @@ class Operator:
         task.add_done_callback(self._note_failure)
         task.add_done_callback(lambda _: self._tasks.pop(partition))
 
-    def _let_go(self, number: int) -> None:
+    def _revoke(self, number: int) -> None:
         """A partition that is folding commits first. One that is restoring or waiting has nothing to save."""
         partition = self._owned.pop(number)
         partition.stopping.set()
@@ -117,7 +117,7 @@ class Operator:
     async def _stop_partitions(self) -> None:
         self._stopping = True
         for number in list(self._owned):
-            self._let_go(number)
+            self._revoke(number)
         if tasks := list(self._tasks.values()):
             await asyncio.wait(tasks, timeout=STOP_SECONDS)
             for task in tasks:

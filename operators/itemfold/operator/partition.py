@@ -26,7 +26,7 @@ from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.operator.cluster import Cluster
 from itemfold.operator.config import OperatorConfig
-from itemfold.operator.folding import Folding
+from itemfold.operator.fold_loop import FoldLoop
 from itemfold.operator.input_offset import find_gap, gap_error
 from itemfold.operator.restore import Restore
 from itemfold.operator.transactions import transactions
@@ -84,20 +84,20 @@ class Partition:
                     checkpoint.partitions = metadata.partitions
                 self._metrics.lag.labels(number).set(max(available.stop - checkpoint.next_offset, 0))
                 self._metrics.state_bytes.labels(number).set(store.size_bytes())
-                folding = Folding(folder, store, provenance, producer, self._metrics)
+                loop = FoldLoop(folder, store, provenance, producer, self._metrics)
                 if gap:
                     self._log.warning("accepting a gap in the input", gap=gap)
-                    await folding.skip_gap(available.start, metadata.raw_topic_id)
-                await self._fold(folder, folding, checkpoint.next_offset)
+                    await loop.skip_gap(available.start, metadata.raw_topic_id)
+                await self._fold(folder, loop, checkpoint.next_offset)
 
-    async def _fold(self, folder: StoredFolder, folding: Folding, offset: int) -> None:
+    async def _fold(self, folder: StoredFolder, loop: FoldLoop, offset: int) -> None:
         async with self._cluster.reader(RAW, self.number, offset) as (reader, tp):
             self._log.info("folding", offset=offset)
             restoring, started = self._metrics.restoring.labels(self.number), time.monotonic()
             self.folder = folder
             restoring.set(0)
             try:
-                await folding.run(
+                await loop.run(
                     reader,
                     tp,
                     self._config.commit_interval_ms / 1000,

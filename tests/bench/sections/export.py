@@ -10,7 +10,7 @@ from hashlib import sha256
 from statistics import mean
 from unittest.mock import patch
 
-from itemfold.analytics.batch import Choices
+from itemfold.analytics.batch import ExportOptions
 from itemfold.analytics.columns import FIRST_EXPORTED
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.wire.events import ResponseCompleted, Usage
@@ -72,7 +72,7 @@ def commit_seconds(past):
         for commit in range(1 + COMMITS):
             events = [response(past + 100 * commit + number, f"live {number % 10}") for number in range(100)]
             start = time.process_time()
-            warehouse.commit([*events, response(commit, "a fork")], {"source": commit}, Choices())
+            warehouse.commit([*events, response(commit, "a fork")], {"source": commit}, ExportOptions())
             seconds.append(time.process_time() - start)
         stored = warehouse.tables["responses"].rows({"session": ["a fork"]})
         verify("old responses that counted again", len(list(stored)), 0)

@@ -10,7 +10,7 @@ import psutil
 
 from itemfold import Folder
 from itemfold.cache.loading import loaded
-from itemfold.cache.transcript.building import Builder
+from itemfold.cache.transcript.building import TranscriptBuilder
 from itemfold.cache.transcript.writing import write_transcript
 from itemfold.wire.codex.views import STREAMED_FIELDS
 from itemfold.wire.decoding import WITH_ACTIVITY
@@ -131,7 +131,7 @@ def transcript_of_stream(method, index, count):
     with loaded(pair for pair in chat.emitted if pair[0] in WITH_ACTIVITY) as database:
         for _ in range(3):
             parts, start = [], time.process_time()
-            write_transcript(Builder(database, chat.session), "json", parts.append)
+            write_transcript(TranscriptBuilder(database, chat.session), "json", parts.append)
             seconds.append(time.process_time() - start)
     verify("all the text", sum(map(len, parts)) > count * 1000, True)
     return min(seconds)

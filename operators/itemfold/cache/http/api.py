@@ -9,19 +9,19 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.freshness import Freshness
-from itemfold.cache.history import Histories, Judgement
+from itemfold.cache.activity_buffer import ActivityBuffer
+from itemfold.cache.history import Histories, HistoryVerdict
 from itemfold.cache.http.access import Access
-from itemfold.cache.http.bodies import Workshop, Write, body_of, respond
+from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
 from itemfold.cache.http.feed import FeedRoute
 from itemfold.cache.http.histories import HistoryRoute
 from itemfold.cache.http.inspector import add_inspector
 from itemfold.cache.http.openapi import description
 from itemfold.cache.http.problems import Query, Refusal, bad_request, cache_behind, refuse_while_catching_up
-from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, place_of
-from itemfold.cache.recent import Recent
-from itemfold.cache.scope import Scope, Unknown, own_scope, own_session, shown_epoch
-from itemfold.cache.transcript.building import Builder
+from itemfold.cache.lag import LagTracker
+from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, decode_cursor
+from itemfold.cache.scope import NotFound, Scope, current_epoch, own_scope, own_session
+from itemfold.cache.transcript.building import TranscriptBuilder
 from itemfold.cache.transcript.writing import Format, write_transcript
 from itemfold.observe.http import add_service_routes
 from itemfold.observe.logs import log
@@ -39,32 +39,32 @@ class Api:
     def __init__(
         self,
         database: sqlite3.Connection,
-        freshness: Freshness,
+        lag: LagTracker,
         metrics: CacheMetrics,
         access: Access,
         blobs: Blobs | None = None,
-        recent: Recent | None = None,
+        buffer: ActivityBuffer | None = None,
     ) -> None:
-        self._database, self._freshness, self._metrics = database, freshness, metrics
-        self._access, self._blobs, self._recent = access, blobs, recent
-        self._workshop, self._listing = Workshop(database), Listing()
+        self._database, self._lag, self._metrics = database, lag, metrics
+        self._access, self._blobs, self._buffer = access, blobs, buffer
+        self._responses, self._listing = ResponseBuilder(database), Listing()
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._problems], handler_args={"max_line_size": MAX_URL_BYTES})
         session = r"/v1/sessions/{id:[\s\S]+}"  # The default refuses braces, and a proxy may have decoded the slashes.
         routes: dict[str, Route] = {
             "/v1/sessions": self._sessions,
-            f"{session}/history": HistoryRoute(self._database, self._blobs, self._freshness, self._metrics).get,
+            f"{session}/history": HistoryRoute(self._database, self._blobs, self._lag, self._metrics).get,
             f"{session}/transcript": self._transcript,
-            f"{session}/activity": FeedRoute(self._database, self._recent, self._freshness, self._metrics).get,
+            f"{session}/activity": FeedRoute(self._database, self._buffer, self._lag, self._metrics).get,
             "/v1/identities/{public_id}": self._identity,
             "/openapi.json": self._description,
         }
         for path, route in routes.items():
-            app.router.add_get(path, self._guarded(route), allow_head=not path.endswith("/activity"))
+            app.router.add_get(path, self._authorized(route), allow_head=not path.endswith("/activity"))
         add_inspector(app)
         self._access.allow_origins(app)
-        add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._freshness.problem)
+        add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._lag.problem)
         return app
 
     @web.middleware
@@ -82,23 +82,23 @@ class Api:
             self._metrics.requests.labels(f"{response.status // 100}xx").inc()
         return response
 
-    def _guarded(self, route: Route) -> Handler:
+    def _authorized(self, route: Route) -> Handler:
         async def handler(request: web.Request) -> web.StreamResponse:
             scope = own_scope(self._database, self._access.scope_of(request))
             if not request.raw_path.isascii():
                 raise bad_request("percent-encode the URL")
             try:
                 return await route(request, scope)
-            except Unknown as unknown:
+            except NotFound as unknown:
                 raise self._not_found(unknown, request.match_info.get("id"), scope) from None
 
         return handler
 
-    def _not_found(self, unknown: Unknown, session: str | None, scope: Scope) -> Refusal:
+    def _not_found(self, unknown: NotFound, session: str | None, scope: Scope) -> Refusal:
         """A harness may take 404 for a new conversation, so only a cache that has caught up says it."""
-        freshness, histories = self._freshness, Histories(self._database, scope=scope)
-        if freshness.is_behind(session, histories) if session else freshness.problem or freshness.behind:
-            return cache_behind(freshness)
+        lag, histories = self._lag, Histories(self._database, scope=scope)
+        if lag.is_behind(session, histories) if session else lag.problem or lag.behind:
+            return cache_behind(lag)
         return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
 
     async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
@@ -106,43 +106,45 @@ class Api:
         wanted = Filter(search=query.get("search", ""), limit=query.number("limit", DEFAULT_LIMIT, 1, MAX_LIMIT))
         if (session := query.get("session")) is not None:
             wanted.session = own_session(self._database, session, scope.labels)
-        wanted.verdict = query.choice("verdict", Judgement) if query.get("verdict") else None
+        wanted.verdict = query.choice("verdict", HistoryVerdict) if query.get("verdict") else None
         try:
             wanted.labels = labels_from_pairs(query.getall("label", []))
-            wanted.after = place_of(after) if (after := query.get("after")) else wanted.after
+            wanted.after = decode_cursor(after) if (after := query.get("after")) else wanted.after
         except ValueError:
             raise bad_request("each label is KEY=VALUE, and `after` is a page's `next`") from None
-        freshness, backlog = self._freshness, self._freshness.backlog  # As it is when the snapshot is taken.
+        lag, backlog = self._lag, self._lag.backlog  # As it is when the snapshot is taken.
         if wanted.session is not None:
-            refuse_while_catching_up(freshness, wanted.session, Histories(self._database, scope=scope))
-        elif backlog.numbers and freshness.problem:
-            raise cache_behind(freshness)
+            refuse_while_catching_up(lag, wanted.session, Histories(self._database, scope=scope))
+        elif backlog.numbers and lag.problem:
+            raise cache_behind(lag)
 
         def write(database: sqlite3.Connection, out: Write) -> None:
             histories = Histories(database, scope=scope)
-            is_behind, is_withheld = (partial(test, histories=histories) for test in (freshness.is_behind, backlog.has))
+            is_behind, is_withheld = (partial(test, histories=histories) for test in (lag.is_behind, backlog.has))
             out(encode(self._listing.page(database, scope, wanted, is_behind, is_withheld)))
 
         with ExitStack() as files:
-            return await respond(request, (await self._workshop.build(write, files))[1])
+            return await respond(request, (await self._responses.build(write, files))[1])
 
     async def _transcript(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
         wanted = Query(request, "format").choice("format", Format)
-        refuse_while_catching_up(self._freshness, session, Histories(self._database, scope=scope))
-        shown_epoch(self._database, session, scope)
+        refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
+        current_epoch(self._database, session, scope)
 
         def write(database: sqlite3.Connection, out: Write) -> None:
-            write_transcript(Builder(database, session, scope, self._blobs, is_live=bool(self._recent)), wanted, out)
+            write_transcript(
+                TranscriptBuilder(database, session, scope, self._blobs, is_live=bool(self._buffer)), wanted, out
+            )
 
         with ExitStack() as files:
-            _, body = await self._workshop.build(write, files)
+            _, body = await self._responses.build(write, files)
             return await respond(request, body if wanted == "json" else body._replace(content_type=MARKDOWN))
 
     async def _identity(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         histories = Histories(self._database, scope=scope)
         identity = histories.identity(request.match_info["public_id"])
-        refuse_while_catching_up(self._freshness, identity.session, histories)
+        refuse_while_catching_up(self._lag, identity.session, histories)
         return await respond(request, body_of(encode(identity)))
 
     async def _description(self, request: web.Request, _: Scope) -> web.StreamResponse:

@@ -36,7 +36,7 @@ def body_of(content: bytes, content_type: str = "application/json") -> Body:
     return Body(hashlib.sha256(content).hexdigest()[:32], content, content_type)
 
 
-class Workshop:
+class ResponseBuilder:
     """Builds one body at a time. Histories have one to themselves, so that no reader delays a rebuild."""
 
     def __init__(self, database: sqlite3.Connection) -> None:

@@ -13,12 +13,12 @@ from contextlib import suppress
 from aiohttp import web
 
 from itemfold.cache.activity import ActivityLog
-from itemfold.cache.freshness import Freshness
+from itemfold.cache.activity_buffer import ActivityBuffer
 from itemfold.cache.history import Histories
 from itemfold.cache.http.bodies import CHUNK_BYTES, CHUNK_SECONDS
 from itemfold.cache.http.problems import Query, Refusal, bad_request, refuse_while_catching_up
-from itemfold.cache.recent import Recent
-from itemfold.cache.scope import Scope, Unknown, own_session, shown_epoch
+from itemfold.cache.lag import LagTracker
+from itemfold.cache.scope import NotFound, Scope, current_epoch, own_session
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import CLOSED_METHOD
 from itemfold.wire.jsontext import decode_object
@@ -35,19 +35,19 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X
 
 class FeedRoute:
     def __init__(
-        self, database: sqlite3.Connection, recent: Recent | None, freshness: Freshness, metrics: CacheMetrics
+        self, database: sqlite3.Connection, buffer: ActivityBuffer | None, lag: LagTracker, metrics: CacheMetrics
     ) -> None:
-        self._database, self._recent, self._freshness, self._metrics = database, recent, freshness, metrics
+        self._database, self._buffer, self._lag, self._metrics = database, buffer, lag, metrics
         self._log, self._open = ActivityLog(database), 0
         metrics.feeds.set_function(lambda: self._open)
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
         after = Query(request, "after").get("after")
-        if self._recent is None:
+        if self._buffer is None:
             raise Refusal(404, "no_feed", "this cache runs without --activity")
-        refuse_while_catching_up(self._freshness, session, Histories(self._database, scope=scope))
-        _, epoch = shown_epoch(self._database, session, scope)
+        refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
+        _, epoch = current_epoch(self._database, session, scope)
         stream = self._log.stream(session, epoch)
         cursor = request.headers.get("Last-Event-ID") or after or f"{epoch}:{stream.next_seq - 1 if stream else -1}"
         if not (found := re.fullmatch(r"(.+):(-1|[0-9]{1,18})", cursor)):
@@ -72,13 +72,13 @@ class FeedRoute:
         return response
 
     async def _relay(self, response: web.StreamResponse, session: str, epoch: str, seq: int, scope: Scope) -> FeedEnd:
-        assert self._recent is not None
+        assert self._buffer is not None
         sent_at, gone_at, name = time.monotonic(), None, epoch.encode()
         histories = Histories(self._database, scope=scope)
         while (left := scope.expires - time.time()) > 0:
-            if self._freshness.backlog.has(session, histories):
+            if self._lag.backlog.has(session, histories):
                 return "behind"
-            if (events := self._recent.after(session, epoch, seq, CHUNK_BYTES)) is None:
+            if (events := self._buffer.after(session, epoch, seq, CHUNK_BYTES)) is None:
                 if self._is_gone(session, epoch, scope):
                     if time.monotonic() > (gone_at := gone_at or time.monotonic()) + CLOSING_SECONDS:
                         return "closed"
@@ -94,8 +94,8 @@ class FeedRoute:
             elif (quiet := time.monotonic() - sent_at) < HEARTBEAT_SECONDS:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(min(HEARTBEAT_SECONDS - quiet, left)):
-                        await self._freshness.changed(session)
-            elif self._freshness.problem:  # Its client will try again, and may reach another replica.
+                        await self._lag.changed(session)
+            elif self._lag.problem:  # Its client will try again, and may reach another replica.
                 return "behind"
             else:
                 await _send(response, b":\n\n")
@@ -104,8 +104,8 @@ class FeedRoute:
 
     def _is_gone(self, session: str, epoch: str, scope: Scope) -> bool:
         try:
-            return shown_epoch(self._database, session, scope)[1] != epoch
-        except Unknown:
+            return current_epoch(self._database, session, scope)[1] != epoch
+        except NotFound:
             return True
 
     def _stored_after(self, session: str, epoch: str, seq: int) -> list[tuple[int, bytes]] | None:

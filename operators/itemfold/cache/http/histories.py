@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 from aiohttp import web
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import CacheReason, Histories, History, Repairs, View
-from itemfold.cache.http.bodies import Body, Workshop, Write, body_of, respond
+from itemfold.cache.http.bodies import Body, ResponseBuilder, Write, body_of, respond
 from itemfold.cache.http.problems import Query, refuse_while_catching_up
+from itemfold.cache.lag import LagTracker
 from itemfold.cache.scope import Scope, own_scope, own_session
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.events import MAIN
@@ -23,17 +23,17 @@ MAX_WAIT_MS = 60_000
 
 class HistoryRoute:
     def __init__(
-        self, database: sqlite3.Connection, blobs: Blobs | None, freshness: Freshness, metrics: CacheMetrics
+        self, database: sqlite3.Connection, blobs: Blobs | None, lag: LagTracker, metrics: CacheMetrics
     ) -> None:
-        self._database, self._blobs, self._freshness, self._metrics = database, blobs, freshness, metrics
-        self._workshop = Workshop(database)
+        self._database, self._blobs, self._lag, self._metrics = database, blobs, lag, metrics
+        self._responses = ResponseBuilder(database)
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         query = Query(request, "timeline", "after_turn", "wait_ms", "view", "repairs")
         with ExitStack() as files:
-            judged, body = await self._when_ready(request.match_info["id"], query, scope, files)
-            self._metrics.histories.labels(judged.verdict).inc()
-            self._metrics.blob_failures.inc("missing_blob" in judged.reasons)
+            history, body = await self._when_ready(request.match_info["id"], query, scope, files)
+            self._metrics.histories.labels(history.verdict).inc()
+            self._metrics.blob_failures.inc("missing_blob" in history.reasons)
             return await respond(request, body)
 
     async def _when_ready(self, requested: str, query: Query, scope: Scope, files: ExitStack) -> tuple[History, Body]:
@@ -45,26 +45,26 @@ class HistoryRoute:
             # A diverted session can arrive during the wait.
             session = own_session(self._database, requested, scope.labels)
             histories = Histories(self._database, self._blobs, own_scope(self._database, scope))
-            doubts: list[CacheReason] = ["cache_behind"] if self._freshness.is_behind(session, histories) else []
+            caller_reasons: list[CacheReason] = ["cache_behind"] if self._lag.is_behind(session, histories) else []
             if turn is not None and not histories.has_completed(session, turn):
-                doubts.append("turn_not_arrived")
+                caller_reasons.append("turn_not_arrived")
             is_late = time.monotonic() >= deadline
-            if is_late or not (doubts if turn is not None else self._freshness.is_half_stored(session, histories)):
-                refuse_while_catching_up(self._freshness, session, histories)
+            if is_late or not (caller_reasons if turn is not None else self._lag.is_half_stored(session, histories)):
+                refuse_while_catching_up(self._lag, session, histories)
                 with self._metrics.history_duration.time():
-                    judged, body = await self._build(histories, session, *wanted, doubts, files)
+                    history, body = await self._build(histories, session, *wanted, caller_reasons, files)
                 if (
                     is_late
                     or turn is None
-                    or "missing_mapping" not in judged.reasons
-                    or "sequence_gap" in judged.reasons
+                    or "missing_mapping" not in history.reasons
+                    or "sequence_gap" in history.reasons
                 ):
-                    return judged, body
+                    return history, body
                 files.close()
             with suppress(TimeoutError):
                 # What came during a long build has been announced already.
                 async with asyncio.timeout(min(deadline - time.monotonic(), 1)):
-                    await self._freshness.changed(session)
+                    await self._lag.changed(session)
 
     async def _build(
         self,
@@ -73,14 +73,14 @@ class HistoryRoute:
         timeline: str,
         view: View,
         repairs: Repairs,
-        doubts: list[CacheReason],
+        caller_reasons: list[CacheReason],
         files: ExitStack,
     ) -> tuple[History, Body]:
         def write(database: sqlite3.Connection, out: Write) -> History:
-            aside = Histories(database, self._blobs, histories.scope)
-            return aside.write_history(out, session, timeline, doubts, view, repairs)
+            in_snapshot = Histories(database, self._blobs, histories.scope)
+            return in_snapshot.write_history(out, session, timeline, caller_reasons, view, repairs)
 
         if histories.is_large(session, timeline):
-            return await self._workshop.build(write, files)
-        history = histories.history(session, timeline, doubts, view, repairs)
+            return await self._responses.build(write, files)
+        history = histories.history(session, timeline, caller_reasons, view, repairs)
         return history, body_of(encode(history))

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from itemfold.cache.history import History, Identity, Judgement, Repairs, View
+from itemfold.cache.history import History, HistoryVerdict, Identity, Repairs, View
 from itemfold.cache.http.histories import DEFAULT_WAIT_MS, MAX_WAIT_MS
 from itemfold.cache.http.problems import Problem
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Page
@@ -37,7 +37,7 @@ def description() -> dict[str, Any]:
         "parameters": [
             _parameter("session", "query", "Only this one.", TEXT),
             _parameter("label", "query", "KEY=VALUE. All must hold.", {"type": "array", "items": TEXT}),
-            _parameter("verdict", "query", "Only those with it.", TEXT | {"enum": list(get_args(Judgement))}),
+            _parameter("verdict", "query", "Only those with it.", TEXT | {"enum": list(get_args(HistoryVerdict))}),
             _parameter("search", "query", "Part of the id, of a label's value, or of `first_prompt`.", TEXT),
             _parameter("limit", "query", "The most that a page has.", limit),
             _parameter("after", "query", "The last page's `next`.", TEXT),

@@ -6,8 +6,8 @@ from typing import Any, get_args
 import msgspec
 from aiohttp import web
 
-from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import Histories
+from itemfold.cache.lag import LagTracker
 
 
 class Problem(msgspec.Struct):
@@ -27,14 +27,14 @@ def bad_request(detail: str) -> Refusal:
     return Refusal(400, "bad_request", detail)
 
 
-def cache_behind(freshness: Freshness) -> Refusal:
-    return Refusal(503, "cache_behind", freshness.problem or "a partition is behind", {"Retry-After": "1"})
+def cache_behind(lag: LagTracker) -> Refusal:
+    return Refusal(503, "cache_behind", lag.problem or "a partition is behind", {"Retry-After": "1"})
 
 
-def refuse_while_catching_up(freshness: Freshness, session: str, histories: Histories) -> None:
+def refuse_while_catching_up(lag: LagTracker, session: str, histories: Histories) -> None:
     """Raise Refusal if the session's erasure may be among the events that are still to be read."""
-    if freshness.backlog.has(session, histories):
-        raise cache_behind(freshness)
+    if lag.backlog.has(session, histories):
+        raise cache_behind(lag)
 
 
 class Query:

@@ -10,10 +10,10 @@ from msgspec.structs import astuple
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ActivityLog, text_at
-from itemfold.cache.scope import EVERYTHING, Scope, diverted_from, labels_of, shown_epoch
+from itemfold.cache.scope import EVERYTHING, Scope, current_epoch, diverted_from, labels_of
+from itemfold.cache.transcript.items_to_views import StoredItem, items_to_views
 from itemfold.cache.transcript.model import SUPERSEDED, Branch, Transcript, Turn
-from itemfold.cache.transcript.recast import StoredItem, recast
-from itemfold.cache.transcript.shown import Shown
+from itemfold.cache.transcript.turn_builder import TurnBuilder
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import is_prompt, text_of, was_wrongly_history
 from itemfold.wire.decoding import decode_event
@@ -51,7 +51,7 @@ class _Part(NamedTuple):
     is_split: bool = False
 
 
-class Builder:
+class TranscriptBuilder:
     def __init__(
         self,
         database: sqlite3.Connection,
@@ -63,7 +63,7 @@ class Builder:
     ) -> None:
         """Raises Unknown."""
         self._execute, self._blobs, self._log = database.execute, blobs, ActivityLog(database)
-        self._epoch, name = shown_epoch(database, session, scope)
+        self._epoch, name = current_epoch(database, session, scope)
         self._stream = self._log.stream(session, name)
         cursor = f"{name}:{self._stream.next_seq - 1 if self._stream else -1}" if is_live else None
         self.head = Transcript(session, labels_of(database, self._epoch), cursor, [Branch(MAIN), *self._branches()])
@@ -142,25 +142,28 @@ class Builder:
             source="items",
             status="interrupted",
             started_ms=known.started_ms,
-            entries=recast(self._stored_items(part.rows), is_part=True),
+            entries=items_to_views(self._stored_items(part.rows), is_part=True),
         )
 
     def _turn(self, part: _Part, known: _Stored | None, branches: set[str], all_rows: list[_Row]) -> Turn:
         turn = Turn(turn_id=part.turn_id, timeline=MAIN, started_ms=known.started_ms if known else None)
-        shown = Shown(turn)
+        live = TurnBuilder(turn)
         for event in self._log.of_turn(self._stream, part.turn_id) if self._stream and part.turn_id else ():
-            event.params = self._whole(event.params, event.blobs)
-            shown.take(event)
+            event.params = self._with_blobs(event.params, event.blobs)
+            live.take(event)
         turn.timeline, turn.entries = (
-            part.timeline or (shown.thread_id if shown.thread_id in branches else MAIN),
-            shown.entries(),
+            part.timeline or (live.thread_id if live.thread_id in branches else MAIN),
+            live.entries(),
         )
         if part.is_split:  # `activity` does not say where the turn changed timelines.
             kept = {name for item in self._stored_items(all_rows) for name in (item.item_id, item.call_id)}
             streaming = [entry for entry in turn.entries if not entry.done and text_at(entry.item, "id") not in kept]
-            turn.source, turn.entries = "items", recast(self._stored_items(part.rows), is_part=True) + streaming
-        elif part.rows and not (shown.saw_content and shown.saw_start):
-            turn.source, turn.entries = "items", recast(self._stored_items(part.rows), is_part=self._has_lost_writer)
+            turn.source, turn.entries = "items", items_to_views(self._stored_items(part.rows), is_part=True) + streaming
+        elif part.rows and not (live.saw_content and live.saw_start):
+            turn.source, turn.entries = (
+                "items",
+                items_to_views(self._stored_items(part.rows), is_part=self._has_lost_writer),
+            )
         if ending := known and known.ending:
             turn.status, turn.ended_ms, turn.model = ending.status, ending.time_ms, ending.model
             turn.usage, turn.error = _whole_usage(ending), ending.error
@@ -171,15 +174,15 @@ class Builder:
         for row in rows:
             body, has_blobs, item_id, call_id, typed = self._execute(query, (row.item,)).fetchone()
             if not was_wrongly_history(item := decode_object(body)) or typed:
-                yield StoredItem(self._whole(item, has_blobs), item_id, call_id, typed)
+                yield StoredItem(self._with_blobs(item, has_blobs), item_id, call_id, typed)
 
-    def _whole(self, value: Any, has_blobs: object) -> Any:
+    def _with_blobs(self, value: Any, has_blobs: object) -> Any:
         return self._blobs.resolve(self.head.session, value, lambda: None) if has_blobs and self._blobs else value
 
 
-def _merged(shown: list[str], stored: list[str]) -> list[str]:
+def _merged(streamed: list[str], stored: list[str]) -> list[str]:
     """The order of `activity`, with each turn that only `items` has after the one that it follows there."""
-    following: dict[str | None, list[str]] = {None: []} | {turn_id: [turn_id] for turn_id in shown}
+    following: dict[str | None, list[str]] = {None: []} | {turn_id: [turn_id] for turn_id in streamed}
     last = None
     for turn_id in stored:
         if turn_id in following:
@@ -216,9 +219,9 @@ def _savings(endings: list[TurnCompleted]) -> dict[str, tuple[int, int]]:
 
 def first_prompt(database: sqlite3.Connection, epoch: int) -> str:
     items = f"SELECT body {_OWN_ITEMS} AND name = '{MAIN}' ORDER BY position LIMIT {_LOOK_AHEAD}"
-    shown = f"""SELECT body FROM epochs JOIN streams ON streams.session = epochs.session AND streams.epoch = name
+    activity = f"""SELECT body FROM epochs JOIN streams ON streams.session = epochs.session AND streams.epoch = name
     JOIN activity ON stream = streams.id WHERE epochs.id = ? ORDER BY seq LIMIT {_LOOK_AHEAD}"""
-    for query in (items, shown):
+    for query in (items, activity):
         with closing(database.execute(query, (epoch,))) as rows:
             for found in (decode_object(body) for (body,) in rows):
                 if is_prompt(found):

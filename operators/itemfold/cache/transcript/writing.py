@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from itemfold.cache.transcript.building import Builder
+from itemfold.cache.transcript.building import TranscriptBuilder
 from itemfold.cache.transcript.model import Entry, Turn
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import text_of
@@ -30,7 +30,7 @@ _PARTS = {
 """Each view's title, and the fields that follow it. Any other is shown whole."""
 
 
-def write_transcript(builder: Builder, wanted: Format, write: Write) -> None:
+def write_transcript(builder: TranscriptBuilder, wanted: Format, write: Write) -> None:
     if wanted == "markdown":
         for block in _blocks(builder):
             write(f"{block}\n\n".encode())
@@ -42,7 +42,7 @@ def write_transcript(builder: Builder, wanted: Format, write: Write) -> None:
     write(b"]}")
 
 
-def _blocks(builder: Builder) -> Iterator[str]:
+def _blocks(builder: TranscriptBuilder) -> Iterator[str]:
     head = builder.head
     yield f"# Session {_code(head.session)}"
     if head.labels:

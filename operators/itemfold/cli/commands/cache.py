@@ -6,13 +6,13 @@ from pathlib import Path
 import click
 
 from itemfold.blobs.store import Blobs
+from itemfold.cache.activity_buffer import ActivityBuffer
+from itemfold.cache.consumer import CacheConsumer
 from itemfold.cache.database import open_database
-from itemfold.cache.freshness import Freshness
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
 from itemfold.cache.http.feed import MAX_FEEDS
-from itemfold.cache.intake import Intake
-from itemfold.cache.recent import Recent
+from itemfold.cache.lag import LagTracker
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
 from itemfold.cli.options import (
     DIRECTORY,
@@ -62,14 +62,14 @@ def cache(
     access = Access(bearer_token(token_file), signing_key(signing_key_file), allowed, previous_key)
     if access.is_open and (origins or not is_loopback(http_host)):
         raise click.UsageError("to serve beyond loopback, give a token with --token-file or ITEMFOLD_TOKEN")
-    store, recent = Blobs(blobs) if blobs else None, Recent() if activity else None
+    store, buffer = Blobs(blobs) if blobs else None, ActivityBuffer() if activity else None
 
     async def serve() -> None:
-        stop, freshness, metrics = stop_signal(), Freshness(), CacheMetrics()
+        stop, lag, metrics = stop_signal(), LagTracker(), CacheMetrics()
         with open_database(state_dir) as database:
-            api = Api(database, freshness, metrics, access, store, recent)
+            api = Api(database, lag, metrics, access, store, buffer)
             async with serving(api.application(), http_host, http_port):
-                await Intake(connection, database, freshness, metrics, store, recent).run(stop)
+                await CacheConsumer(connection, database, lag, metrics, store, buffer).run(stop)
 
     _allow_many_sockets()
     # Every request waits while the collector walks the modules, or a history that is being built.

@@ -9,8 +9,8 @@ from itemfold.analytics.export import sources_of
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
 from itemfold.erasure import topics
-from itemfold.erasure.places import BlobStore, Cache, Erased, Place, Tables, Wanted
 from itemfold.erasure.receipt import Receipt, deadlines
+from itemfold.erasure.targets import BlobStore, Cache, Erased, Selection, Tables, Target
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.wire.events import ErasureScope
@@ -49,9 +49,9 @@ def erase(
     """
     if bool(sessions) == bool(labels) or not all(0 < len(session) <= MAX_ID_LENGTH for session in sessions):
         raise click.UsageError(f"give either --label, or --session with an id of up to {MAX_ID_LENGTH:,} characters")
-    places: list[Place] = [Cache(url, bearer_token(token_file)) for url in cache_urls]
-    places += [kind(location) for kind, location in ((Tables, tables), (BlobStore, blobs)) if location]
-    scopes, seen = _find(connection, Wanted(sessions, labels), places, force=force)
+    targets: list[Target] = [Cache(url, bearer_token(token_file)) for url in cache_urls]
+    targets += [kind(location) for kind, location in ((Tables, tables), (BlobStore, blobs)) if location]
+    scopes, seen = _find(connection, Selection(sessions, labels), targets, force=force)
     lifetimes, threads = run_async(topics.lifetimes_ms(connection)), run_async(topics.thread_ids(connection, scopes))
     own_blobs = run_async(topics.own_blobs(connection, scopes)) if blobs else {}
     if not yes:
@@ -62,17 +62,17 @@ def erase(
     now = datetime.now(UTC).replace(microsecond=0)
     receipt = Receipt(sorted(scopes), now, threads, deadlines(now, lifetimes))
     offsets = {sources[tp]: offset for tp, offset in announced.items()}
-    receipt.check(places, Erased(Wanted(list(scopes), labels), offsets, own_blobs), wait_seconds)
+    receipt.check(targets, Erased(Selection(list(scopes), labels), offsets, own_blobs), wait_seconds)
     click.echo(json.dumps(msgspec.to_builtins(receipt)) if as_json else "\n".join(map(printable, receipt.lines())))
-    if any(place.name not in receipt.gone for place in places):
+    if any(target.name not in receipt.gone for target in targets):
         raise SystemExit(1)
 
 
 def _find(
-    connection: Connection, wanted: Wanted, places: list[Place], *, force: bool
+    connection: Connection, wanted: Selection, targets: list[Target], *, force: bool
 ) -> tuple[topics.Scopes, topics.Partitions]:
     """Say where each session is, and return what is to be erased of it."""
-    holdings = {place.name: place.find(wanted) for place in places}
+    holdings = {target.name: target.find(wanted) for target in targets}
     known = {session for held in holdings.values() for session in held}
     partitions, epochs = run_async(topics.find(connection, wanted, known))
     holdings["the topics"] = {session: epochs.get(session, set()) for session in partitions}

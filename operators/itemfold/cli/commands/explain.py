@@ -10,7 +10,7 @@ from itemfold.core.model.outcome import Decision
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
-from itemfold.operator.explaining import Step, steps
+from itemfold.operator.explaining import ExplainedRecord, explain_session
 from itemfold.wire.codex import methods
 from itemfold.wire.events import IdentityAssigned
 from itemfold.wire.jsontext import encode
@@ -43,7 +43,7 @@ def explain(
 
     async def show() -> None:
         count, shown, has_begun = 0, 0, False
-        async for step in steps(connection, session, settings, idle_retention_ms):
+        async for step in explain_session(connection, session, settings, idle_retention_ms):
             count += 1
             if not has_begun and (has_begun := methods.is_link(step.outcome.method)):
                 _warn_of_a_lost_beginning(step)
@@ -65,7 +65,7 @@ class Focus:
         self._item, self._turn = item, turn
         self._turn_names = {turn} if turn else set()
 
-    def decisions(self, step: Step) -> list[Decision] | None:
+    def decisions(self, step: ExplainedRecord) -> list[Decision] | None:
         """Those to show, or None if the record is left out."""
         for _, event in step.outcome.events:
             if isinstance(event, IdentityAssigned) and event.kind == "turn":
@@ -84,7 +84,7 @@ class Focus:
         return (not self._item or self._item in ids) and (not self._turn or decision.turn_id in self._turn_names)
 
 
-def _warn_of_a_lost_beginning(first: Step) -> None:
+def _warn_of_a_lost_beginning(first: ExplainedRecord) -> None:
     if first.record.previous not in (None, NO_PREVIOUS):
         click.echo(f"The session's beginning has left the topic. {_CONSEQUENCE}", err=True)
     elif first.record.previous is None and first.partition_start > 0:
@@ -96,7 +96,7 @@ def _public_ids(decision: Decision) -> tuple[str | None, str | None]:
     return (decision.entry.public_id, decision.entry.public_call_id) if decision.entry else (None, None)
 
 
-def _fields(step: Step, decisions: list[Decision]) -> dict[str, Any]:
+def _fields(step: ExplainedRecord, decisions: list[Decision]) -> dict[str, Any]:
     record, outcome = step.record, step.outcome
     items = [
         {"kept": each.is_kept, "type": each.type, "rule": each.rule, "turn_id": each.turn_id}
@@ -107,7 +107,7 @@ def _fields(step: Step, decisions: list[Decision]) -> dict[str, Any]:
     return place | {"verdict": outcome.verdict, "rule": outcome.rule, "items": items}
 
 
-def _lines(step: Step, decisions: list[Decision]) -> str:
+def _lines(step: ExplainedRecord, decisions: list[Decision]) -> str:
     record, outcome = step.record, step.outcome
     lines = [f"{record.partition}@{record.offset:<8} {outcome.verdict:<8}  {outcome.method or '-'}: {outcome.rule}"]
     for each in decisions:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 from aiohttp import web
 
-from itemfold.analytics.batch import Choices
+from itemfold.analytics.batch import ExportOptions
 from itemfold.analytics.export import Exporter, Lines, export_folder
 from itemfold.analytics.masking import Masker
 from itemfold.analytics.warehouse import Warehouse
@@ -50,11 +50,11 @@ def export(
         raise click.UsageError("without --text there is nothing for --mask to mask")
     if folded and not is_output(folded):
         raise click.UsageError("DIR is the --out of `itemfold fold`, and has items.jsonl")
-    choices, warehouse = Choices(Masker(patterns) if text else None, kept_labels), Warehouse(tables, create=True)
+    options, warehouse = ExportOptions(Masker(patterns) if text else None, kept_labels), Warehouse(tables, create=True)
     gc.set_threshold(100_000)  # A batch is large, and has no cycles.
 
     async def from_kafka() -> None:
-        exporter, app = Exporter(connection, warehouse, choices, metrics := ExportMetrics()), web.Application()
+        exporter, app = Exporter(connection, warehouse, options, metrics := ExportMetrics()), web.Application()
         add_service_routes(app, metrics.registry, health=lambda: None, ready=lambda: exporter.problem)
         async with AsyncExitStack() as stack:
             if not once:
@@ -62,7 +62,7 @@ def export(
             await exporter.run(commit_seconds, stop_signal(), once=once, accept_gap=accept_gap)
 
     if folded:
-        click.echo(f"exported {export_folder(warehouse, choices, folded, _lines):,} events")
+        click.echo(f"exported {export_folder(warehouse, options, folded, _lines):,} events")
     else:
         run_async(from_kafka())
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.freshness import Freshness
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
+from itemfold.cache.lag import LagTracker
 from itemfold.cache.loading import loaded
 from itemfold.cli.inputs import SAMPLE
 from itemfold.cli.kafka_options import run_async, stop_signal
@@ -36,10 +36,8 @@ def inspect(paths: tuple[Path, ...], sample: bool, http_port: int, token_file: P
 
 
 async def _serve(database: sqlite3.Connection, access: Access, blobs: Blobs | None, port: int) -> None:
-    stop, freshness = stop_signal(), Freshness()
-    freshness.caught_up()
-    async with serving(
-        Api(database, freshness, CacheMetrics(), access, blobs).application(), "127.0.0.1", port
-    ) as port:
+    stop, lag = stop_signal(), LagTracker()
+    lag.caught_up()
+    async with serving(Api(database, lag, CacheMetrics(), access, blobs).application(), "127.0.0.1", port) as port:
         click.echo(f"Open http://127.0.0.1:{port}/ in a browser. Ctrl-C stops this.")
         await stop.wait()

@@ -7,9 +7,9 @@ from typing import get_args
 import click
 import msgspec
 
-from itemfold.cache.history import Judgement
+from itemfold.cache.history import HistoryVerdict
 from itemfold.cache.http.client import DEFAULT_URL, RemoteCache
-from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, Summary, place_of
+from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, Summary, decode_cursor
 from itemfold.cache.loading import loaded
 from itemfold.cache.scope import EVERYTHING
 from itemfold.cli.columns import table
@@ -25,7 +25,7 @@ COLUMNS = ("session", "last activity", "verdict", "items", "tokens", "echoes", "
 @setting("--cache-url", default=DEFAULT_URL, help="The cache to ask, if there is no DIR.")
 @token_file_option
 @label_option("Only sessions with this label. Repeat it.", variable=False)
-@click.option("--verdict", type=click.Choice(get_args(Judgement)))
+@click.option("--verdict", type=click.Choice(get_args(HistoryVerdict)))
 @click.option("--search", default="", help="Part of the id, of a label's value or of the first prompt's start.")
 @click.option("--limit", type=click.IntRange(1, MAX_LIMIT), default=DEFAULT_LIMIT, show_default=True)
 @click.option("--after", help="Go on after an earlier page.")
@@ -44,7 +44,7 @@ def sessions(
     """List sessions, newest first: a cache's, or those in the output of `fold`, a recording or rollouts."""
     wanted = Filter(labels=labels, verdict=verdict, search=search, limit=limit)
     try:
-        wanted.after = place_of(after) if after else wanted.after
+        wanted.after = decode_cursor(after) if after else wanted.after
     except ValueError:
         raise click.UsageError("--after takes what an earlier page ended with") from None
     if path:

@@ -12,7 +12,7 @@ import click
 
 from itemfold.analytics.columns import TOKENS
 from itemfold.analytics.prices import Prices
-from itemfold.analytics.usage import GROUPINGS, Group, Total, add_up, spent_in_events, spent_in_tables
+from itemfold.analytics.usage import GROUPINGS, Group, Total, add_up, usage_in_events, usage_in_tables
 from itemfold.analytics.warehouse import Warehouse, is_warehouse
 from itemfold.capture.rollouts.families import Report
 from itemfold.cli.columns import table
@@ -59,8 +59,8 @@ def usage(
         raise click.UsageError(printable(f"{missing[0]} does not exist"))
     prices, report = Prices(prices_file), Report()
     days = (since.date() if since else date.min, until.date() if until else date.max) if since or until else None
-    in_files = spent_in_events(event for _, event in read_or_fold(files, ["items"], report))
-    in_tables = (spent_in_tables(Warehouse(path)) for path in paths if is_warehouse(path))
+    in_files = usage_in_events(event for _, event in read_or_fold(files, ["items"], report))
+    in_tables = (usage_in_tables(Warehouse(path)) for path in paths if is_warehouse(path))
     totals, whole = add_up(chain(in_files, *in_tables), by, prices, zone, days)
     {"table": _print_table, "json": _print_json, "csv": _print_csv}[wanted](by, totals, whole)
     if whole.unpriced:

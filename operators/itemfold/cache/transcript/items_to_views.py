@@ -20,7 +20,7 @@ class StoredItem(NamedTuple):
     typed: bool
 
 
-def recast(items: Iterable[StoredItem], *, is_part: bool = False) -> list[Entry]:
+def items_to_views(items: Iterable[StoredItem], *, is_part: bool = False) -> list[Entry]:
     """Return the items' views. In a part of a turn, an output whose call is in another part stands alone."""
     entries, calls = [], dict[str | None, Entry]()
     for item, item_id, call_id, typed in items:

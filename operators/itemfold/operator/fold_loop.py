@@ -32,7 +32,7 @@ MOST_AHEAD_MS = 3_600_000
 """A timestamp further ahead of the clock expires nothing. Kafka 4 refuses such records by default."""
 
 
-class Folding:
+class FoldLoop:
     def __init__(
         self,
         folder: StoredFolder,
@@ -69,7 +69,7 @@ class Folding:
             fetched = (await reader.fetch(wait, RECORDS_AT_ONCE)).get(tp)
             if fetched and sum([len(record.value or b"") for record in fetched]) > LARGE_BYTES:
                 async with one_large_batch:
-                    await self._fold_aside(fetched, tp[0])
+                    await self._fold_in_thread(fetched, tp[0])
                     self._folded = await reader.position(tp)
                     await self.commit()
                 await self._commit_locally_if_due()
@@ -99,7 +99,7 @@ class Folding:
             await self.commit()
         await self._commit_locally()
 
-    async def _fold_aside(self, fetched: list[FetchedRecord], topic: str) -> None:
+    async def _fold_in_thread(self, fetched: list[FetchedRecord], topic: str) -> None:
         """In a thread, so that heartbeats go on. The store must not be closed under it."""
         folding = asyncio.ensure_future(asyncio.to_thread(self._fold, fetched, topic))
         try:

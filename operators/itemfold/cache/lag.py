@@ -27,7 +27,7 @@ class Backlog(NamedTuple):
 _NOTHING_READ = Backlog(frozenset({0}), 1)
 
 
-class Freshness:
+class LagTracker:
     def __init__(self) -> None:
         self.problem: str | None = "connecting to Kafka"
         """Why any session may be out of date. None once the cache has caught up with all that it can reach."""

@@ -31,7 +31,7 @@ _REVERT = (
 )
 
 
-class Outlines:
+class SessionSummaries:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._execute = database.execute
 

@@ -11,7 +11,7 @@ SECONDS = 10
 MAX_BYTES = 32 * 1024 * 1024
 
 
-class Recent:
+class ActivityBuffer:
     def __init__(self) -> None:
         self._epochs: dict[tuple[str, str], dict[int, bytes]] = {}
         self._order: deque[tuple[float, tuple[str, str], int, int]] = deque()

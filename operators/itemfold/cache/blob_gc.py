@@ -33,14 +33,14 @@ DO UPDATE SET closed_ms = excluded.closed_ms, due = excluded.due, erased = erase
 _TURNS = "SELECT started_ms, ending FROM turns JOIN epochs ON epochs.id = epoch WHERE session = ? AND started_ms"
 
 
-class _Sweep(NamedTuple):
+class _Job(NamedTuple):
     session: str
     closed_ms: int
     due: float
     is_erased: bool
 
 
-class Sweeps:
+class BlobCollector:
     def __init__(
         self, database: sqlite3.Connection, blobs: Blobs, metrics: CacheMetrics, *, reads_activity: bool = False
     ) -> None:
@@ -53,35 +53,35 @@ class Sweeps:
         row = close.session, close.time_ms or time.time() * 1000, time.time() + SKEW_SECONDS, is_erased
         self._database.execute(_SCHEDULE, row)
 
-    async def sweep(self) -> None:
+    async def collect(self) -> None:
         """Do the sweeps that are due. Call this only when the cache has caught up."""
         due = self._database.execute("SELECT * FROM sweeps WHERE due < ? LIMIT 100", (time.time(),)).fetchall()
-        for sweep in map(_Sweep._make, due):
+        for job in map(_Job._make, due):
             try:
-                written = await asyncio.to_thread(self._blobs.written, sweep.session)
-                unused, is_final = self._unused(sweep, written)
-                self._metrics.blobs_deleted.inc(await asyncio.to_thread(self._blobs.delete, sweep.session, unused))
+                written = await asyncio.to_thread(self._blobs.written, job.session)
+                unused, is_final = self._unused(job, written)
+                self._metrics.blobs_deleted.inc(await asyncio.to_thread(self._blobs.delete, job.session, unused))
             except OSError as error:
                 log.warning("cannot delete blobs", cause=str(error))
                 self._metrics.blob_failures.inc()
-                self._finish(sweep, is_final=False)
+                self._finish(job, is_final=False)
                 return
-            self._finish(sweep, is_final=is_final)
+            self._finish(job, is_final=is_final)
 
-    def _finish(self, sweep: _Sweep, *, is_final: bool) -> None:
+    def _finish(self, job: _Job, *, is_final: bool) -> None:
         action = "DELETE FROM sweeps" if is_final else f"UPDATE sweeps SET due = {time.time() + RETRY_SECONDS}"
         with self._database:
-            self._database.execute(f"{action} WHERE session = ? AND due = ?", (sweep.session, sweep.due))
+            self._database.execute(f"{action} WHERE session = ? AND due = ?", (job.session, job.due))
 
-    def _unused(self, sweep: _Sweep, written: dict[str, float]) -> tuple[list[str], bool]:
+    def _unused(self, job: _Job, written: dict[str, float]) -> tuple[list[str], bool]:
         """Return the blobs to delete, and whether every other is settled."""
-        others = sessions_asking_for(self._database, requested_id(sweep.session))
-        if sweep.is_erased:
-            before = sweep.due if others else math.inf
+        others = sessions_asking_for(self._database, requested_id(job.session))
+        if job.is_erased:
+            before = job.due if others else math.inf
         else:
-            before = sweep.closed_ms / 1000 + (-SKEW_SECONDS if sweep.session in others else SKEW_SECONDS)
+            before = job.closed_ms / 1000 + (-SKEW_SECONDS if job.session in others else SKEW_SECONDS)
         used = {digest for session in others for digest in self._references.of_open_epochs(session)}
-        own = self._references.of_closed_epochs(sweep.session)
+        own = self._references.of_closed_epochs(job.session)
         candidates = {name: at for name, at in written.items() if at < before and name not in used}
         spans = [span for session in others for span in self._unaccounted_spans(session)] if candidates else []
         unused, is_final = [], True
@@ -89,7 +89,7 @@ class Sweeps:
             ends = [] if name in own else [end for start, end in spans if start <= at <= end]
             if not ends:
                 unused.append(name)
-            is_final &= not (sweep.is_erased and math.inf in ends)
+            is_final &= not (job.is_erased and math.inf in ends)
         return unused, is_final
 
     def _unaccounted_spans(self, session: str) -> Iterator[tuple[float, float]]:

@@ -9,12 +9,12 @@ from typing import Any
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ORPHAN_SECONDS
+from itemfold.cache.activity_buffer import ActivityBuffer
+from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.database import size_bytes
-from itemfold.cache.freshness import Backlog, Freshness
 from itemfold.cache.history import Histories
-from itemfold.cache.recent import Recent
+from itemfold.cache.lag import Backlog, LagTracker
 from itemfold.cache.store import Store
-from itemfold.cache.sweeps import Sweeps
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import Admin, open_admin, retry_transient
 from itemfold.kafka.client.failures import KafkaError, is_fatal
@@ -34,32 +34,32 @@ SILENCE_SECONDS = 5
 """How long Kafka may fail to answer before the cache stops vouching for what it has."""
 
 
-class Intake:
+class CacheConsumer:
     def __init__(
         self,
         connection: Connection,
         database: sqlite3.Connection,
-        freshness: Freshness,
+        lag: LagTracker,
         metrics: CacheMetrics,
         blobs: Blobs | None = None,
-        recent: Recent | None = None,
+        buffer: ActivityBuffer | None = None,
     ) -> None:
-        """With `recent`, it follows `activity` too."""
-        self._recent = recent
+        """With `buffer`, it follows `activity` too."""
+        self._buffer = buffer
         self._connection = connection
         self._database = database
-        self._sweeps = Sweeps(database, blobs, metrics, reads_activity=bool(recent)) if blobs else None
-        self._store = Store(database, self._sweeps)
-        self._freshness = freshness
+        self._collector = BlobCollector(database, blobs, metrics, reads_activity=bool(buffer)) if blobs else None
+        self._store = Store(database, self._collector)
+        self._lag = lag
         self._metrics = metrics
-        self._names = {connection.topic(name): name for name in (WITH_ACTIVITY if recent else CACHED_TOPICS)}
-        self._shapes: dict[str, TopicInfo] = {}
+        self._names = {connection.topic(name): name for name in (WITH_ACTIVITY if buffer else CACHED_TOPICS)}
+        self._topics: dict[str, TopicInfo] = {}
         self._stored: dict[TopicPartition, int] = {}
-        self._goals: dict[TopicPartition, int | None] = {}
+        self._catch_up_to: dict[TopicPartition, int | None] = {}
         """For those that are behind: the offset that ends it, once a leader has said."""
         self._once_current: set[TopicPartition] = set()
         """Those that this process has read to their end, and on which it has found no backlog since."""
-        self._heard_at: dict[TopicPartition, float] = {}
+        self._answered_at: dict[TopicPartition, float] = {}
         self._before: dict[TopicPartition, int] = {}
         """Where the latest batch of each partition ended."""
         metrics.sessions.set_function(Histories(database).session_count)
@@ -68,7 +68,11 @@ class Intake:
     async def run(self, stop: asyncio.Event) -> None:
         """Follow until stopped. Raises only if Kafka forbids reading, or this database has never reached it."""
         await _first_to_end(
-            self._keep_following(), self._keep_erasing(), self._keep_sweeping(), self._keep_tidying(), stop.wait()
+            self._keep_following(),
+            self._keep_erasing(),
+            self._keep_collecting_blobs(),
+            self._keep_deleting_orphans(),
+            stop.wait(),
         )
 
     async def _keep_erasing(self) -> None:
@@ -76,16 +80,16 @@ class Intake:
             await asyncio.sleep(CHECK_SECONDS)
             self._store.erase_deleted_text()
 
-    async def _keep_sweeping(self) -> None:
+    async def _keep_collecting_blobs(self) -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
-            if self._sweeps and not (self._freshness.problem or self._freshness.behind):
-                await self._sweeps.sweep()
+            if self._collector and not (self._lag.problem or self._lag.behind):
+                await self._collector.collect()
 
-    async def _keep_tidying(self) -> None:
+    async def _keep_deleting_orphans(self) -> None:
         while True:
             await asyncio.sleep(ORPHAN_SECONDS)
-            if not (self._freshness.problem or self._freshness.behind):
+            if not (self._lag.problem or self._lag.behind):
                 with self._database:
                     self._store.forget_orphans()
 
@@ -98,54 +102,54 @@ class Intake:
                 is_new = not self._database.execute("SELECT 1 FROM offsets").fetchone()
                 if is_new or is_fatal(error):
                     raise ItemfoldError(cause) from None
-                self._freshness.problem = "cut off from Kafka"
+                self._lag.problem = "cut off from Kafka"
                 log.warning("cut off from Kafka", cause=cause)
                 await asyncio.sleep(CHECK_SECONDS)
 
     async def _connect_and_follow(self) -> None:
         async with open_admin(self._connection) as admin:
             await retry_transient(lambda: require_topics(admin, self._names))
-            self._shapes = await retry_transient(lambda: admin.describe(self._names))
-            if len(self._shapes) < len(self._names):
+            self._topics = await retry_transient(lambda: admin.describe(self._names))
+            if len(self._topics) < len(self._names):
                 raise ItemfoldError("a topic was deleted")
             async with open_reader(self._connection, wait_ms=POLL_MS) as reader:
                 try:
                     self._resume(reader)
                     await _first_to_end(self._consume(reader), self._watch(admin))
                 finally:
-                    self._freshness.problem = "cut off from Kafka"  # Closing the clients can take a while.
+                    self._lag.problem = "cut off from Kafka"  # Closing the clients can take a while.
 
     def _resume(self, reader: Reader) -> None:
         """Seek to the stored offsets, except where they belong to another topic of the same name."""
-        partitions = [(topic, number) for topic, shape in self._shapes.items() for number in range(shape.partitions)]
-        self._freshness.problem, self._freshness.partitions = (
+        partitions = [(topic, number) for topic, info in self._topics.items() for number in range(info.partitions)]
+        self._lag.problem, self._lag.partitions = (
             "catching up with Kafka",
             max(n for _, n in partitions) + 1,
         )
-        self._freshness.half_stored.clear()  # Catching up covers them.
-        self._stored, self._goals = dict.fromkeys(partitions, 0), dict.fromkeys(partitions)
-        self._heard_at = dict.fromkeys(partitions, time.monotonic())
+        self._lag.half_stored.clear()  # Catching up covers them.
+        self._stored, self._catch_up_to = dict.fromkeys(partitions, 0), dict.fromkeys(partitions)
+        self._answered_at = dict.fromkeys(partitions, time.monotonic())
         with self._database:
             for name, number, topic_id, offset in self._database.execute("SELECT * FROM offsets").fetchall():
                 tp = self._connection.topic(name), number
-                if tp[0] not in self._shapes:  # It once had --activity.
+                if tp[0] not in self._topics:  # It once had --activity.
                     self._database.execute("DELETE FROM streams")
-                elif self._shapes[tp[0]].id == topic_id:
+                elif self._topics[tp[0]].id == topic_id:
                     self._stored[tp] = offset
                 else:
-                    self._lose(tp, "the topic was recreated, or this is another cluster")
+                    self._note_loss(tp, "the topic was recreated, or this is another cluster")
             self._database.execute("DELETE FROM offsets")
             self._save(self._stored)
         reader.read_from(self._stored)
 
-    def _lose(self, tp: TopicPartition, cause: str) -> None:
+    def _note_loss(self, tp: TopicPartition, cause: str) -> None:
         log.warning("events may be lost", topic=tp[0], partition=tp[1], cause=cause)
         # What `identities` has lost shows by itself, as a missing mapping.
         if self._names[tp[0]] == "items":
-            self._store.doubt_partition(tp[1])
+            self._store.mark_partition_lossy(tp[1])
 
     def _save(self, offsets: dict[TopicPartition, int]) -> None:
-        rows = [(self._names[topic], p, self._shapes[topic].id, offset) for (topic, p), offset in offsets.items()]
+        rows = [(self._names[topic], p, self._topics[topic].id, offset) for (topic, p), offset in offsets.items()]
         self._database.executemany("INSERT OR REPLACE INTO offsets VALUES (?, ?, ?, ?)", rows)
         self._stored.update(offsets)
 
@@ -160,15 +164,15 @@ class Intake:
             positions = {tp: await reader.position(tp) for tp in self._stored}
             moved = {tp: position for tp, position in positions.items() if position != self._stored[tp]}
             sessions = self._commit(batch, moved)
-            self._freshness.announce(sessions | self._note_transactions(reader, batch, moved))
+            self._lag.announce(sessions | self._note_transactions(reader, batch, moved))
             self._report(reader, batch)
-            if self._recent:
-                self._recent.trim()
+            if self._buffer:
+                self._buffer.trim()
             await asyncio.sleep(0)  # With records at hand, nothing above lets a request in.
 
     async def _skip_to_start(self, reader: Reader, tps: list[TopicPartition]) -> None:
-        self._goals |= dict.fromkeys(tps)
-        self._freshness.behind |= {number for _, number in tps}
+        self._catch_up_to |= dict.fromkeys(tps)
+        self._lag.behind |= {number for _, number in tps}
         self._once_current.difference_update(tps)
         self._report_backlog()
         async with asyncio.timeout(SILENCE_SECONDS * 3):
@@ -176,7 +180,7 @@ class Intake:
         with self._database:
             for tp, start in starts.items():
                 if self._stored[tp]:
-                    self._lose(tp, "the stored offset is out of range")
+                    self._note_loss(tp, "the stored offset is out of range")
                 reader.seek(tp, start)
             self._save(starts)
 
@@ -193,8 +197,8 @@ class Intake:
                         self._skip(tp, record)
                         continue
                     self._store.apply(topic, event, tp[1])
-                    if self._recent and topic == "activity":
-                        self._recent.add(event)
+                    if self._buffer and topic == "activity":
+                        self._buffer.add(event)
                     sessions.add(event.session)
                     stored += 1
                 self._metrics.events.labels(topic).inc(stored)
@@ -205,7 +209,7 @@ class Intake:
         self, reader: Reader, batch: dict[TopicPartition, list[FetchedRecord]], moved: dict[TopicPartition, int]
     ) -> set[str]:
         """A transaction ends with a marker, which takes up an offset. Returns the sessions that are now whole."""
-        half_stored, whole = self._freshness.half_stored, set[str]()
+        half_stored, whole = self._lag.half_stored, set[str]()
         for tp in [tp for tp in moved if self._names[tp[0]] == "items"]:
             records, following, open_sessions = batch.get(tp, []), moved[tp], set[str]()
             is_at_end = following >= (reader.known_end(tp) or 0)
@@ -226,20 +230,20 @@ class Intake:
         log.warning("unreadable event", topic=tp[0], partition=tp[1], offset=record.offset)
         self._metrics.unreadable_events.inc()
         if record.key and self._names[tp[0]] == "items":
-            self._store.doubt_session(record.key.decode(errors="replace"))
+            self._store.mark_session_lossy(record.key.decode(errors="replace"))
 
     def _report(self, reader: Reader, batch: Container[TopicPartition]) -> None:
         now, silent = time.monotonic(), set()
         for tp, offset in self._stored.items():
             answered_at, end = reader.answered_at(tp), reader.known_end(tp)
-            self._heard_at[tp] = now if tp in batch else max(self._heard_at[tp], answered_at or 0)
-            if now - self._heard_at[tp] > SILENCE_SECONDS:
+            self._answered_at[tp] = now if tp in batch else max(self._answered_at[tp], answered_at or 0)
+            if now - self._answered_at[tp] > SILENCE_SECONDS:
                 silent.add(tp)
-                self._goals[tp] = None
-            elif tp in self._goals and answered_at and end is not None:
-                self._goals[tp] = goal = end if (known := self._goals[tp]) is None else known
+                self._catch_up_to[tp] = None
+            elif tp in self._catch_up_to and answered_at and end is not None:
+                self._catch_up_to[tp] = goal = end if (known := self._catch_up_to[tp]) is None else known
                 if offset >= goal:
-                    del self._goals[tp]
+                    del self._catch_up_to[tp]
                     self._once_current.add(tp)
                 else:
                     self._once_current.discard(tp)
@@ -247,25 +251,25 @@ class Intake:
         self._report_backlog()
         if len(silent) == len(self._stored):
             raise ItemfoldError("no partition's leader answers")
-        freshness, behind = self._freshness, {number for _, number in self._goals}
-        has_gained, freshness.behind = bool(freshness.behind - behind), behind
-        if freshness.problem and self._goals.keys() <= silent:
+        lag, behind = self._lag, {number for _, number in self._catch_up_to}
+        has_gained, lag.behind = bool(lag.behind - behind), behind
+        if lag.problem and self._catch_up_to.keys() <= silent:
             log.info("caught up", silent_partitions=sorted(behind))
-            freshness.caught_up()
-        elif has_gained and not freshness.problem:
-            freshness.caught_up()
+            lag.caught_up()
+        elif has_gained and not lag.problem:
+            lag.caught_up()
 
     def _report_backlog(self) -> None:
-        numbers = frozenset(number for _, number in self._goals.keys() - self._once_current)
-        self._freshness.backlog = Backlog(numbers, self._freshness.partitions)
+        numbers = frozenset(number for _, number in self._catch_up_to.keys() - self._once_current)
+        self._lag.backlog = Backlog(numbers, self._lag.partitions)
 
     async def _watch(self, admin: Admin) -> None:
         """Raise when a topic changes. The reader would go on, and say nothing."""
-        shapes = self._shapes
-        while shapes == self._shapes:
+        topics = self._topics
+        while topics == self._topics:
             await asyncio.sleep(CHECK_SECONDS)
             with suppress(KafkaError):
-                shapes = await admin.describe(self._names)
+                topics = await admin.describe(self._names)
         raise ItemfoldError("a topic was deleted, recreated or given more partitions")
 
 

@@ -12,7 +12,7 @@ Epochs = dict[str, set[str]]
 """Sessions, each with those of its wanted epochs that the place can name."""
 
 
-class Wanted(NamedTuple):
+class Selection(NamedTuple):
     """Sessions by their ids, or by their labels. With both, it is one owner's part of those ids."""
 
     sessions: Collection[str]
@@ -26,26 +26,26 @@ class Wanted(NamedTuple):
 class Erased(NamedTuple):
     """What every place has to lose."""
 
-    wanted: Wanted
+    wanted: Selection
     announced: Mapping[str, int]
     """The offset after the last announcement in each partition of `items`, by the export's name."""
     own_blobs: Mapping[str, set[str]]
     """For each session whose folder another owner still uses, the blobs that were its alone."""
 
 
-class Place(Protocol):
+class Target(Protocol):
     name: str
 
-    def find(self, wanted: Wanted) -> Epochs: ...
+    def find(self, wanted: Selection) -> Epochs: ...
 
-    def has_lost(self, erased: Erased) -> bool: ...
+    def is_gone(self, erased: Erased) -> bool: ...
 
 
 class Cache:
     def __init__(self, url: str, token: str | None) -> None:
         self._cache, self.name = RemoteCache(url, token), f"the cache at {url}"
 
-    def find(self, wanted: Wanted) -> Epochs:
+    def find(self, wanted: Selection) -> Epochs:
         self._cache.get("/readyz")  # One that is catching up may not have come to the session yet.
         by_label = [("label", "=".join(pair)) for pair in wanted.labels.items()]
         found: Epochs = {}
@@ -57,7 +57,7 @@ class Cache:
                 after = page.next
         return found
 
-    def has_lost(self, erased: Erased) -> bool:
+    def is_gone(self, erased: Erased) -> bool:
         return not self.find(erased.wanted)
 
 
@@ -65,27 +65,27 @@ class Tables:
     def __init__(self, location: str) -> None:
         self._location, self.name = location, f"the tables in {location}, with their old versions"
 
-    def find(self, wanted: Wanted) -> Epochs:
+    def find(self, wanted: Selection) -> Epochs:
         table, found = Warehouse(self._location).tables["sessions"], Epochs()
         for row in table.rows({"session": wanted.sessions} if wanted.sessions else None):
             if wanted.has(row["session"], row["labels"]):
                 found.setdefault(row["session"], set()).add(row["epoch"])
         return found
 
-    def has_lost(self, erased: Erased) -> bool:
+    def is_gone(self, erased: Erased) -> bool:
         warehouse = Warehouse(self._location)
-        has_heard = all((warehouse.offset(source) or 0) >= offset for source, offset in erased.announced.items())
-        return has_heard and not warehouse.has_erased_files and not self.find(erased.wanted)
+        has_read = all((warehouse.offset(source) or 0) >= offset for source, offset in erased.announced.items())
+        return has_read and not warehouse.has_erased_files and not self.find(erased.wanted)
 
 
 class BlobStore:
     def __init__(self, location: str) -> None:
         self._blobs, self.name = Blobs(location), f"the blobs in {location}"
 
-    def find(self, wanted: Wanted) -> Epochs:
+    def find(self, wanted: Selection) -> Epochs:
         return {session: set() for session in wanted.sessions if self._blobs.has_any(session)}
 
-    def has_lost(self, erased: Erased) -> bool:
+    def is_gone(self, erased: Erased) -> bool:
         for session in erased.wanted.sessions:
             left = set(self._blobs.written(session))
             if left & erased.own_blobs.get(session, left):

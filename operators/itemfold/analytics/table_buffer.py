@@ -9,7 +9,7 @@ from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
 Row = dict[str, Any]
 
 
-class Sheet:
+class TableBuffer:
     def __init__(self, table: str) -> None:
         self.key = next(iter(COLUMNS[table]))
         self.rows: dict[str, Row] = {}

@@ -10,7 +10,7 @@ from itemfold.wire.events import Activity
 _MOST_PARTS = 1000
 
 
-class Shown:
+class TurnBuilder:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._entries: dict[str, Entry] = {}
@@ -31,11 +31,11 @@ class Shown:
         elif method == methods.PLAN_UPDATED:
             turn.plan = params.get("plan")
         elif method in (methods.ITEM_STARTED, methods.ITEM_COMPLETED) and type(params.get("item")) is dict:
-            self._show(params["item"], str(event.seq), done=method == methods.ITEM_COMPLETED)
+            self._take_view(params["item"], str(event.seq), done=method == methods.ITEM_COMPLETED)
         elif event.request_id is not None:
-            self._ask(event.request_id, method, params)
+            self._take_request(event.request_id, method, params)
         elif (field := views.STREAMED_FIELDS.get(method)) and (item_id := text_at(params, "itemId")):
-            self._grow(item_id, views.view_named_by(method), *field, params)
+            self._take_delta(item_id, views.view_named_by(method), *field, params)
 
     def entries(self) -> list[Entry]:
         """Return the entries, each with all that has streamed into it."""
@@ -49,7 +49,7 @@ class Shown:
         self.saw_content = True
         return self._entries.setdefault(item_id, Entry({"type": view_type, "id": item_id}))
 
-    def _show(self, view: dict[str, Any], unnamed: str, *, done: bool) -> None:
+    def _take_view(self, view: dict[str, Any], unnamed: str, *, done: bool) -> None:
         entry = self._entries.setdefault(item_id := text_at(view, "id") or unnamed, Entry(view))
         if done or not entry.done:
             entry.item, entry.done = view, done
@@ -61,7 +61,7 @@ class Shown:
             elif request.outcome == "waiting":
                 request.outcome = None
 
-    def _ask(self, request_id: int, method: str, params: dict[str, Any]) -> None:
+    def _take_request(self, request_id: int, method: str, params: dict[str, Any]) -> None:
         item_id = text_at(params, "callId") or text_at(params, "itemId") or str(request_id)
         entry = self._entry(item_id, views.view_named_by(method))
         if method == methods.TOOL_CALL:
@@ -69,7 +69,9 @@ class Shown:
         else:
             entry.requests.append(Request(request_id, method, params))
 
-    def _grow(self, item_id: str, view_type: str, field: str, index_name: str | None, params: dict[str, Any]) -> None:
+    def _take_delta(
+        self, item_id: str, view_type: str, field: str, index_name: str | None, params: dict[str, Any]
+    ) -> None:
         index = params.get(index_name, 0) if index_name else None
         is_valid = index_name is None or (type(index) is int and 0 <= index < _MOST_PARTS)
         if not self._entry(item_id, view_type).done and is_valid:
