@@ -50,7 +50,7 @@ class Call:
 
     @property
     def tool(self) -> str | None:
-        """None for an approval or a question."""
+        """Return the tool's name, or None for an approval or a question."""
         return self.params.get("tool") if self.method == methods.TOOL_CALL else None
 
     @property
@@ -67,7 +67,10 @@ def decision(word: Decision) -> dict[str, Any]:
 
 
 class Executor:
-    """`async with` it, and `async for` over it. It first yields the calls that are waiting already."""
+    """Yields tool calls and approvals, beginning with those that are waiting already.
+
+    Use `async with`, then `async for`.
+    """
 
     def __init__(
         self,
@@ -77,7 +80,10 @@ class Executor:
         share: tuple[int, int] = (0, 1),
         blobs: str | Path | None = None,
     ) -> None:
-        """With `share=(i, n)`, n executors divide the sessions between them, and this is number i, from 0."""
+        """Prepare to follow the calls.
+
+        With `share=(i, n)`, n executors divide the sessions between them, and this is number i, from 0.
+        """
         if not 0 <= share[0] < share[1]:
             raise ItemfoldError("share is (i, n), with i from 0 to n - 1")
         self._connection, self._look_back_seconds, self._share = connection, look_back_seconds, share

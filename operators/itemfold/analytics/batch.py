@@ -1,4 +1,4 @@
-"""What a batch of events does to the rows. It does no I/O.
+"""Applies a batch of events to the tables' rows. It does no I/O.
 
 `items` and `activity` may interleave in any way, and events may come again after a crash, with the same result.
 """
@@ -41,7 +41,7 @@ class ExportOptions(NamedTuple):
 
 
 def erased_key(key: str) -> str:
-    """An erased response is still counted once, under a key that no event has."""
+    """Return the key under which an erased response is still counted once. No event has it."""
     return sha256(f"erased {key}".encode()).hexdigest()[:32]
 
 
@@ -57,7 +57,7 @@ def is_about_a_call(event: Activity) -> bool:
 
 
 def keys_of(event: SessionEvent) -> Iterable[tuple[str, str]]:
-    """The tables and keys of the stored rows that an event may need."""
+    """Return the tables and keys of the stored rows that an event may need."""
     if isinstance(event, ItemEvent | ResponseCompleted | TurnCompleted) and event.turn_id:
         yield "turns", event.turn_id
     if isinstance(event, ItemEvent):
@@ -70,13 +70,13 @@ def keys_of(event: SessionEvent) -> Iterable[tuple[str, str]]:
 
 
 def needs_whole_session(event: SessionEvent, epoch: Row) -> bool:
-    """Whether an event may change any row of a stored epoch. One that begins again replaces its items."""
+    """Return whether an event may change any row of a stored epoch. One that begins again replaces its items."""
     begins = event.seq == 0 and not isinstance(event, Activity)
     return begins or isinstance(event, ItemsRetracted | SessionLabelled) or bool(_missed_labels(event, epoch))
 
 
 def _missed_labels(event: SessionEvent, epoch: Row) -> dict[str, str]:
-    """The labels whose announcement had left the topic."""
+    """Return the labels whose announcement had left the topic."""
     return event.labels if isinstance(event, ResponseCompleted | TurnCompleted) and not epoch["labels"] else {}
 
 
@@ -90,7 +90,10 @@ def _scope_of(erasure: SessionEvent) -> ErasureScope | None:
 
 
 class Batch:
-    """`has_response` and `was_erased` tell of response keys and of epochs that earlier batches committed."""
+    """Applies one batch of events to the rows that it has loaded.
+
+    `has_response` and `was_erased` tell of response keys and of epochs that earlier batches committed.
+    """
 
     def __init__(
         self,
@@ -301,7 +304,7 @@ def response_key(event: ResponseCompleted) -> str:
 
 
 def call_key(event: ItemEvent) -> str | None:
-    """A tool that the provider runs has no call id."""
+    """Return the key of the item's call, if it is part of one. A tool that the provider runs has no call id."""
     return event.call_id or (event.item_id if str(event.item.get("type")).endswith("_call") else None)
 
 

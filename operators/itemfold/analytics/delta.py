@@ -62,7 +62,7 @@ def exists(location: str, name: str) -> bool:
 
 
 class Table:
-    """In a row, times are milliseconds."""
+    """Reads and writes one Delta table. In a row, times are milliseconds."""
 
     def __init__(self, location: str, name: str, *, create: bool = False) -> None:
         self._uri, self._kinds = f"{location}/{name}", COLUMNS[name]
@@ -89,7 +89,7 @@ class Table:
                 self._version = version
 
     def index(self, column: str) -> KeyIndex:
-        """The values that the column has, and some that it had. Only the first call reads the table."""
+        """Return the values that the column has, and some that it had. Only the first call reads the table."""
         if column not in self._indexes:
             with _explain_failure(self._uri):
                 batches = self._table.to_pyarrow_dataset().to_batches(columns=[column], use_threads=False)
@@ -103,11 +103,11 @@ class Table:
         return pa.schema({column: kind if own == "time" else _TYPES[own] for column, own in self._kinds.items()})
 
     def mark(self, name: str) -> int | None:
-        """A number that was committed with the rows."""
+        """Return a number that was committed with the rows."""
         return self._table.transaction_version(name)
 
     def rows(self, having: Mapping[str, Collection[str]] | None = None, since_ms: int = 0) -> Iterator[Row]:
-        """All, or those that have one of these values in any of these columns."""
+        """Yield all rows, or those that have one of these values in any of these columns."""
         wanted = None
         for column, values in (having or {}).items():
             if values:

@@ -33,7 +33,7 @@ Lines = Iterator[tuple[int, bytes]]
 
 
 class PendingEvents:
-    """What has been read since the last commit."""
+    """Holds the events that have been read since the last commit."""
 
     def __init__(self, warehouse: Warehouse, options: ExportOptions) -> None:
         self._warehouse, self._options = warehouse, options
@@ -41,7 +41,7 @@ class PendingEvents:
         self._bytes = 0
 
     def add(self, value: bytes, *, is_activity: bool) -> None:
-        """Raises Unreadable."""
+        """Decode an event and keep it, if the tables need it. Raises Unreadable."""
         if not is_activity or _has_wanted_method(value):
             self.events.append(decode_event("activity" if is_activity else "items", value))
             self._bytes += len(value)
@@ -101,7 +101,10 @@ def _naming_line(path: Path, number: int) -> Iterator[None]:
 
 
 def _export_file(warehouse: Warehouse, options: ExportOptions, path: Path, source: str, lines: Lines) -> int:
-    """A file is known by its digest, and its offsets are line numbers."""
+    """Export a file's new lines, and return how many events they held.
+
+    A file is known by its digest, and its offsets are line numbers.
+    """
     pending, count = PendingEvents(warehouse, options), 0
     done = number = warehouse.offset(source) or 0
     for number, line in (each for each in lines if each[0] > done):
@@ -112,7 +115,7 @@ def _export_file(warehouse: Warehouse, options: ExportOptions, path: Path, sourc
 
 
 async def sources_of(connection: Connection, *names: str) -> dict[TopicPartition, str]:
-    """The name under which each partition's offset is kept. A topic that is made again has another."""
+    """Return the name under which each partition's offset is kept. A topic that is made again has another."""
     topics = list(map(connection.topic, names))
     async with open_admin(connection) as admin:
         await retry_transient(lambda: require_topics(admin, topics))

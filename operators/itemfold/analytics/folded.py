@@ -1,4 +1,4 @@
-"""What one output of `fold` holds, reduced to what shows whether the tables have it under other ids."""
+"""Reduces one output of `fold` to what shows whether the tables have it under other ids."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable

@@ -10,7 +10,7 @@ _MOST_UNSORTED = 100_000
 
 
 class KeyIndex:
-    """Takes eight bytes a value. Among a billion, one lookup in 18 billion finds a value that is not there."""
+    """Remembers values by their hashes, in eight bytes each. Among a billion, one lookup in 18 billion is wrong."""
 
     def __init__(self, values: Iterable[str]) -> None:
         self._sorted, self._recent = _in_order(array("q", map(hash, values))), set[int]()

@@ -61,7 +61,7 @@ def match_turns(stored: list[StoredTurn], folded: list[FoldedTurn], started: Map
 
 
 def _is_repeat(turn: StoredTurn) -> bool:
-    """Whether the turn used tokens, but another epoch had its responses first."""
+    """Return whether the turn used tokens, but another epoch had its responses first."""
     return not turn.responses and any(row["total_tokens"] for row in turn.turns)
 
 
@@ -87,7 +87,7 @@ def _ties_of_stored(turn: StoredTurn) -> Iterator[Hashable]:
 
 
 def _shared_items(stored: StoredTurn, folded: FoldedTurn) -> list[Row] | None:
-    """The stored items that both have, or None if they are two turns: each has an item or response of its own."""
+    """Return the stored items that both have, or None if each turn has an item or response of its own."""
     shares_key = any(row["key"] in folded.responses for row in stored.responses)
     if stored.responses and folded.responses and not (shares_key or folded.is_migrated):
         return None

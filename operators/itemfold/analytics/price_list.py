@@ -52,7 +52,7 @@ def _find(model: str) -> ListedModel | None:
 
 
 def _provider_of(model: str) -> tuple[types.Provider, str]:
-    """The provider that an id names or implies, and what it calls the model."""
+    """Return the provider that an id names or implies, and what it calls the model."""
     providers = {provider.id: provider for provider in get_snapshot().providers}
     prefix, slash, name = model.partition("/")
     prefix = prefix.replace("_", "-")
@@ -65,7 +65,7 @@ def _provider_of(model: str) -> tuple[types.Provider, str]:
 
 
 def _is_named(clause: types.MatchLogic, name: str) -> bool:
-    """Whether the name is this model's, and does not only resemble it."""
+    """Return whether the name is this model's, and does not only resemble it."""
     match clause:
         case types.ClauseOr(or_=clauses) | types.ClauseAnd(and_=clauses):
             return any(_is_named(each, name) for each in clauses)

@@ -1,4 +1,4 @@
-"""What a response costs. Prices are those that ship with genai-prices, and nothing is fetched."""
+"""Prices a response, by the list that ships with genai-prices. Nothing is fetched."""
 
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -16,7 +16,10 @@ Dollars = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class Rates(msgspec.Struct, forbid_unknown_fields=True):
-    """For a million tokens. Cached and cache-written ones cost as much as other input, unless they have a rate."""
+    """Dollars for a million tokens.
+
+    Cached and cache-written ones cost as much as other input, unless they have a rate.
+    """
 
     input: Dollars
     output: Dollars
@@ -53,7 +56,10 @@ class Prices:
             raise ItemfoldError(f'{file}: {error}. It has a table for each model, such as ["gpt-5.1"]') from None
 
     def cost(self, model: str | None, tier: str | None, usage: Usage, when: datetime | None) -> Decimal | None:
-        """None where there is no price. A model that the file has is priced from the file alone."""
+        """Return a response's dollars, or None if it has no price.
+
+        A model that the file has is priced from the file alone.
+        """
         tokens = types.Usage(
             input_tokens=max(usage.input_tokens, usage.cached_input_tokens + usage.cache_write_input_tokens),
             cache_read_tokens=usage.cached_input_tokens,

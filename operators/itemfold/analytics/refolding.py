@@ -76,14 +76,17 @@ def _merge_epoch(buffers: Buffers, old: Row, new: dict[str, Row], folded: list[F
 
 
 def _continues(new: Row, old: Row, *, is_empty: bool) -> bool:
-    """Whether an epoch that has no turn in common with the new one is a part of it all the same."""
+    """Return whether an epoch that has no turn in common with the new one is a part of it all the same."""
     if is_empty:
         return old["labels"].items() <= new["labels"].items() and _overlap(old, new)
     return bool(old["epoch"].partition(_ASIDE)[0] == new["epoch"] and old["labels"] == new["labels"])
 
 
 def _epochs_held_whole(buffers: Buffers, session: str, folded: FoldedSession) -> set[str]:
-    """Only these replace anything. A fold that is exported a second time may have been replaced itself since."""
+    """Return the epochs of the fold that the tables hold whole.
+
+    A fold that is exported again may have been replaced since.
+    """
     held = {
         (row["epoch"], row[_OWN_ID[name]]) for name in ("turns", "items") for row in buffers[name].of_session(session)
     }
@@ -123,7 +126,7 @@ def _turns_of(buffers: Buffers, session: str, epoch: str) -> list[StoredTurn]:
 
 
 def _merge_turn(buffers: Buffers, match: Match, epoch: Row, folded_calls: list[Row]) -> None:
-    """The folded turn stands. It gains what only the stored one has, as when a file has been cut."""
+    """Replace a stored turn with the folded one, which gains what only the stored one has."""
     stored, folded = match.stored, match.folded
     turn = buffers["turns"].rows.get(folded.turn_id or "")
     buffers["items"].remove(match.items)
@@ -154,7 +157,7 @@ def _replace(buffer: TableBuffer, old: Row, new: Row) -> None:
 
 
 def _add_labels(buffers: Buffers, epoch: Row, labels: dict[str, str]) -> None:
-    """A fold that was given no labels does not take a conversation from its tenant."""
+    """Add labels to an epoch and its rows, so that a fold without labels leaves a conversation with its tenant."""
     epoch["labels"] = labels | epoch["labels"]
     for _, row in _rows_of(buffers, epoch["session"], epoch["epoch"]):
         row["labels"] = epoch["labels"]

@@ -1,4 +1,4 @@
-"""The rows of one table that a batch reads or changes."""
+"""Holds the rows of one table that a batch reads or changes."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class TableBuffer:
         return row
 
     def of_session(self, session: str) -> list[Row]:
-        """All of them only if the session was loaded whole."""
+        """Return the session's rows, which are all of them only if the session was loaded whole."""
         keys = self._by_session[session] = [key for key in dict.fromkeys(self._by_session[session]) if key in self.rows]
         return [self.rows[key] for key in keys]
 
@@ -41,6 +41,6 @@ class TableBuffer:
             del self.rows[row[self.key]]
 
     def changes(self) -> tuple[list[Row], list[Row]]:
-        """The rows to write, and the stored ones that go or are replaced by those."""
+        """Return the rows to write, and the stored ones that go or are replaced by those."""
         written = [row for key, row in self.rows.items() if self.stored.get(key) != row]
         return written, [row for key, row in self.stored.items() if self.rows.get(key) != row]

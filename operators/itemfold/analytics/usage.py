@@ -1,4 +1,4 @@
-"""Tokens and dollars, added up. Each response counts once, wherever and however often it came."""
+"""Adds up tokens and dollars. Each response counts once, wherever and however often it came."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -45,7 +45,10 @@ class Total(Struct):
 
 
 def usage_in_events(events: Iterable[SessionEvent]) -> list[UsageRecord]:
-    """A session's labels hold for all of its responses, also those that came before them."""
+    """Collect the usage of each response.
+
+    A session's labels hold for all of its responses, also those that came before them.
+    """
     found, labels = [], dict[str, dict[str, str]]()
     for event in events:
         if isinstance(event, SessionLabelled | ResponseCompleted):
@@ -75,7 +78,7 @@ def add_up(
     zone: tzinfo | None,
     days: tuple[date, date] | None,
 ) -> tuple[dict[Group, Total], Total]:
-    """Each group's total, in order, and the whole. With no zone, days are the machine's."""
+    """Return each group's total, in order, and the whole. With no zone, days are the machine's."""
     totals, whole, seen = dict[Group, Total](), Total(), set[str]()
     for record in records:
         key, when = erased_key(record.key) if record.session else record.key, _moment(record.time_ms, zone)

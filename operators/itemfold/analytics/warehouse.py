@@ -1,4 +1,4 @@
-"""The five tables, kept current.
+"""Keeps the five tables current.
 
 Delta has no commit across tables. So `items` commits last, with the offsets, and whatever a crash makes come again
 changes nothing in the other four.

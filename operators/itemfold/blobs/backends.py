@@ -1,4 +1,4 @@
-"""Where blobs lie: in a folder, or on S3. Every failure is an OSError."""
+"""Stores blobs in a folder or on S3. Every failure is an OSError."""
 
 import asyncio
 import os
@@ -29,12 +29,12 @@ pool_max_idle_per_host proxy_url proxy_ca_certificate proxy_excludes randomize_a
 
 class Backend(Protocol):
     def put(self, folder: str, name: str, content: bytes) -> None:
-        """One that is there already counts as written now."""
+        """Store a blob. One that is there already counts as written now."""
 
     def get(self, folder: str, name: str) -> bytes: ...
 
     def written(self, folder: str) -> dict[str, float]:
-        """When each of a folder's blobs was last written, in seconds since 1970."""
+        """Return when each of a folder's blobs was last written, in seconds since 1970."""
 
     def delete(self, folder: str, names: list[str]) -> None: ...
 
@@ -79,7 +79,7 @@ class FolderBackend:
 
 
 class S3Backend:
-    """Blobs on S3. Credentials, the region and the endpoint come from the usual AWS_* variables."""
+    """Stores blobs on S3. Credentials, the region and the endpoint come from the usual AWS_* variables."""
 
     def __init__(self, url: str) -> None:
         try:

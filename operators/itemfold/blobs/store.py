@@ -1,4 +1,4 @@
-"""Taking a message's long strings out, and putting them back."""
+"""Offloads a message's long strings to blobs, and resolves their references."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -19,13 +19,16 @@ _REFERENCE = re.compile(rf'"{PREFIX}([0-9a-f]{{64}})"'.encode())
 
 
 class Blobs:
-    """Long strings, in one folder for each session id that publishers use. A diverted session shares that folder."""
+    """Stores long strings, in one folder for each session id that publishers use.
+
+    A diverted session shares that folder.
+    """
 
     def __init__(self, location: str | Path) -> None:
         self._backend = open_backend(location)
 
     def offload(self, session: str, value: bytes) -> bytes:
-        """The message with references, once their blobs are stored. Raises OSError."""
+        """Store the message's long strings, and return it with references in their place. Raises OSError."""
         if (len(value) <= LONG and PREFIX.encode() not in value) or excess(value):
             return value
         stored: dict[str, str] = {}
@@ -48,7 +51,7 @@ class Blobs:
         return encode(message | {"blobs": True}) if stored else value
 
     def resolve(self, session: str, value: Any, on_missing: Callable[[], object]) -> Any:
-        """For a part of an event that has `blobs`. A reference whose blob is missing or damaged stays."""
+        """Replace the references in a value with their blobs. A reference whose blob is missing or damaged stays."""
 
         def content_of(text: str) -> str:
             if not (digest := references.digest_in(text)):

@@ -1,4 +1,4 @@
-"""Each session's `activity`, less what later events have said whole. Transcripts and feeds are both read from it."""
+"""Stores each session's `activity`, less the fragments that later events replace, for transcripts and feeds."""
 
 import sqlite3
 import time
@@ -76,11 +76,11 @@ class ActivityLog:
         self._execute("INSERT INTO activity VALUES (?, ?, ?, ?, zeroblob(?), ?)", values)
 
     def forget(self, session: str, epoch: str | None) -> None:
-        """One epoch, or all."""
+        """Delete the activity of one epoch, or of all the session's epochs."""
         self._execute("DELETE FROM streams WHERE session = ? AND epoch = coalesce(?, epoch)", (session, epoch))
 
     def forget_orphans(self) -> bool:
-        """Those of closed sessions: version 0.1 announced no close here. Call this only when caught up."""
+        """Delete activity whose epoch is gone, as after an erasure by labels. Call this only when caught up."""
         query = """DELETE FROM streams WHERE stored_at < ?
         AND NOT EXISTS (SELECT 1 FROM epochs WHERE session = streams.session AND name = streams.epoch)"""
         return self._execute(query, (time.time() - ORPHAN_SECONDS,)).rowcount > 0

@@ -1,4 +1,4 @@
-"""The last few seconds of `activity`, in memory. Feeds that keep up share it, and get every fragment."""
+"""Keeps the last few seconds of `activity` in memory, so that feeds that keep up get every fragment."""
 
 import time
 from collections import deque
@@ -37,7 +37,7 @@ class ActivityBuffer:
                 del self._epochs[key]
 
     def after(self, session: str, epoch: str, seq: int, enough_bytes: int) -> list[tuple[int, bytes]] | None:
-        """None if the events that follow this one may be elsewhere."""
+        """Return the events that follow this one, or None if some of them may have left the buffer."""
         bodies, found = self._epochs.get((session, epoch), {}), []
         while enough_bytes > 0 and (body := bodies.get(seq + 1)):
             found.append((seq := seq + 1, body))

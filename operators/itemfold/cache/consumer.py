@@ -44,7 +44,7 @@ class CacheConsumer:
         blobs: Blobs | None = None,
         buffer: ActivityBuffer | None = None,
     ) -> None:
-        """With `buffer`, it follows `activity` too."""
+        """Prepare to follow `items` and `identities` and, with a `buffer`, `activity` too."""
         self._buffer = buffer
         self._connection = connection
         self._database = database
@@ -208,7 +208,10 @@ class CacheConsumer:
     def _note_transactions(
         self, reader: Reader, batch: dict[TopicPartition, list[FetchedRecord]], moved: dict[TopicPartition, int]
     ) -> set[str]:
-        """A transaction ends with a marker, which takes up an offset. Returns the sessions that are now whole."""
+        """Note which sessions have a half-stored transaction, and return those that are now whole.
+
+        A marker ends each one.
+        """
         half_stored, whole = self._lag.half_stored, set[str]()
         for tp in [tp for tp in moved if self._names[tp[0]] == "items"]:
             records, following, open_sessions = batch.get(tp, []), moved[tp], set[str]()

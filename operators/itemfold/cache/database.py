@@ -227,7 +227,7 @@ def file_of(database: sqlite3.Connection) -> Path | None:
 
 @contextmanager
 def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
-    """The database as it is now, for another thread, while events go on being stored."""
+    """Open the database as it is now, for another thread, while events go on being stored."""
     with closing(sqlite3.connect(path, check_same_thread=False)) as database:
         database.executescript("PRAGMA query_only = ON; PRAGMA cache_size = -8192;")
         database.execute("BEGIN").execute("SELECT count(*) FROM offsets").fetchall()
@@ -246,7 +246,7 @@ def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
 
 
 def empty_log(database: sqlite3.Connection) -> bool:
-    """Deleted text stays in the write-ahead log until this succeeds. It cannot while a snapshot is open."""
+    """Truncate the write-ahead log, which may hold deleted text. Return False if an open snapshot prevents that."""
     return not database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
 

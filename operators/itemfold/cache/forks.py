@@ -1,4 +1,4 @@
-"""What a fork inherits. It is copied only when the parent is about to change it."""
+"""Tracks what a fork inherits, and copies it only when the parent is about to change it."""
 
 import sqlite3
 from typing import NamedTuple
@@ -7,7 +7,7 @@ FROM_THE_START = -(2**62)
 
 
 class Segment(NamedTuple):
-    """A timeline's places below a position, and what to add to those to get the fork's."""
+    """The part of a timeline below a position, and the shift from its positions to the fork's."""
 
     timeline: int
     below: int
@@ -19,7 +19,7 @@ class Forks:
         self._execute = database.execute
 
     def segments(self, timeline: int) -> list[Segment]:
-        """All the places of its history, oldest first."""
+        """Return the segments that make up a timeline's history, oldest first."""
         found = [Segment(timeline, 2**62, 0)]
         query = "SELECT parent, below, cut FROM forks WHERE timeline = ?"
         while link := self._execute(query, (found[-1].timeline,)).fetchone():
@@ -27,7 +27,7 @@ class Forks:
         return found[::-1]
 
     def add(self, fork: int, parent: int, cut: int) -> bool:
-        """Returns whether the parent has all that the fork begins with."""
+        """Record a fork, and return whether the parent has all that the fork begins with."""
         (last,) = self._execute("SELECT max(position) FROM places WHERE timeline = ?", (parent,)).fetchone()
         length = 0 if last is None else max(last + 1, 0)
         self._execute("INSERT INTO forks VALUES (?, ?, ?, ?)", (fork, parent, cut, min(cut, length)))
@@ -40,7 +40,7 @@ class Forks:
             self._execute("UPDATE forks SET below = ? WHERE timeline = ?", (position, fork))
 
     def before_replacement(self, parent: int) -> None:
-        """It loses what it inherited as well, so its forks take all of that."""
+        """Copy all that the parent's forks inherit, because the parent is about to lose what it inherited as well."""
         for (fork,) in self._execute("SELECT timeline FROM forks WHERE parent = ?", (parent,)).fetchall():
             for segment in self.segments(fork)[:-1]:
                 self._copy(fork, segment, FROM_THE_START)

@@ -100,7 +100,7 @@ class Histories:
         view: View = "all",
         repairs: Repairs = "openai",
     ) -> History:
-        """Raises Unknown. `caller_reasons` are the caller's own reasons to call the history incomplete."""
+        """Build a timeline's history, or raise NotFound. `caller_reasons` are further reasons to call it incomplete."""
         timeline_id, incomplete_reasons = self._find(session, timeline, caller_reasons)
         entries = [
             self._with_content(session, entry, incomplete_reasons)
@@ -110,7 +110,7 @@ class Histories:
         return History([entry.item for entry in entries], verdict, reasons)
 
     def verdict(self, session: str, caller_reasons: Iterable[CacheReason]) -> tuple[HistoryVerdict, list[Reason], int]:
-        """What `history` would say of `main`, without fetching any blob, and how many items that has."""
+        """Return the verdict, the reasons and the item count of `main`, without fetching any blob."""
         timeline_id, incomplete_reasons = self._find(session, MAIN, caller_reasons)
         skeleton = [
             entry.skeleton(number) for number, entry in enumerate(self._entries(timeline_id, "all", incomplete_reasons))
@@ -127,7 +127,7 @@ class Histories:
         view: View,
         repairs: Repairs,
     ) -> History:
-        """The same JSON, with only an outline and one item in memory at a time. What it returns has no items."""
+        """Write a history as JSON, with only the skeletons and one item in memory. What it returns has no items."""
         timeline_id, incomplete_reasons = self._find(session, timeline, caller_reasons)
         skeleton = [
             entry.skeleton(number) for number, entry in enumerate(self._entries(timeline_id, view, incomplete_reasons))
@@ -155,7 +155,7 @@ class Histories:
         return entry
 
     def is_large(self, session: str, timeline: str) -> bool:
-        """Whether building its history would hold up other requests."""
+        """Return whether building its history would hold up other requests."""
         room = LARGE_BYTES
         for segment in reversed(self._forks.segments(self._find(session, timeline, ())[0])):
             if (room := room - self._execute(_COST, segment[:2]).fetchone()[0]) < 0:
@@ -197,7 +197,10 @@ class Histories:
                     yield _restore_ids(item, ids, incomplete_reasons, blobs)
 
     def _last_compaction(self, timeline: int, incomplete_reasons: set[Reason]) -> tuple[int, list[HistoryItem]]:
-        """Where it was made, and its result. Without the result, the whole history is the best there is."""
+        """Return the last compaction's position and result.
+
+        If the result was not captured, the whole history stands in.
+        """
         position, body = self._execute(_LAST_COMPACTION, (timeline,)).fetchone() or (FROM_THE_START, b"[]")
         if body is None:
             incomplete_reasons.add("compaction_not_captured")
@@ -217,7 +220,7 @@ class Histories:
         return row is not None, row and row[0]
 
     def has_completed(self, session: str, turn: str) -> bool:
-        """Whether the end of the turn with this id, public or the provider's, has been stored."""
+        """Return whether the end of the turn with this id, public or the provider's, has been stored."""
         epochs = self._epochs(session)
         return bool(epochs and self._execute(_TURN_COMPLETED, {"epoch": epochs[0][0], "turn": turn}).fetchone())
 
@@ -242,7 +245,10 @@ class Histories:
         return int(self._execute("SELECT count(DISTINCT session) FROM epochs").fetchone()[0])
 
     def _epochs(self, session: str) -> list[tuple[int, int, int, int | None]]:
-        """The session's epochs that have begun on `items`, newest first. None of them, if that one is out of scope."""
+        """Return the session's epochs that have begun on `items`, newest first.
+
+        None of them, if that one is out of scope.
+        """
         in_scope, values = self.scope.condition()
         rows = self._execute(
             f"SELECT {in_scope}, id, in_doubt, identities_gap, partition FROM epochs"

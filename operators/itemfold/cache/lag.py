@@ -1,4 +1,4 @@
-"""What the intake tells the routes: which sessions may be out of date, and when one has changed."""
+"""Tracks which sessions may be out of date, and wakes the routes that wait for one to change."""
 
 import asyncio
 from collections.abc import Iterable
@@ -46,7 +46,7 @@ class LagTracker:
         return any(partition in self.behind for partition in partitions)
 
     def is_half_stored(self, session: str, histories: Histories) -> bool:
-        """Only to a reader who may know that the session exists."""
+        """Return whether the session's latest transaction is half stored, if the reader may know of the session."""
         is_so = any(session in sessions for sessions in list(self.half_stored.values()))
         return is_so and (histories.scope == EVERYTHING or histories.knows(session))
 

@@ -1,4 +1,4 @@
-"""The sessions, newest first, a page at a time."""
+"""Lists the sessions, newest first, a page at a time."""
 
 import sqlite3
 import time
@@ -43,7 +43,7 @@ class Summary(Struct):
 
 
 class Page(Struct):
-    """While `next` is set, pass it as `after`, even if this page is short."""
+    """A page of sessions. While `next` is set, pass it as `after`, even if this page is short."""
 
     sessions: list[Summary]
     next: str | None
@@ -59,13 +59,13 @@ class Filter(Struct, kw_only=True):
 
 
 def decode_cursor(after: str) -> PageCursor:
-    """Raises ValueError."""
+    """Decode a page's `next`, or raise ValueError."""
     cursor: PageCursor = msgspec.json.decode(urlsafe_b64decode(after), type=PageCursor)
     return cursor
 
 
 class Listing:
-    """It remembers each verdict until its session changes."""
+    """Lists sessions, and remembers each verdict until its session changes."""
 
     def __init__(self) -> None:
         self._verdicts: dict[int, tuple[object, VerdictDetails]] = {}

@@ -60,16 +60,16 @@ class HistoryItem(Struct, gc=False):
     """Set on a call and its outputs, except where the provider ran the tool and gave no call id."""
     response: str | None = None
     number: int | None = None
-    """For an outline, which item it is of."""
+    """For a skeleton, which item it is of."""
     has_blobs: bool = False
 
     def skeleton(self, number: int) -> "HistoryItem":
-        """All that the rules read or change."""
+        """Return a copy with only the fields that the rules read or change."""
         item: dict[str, Any] = {key: self.item[key] for key in ("id", "call_id", "role") if key in self.item}
         return HistoryItem(self.type, item, self.call, self.response, number)
 
     def fill(self, whole: "HistoryItem") -> dict[str, Any]:
-        """The whole item, with the changes that were made to this outline of it."""
+        """Return the whole item, with the changes that were made to this skeleton of it."""
         if "id" not in self.item:
             whole.item.pop("id", None)
         return whole.item | self.item
@@ -101,7 +101,7 @@ def _drop_orphan_outputs(entries: list[HistoryItem]) -> bool:
 
 
 def _drop_unanswerable_calls(entries: list[HistoryItem]) -> bool:
-    """No output can be made up for a `computer_call`, or for a type of call that comes later."""
+    """Drop unanswered calls for which no output can be made up, such as a `computer_call`."""
     answered = {entry.call for entry in entries if entry.is_output}
 
     def needs_an_output(entry: HistoryItem) -> bool:
@@ -112,7 +112,7 @@ def _drop_unanswerable_calls(entries: list[HistoryItem]) -> bool:
 
 
 def _has_refused_id(entry: HistoryItem) -> bool:
-    """Codex itself leaves out an id that has no prefix."""
+    """Return whether the API would refuse the item's id. Codex itself leaves out an id that has no prefix."""
     item_id = entry.item.get("id")
     if item_id is None:
         return False
@@ -123,7 +123,7 @@ def _has_refused_id(entry: HistoryItem) -> bool:
 
 
 def _drop_reasoning_with_refused_ids(entries: list[HistoryItem]) -> bool:
-    """It is another provider's, and the API takes reasoning under no id but its own."""
+    """Drop reasoning that has another provider's id, since the API takes reasoning under no id but its own."""
     return _keep(entries, [entry for entry in entries if entry.type != "reasoning" or not _has_refused_id(entry)])
 
 
@@ -143,14 +143,17 @@ def _drop_stranded_reasoning(entries: list[HistoryItem]) -> bool:
 
 
 def _continues(reasoning: HistoryItem, following: HistoryItem) -> bool:
-    """Whether the model wrote this item next, in the same response."""
+    """Return whether the model wrote this item next, in the same response."""
     if following.is_output or following.item.get("role", "assistant") != "assistant":
         return False
     return not (reasoning.response and following.response) or reasoning.response == following.response
 
 
 def _drop_repeated_reasoning(entries: list[HistoryItem]) -> bool:
-    """Without its id it would get one minted by Codex, and the API refuses reasoning under another id."""
+    """Drop reasoning whose id has come before.
+
+    Without its id it would get one minted by Codex, and the API refuses reasoning under another id.
+    """
     seen, kept = set(), []
     for entry in entries:
         if entry.type == "reasoning" and (item_id := entry.item.get("id")):
@@ -162,7 +165,7 @@ def _drop_repeated_reasoning(entries: list[HistoryItem]) -> bool:
 
 
 def _remove_repeated_ids(entries: list[HistoryItem]) -> bool:
-    """Codex itself leaves out an id that has no prefix."""
+    """Remove an id from every item but the first that has it. Codex itself leaves out an id that has no prefix."""
     of_reasoning = {entry.item.get("id") for entry in entries if entry.type == "reasoning"}
     seen, changed = set(of_reasoning), False
     for entry in entries:
@@ -175,7 +178,7 @@ def _remove_repeated_ids(entries: list[HistoryItem]) -> bool:
 
 
 def _abort_unanswered_calls(entries: list[HistoryItem]) -> bool:
-    """The aborted output directly follows its call, unless an earlier call with that id has to be answered first."""
+    """Give each unanswered call an aborted output, as soon as the earlier calls with its id are answered."""
     answered = {entry.call for entry in entries if entry.call and entry.is_output}
     queues: dict[str, OrderedDict[str, HistoryItem]] = defaultdict(OrderedDict)
     kept = []

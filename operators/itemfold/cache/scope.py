@@ -1,4 +1,4 @@
-"""Which sessions a reader may see. Every query that finds a session goes through one."""
+"""Limits the sessions that a reader may see. Every query that finds a session goes through a scope."""
 
 import math
 import sqlite3
@@ -11,7 +11,7 @@ from itemfold.wire.session_ids import requested_id
 
 
 class NotFound(Exception):
-    """It does not exist, or it is out of scope. Nothing tells the two apart."""
+    """Raised for what does not exist or is out of scope. Nothing tells the two apart."""
 
     def __init__(self, what: Literal["session", "timeline", "identity"]) -> None:
         self.what = what
@@ -27,7 +27,7 @@ class Scope(NamedTuple):
     expires: float = math.inf
 
     def condition(self) -> tuple[str, list[object]]:
-        """SQL that holds for the rows of `epochs` that are in scope, and its values."""
+        """Return SQL that holds for the rows of `epochs` that are in scope, and its values."""
         values: list[object] = [*label_digests(self.labels)]
         terms = ["EXISTS (SELECT 1 FROM label_digests WHERE epoch = epochs.id AND digest = ?)"] * len(values)
         if self.session is not None:
@@ -46,7 +46,7 @@ IS_CURRENT = """epochs.id = (
 
 
 def current_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> tuple[int, str]:
-    """Its row and its name. Raises Unknown."""
+    """Return the row and the name of the epoch that stands for a session, or raise NotFound."""
     in_scope, values = scope.condition()
     query = f"SELECT id, name FROM epochs WHERE session = ? AND {IS_CURRENT} AND {in_scope}"
     if not (row := database.execute(query, (session, *values)).fetchone()):

@@ -1,4 +1,4 @@
-"""What `items` says of a session beside its histories: its labels, totals, turns and branches."""
+"""Stores what `items` says of a session beside its histories: its labels, totals, turns and branches."""
 
 import sqlite3
 
@@ -36,7 +36,7 @@ class SessionSummaries:
         self._execute = database.execute
 
     def apply(self, epoch: int, event: SessionEvent) -> None:
-        """Call this before the event changes its timeline."""
+        """Update the session's summary. Call this before the event changes its timeline."""
         if isinstance(event, ItemEvent | ResponseCompleted | TurnCompleted) and event.turn_id:
             self._note_turn(epoch, event.turn_id, event.timeline, event.time_ms)
             if isinstance(event, ItemAdded | TurnCompleted):
@@ -77,13 +77,13 @@ class SessionSummaries:
             self._label(epoch, event.labels)
 
     def _revert(self, epoch: int, event: ItemsRetracted) -> None:
-        """Version 0.1 did not name the turns."""
+        """Mark the turns that were taken back."""
         for turn_id in event.turn_ids or self._turns_between(epoch, event.timeline, event.position, _MOST):
             self._note_turn(epoch, turn_id, event.timeline, None)
             self._execute(_REVERT, (epoch, turn_id, event.timeline))
 
     def _move(self, epoch: int, event: ItemsRetracted, target: str) -> None:
-        """A turn that has gone on elsewhere stays there."""
+        """Move turns to another timeline. A turn that has gone on elsewhere stays there."""
         query = "UPDATE turns SET timeline = ? WHERE epoch = ? AND turn_id = ? AND timeline = ?"
         for turn_id in [*event.turn_ids, *self._turns_between(epoch, event.timeline, event.position, _MOST)]:
             self._note_turn(epoch, turn_id, event.timeline, None)

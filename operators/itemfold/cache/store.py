@@ -58,14 +58,17 @@ class Store:
             self._add_to_history(self._epoch(event), event, partition)
 
     def mark_partition_lossy(self, partition: int) -> None:
-        """Records of `items` were lost, and any session there may have had some."""
+        """Mark every session of a partition as possibly incomplete, because records of `items` were lost there."""
         self._execute("UPDATE epochs SET in_doubt = 1 WHERE partition = ?", (partition,))
 
     def mark_session_lossy(self, session: str) -> None:
         self._execute("UPDATE epochs SET in_doubt = 1 WHERE session = ?", (session,))
 
     def erase_deleted_text(self) -> None:
-        """Call between transactions. It costs a checkpoint, if anything was deleted."""
+        """Clear any deleted text from the write-ahead log, at the cost of a checkpoint.
+
+        Call this between transactions.
+        """
         if self._log_has_deleted_text:
             self._log_has_deleted_text = not empty_log(self._database)
 
@@ -142,7 +145,7 @@ class Store:
         return self._execute(query, (event.session, event.epoch, topic)).fetchone() is not None
 
     def _close(self, topic: CachedTopic, event: SessionClosed) -> None:
-        """The first topic to close an epoch deletes all of it. The other's events are dropped until it closes too."""
+        """Delete an epoch when the first topic closes it. The other topic's events are dropped until it closes too."""
         key = (event.session, event.epoch)
         awaited = self._execute("DELETE FROM closing WHERE session = ? AND epoch = ? AND topic = ?", (*key, topic))
         if not awaited.rowcount:

@@ -50,7 +50,7 @@ class Timelines:
         self._create(epoch, MAIN)
 
     def mark_gap(self, epoch: int) -> None:
-        """The events that are missing may have been of any timeline that exists."""
+        """Mark every timeline of the epoch incomplete, since the missing events may have been of any of them."""
         self._execute(
             "INSERT OR IGNORE INTO flaws SELECT id, 'sequence_gap', 0 FROM timelines WHERE epoch = ?", (epoch,)
         )
@@ -140,7 +140,7 @@ class Timelines:
                 self._undo(source, [name])
 
     def _inherit(self, fork: int, parent: int | None, cut: int | None) -> None:
-        """Nothing that the parent does later can reach the fork."""
+        """Give a fork its parent's history up to the cut. Nothing that the parent does later can reach the fork."""
         self._execute(
             "INSERT INTO compactions SELECT NULL, :fork, name, position - :cut, result FROM compactions"
             " WHERE timeline = :parent AND position <= :cut ORDER BY id",

@@ -43,7 +43,10 @@ POSITIVE = click.FloatRange(min=0, min_open=True, max=1e6)
 
 
 def days_option(flag: str, default_ms: int, meaning: str) -> Callable[[Function], Function]:
-    """`--idle-retention-days` is passed as `idle_retention_ms`."""
+    """Make an option that takes days and passes milliseconds.
+
+    `--idle-retention-days` is passed as `idle_retention_ms`.
+    """
     name = flag.removeprefix("--").replace("-days", "-ms").replace("-", "_")
     return setting(
         flag,

@@ -18,18 +18,21 @@ DIRECTORY = click.Path(file_okay=False, path_type=Path)
 
 
 def setting(flag: str, *names: str, **attributes: Any) -> Callable[[Function], Function]:
-    """An option that also reads its variable: `--state-dir` reads ITEMFOLD_STATE_DIR."""
+    """Make an option that also reads its variable: `--state-dir` reads ITEMFOLD_STATE_DIR."""
     variable = "ITEMFOLD_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, show_envvar=True, show_default=True, **attributes)
 
 
 def utf8(argument: str) -> str:
-    """An option's type. Bytes that are not UTF-8 reach Python as text that cannot be encoded."""
+    """Check that an option's value is UTF-8.
+
+    An option's type. Bytes that are not UTF-8 reach Python as text that cannot be encoded.
+    """
     return argument.encode().decode()
 
 
 def secret(file: Path | None, variable: str) -> str | None:
-    """A secret from its file, or else from its variable. Never from a flag, which `ps` would show."""
+    """Read a secret from its file, or else from its variable. Never from a flag, which `ps` would show."""
     if file is None:
         return os.environ.get(variable)
     try:

@@ -1,4 +1,4 @@
-"""What a run over files came to, for scripts and for people."""
+"""Summarises a run over files, for scripts and for people."""
 
 from collections import Counter
 from typing import Any, get_args

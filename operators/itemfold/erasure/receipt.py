@@ -1,4 +1,4 @@
-"""What an erasure came to."""
+"""Checks an erasure, and words its receipt."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence

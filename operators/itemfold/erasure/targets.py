@@ -1,4 +1,4 @@
-"""The places beside Kafka that can hold a session. Each is asked what it has, before an erasure and after."""
+"""Asks the stores beside Kafka what they have of a session, before an erasure and after."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol
@@ -24,7 +24,7 @@ class Selection(NamedTuple):
 
 
 class Erased(NamedTuple):
-    """What every place has to lose."""
+    """What must be gone from every target."""
 
     wanted: Selection
     announced: Mapping[str, int]

@@ -101,7 +101,10 @@ def _request(session: str, partition: int, only: ErasureScope | None) -> Record:
 
 
 def _answers(close: SessionClosed, asked: ErasureScope | None) -> bool:
-    """Another owner's erasure under the same id can be announced at any time."""
+    """Return whether a close answers this request.
+
+    Another owner's erasure under the same id can be announced at any time.
+    """
     return not isinstance(close.only, ErasureScope) or (asked is not None and close.only.labels == asked.labels)
 
 
@@ -132,7 +135,7 @@ async def erase(connection: Connection, scopes: Scopes, seen: Partitions, second
 
 
 async def lifetimes_ms(connection: Connection) -> dict[str, int | None]:
-    """How long a record can stay in each topic: its segment has to close first. None where nothing bounds it."""
+    """Return how long a record can stay in each topic: its segment has to close first. None where nothing bounds it."""
     async with open_admin(connection) as admin:
         settings = await retry_transient(lambda: admin.settings(list(map(connection.topic, ALL_TOPICS))))
     lifetimes = {}

@@ -1,1 +1,1 @@
-"""The operator on Kafka: topics, membership, restores and transactions."""
+"""Talks to Kafka: connections, topics, reading and writing."""

@@ -23,7 +23,7 @@ _UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 def read_message(message: FetchedRecord, topic: str, partition: int) -> tuple[Record, Headers]:
-    """The record, and the trace headers that its outputs carry."""
+    """Return the record, and the trace headers that its outputs carry."""
     timestamp, trace = message.timestamp, {}
     if timestamp is not None and timestamp < 0:
         timestamp = None
@@ -64,7 +64,7 @@ def _labels(header: bytes) -> dict[str, str] | None:
 
 
 def cloudevent_headers(source: str, topic: Topic, event: Event) -> Headers:
-    """Binary mode: the value stays the event's own JSON."""
+    """Return an event's CloudEvents headers. Binary mode: the value stays the event's own JSON."""
     if isinstance(event, DeadLetter):
         event_id = f"{topic}-{event.source.partition}-{event.source.offset}-{event.time_ms}"
     else:

@@ -64,7 +64,7 @@ def _settings(name: str, max_record_bytes: int, overrides: Sequence[SettingOverr
 async def _allowed_plan(
     plan: Plan, refusal: Callable[[Plan], Awaitable[str | None]], state: str, optional: set[str]
 ) -> Plan:
-    """Asks by dry runs, so that nothing is half made."""
+    """Return a plan that the cluster accepts. It asks by dry runs, so that nothing is half made."""
     if not (refused := await refusal(plan)):
         return plan
     plain = {
@@ -87,7 +87,7 @@ def _flags_for(cap: int) -> str:
 
 
 async def _wait_to_appear(admin: Admin, topics: list[str]) -> None:
-    """If they never do, the check that follows says so."""
+    """Wait for new topics to show in the metadata. If they never do, the check that follows says so."""
     with suppress(TimeoutError):
         async with asyncio.timeout(APPEAR_SECONDS):
             while len(await admin.partition_counts(topics)) < len(topics):

@@ -15,7 +15,7 @@ from itemfold.kafka.topics import require_topics
 async def scan(
     connection: Connection, name: str, sessions: Iterable[str] | None = None, *, elsewhere: bool = False
 ) -> AsyncIterator[tuple[TopicPartition, FetchedRecord]]:
-    """Every record that was committed when the reading began, one partition after another.
+    """Yield every record that was committed when the reading began, one partition after another.
 
     With `sessions`, only the partitions that those hash to are read or, with `elsewhere`, only the others.
     """

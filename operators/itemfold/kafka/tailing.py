@@ -35,7 +35,10 @@ class Poll(NamedTuple):
 
 
 async def follow(connection: Connection, offsets: dict[TopicPartition, int]) -> AsyncGenerator[Poll, None]:
-    """Committed records, and a step at least every few seconds. Raises OffsetsGone, or if Kafka forbids reading."""
+    """Yield committed records, in a poll at least every few seconds.
+
+    Raises OffsetsGone, or if Kafka forbids reading.
+    """
     ends = offsets
     while True:
         try:
@@ -53,7 +56,7 @@ async def follow(connection: Connection, offsets: dict[TopicPartition, int]) -> 
 
 
 async def tail(connection: Connection, tps: list[TopicPartition], since_ms: int) -> AsyncGenerator[Poll, None]:
-    """The same from a moment on, and past anything that retention removes."""
+    """Follow partitions from a moment on, and go past anything that retention removes."""
     while True:
         try:
             async with open_reader(connection) as reader:

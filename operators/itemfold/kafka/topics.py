@@ -70,13 +70,13 @@ async def inspect_topics(admin: Admin, connection: Connection) -> TopicMetadata:
 
 
 async def message_limit(admin: Admin, connection: Connection) -> tuple[int, str]:
-    """The smallest among the topics that the operator writes, and the topic that has it."""
+    """Return the smallest among the topics that the operator writes, and the topic that has it."""
     written = await admin.settings([connection.topic(name) for name in ALL_TOPICS if name != RAW])
     return min((int(settings["max.message.bytes"]), topic) for topic, settings in written.items())
 
 
 async def require_topics(admin: Admin, topics: Iterable[str]) -> dict[str, int]:
-    """The partition count of each topic, or an error that names the missing ones."""
+    """Return the partition count of each topic, or an error that names the missing ones."""
     wanted = list(topics)
     counts = await admin.partition_counts(wanted)
     if missing := [topic for topic in wanted if topic not in counts]:

@@ -52,7 +52,7 @@ async def quiet_runner(app: web.Application) -> AsyncIterator[web.AppRunner]:
 
 @asynccontextmanager
 async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[int]:
-    """Yields the port."""
+    """Serve the application, and yield its port."""
     async with quiet_runner(app) as runner:
         try:
             await web.TCPSite(runner, host, port).start()

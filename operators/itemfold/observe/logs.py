@@ -31,5 +31,8 @@ def configure(level: str = "info", log_format: str = "json") -> None:
 
 
 def _is_not_a_kafka_error(record: logging.LogRecord) -> bool:
-    """A failed producer leaves its error on futures that nobody awaits, and asyncio would print each one."""
+    """Filter out aiokafka's errors.
+
+    A failed producer leaves its error on futures that nobody awaits, and asyncio would print each one.
+    """
     return not (record.exc_info and type(record.exc_info[1]).__module__ == "aiokafka.errors")

@@ -1,4 +1,4 @@
-"""What the partitions of one instance ask the cluster, and the checks that must pass before any of them folds."""
+"""Asks the cluster about topics and offsets for an instance's partitions, and checks them before any folds."""
 
 import asyncio
 import time
@@ -59,7 +59,7 @@ class Cluster:
         return ClusterSnapshot(metadata, {partition: offset for partition, (offset, _) in ours.items()})
 
     async def bounds(self, name: str, partition: int) -> range:
-        """A partition's offsets, with those of open transactions: the read_committed end can stop short."""
+        """Return a partition's offsets, with those of open transactions: the read_committed end can stop short."""
         tp = self._config.connection.topic(name), partition
         async with asyncio.timeout(ASK_SECONDS):
             return range((await self._offsets.starts([tp]))[tp], (await self._offsets.ends([tp]))[tp])

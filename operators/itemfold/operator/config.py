@@ -1,4 +1,4 @@
-"""What can be chosen about the operator."""
+"""The operator's settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +34,7 @@ class OperatorConfig:
         return min(self.session_timeout_ms // 4, 1000)
 
     def transactional_id(self, partition: int) -> str:
-        """One for each partition, so that whoever starts on a partition fences whoever had it."""
+        """Return the partition's own transactional id, so that whoever starts on a partition fences whoever had it."""
         return f"{self.group_id}.{partition}"
 
     def store_path(self, partition: int) -> Path:

@@ -29,7 +29,10 @@ class ExplainedRecord(NamedTuple):
 async def explain_session(
     connection: Connection, session: str, settings: Settings, idle_ms: int
 ) -> AsyncIterator[ExplainedRecord]:
-    """Other partitions are read only if its own has nothing, since a publisher may have misplaced it."""
+    """Yield what became of each of a session's records.
+
+    Other partitions are read only if its own has nothing, since a publisher may have misplaced it.
+    """
     async with open_admin(connection) as admin:
         await retry_transient(lambda: require_topics(admin, [connection.topic(RAW)]))
         settings = replace(

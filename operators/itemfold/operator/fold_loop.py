@@ -1,4 +1,4 @@
-"""A restored partition at work: fetch, fold, commit. It lasts until it is asked to stop, or anything fails.
+"""Fetches, folds and commits a restored partition, until it is asked to stop or anything fails.
 
 Nothing is fetched ahead beyond one response, and nothing is folded during a commit, so a slow broker slows the
 partition down and memory stays level.
@@ -58,7 +58,10 @@ class FoldLoop:
         alive: Callable[[], None],
         one_large_batch: asyncio.Lock,
     ) -> None:
-        """The instance's partitions share `one_large_batch`, which bounds its memory."""
+        """Fetch, fold and commit until stopped.
+
+        The instance's partitions share `one_large_batch`, which bounds its memory.
+        """
         lag = self._metrics.lag.labels(self._partition)
         self._report_state()
         while not stopping.is_set():
@@ -100,7 +103,7 @@ class FoldLoop:
         await self._commit_locally()
 
     async def _fold_in_thread(self, fetched: list[FetchedRecord], topic: str) -> None:
-        """In a thread, so that heartbeats go on. The store must not be closed under it."""
+        """Fold in a thread, so that heartbeats go on. The store must not be closed under it."""
         folding = asyncio.ensure_future(asyncio.to_thread(self._fold, fetched, topic))
         try:
             await asyncio.shield(folding)
@@ -108,7 +111,10 @@ class FoldLoop:
             await asyncio.wait([folding])
 
     def _fold(self, fetched: list[FetchedRecord], topic: str) -> None:
-        """Empties `fetched`. A record's events are encoded and freed while they are in the processor's caches."""
+        """Fold the records, emptying `fetched`.
+
+        Their events are encoded and freed while they are in the processor's caches.
+        """
         started, now_ms, folder, add = time.monotonic(), wall_clock_ms(), self._folder, self._transactions.add
         self._first_timestamp_ms = self._first_timestamp_ms or fetched[0].timestamp
         fetched.reverse()
@@ -134,7 +140,10 @@ class FoldLoop:
         await self.commit()
 
     async def commit(self) -> None:
-        """If this raises, the outcome is unknown. The next producer to start settles it, and a restore learns it."""
+        """Commit what has been folded.
+
+        If this raises, the outcome is unknown. The next producer to start settles it, and a restore learns it.
+        """
         started = time.monotonic()
         self._folder.checkpoint.next_offset = self._folded
         state_offset = await self._transactions.commit(self._folder.take_changes(), self._folded)
@@ -157,7 +166,7 @@ class FoldLoop:
             await self._commit_locally()
 
     async def _commit_locally(self) -> None:
-        """The local store may trail Kafka, but must never hold what Kafka has not committed."""
+        """Commit the local store. The local store may trail Kafka, but must never hold what Kafka has not committed."""
         if self._folded == self._committed and self._provenance != self._stored_provenance:
             self._store.flush()
             await asyncio.to_thread(self._store.commit, self._provenance)
@@ -165,7 +174,10 @@ class FoldLoop:
             self._metrics.state_bytes.labels(self._partition).set(self._store.size_bytes())
 
     async def _scrub_if_due(self, alive: Callable[[], None]) -> None:
-        """After an erasure. The partition waits meanwhile, so a large store is rewritten seldom."""
+        """Rewrite the local store after an erasure.
+
+        The partition waits meanwhile, so a large store is rewritten seldom.
+        """
         if self._folded > self._committed or (started := time.monotonic()) < self._scrub_at:
             return
         await self._commit_locally()

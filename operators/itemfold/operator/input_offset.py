@@ -1,4 +1,4 @@
-"""Where a partition's input goes on from, and the cases in which it must not go on at all."""
+"""Checks that a partition can go on from its stored input offset."""
 
 from itemfold.errors import ItemfoldError
 from itemfold.operator.cluster import ClusterSnapshot, partition_count_changed
@@ -6,7 +6,7 @@ from itemfold.state.format import Checkpoint
 
 
 def find_gap(checkpoint: Checkpoint, snapshot: ClusterSnapshot, partition: int, available: range) -> str | None:
-    """Why going on would skip or repeat input, if it would."""
+    """Return why going on would skip or repeat input, if it would."""
     metadata, offset = snapshot.metadata, checkpoint.next_offset
     if checkpoint.partitions not in (None, metadata.partitions):
         raise partition_count_changed(checkpoint.partitions or 0, metadata.partitions)

@@ -108,7 +108,10 @@ class Operator:
         task.add_done_callback(lambda _: self._tasks.pop(partition))
 
     def _revoke(self, number: int) -> None:
-        """A partition that is folding commits first. One that is restoring or waiting has nothing to save."""
+        """Stop a partition.
+
+        A partition that is folding commits first. One that is restoring or waiting has nothing to save.
+        """
         partition = self._owned.pop(number)
         partition.stopping.set()
         if partition.folder is None and partition in self._tasks:
@@ -129,7 +132,7 @@ class Operator:
             self._failure.set_exception(error)
 
     def _delete_outdated_stores(self) -> None:
-        """The store of a partition that moved away is kept for as long as it could still be brought up to date."""
+        """Delete the stores of partitions that moved away, once they can no longer be brought up to date."""
         oldest = time.time() - self._metadata.tombstone_retention_ms / 1000
         in_use = {partition.number for partition in self._tasks}
         for path in map(self._config.store_path, set(range(self._metadata.partitions)) - in_use):

@@ -41,7 +41,7 @@ class Partition:
     def __init__(
         self, number: int, config: OperatorConfig, metrics: OperatorMetrics, cluster: Cluster, settled: asyncio.Event
     ) -> None:
-        """`settled` is set while the group is not rebalancing."""
+        """Prepare to run a partition. `settled` is set while the group is not rebalancing."""
         self.number = number
         self.stopping = asyncio.Event()
         self.alive_at = time.monotonic()

@@ -26,7 +26,7 @@ def wall_clock_ms() -> int:
 
 
 class Restore:
-    """One restore of one partition. Its producer must have started, so that nobody else can still commit."""
+    """Restores one partition once. Its producer must have started, so that nobody else can still commit."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Restore:
         return records
 
     def _checked(self, changes: Changes) -> Changes:
-        """Damage in the topic itself must stop the operator, as rebuilding the store would not mend it."""
+        """Return the changes, or stop the operator if the topic itself is damaged."""
         try:
             for key, value in changes.items():
                 if value is not None:

@@ -1,4 +1,4 @@
-"""Who may read what."""
+"""Decides what a request may read, and which origins may call from a browser."""
 
 import hmac
 import re
@@ -32,7 +32,7 @@ class Access:
         self.is_open = token is None and not self._keys
 
     def scope_of(self, request: web.Request) -> Scope:
-        """Raises Refusal."""
+        """Return what the request's token may read, or raise Refusal."""
         if self.is_open:
             # A web page can point a name of its own at 127.0.0.1, and would then read conversations.
             if not is_loopback(re.sub(r":\d+$", "", request.host).strip("[]").lower()):
@@ -49,7 +49,7 @@ class Access:
         raise Refusal(401, "unauthorized", "send a bearer token that is current", {"WWW-Authenticate": "Bearer"})
 
     def allow_origins(self, app: web.Application) -> None:
-        """Lets pages of these origins call the routes. They still need a token."""
+        """Let pages of the listed origins call the routes. They still need a token."""
 
         @web.middleware
         async def preflight(request: web.Request, handler: Handler) -> web.StreamResponse:

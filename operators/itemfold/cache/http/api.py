@@ -1,4 +1,4 @@
-"""The routes, and what stands before them all."""
+"""Registers the cache's routes, behind its checks of tokens and its handling of errors."""
 
 import sqlite3
 from collections.abc import Awaitable, Callable
@@ -95,7 +95,10 @@ class Api:
         return handler
 
     def _not_found(self, unknown: NotFound, session: str | None, scope: Scope) -> Refusal:
-        """A harness may take 404 for a new conversation, so only a cache that has caught up says it."""
+        """Choose the refusal for something that was not found.
+
+        A harness may take 404 for a new conversation, so only a cache that has caught up says it.
+        """
         lag, histories = self._lag, Histories(self._database, scope=scope)
         if lag.is_behind(session, histories) if session else lag.problem or lag.behind:
             return cache_behind(lag)

@@ -47,7 +47,7 @@ class ResponseBuilder:
     async def build(
         self, write: Callable[[sqlite3.Connection, Write], Result], files: ExitStack
     ) -> tuple[Result, Body]:
-        """Raises Refusal when it is busy. What it opens lasts until `files` is closed."""
+        """Build a body in a thread, or raise Refusal when busy. What it opens lasts until `files` is closed."""
         if self._path is None:
             return _written(write, self._database, io.BytesIO())
         if self._open >= MOST_LARGE_AT_ONCE:

@@ -21,7 +21,7 @@ class RemoteCache:
         self.url, self._token = url.rstrip("/"), token
 
     def get(self, path: str) -> bytes | None:
-        """None for what the cache does not have."""
+        """Fetch a path, or return None if the cache does not have what it names."""
         request = urllib.request.Request(self.url + path)
         if self._token:
             request.add_unredirected_header("Authorization", f"Bearer {self._token}")

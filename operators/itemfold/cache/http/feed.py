@@ -109,7 +109,10 @@ class FeedRoute:
             return True
 
     def _stored_after(self, session: str, epoch: str, seq: int) -> list[tuple[int, bytes]] | None:
-        """None if the cursor is too old. One that is ahead of this replica waits for it."""
+        """Return the stored events after a cursor, or None if it is too old.
+
+        One that is ahead of this replica waits for it.
+        """
         if (stream := self._log.stream(session, epoch)) is None:
             return []
         is_too_old = seq + 1 < max(stream.whole_from, stream.next_seq - MOST_BEHIND)

@@ -1,4 +1,4 @@
-"""Why a request is refused, and reading its parameters."""
+"""Reads a request's parameters, and words the refusals."""
 
 import re
 from typing import Any, get_args
@@ -51,7 +51,7 @@ class Query:
         return int(text)
 
     def choice(self, name: str, words: Any) -> Any:
-        """The first of the words is the default."""
+        """Return a parameter that must be one of these words. The first is the default."""
         if (word := self.get(name, get_args(words)[0])) not in get_args(words):
             raise bad_request(f"{name} is {' or '.join(get_args(words))}")
         return word

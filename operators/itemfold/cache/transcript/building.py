@@ -1,4 +1,4 @@
-"""A session's transcript, from what is stored. It has one turn in memory at a time."""
+"""Builds a session's transcript from what is stored, with one turn in memory at a time."""
 
 import sqlite3
 from collections import defaultdict
@@ -61,7 +61,7 @@ class TranscriptBuilder:
         *,
         is_live: bool = False,
     ) -> None:
-        """Raises Unknown."""
+        """Find the session and its timelines, or raise NotFound."""
         self._execute, self._blobs, self._log = database.execute, blobs, ActivityLog(database)
         self._epoch, name = current_epoch(database, session, scope)
         self._stream = self._log.stream(session, name)
@@ -123,7 +123,7 @@ class TranscriptBuilder:
         return turns
 
     def _items(self) -> tuple[dict[Key, list[_Row]], dict[str | None, list[Key]]]:
-        """Each turn's rows, and the runs of items outside any turn that go before it."""
+        """Return each turn's rows, and the runs of items outside any turn that go before it."""
         items: dict[Key, list[_Row]] = defaultdict(list)
         before: dict[str | None, list[Key]] = defaultdict(list)
         loose: dict[str, Key] = {}
@@ -181,7 +181,7 @@ class TranscriptBuilder:
 
 
 def _merged(streamed: list[str], stored: list[str]) -> list[str]:
-    """The order of `activity`, with each turn that only `items` has after the one that it follows there."""
+    """Return the order of `activity`, with each turn that only `items` has after the one that it follows there."""
     following: dict[str | None, list[str]] = {None: []} | {turn_id: [turn_id] for turn_id in streamed}
     last = None
     for turn_id in stored:
@@ -209,7 +209,7 @@ def _whole_usage(ending: TurnCompleted) -> Usage | None:
 
 
 def _savings(endings: list[TurnCompleted]) -> dict[str, tuple[int, int]]:
-    """The echoes and bytes that were dropped between each turn's end and the one before."""
+    """Return the echoes and bytes that were dropped between each turn's end and the one before."""
     savings, echoes, size = {}, 0, 0
     for ending in sorted(endings, key=lambda ending: ending.seq):
         savings[ending.turn_id] = max(ending.session_echoes - echoes, 0), max(ending.session_saved_bytes - size, 0)

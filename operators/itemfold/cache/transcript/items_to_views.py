@@ -1,4 +1,4 @@
-"""Items as the views that Codex would have shown, for turns of which there is no `activity`."""
+"""Turns items into the views that Codex would have shown, for turns that have no `activity`."""
 
 import shlex
 from collections.abc import Iterable

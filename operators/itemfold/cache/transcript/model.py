@@ -22,7 +22,7 @@ class Request(Struct):
 
 
 class Entry(Struct):
-    """Until it is `done`, the item holds what has streamed so far."""
+    """One item of a turn. Until it is `done`, the item holds what has streamed so far."""
 
     item: dict[str, Any]
     done: bool = False

@@ -1,4 +1,4 @@
-"""A turn, from its `activity`. The inspector's live.js does the same with the feed."""
+"""Builds a turn from its `activity`. The inspector's live.js does the same with the feed."""
 
 from typing import Any
 

@@ -79,7 +79,7 @@ def cache(
 
 
 def _allow_many_sockets() -> None:
-    """The usual limit is 1,024, and each feed takes one."""
+    """Raise the limit on open files. The usual limit is 1,024, and each feed takes one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = 2 * MAX_FEEDS if hard == resource.RLIM_INFINITY else min(2 * MAX_FEEDS, hard)

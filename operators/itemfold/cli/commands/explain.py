@@ -66,7 +66,7 @@ class Focus:
         self._turn_names = {turn} if turn else set()
 
     def decisions(self, step: ExplainedRecord) -> list[Decision] | None:
-        """Those to show, or None if the record is left out."""
+        """Return the decisions to show, or None if the record is left out."""
         for _, event in step.outcome.events:
             if isinstance(event, IdentityAssigned) and event.kind == "turn":
                 names = {event.public_id, event.provider_id or event.public_id}

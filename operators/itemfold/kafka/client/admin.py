@@ -44,7 +44,7 @@ async def retry_transient(ask: Callable[[], Awaitable[Answer]]) -> Answer:
 
 
 def _raise_if_transient(code: int) -> None:
-    """The admin client returns most errors as codes, which `retry_transient` would not see."""
+    """Raise the error for a code if it is transient. The admin client returns most errors as codes."""
     if (error := errors.for_code(code)).retriable:
         raise error()
 
@@ -69,7 +69,7 @@ class Admin:
         return await describe_topics(self._client, topics)
 
     async def describe_existing(self, topics: list[str]) -> dict[str, TopicInfo]:
-        """For topics that exist. A broker that has not heard of them yet raises an error that passes."""
+        """Describe topics that are known to exist. A broker that has not heard of them yet raises a transient error."""
         if len(described := await self.describe(topics)) < len(topics):
             raise errors.UnknownTopicOrPartitionError
         return described
@@ -88,7 +88,7 @@ class Admin:
     async def create(
         self, topics: Mapping[str, dict[str, str]], partitions: int, replicas: int, *, dry_run: bool = False
     ) -> str | None:
-        """Returns the broker's words if it refuses their settings."""
+        """Create topics, and return the broker's message if it refuses their settings."""
         wanted = [NewTopic(name, partitions, 1, topic_configs=settings) for name, settings in topics.items()]
         for topic in wanted:
             topic.replication_factor = replicas  # The constructor refuses -1, which asks for the broker's default.
@@ -105,7 +105,10 @@ class Admin:
         return None
 
     async def group_offsets(self, group: str) -> dict[TopicPartition, tuple[int, str]]:
-        """With each one's note. aiokafka's own call answers "nothing" while the coordinator is loading."""
+        """Return the group's offsets with their metadata.
+
+        aiokafka's own call answers "nothing" while the coordinator loads.
+        """
         coordinator = await self._client.find_coordinator(group)
         response = await send_request(self._client, OffsetFetchRequest(group, None), coordinator)
         rows = [(topic, *row) for topic, partitions in response.topics for row in partitions]

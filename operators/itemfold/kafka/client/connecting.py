@@ -23,7 +23,7 @@ PROBE_SECONDS = 10
 
 
 def client_options(connection: Connection) -> dict[str, Any]:
-    """The arguments that aiokafka's consumer, producer and admin client have in common."""
+    """Return the arguments that aiokafka's consumer, producer and admin client have in common."""
     return {
         "bootstrap_servers": connection.bootstrap_servers.split(","),
         "client_id": "itemfold",
@@ -96,7 +96,7 @@ async def _start(client: Client, connection: Connection) -> None:
 
 
 async def _first_to_answer(connection: Connection) -> str:
-    """A bootstrap server that can be used, or else why none can. aiokafka gives one error for every cause."""
+    """Return a bootstrap server that can be used, or else why none can. aiokafka gives one error for every cause."""
 
     async def attempt(server: str) -> tuple[str, ItemfoldError | None]:
         ((host, port, _),) = collect_hosts(server)

@@ -1,4 +1,4 @@
-"""What can go wrong behind the door, sorted by what the caller should do about it."""
+"""Sorts aiokafka's errors by what the caller should do about them."""
 
 from aiokafka import errors
 
@@ -16,7 +16,7 @@ _FATAL = (
 
 
 def cause_of(error: BaseException) -> BaseException:
-    """aiokafka wraps whatever its sender does not expect."""
+    """Return the error's real cause. aiokafka wraps whatever its sender does not expect."""
     return error.__cause__ if type(error) is errors.KafkaError and error.__cause__ else error
 
 

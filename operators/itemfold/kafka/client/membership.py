@@ -46,7 +46,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self.settled.set()
 
     async def poll(self) -> None:
-        """The group expels a member that stops polling. This is also how its errors come out."""
+        """Poll for ever, and raise the group's errors. The group expels a member that stops polling."""
         try:
             while True:
                 await self._consumer.getmany(timeout_ms=POLL_MS)

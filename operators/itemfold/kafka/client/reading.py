@@ -31,7 +31,7 @@ class OffsetsGone(ItemfoldError):
 
 
 class Reader:
-    """It holds at most one fetch for each partition, and never moves past records by itself."""
+    """Reads partitions. It holds at most one fetch for each, and never moves past records by itself."""
 
     def __init__(self, consumer: AIOKafkaConsumer) -> None:
         self._consumer = consumer
@@ -45,7 +45,7 @@ class Reader:
         self._consumer.seek(aiokafka.TopicPartition(*tp), offset)
 
     async def fetch(self, seconds: float, most: int | None = None) -> dict[TopicPartition, list[FetchedRecord]]:
-        """Raises OffsetsGone."""
+        """Return the records that come within this time, or raise OffsetsGone."""
         try:
             fetched: dict[TopicPartition, list[FetchedRecord]] = await self._consumer.getmany(
                 timeout_ms=seconds * 1000, max_records=most
@@ -55,16 +55,19 @@ class Reader:
         return fetched
 
     async def position(self, tp: TopicPartition) -> int:
-        """Unlike the records' offsets, it passes transaction markers and aborted records."""
+        """Return the next offset to read.
+
+        Unlike the records' offsets, it passes transaction markers and aborted records.
+        """
         return int(await self._consumer.position(aiokafka.TopicPartition(*tp)))
 
     def known_end(self, tp: TopicPartition) -> int | None:
-        """The last stable offset at the latest fetch. None until the broker has accepted our offset."""
+        """Return the last stable offset at the latest fetch. None until the broker has accepted our offset."""
         end: int | None = self._consumer.last_stable_offset(aiokafka.TopicPartition(*tp))
         return end
 
     def answered_at(self, tp: TopicPartition) -> float | None:
-        """When its leader last answered a fetch, by the monotonic clock."""
+        """Return when its leader last answered a fetch, by the monotonic clock."""
         return answered_at(self._consumer).get(tp)
 
     async def starts(self, tps: Iterable[TopicPartition]) -> dict[TopicPartition, int]:
@@ -74,7 +77,7 @@ class Reader:
         return dict(await self._consumer.end_offsets(_partitions(tps)))
 
     async def offsets_at(self, tps: list[TopicPartition], time_ms: int) -> dict[TopicPartition, int]:
-        """Of each one's first record from that time on, or else its end."""
+        """Return the offset of each partition's first record from that time on, or else its end."""
         ends = await self.ends(tps)
         found = await self._consumer.offsets_for_times(dict.fromkeys(_partitions(tps), time_ms))
         return {tp: at.offset if (at := found[tp]) else ends[tp] for tp in tps}
@@ -86,7 +89,7 @@ def _partitions(tps: Iterable[TopicPartition]) -> list[aiokafka.TopicPartition]:
 
 @asynccontextmanager
 async def open_reader(connection: Connection, *, committed: bool = True, wait_ms: int = 500) -> AsyncIterator[Reader]:
-    """`wait_ms` is how long a broker may keep a fetch that has nothing to return."""
+    """Open a reader. `wait_ms` is how long a broker may keep a fetch that has nothing to return."""
     consumer = AIOKafkaConsumer(
         **client_options(connection),
         isolation_level="read_committed" if committed else "read_uncommitted",

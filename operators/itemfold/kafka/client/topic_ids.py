@@ -71,7 +71,10 @@ class TopicInfo(NamedTuple):
 
 
 async def describe_topics(admin: AIOKafkaAdminClient, topics: Iterable[str]) -> dict[str, TopicInfo]:
-    """The topics that exist. Before Kafka 2.8 there are no topic ids, and the cluster's id and the name must do."""
+    """Return the topics that exist.
+
+    Before Kafka 2.8 there are no topic ids, and the cluster's id and the name must do.
+    """
     metadata = (await send_request(admin, _Metadata(list(topics)))).to_object()
     return {
         topic["topic"]: TopicInfo(

@@ -22,7 +22,7 @@ Headers = list[tuple[str, bytes]]
 
 @lru_cache(maxsize=4096)
 def partition_of(key: str, partitions: int) -> int:
-    """The partition that Java's producer would choose."""
+    """Return the partition that Java's producer would choose."""
     return int(murmur2(key.encode()) & 0x7FFFFFFF) % partitions
 
 
@@ -44,7 +44,7 @@ class Batches:
 
 
 class Writer:
-    """After any failure it must be thrown away."""
+    """Writes batches to Kafka. After any failure it must be thrown away."""
 
     def __init__(self, producer: AIOKafkaProducer, *, lz4: bool) -> None:
         self._producer, self._lz4 = producer, lz4
@@ -53,7 +53,10 @@ class Writer:
         return Batches(partial(Batch, self._producer, lz4=self._lz4))
 
     async def send_in_order(self, tp: TopicPartition, batches: Batches, seconds_each: float) -> None:
-        """One batch is in flight at a time, so nothing can overtake a record that failed."""
+        """Send a partition's batches.
+
+        One batch is in flight at a time, so nothing can overtake a record that failed.
+        """
         for batch in batches.all:
             async with asyncio.timeout(seconds_each):
                 await (await self._send(tp, batch))
@@ -102,7 +105,7 @@ class Writer:
 async def open_writer(
     connection: Connection, compression: str | None, batch_bytes: int, transactional_id: str | None = None
 ) -> AsyncIterator[Writer]:
-    """With a transactional id, opening it fences every earlier writer that had that id."""
+    """Open a writer. With a transactional id, opening it fences every earlier writer that had that id."""
     producer = AIOKafkaProducer(
         **client_options(connection),
         enable_idempotence=True,

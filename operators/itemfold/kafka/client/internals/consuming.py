@@ -52,12 +52,15 @@ class _LenientBatches(_MemoryRecordsPy):  # type: ignore[misc]
 @checked_overrides
 class _Records(PartitionRecords):  # type: ignore[misc]
     def _contains_abort_marker(self, batch: Any) -> bool:
-        """Compaction leaves transaction markers as batches with no record, on which read_committed would raise."""
+        """Tell an abort marker from other batches.
+
+        Compaction leaves transaction markers as batches with no record, on which read_committed would raise.
+        """
         marker = next(batch, None)
         return marker is not None and bool(ControlRecord.parse(marker.key) == ABORT_MARKER)
 
     def _consumer_record(self, _: TopicPartition, record: Any) -> Any:
-        """Wrapping the C reader's record costs more than reading it."""
+        """Return the record as it is. Wrapping the C reader's record costs more than reading it."""
         return record
 
 
@@ -113,7 +116,10 @@ class _Fetches(OrderedDict[TopicPartition, Any]):
 @checked_overrides
 class _Fetcher(Fetcher):  # type: ignore[misc]
     async def close(self) -> None:
-        """A fetch that is waiting to retry would raise CancelledError out of `stop()`, and leave the client open."""
+        """Close without raising.
+
+        A fetch that is waiting to retry would raise CancelledError out of `stop()`, and leave the client open.
+        """
         tasks = [self._fetch_task, *self._pending_tasks]
         for task in tasks:
             task.cancel()
@@ -128,7 +134,10 @@ class _Coordinator(GroupCoordinator):  # type: ignore[misc]
     member_id: str
 
     async def _do_heartbeat(self) -> bool:
-        """A replaced static member would rejoin as new and replace its successor. Under its old id it is told."""
+        """Send a heartbeat under the member's own id.
+
+        A replaced static member would rejoin as new and replace its successor. Under its old id it is told.
+        """
         member_id = self.member_id
         answered = await super()._do_heartbeat()
         if self._group_instance_id and not self.member_id:
@@ -144,6 +153,6 @@ def patch_consumer(consumer: AIOKafkaConsumer) -> None:
 
 
 def answered_at(consumer: AIOKafkaConsumer) -> dict[tuple[str, int], float]:
-    """When each partition's leader last answered a fetch, by the monotonic clock."""
+    """Return when each partition's leader last answered a fetch, by the monotonic clock."""
     times: dict[tuple[str, int], float] = consumer._fetcher._records.answered_at
     return times

@@ -37,7 +37,10 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
         return nullcontext()
 
     async def _get_conn(self, node: int, *, group: Any = ConnectionGroup.DEFAULT, no_hint: bool = False) -> Any:
-        """aiokafka connects under one lock for all brokers, and waits 40 s for one that accepts and says nothing."""
+        """Connect to one broker without holding up the others.
+
+        aiokafka connects under one lock for all brokers, and waits 40 s for one that accepts and says nothing.
+        """
         if (known := self._conns.get((node, group))) and known.connected():
             return known
         async with self.turns[node, group]:
@@ -70,7 +73,10 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
         return response
 
     async def _metadata_update(self, metadata: Any, topics: Any) -> bool:
-        """It asks the brokers in a random order, past `send`. Another try soon meets one that answers."""
+        """Fetch metadata within a deadline.
+
+        It asks the brokers in a random order, past `send`. Another try soon meets one that answers.
+        """
         for _ in range(8):
             with suppress(TimeoutError, errors.KafkaConnectionError), resets_as_kafka_errors():
                 async with asyncio.timeout(ANSWER_SECONDS + 1):
@@ -84,7 +90,10 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
 
 @contextmanager
 def resets_as_kafka_errors() -> Iterator[None]:
-    """uvloop refuses a write to a socket that was just reset with a RuntimeError, which would end aiokafka's tasks."""
+    """Turn a reset into a Kafka error.
+
+    uvloop refuses a write to a socket that was just reset with a RuntimeError, which would end aiokafka's tasks.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -95,7 +104,10 @@ def resets_as_kafka_errors() -> Iterator[None]:
 
 @asynccontextmanager
 async def _deadline(client: _Client, node: int) -> AsyncIterator[None]:
-    """A broker that has been too slow gets longer, but only until the cluster itself gives it up."""
+    """Limit the time that a request may take.
+
+    A broker that has been too slow gets longer, but only until the cluster itself gives it up.
+    """
     loop, timer = asyncio.get_running_loop(), None
 
     def ask_around() -> None:
@@ -123,7 +135,7 @@ def _note_silence(client: _Client, node: int) -> None:
 
 
 def patch_network(owner: Any, bootstrap: str | None) -> None:
-    """Call this before a consumer, producer or admin client starts. It tries its bootstrap servers one by one."""
+    """Patch a consumer, producer or admin client before it starts. It then tries its bootstrap servers one by one."""
     client = owner.client if isinstance(owner, AIOKafkaProducer) else owner._client
     client.__class__ = _Client
     client.turns, client.timeouts, client.avoided_until = defaultdict(asyncio.Lock), Counter(), defaultdict(float)
@@ -132,5 +144,5 @@ def patch_network(owner: Any, bootstrap: str | None) -> None:
 
 
 async def send_request(admin: AIOKafkaAdminClient, request: object, node: int | None = None) -> Any:
-    """For what the admin client has no call for, or answers wrongly."""
+    """Send a request that the admin client has no call for, or answers wrongly."""
     return await admin._send_request(request, node)

@@ -18,11 +18,17 @@ from itemfold.kafka.client.internals.subclassing import checked_overrides
 @checked_overrides
 class _Transactions(TransactionManager):  # type: ignore[misc]
     def increment_sequence_number(self, partition: TopicPartition, increment: int) -> None:
-        """After 2^31 records the sequence would turn negative, where the broker expects zero."""
+        """Wrap the sequence around to zero.
+
+        After 2^31 records the sequence would turn negative, where the broker expects zero.
+        """
         self._sequence_numbers[partition] = (self._sequence_numbers[partition] + increment) % 2**31
 
     def is_in_transaction(self) -> bool:
-        """A producer fenced between two sends would raise IllegalOperation, which hides the cause."""
+        """Raise the real error of a failed producer.
+
+        A producer fenced between two sends would raise IllegalOperation, which hides the cause.
+        """
         if (ended := self._transaction_waiter) and ended.done():
             ended.result()
         return bool(super().is_in_transaction())
@@ -70,7 +76,10 @@ class _FastLz4(BatchBuilder):  # type: ignore[misc]
     _buffer: Any
 
     def _build(self) -> Any:
-        """aiokafka's own level is LZ4's high-compression mode, which takes ten times as long."""
+        """Compress at LZ4's fast level.
+
+        aiokafka's own level is LZ4's high-compression mode, which takes ten times as long.
+        """
         if self._buffer is None:
             plain = memoryview(super()._build())
             batch = self._buffer = bytearray(plain[:_RECORDS]) + memoryview(

@@ -8,7 +8,10 @@ Subclass = TypeVar("Subclass", bound=type)
 
 
 def checked_overrides(subclass: Subclass) -> Subclass:
-    """A method that aiokafka no longer has, or no longer calls by that name, would silently do nothing."""
+    """Check that each method overrides one of the base class.
+
+    A method that aiokafka no longer has, or no longer calls by that name, would silently do nothing.
+    """
     (base,) = subclass.__bases__
     replaced = [name for name, value in vars(subclass).items() if callable(value) or isinstance(value, property)]
     if gone := [name for name in replaced if not hasattr(base, name)]:
