@@ -89,9 +89,9 @@ class Story:
         fields = msgspec.structs.asdict(event) | {"revision": event.revision + 1, "item": event.item | changes}
         self.emit("items", events.ItemRevised(**fields))
 
-    def retract(self, position, reason="revert", timeline="main"):
+    def retract(self, position, reason="revert", timeline="main", **what):
         self._lengths[timeline] = position
-        self.emit("items", events.ItemsRetracted(timeline=timeline, position=position, reason=reason))
+        self.emit("items", events.ItemsRetracted(timeline=timeline, position=position, reason=reason, **what))
 
     def move(self, source, position, target, **what):
         start = self._lengths.get(target, 0)

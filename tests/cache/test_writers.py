@@ -92,7 +92,7 @@ def test_a_turn_that_was_given_up_goes_on_on_a_branch(reverted):
     story.add(output("c", "paid"), answers=asked, timeline="lost", turn="t")
     end(story, "t", "lost", tokens=4, earlier_usage=Usage(total_tokens=3))
     if reverted:
-        story.retract(0, timeline=reverted)
+        story.retract(0, timeline=reverted, turn_ids=["t"])
 
     parts = {"main": [("interrupted", None, 2)], "lost": [("completed", 7, 1)]}
     for name, wanted in parts.items():

@@ -24,13 +24,13 @@ with atheris.instrument_imports(include=["itemfold"]):
     from itemfold.cache.history import Histories
     from itemfold.cache.http.tokens import ALGORITHM, verify
     from itemfold.cache.listing import Filter, Listing
+    from itemfold.cache.loading import loaded
     from itemfold.cache.scope import EVERYTHING
     from itemfold.cache.transcript.building import TranscriptBuilder
     from itemfold.cache.transcript.writing import write_transcript
     from itemfold.capture.files import read_records
     from itemfold.capture.traffic import Traffic
     from itemfold.capture.transports.raw_events import with_raw_events
-    from itemfold.cli.outputs import as_a_cache
     from itemfold.wire.decoding import WITH_ACTIVITY
     from itemfold.wire.events import Usage
 
@@ -61,7 +61,7 @@ def folded(data):
 
 
 def show(data):
-    with as_a_cache(folded(data), "chat") as database:
+    with loaded(folded(data), "chat") as database:
         for summary in Listing().page(database, EVERYTHING, Filter(), lambda _: False).sessions:
             if summary.verdict:
                 Histories(database).history(summary.session, view="model")

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.forks import FROM_THE_START, Forks
+from itemfold.cache.migrations import is_stored_context
 from itemfold.cache.repairs import HistoryItem, RepairReason, repair
 from itemfold.cache.scope import EVERYTHING, NotFound, Scope
-from itemfold.wire.codex.context import was_wrongly_history
 from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
 from itemfold.wire.jsontext import decode_object, decoder, encode
 
@@ -193,7 +193,7 @@ class Histories:
                 _ITEMS, (segment.timeline, start - segment.shift, segment.below)
             ):
                 item = decode_object(body)
-                if typed or not was_wrongly_history(item):
+                if not is_stored_context(item, typed):
                     yield _restore_ids(item, ids, incomplete_reasons, blobs)
 
     def _last_compaction(self, timeline: int, incomplete_reasons: set[Reason]) -> tuple[int, list[HistoryItem]]:

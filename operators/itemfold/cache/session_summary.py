@@ -78,7 +78,7 @@ class SessionSummaries:
 
     def _revert(self, epoch: int, event: ItemsRetracted) -> None:
         """Mark the turns that were taken back."""
-        for turn_id in event.turn_ids or self._turns_between(epoch, event.timeline, event.position, _MOST):
+        for turn_id in event.turn_ids:
             self._note_turn(epoch, turn_id, event.timeline, None)
             self._execute(_REVERT, (epoch, turn_id, event.timeline))
 

@@ -1,24 +1,20 @@
 """Events without a broker: those that `fold` wrote, or those of recordings and rollouts, folded on the way."""
 
-import sqlite3
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import cast
 
 import click
 
-from itemfold.cache.database import open_database
 from itemfold.cache.scope import NotFound
-from itemfold.cache.store import Store
 from itemfold.capture.files import expand, read_lines, read_records
 from itemfold.capture.rollouts.families import Report
 from itemfold.cli.inputs import report_bad_files
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
 from itemfold.state.stored_folder import StoredFolder
-from itemfold.wire.decoding import WITH_ACTIVITY, CachedTopic, Unreadable, decode_event
+from itemfold.wire.decoding import CachedTopic, Unreadable, decode_event
 from itemfold.wire.events import SessionEvent
 from itemfold.wire.printing import printable
 
@@ -59,22 +55,6 @@ def read_or_fold(paths: Sequence[Path], topics: Sequence[CachedTopic], report: R
     if rejected:
         report.bad_files.append(f"Lines that could not be read: {rejected:,}. `itemfold fold` names them")
     report_bad_files(report)
-
-
-@contextmanager
-def as_a_cache(events: Events, session: str | None = None) -> Iterator[sqlite3.Connection]:
-    """A cache's database with one session in memory, or with all in a temporary file."""
-    with tempfile.TemporaryDirectory() as folder, open_database(None if session else Path(folder)) as database:
-        with database:
-            store = Store(database)
-            for topic, event in events:
-                if session in (None, event.session):
-                    store.apply(topic, event)
-        yield database
-
-
-def whole_cache(paths: Sequence[Path], session: str | None = None) -> AbstractContextManager[sqlite3.Connection]:
-    return as_a_cache(read_or_fold(paths, WITH_ACTIVITY), session)
 
 
 @contextmanager

@@ -130,7 +130,7 @@ async def erase(connection: Connection, scopes: Scopes, seen: Partitions, second
                     return announced
     raise ItemfoldError(
         f"the operator has not erased {len({session for session, _ in awaited}):,} of them within {seconds:g} s. "
-        "The requests wait in the raw topic, but version 0.1 passes over them. See `itemfold status`, and ask again"
+        "The requests wait in the raw topic. See `itemfold status`, and ask again"
     )
 
 

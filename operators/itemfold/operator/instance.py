@@ -1,15 +1,14 @@
 """One instance of the operator: it joins the group, and runs the partitions that it is given."""
 
 import asyncio
-import fcntl
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
+from filelock import FileLock, Timeout
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.membership import Member, Membership, join_group
@@ -37,15 +36,12 @@ async def run_operator(config: OperatorConfig, stop: asyncio.Event) -> None:
     log.info("stopped")
 
 
-@contextmanager
-def _locked(state_dir: Path) -> Iterator[None]:
+def _locked(state_dir: Path) -> AbstractContextManager[object]:
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (state_dir / "operator.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ItemfoldError(f"another operator is using {state_dir}. Give each its own --state-dir") from None
-        yield
+    try:
+        return FileLock(state_dir / "operator.lock", fallback_to_soft=False).acquire(blocking=False)
+    except Timeout:
+        raise ItemfoldError(f"another operator is using {state_dir}. Give each its own --state-dir") from None
 
 
 class Operator:

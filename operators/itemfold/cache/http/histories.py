@@ -37,7 +37,7 @@ class HistoryRoute:
             return await respond(request, body)
 
     async def _when_ready(self, requested: str, query: Query, scope: Scope, files: ExitStack) -> tuple[History, Body]:
-        """Build the history once the turn, its mappings and any half-stored transaction are here, or at the deadline."""
+        """Build the history once the turn, its mappings and its transaction are here, or at the deadline."""
         deadline = time.monotonic() + query.number("wait_ms", DEFAULT_WAIT_MS, 0, MAX_WAIT_MS) / 1000
         turn = query.get("after_turn")
         wanted = query.get("timeline", MAIN), query.choice("view", View), query.choice("repairs", Repairs)

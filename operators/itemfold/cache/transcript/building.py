@@ -10,12 +10,13 @@ from msgspec.structs import astuple
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ActivityLog, text_at
+from itemfold.cache.migrations import is_stored_context
 from itemfold.cache.scope import EVERYTHING, Scope, current_epoch, diverted_from, labels_of
 from itemfold.cache.transcript.items_to_views import StoredItem, items_to_views
 from itemfold.cache.transcript.model import SUPERSEDED, Branch, Transcript, Turn
 from itemfold.cache.transcript.turn_builder import TurnBuilder
 from itemfold.wire.codex import views
-from itemfold.wire.codex.context import is_prompt, text_of, was_wrongly_history
+from itemfold.wire.codex.context import is_prompt, text_of
 from itemfold.wire.decoding import decode_event
 from itemfold.wire.events import MAIN, TimelineStarted, TurnCompleted, Usage
 from itemfold.wire.jsontext import decode_object
@@ -173,7 +174,7 @@ class TranscriptBuilder:
         query = "SELECT body, blobs, item_id, call_id, typed FROM items WHERE id = ?"
         for row in rows:
             body, has_blobs, item_id, call_id, typed = self._execute(query, (row.item,)).fetchone()
-            if not was_wrongly_history(item := decode_object(body)) or typed:
+            if not is_stored_context(item := decode_object(body), typed):
                 yield StoredItem(self._with_blobs(item, has_blobs), item_id, call_id, typed)
 
     def _with_blobs(self, value: Any, has_blobs: object) -> Any:
