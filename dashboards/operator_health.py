@@ -155,6 +155,15 @@ TROUBLE = [
         },
     ),
     graph(
+        "Writers replaced",
+        "Dead workers show as interrupted turns. Branches mean that two workers wrote one conversation.",
+        "cps",
+        {
+            "turns presumed dead": per_second("itemfold_turns_presumed_dead_total"),
+            "superseded branches": per_second("itemfold_superseded_branches_total"),
+        },
+    ),
+    graph(
         "Tool results by outcome",
         "Any outcome but accepted settled nothing.",
         "cps",

@@ -60,7 +60,7 @@ def test_publishing_again_after_an_upgrade_adds_only_what_was_missing(deployment
     assert sorted(map(in_order, histories(after))) == sorted(map(in_order, histories(fresh)))
     assert tokens(after) == tokens(fresh) > tokens(before)
     assert len(of_type("turn.completed", after)) == len(of_type("turn.completed", fresh))
-    assert {event["reason"] for event in of_type("timeline.incomplete", after)} <= {"out_of_order"}
+    assert {event["reason"] for event in of_type("timeline.incomplete", after)} == {"out_of_order"}
     assert of_type("item.revised", after) == []
     assert len([event for event in of_type("timeline.compacted", after) if event["items"]]) == len(RECORDED)
 

@@ -29,6 +29,7 @@ class Ledger:
     def __init__(self):
         self.identities = {}
         self.timelines = defaultdict(list, main=[])
+        self.inherited = defaultdict(list)
         self.closed = False
         self._seq = Counter()
         self._open_responses, self._ended = set(), set()
@@ -45,12 +46,17 @@ class Ledger:
                 self._place(event)
             case "items.retracted":
                 assert event["position"] <= len(self.timelines[event["timeline"]])
+                if target := event.get("moved_to"):
+                    assert event["moved_position"] == len(self.timelines[target])
+                    self.timelines[target] += self.timelines[event["timeline"]][event["position"] :]
                 del self.timelines[event["timeline"]][event["position"] :]
             case "response.completed" | "turn.completed":
                 self._end(event)
             case "timeline.started":
                 assert event["timeline"] not in self.timelines
                 self.timelines[event["timeline"]] = []
+                if (cut := event["parent_position"]) is not None and (parent := event["parent"]):
+                    self.inherited[event["timeline"]] = self.inherited[parent] + self.timelines[parent][:cut]
             case "activity":
                 shown = [found for path in ACTIVITY_ID_PATHS for found in values_at(event["params"], path)]
                 assert all(found in self.identities for found in shown), f"a provider's id in {event}"
@@ -95,19 +101,21 @@ class Ledger:
         kind = event["type"].partition(".")[0]
         self._check_kinds(event, "thread", "turn", kind)
         assert event[f"{kind}_id"] not in self._ended, f"a {kind} ended twice"
-        self._ended.add(event[f"{kind}_id"])
+        if event["status"] != "interrupted":  # Its server may prove to be alive.
+            self._ended.add(event[f"{kind}_id"])
 
     def provider_id(self, public_id):
         return self.identities[public_id]["provider_id"]
 
-    def history(self, timeline="main"):
-        """The timeline's own items, with the provider's ids put back."""
+    def history(self, timeline="main", *, whole=False):
+        """The timeline's own items, or with `whole` also those that it inherits, with the provider's ids put back."""
+        events = (self.inherited[timeline] if whole else []) + self.timelines[timeline]
         return [
             {key: self.provider_id(value) if value and key in ("id", "call_id") else value for key, value in item}
-            for item in (event["item"].items() for event in self.timelines[timeline])
+            for item in (event["item"].items() for event in events)
         ]
 
     def pairing(self):
         """For each item of `main` with a call id, the position of the first item with that public call id."""
         first = {}
-        return [e["call_id"] and first.setdefault(e["call_id"], e["position"]) for e in self.timelines["main"]]
+        return [e["call_id"] and first.setdefault(e["call_id"], at) for at, e in enumerate(self.timelines["main"])]

@@ -1,15 +1,22 @@
 """State that another release wrote, or that was damaged."""
 
+import json
+import os
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
 
 from itemfold import ItemfoldError, Record, Settings, StoredFolder
 from itemfold.state.format import FORMAT, CorruptState
+from itemfold.wire.events import ItemAdded
 from tests.cache.stories import call, user
-from tests.core.chat import IDLE
+from tests.cli.support import lines
+from tests.core.chat import IDLE, Chat
 from tests.core.simulation import CONTEXT
 from tests.state.stories import CALL, LOG, load_fixture, up_to_the_middle_of_a_turn
+from tests.support.release import latest_release
 
 SAVED = load_fixture(FORMAT)
 
@@ -19,14 +26,13 @@ def use(saved):
         return folder.fold(Record("chat", b'{"method":"harness/sessionClosed"}'))
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_every_stored_format_opens_whole_and_carries_on(version):
+@pytest.mark.parametrize("version", [*range(1, FORMAT + 1), "1-more-fields"])
+def test_every_stored_format_opens_whole_and_carries_on(version, request):
     chat = up_to_the_middle_of_a_turn()
-    # From here on, the chat checks each record's bytes against a folder that began from the fixture.
+    # From here on, the chat goes on from the fixture, and its ledger checks that ids and numbers follow on.
     chat.saved = load_fixture(version)
-    head = chat.folder._sessions["chat"].head
-    if version == 1:
-        head.echoes = head.saved_bytes = 0  # The first release did not count them.
+    chat.folder = StoredFolder.restored(chat.saved)
+    request.addfinalizer(chat.folder.close)
 
     assert chat.ask(8, "call_1", connection="server-1", sequence=5) is None
     assert chat.answer(chat.of("activity", "params")[-1]["callId"])["id"] == 7
@@ -39,6 +45,45 @@ def test_every_stored_format_opens_whole_and_carries_on(version):
     assert (chat.history, chat.of("item.revised"), chat.gauges) == (log, [], IDLE)
     chat.harness("sessionClosed")
     assert list(chat.saved) == [b"checkpoint"]
+
+
+SCRIPT = """
+import json, sys
+from itemfold import Record, StoredFolder
+folder = StoredFolder()
+for offset, (session, message) in enumerate(json.load(sys.stdin)):
+    folder.fold(Record(session, json.dumps(message).encode(), offset))
+print(json.dumps({key.hex(): value.hex() for key, value in folder.take_changes().items() if value}))
+"""
+
+
+def test_what_the_latest_release_stored_keeps_its_long_items_erasures_and_writer(tmp_path):
+    long, before = user("x" * 100_000), Chat(restoring=False)
+    before.play(long)
+    before.rebuild(long)
+    before.play(user("by the second thread"))
+    before.fold({"method": "harness/sessionErased"}, session="erased")
+    latest_release(tmp_path)
+    messages = json.dumps([(record.session, json.loads(record.value)) for record in before.records])
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "operators")}
+    stored = subprocess.run(
+        [sys.executable, "-c", SCRIPT], input=messages, env=env, capture_output=True, text=True, check=True
+    )
+    saved = {bytes.fromhex(key): bytes.fromhex(value) for key, value in json.loads(stored.stdout).items()}
+    assert {value[0] for value in saved.values()} == {1}
+
+    with closing(StoredFolder.restored(saved)) as folder:
+
+        def added(thread, turn, item, session="chat"):
+            params = {"threadId": thread, "turnId": turn, "item": item}
+            events = folder.fold(
+                Record(session, lines({"method": "rawResponseItem/completed", "params": params}), connection=thread)
+            ).events
+            return [event.timeline == "main" for _, event in events if isinstance(event, ItemAdded)]
+
+        assert added("thread-1", "late", user("by the first thread")) == [False]
+        assert added("thread-2", "next", user("by the second again")) == [True]
+        assert added("thread-3", "auto-compact-0", long) == added("any", "turn", long, "erased") == []
 
 
 def test_the_fixture_has_every_table():

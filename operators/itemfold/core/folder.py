@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from itemfold.core import dead_letters
 from itemfold.core.codex import meter
 from itemfold.core.codex.deltas import Streak, is_short_delta, start_streak
-from itemfold.core.codex.dispatch import drop_if_due_echo, route
+from itemfold.core.codex.dispatch import apply_rule, drop_if_due_echo, route
 from itemfold.core.codex.reading import (
     REPLY,
     SESSION_ID_RULE,
@@ -41,6 +41,7 @@ from itemfold.wire.events import Activity, CloseReason, ErasureScope
 from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.labels import labels_message
 from itemfold.wire.records import Bearing, Defect, Record
+from itemfold.wire.references import LONG
 from itemfold.wire.vocabulary import Verdict
 
 _REDELIVERY = "redelivery: this sequence has been seen"
@@ -172,12 +173,16 @@ class Folder:
         return self._outcome(session_id, method, self._output.verdict())
 
     def _begin(self, record: Record, incoming: Incoming) -> None:
-        time_ms = incoming.message.emitted_at_ms
+        time_ms, incoming.timestamp_ms = incoming.message.emitted_at_ms, record.timestamp_ms
+        incoming.is_chained = record.previous is not None
         self._output.begin(record.timestamp_ms if time_ms is None else time_ms)
 
     def _apply_rule(self, session: Session, record: Record, incoming: Incoming, *, is_new: bool) -> Outcome:
         if not is_new and record.labels and record.labels != session.accepted_labels:
             add_labels(session, record.labels)
+        if session.head.has_full_digests and len(record.value or b"") > LONG:
+            for copy in incoming.copies:
+                copy.use_full_digest(partial(session.has_digest, copy.call_id))
         is_chained = record.previous is not None and (not is_new or methods.is_link(incoming.method))
         if is_chained:
             self._check_previous(session, record, partial(bearing_of, incoming))
@@ -265,6 +270,7 @@ class Folder:
     def _new_session(self, session_id: str, first: Record, stub: Session | None = None) -> Session:
         head = replace(stub.head, seq=Head("").seq, threads={}, requests=[]) if stub else Head("")
         head.epoch = derive_epoch(self.settings.namespace, session_id, first)
+        head.has_full_digests = False
         head.labels = dict(sorted((head.labels | (first.labels or {})).items()))
         return Session(session_id, head, {}, self._output)
 
@@ -366,7 +372,7 @@ class Folder:
         session, output = self._meter(session_id, record), self._output
         self._begin(record, incoming)
         with output.uncounted():
-            if not self._is_redelivery(session, record) and not self._attempt(session, route, incoming):
+            if not self._is_redelivery(session, record) and not self._attempt(session, apply_rule, incoming):
                 meter.end_counted_responses(session)
                 self._note_arrival(session, record)
         output.events = meter.metered(session, output.events, session_id, record.labels or {})

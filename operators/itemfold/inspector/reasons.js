@@ -15,6 +15,7 @@ export const GAPS = {
   input_gap: ["The operator was told to go on past input that it never read.", RESTATE],
   records_missing: ["Some of its records never reached the operator.", `Run itemfold tap --drain where it was captured. If that sends nothing: ${RESTATE}`],
   limit_reached: ["More calls or requests were open at once than itemfold keeps track of.", RESTATE],
+  unknown_beginning: ["The session has only the later part of a thread, or nothing shows what a sub-agent began with.", BACKFILL],
   sequence_gap: ["This cache missed some of its events.", `Ask a cache that has run for longer. ${RESTATE}`],
   missing_mapping: ["An item's original id has not reached the cache.", WAIT],
   events_lost: ["Events left the topic before the cache read them, and some may be this session's.", "The session's next event will tell."],

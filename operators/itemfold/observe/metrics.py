@@ -64,6 +64,12 @@ class OperatorMetrics(Catalogue):
         self.diverted_sessions = counter(
             "diverted_sessions", "Conversations that got a session of their own, as another owner had their id."
         )
+        self.superseded_branches = counter(
+            "superseded_branches", "Branches begun for turns that their timeline's writer never saw."
+        )
+        self.turns_presumed_dead = counter(
+            "turns_presumed_dead", "Turns ended as interrupted because another server took their conversation."
+        )
         self.unrelated_threads = counter(
             "unrelated_threads", "Threads that began with none of the history that their session had."
         )

@@ -13,6 +13,7 @@ OUTPUT_TOPICS: tuple[Topic, ...] = ("items", "identities", "activity", "results"
 MAIN = "main"
 CLOSED_METHOD = methods.SESSION_CLOSED
 """That of the last event of an epoch on `activity`."""
+TURN_ENDED_METHOD = methods.TURN_COMPLETED
 
 ItemClass = Literal["history", "context", "trajectory"]
 Origin = Literal["provider", "harness"]
@@ -31,6 +32,7 @@ IncompleteReason = Literal[
     "out_of_order",
     "records_missing",
     "limit_reached",
+    "unknown_beginning",
 ]
 RejectReason = Literal[
     "provider_id",

@@ -36,6 +36,15 @@ def with_strings(value: Any, replace: Callable[[str], str]) -> Any:
     return {key: with_strings(each, replace) for key, each in value.items()} if type(value) is dict else value
 
 
+def as_with_blobs(item: dict[str, Any]) -> dict[str, Any]:
+    """Return the item as a publisher with a blob store sends it."""
+
+    def refer(text: str) -> str:
+        return PREFIX + digest_of(text.encode()) if len(text) > LONG or digest_in(text) else text
+
+    return item if is_marked(item) else dict(with_strings(item, refer))
+
+
 def mark(item: dict[str, Any]) -> None:
     """The metadata goes wherever the item waits, counts for no digest, and is never emitted."""
     metadata = item.get(METADATA)

@@ -43,10 +43,10 @@ def test_a_turns_end_releases_all_that_it_held(busy, status):
 
 def test_a_rebuild_releases_the_turn_of_a_server_that_was_killed(busy):
     busy.rebuild(user("secret"), call("call_0"))
-    assert (busy.gauges, busy.of("response.completed", "status"), busy.of("turn.completed")) == (
+    assert (busy.gauges, busy.of("response.completed", "status"), busy.of("turn.completed", "status")) == (
         IDLE,
         ["incomplete"],
-        [],
+        ["interrupted"],
     )
 
 

@@ -63,6 +63,13 @@ def _start_turn(session: Session, thread: Thread, incoming: Incoming) -> None:
         speaker, turn = reviews.start_review(session, thread, reviewed, provider_id)
     else:
         speaker, turn = thread, turns.start_turn(session, thread, provider_id)
+    if writer := session.writers.get((session.thread_rows[thread.row.provider_id].row, incoming.connection)):
+        session.change(session.turn_at[turn.row], writer=writer.row)
+    if not was_told:
+        session.change(session.turn_at[turn.row], after_items=incoming.items_before)
+    if speaker.row.may_inherit:
+        session.change(speaker.row, may_inherit=False)
+        session.mark_incomplete(speaker.timeline.name, "unknown_beginning")
     if not was_told:
         _emit(Linker(session, speaker, turn), thread, turn, incoming)
     if speaker.row.source == "nowhere" and gaps.expects_raw_items(session, speaker, turn):
@@ -73,7 +80,7 @@ def _complete_turn(session: Session, thread: Thread, turn: Turn, incoming: Incom
     row, ended = session.turn_at[turn.row], incoming.params.turn
     if turn.reviewer is not None:
         reviews.end_review(session, thread, turn, ended.status)
-    if not (row.completed and row.whole):
+    if not (row.completed and row.whole) or (row.presumed_dead and ended.status != turns.INTERRUPTED):
         pass_on(session, thread, turn, incoming)
     turns.complete_turn(session, thread, turn, ended.status, ended.cause)
 
@@ -251,6 +258,7 @@ def _public_agent(linker: Linker, view: View, provider_id: str) -> str:
         if row.source == "wire" and session.turn_at[linker.turn.row].gap and not linker.turn.has_raw_items:
             session.change(row, source="nowhere")
         threads.start_branch(session, row, "sub_agent", linker.thread.row, name=_label(view.agent_path))
+        session.change(row, may_inherit=view.type == views.SUB_AGENT)
     return session.thread_id(row)
 
 

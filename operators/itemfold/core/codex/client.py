@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from itemfold.core.codex.addressing import name_for, writer_that_opens
 from itemfold.core.codex.reading import Incoming
 from itemfold.core.history.context import note_application_tags
 from itemfold.core.lifecycle import client_requests, threads, turns
 from itemfold.core.lifecycle.threads import Opening
+from itemfold.core.lifecycle.writers import is_outranked
 from itemfold.core.model.open_work import ClientRequest
 from itemfold.core.model.pending import Ask, RequestKey
 from itemfold.core.model.rows import ThreadRow
@@ -35,7 +37,7 @@ def start_turn(session: Session, incoming: Incoming) -> None:
         return
     # A rollout names a turn's model after its start.
     session.change(row, model=model or row.model)
-    if (thread := session.active.get(row.provider_id)) and thread.state.turn:
+    if (thread := session.active.get(row.name)) and thread.state.turn:
         thread.state.turn.model = model
 
 
@@ -47,7 +49,7 @@ def sample(session: Session, incoming: Incoming) -> None:
 
 def inject(session: Session, incoming: Incoming) -> None:
     thread = threads.use_thread(session, incoming.params.thread_id)
-    client_requests.inject(session, _key(incoming), thread, incoming.copies)
+    client_requests.inject(session, _key(incoming), thread, incoming.copies, incoming.inherited)
 
 
 def revert(session: Session, incoming: Incoming) -> None:
@@ -66,12 +68,18 @@ def fork(session: Session, incoming: Incoming) -> None:
     client_requests.fork(session, _key(incoming), source, params.before_turn_id, params.last_turn_id)
 
 
-def open_thread(session: Session, opened: ThreadOpened) -> ThreadRow:
+def open_thread(session: Session, incoming: Incoming, *, is_new: bool) -> ThreadRow:
+    """`is_new` says that the wire begins the thread, which a backfill may have told already."""
+    opened: ThreadOpened = incoming.params
     info = opened.thread
-    parent = info.parent_thread_id or spawned_by(info.source)
-    opening = Opening(
-        info.id, opened.model or info.model, parent, info.forked_from_id, info.agent_role, info.agent_nickname
+    writer = writer_that_opens(session, incoming)
+    if is_new and threads.rewind(session, info.id):
+        session.change(writer, is_retold=True)
+    parent, source = (
+        name_for(session, thread, incoming.connection)
+        for thread in (info.parent_thread_id or spawned_by(info.source), info.forked_from_id)
     )
+    opening = Opening(info.id, opened.model or info.model, parent, source, info.agent_role, info.agent_nickname)
     row = threads.open_thread(session, opening)
     if opened.model:
         session.change(row, service_tier=opened.service_tier)
@@ -110,9 +118,9 @@ def _count_sample(session: Session, request: ClientRequest, result: object) -> N
 
 def _thread_loaded(session: Session, incoming: Incoming, thread: dict[str, Any]) -> None:
     # A tap says that a thread is new. A server shows it only by having no prompt to preview.
-    if thread.get("isNew") is True or thread.get("preview") == "":
-        threads.rewind(session, incoming.params.thread.id)
-    row = open_thread(session, incoming.params)
+    row = open_thread(session, incoming, is_new=thread.get("isNew") is True or thread.get("preview") == "")
+    if is_outranked(session, session.writers[row.row, incoming.connection]):
+        return
     threads.note_loaded(session, row, incoming.connection, is_idle=thread.get("status") == {"type": "idle"})
 
 

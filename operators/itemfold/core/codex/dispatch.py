@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from itemfold.core.codex import client, reviews
 from itemfold.core.codex.activity import fold_activity
+from itemfold.core.codex.addressing import address
 from itemfold.core.codex.reading import REPLY, Incoming
 from itemfold.core.codex.rollouts import fold_told
 from itemfold.core.history import injections, retractions
@@ -39,7 +40,7 @@ def _raw_item(session: Session, incoming: Incoming) -> None:
         return
     if in_replay:
         threads.note_heard_replay(session, thread)
-        fold_replayed(Arrival(session, thread.timeline, "provider", params.thread_id), thread.cursor, copy)
+        fold_replayed(Arrival(session, thread.timeline, "provider", thread.row.provider_id), thread.cursor, copy)
         return
     turn = turns.turn_for(session, thread, params.turn_id)
     if turn.review and reviews.is_result(copy):
@@ -91,11 +92,8 @@ def _token_usage(session: Session, incoming: Incoming) -> None:
 
 
 def _thread_started(session: Session, incoming: Incoming) -> None:
-    if not incoming.is_backfill:
-        threads.rewind(session, incoming.params.thread.id)
-    elif threads.is_placed(session, incoming.params.thread.id):
-        return
-    client.open_thread(session, incoming.params)
+    if not (incoming.is_backfill and threads.is_placed(session, incoming.params.thread.id)):
+        client.open_thread(session, incoming, is_new=not incoming.is_backfill)
 
 
 def _thread_closed(session: Session, incoming: Incoming) -> None:
@@ -136,7 +134,7 @@ def _settings_updated(session: Session, incoming: Incoming) -> None:
 def _following(session: Session, incoming: Incoming) -> None:
     row = threads.thread_row(session, incoming.params.thread_id)
     session.change(row, source="rollout" if incoming.params.found else "nowhere")
-    thread = session.active.get(row.provider_id)
+    thread = session.active.get(row.name)
     if thread and (turn := thread.state.turn) and not session.turn_at[turn.row].unheard:
         turn.followed = incoming.params.found
 
@@ -147,7 +145,9 @@ def _needs_its_place(session: Session, incoming: Incoming) -> None:
 
 def _from_harness(session: Session, incoming: Incoming, origin: Origin) -> Arrival:
     thread_id = incoming.params.thread_id
-    return Arrival(session, session.timeline(threads.timeline_of(session, thread_id)), origin, thread_id)
+    row = session.thread_rows.get(thread_id)
+    timeline = session.timeline(threads.timeline_of(session, thread_id))
+    return Arrival(session, timeline, origin, row.provider_id if row else thread_id)
 
 
 def _harness_item(session: Session, incoming: Incoming) -> None:
@@ -209,6 +209,14 @@ RULES: dict[str, Rule] = {
 
 
 def route(session: Session, incoming: Incoming) -> None:
+    """Fold a message, on the timeline that its server writes."""
+    if address(session, incoming):
+        apply_rule(session, incoming)
+    else:
+        session.output.rules.append("its server has lost the timeline")
+
+
+def apply_rule(session: Session, incoming: Incoming) -> None:
     if incoming.message.rollout:
         fold_told(session, incoming, incoming.message.rollout)
     else:

@@ -51,7 +51,7 @@ def hand_over(erased: Session, running: list[Turn], meter: Session) -> None:
     for connection in erased.connections.values():
         if connection.name not in meter.connections:
             meter.add(replace(connection, row=len(meter.rows), older=(0, 0)))
-    for old in erased.thread_rows.values():
+    for old in (row for row in erased.thread_rows.values() if not row.stands_in):
         meter.change(
             threads.thread_row(meter, old.provider_id), timeline=MAIN, **{n: getattr(old, n) for n in _OF_A_THREAD}
         )

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from itemfold.core.item.copy import Copy
+from itemfold.core.model.rows import Entry
 from itemfold.core.settings import Settings
 from itemfold.wire import jsontext, references
 from itemfold.wire.codex import methods, views
@@ -61,6 +62,13 @@ class Incoming(msgspec.Struct, gc=False):
     copies: list[Copy]
     direction: str | None
     connection: str | None
+    timestamp_ms: int | None = None
+    items_before: int | None = None
+    """At a turn's start, how many items of the turn before it the server's rollout has."""
+    is_chained: bool = False
+    """A tap sent it, and so would have sent the opening of its thread."""
+    inherited: Mapping[int, Entry] = {}
+    """Those of its copies that its writer's branch inherits, by their index."""
 
     @property
     def thread_id(self) -> str | None:

@@ -17,13 +17,13 @@ def start_review(session: Session, parent: Thread, turn: Turn, own_turn_id: str)
         threads.start_branch(session, row, "sub_agent", parent.row, role="review")
     session.change(row, source=parent.row.source)
     turn.review, turn.reviewer, turn.announced = "running", row.row, True
-    reviewer = threads.use_thread(session, row.provider_id)
+    reviewer = threads.use_thread(session, row.name)
     return reviewer, turns.start_turn(session, reviewer, own_turn_id)
 
 
 def speaker(session: Session, thread: Thread, turn: Turn) -> tuple[Thread, Turn]:
     """Whose an event of this turn really is."""
-    if turn.reviewer is not None and (reviewer := session.active.get(session.thread_at[turn.reviewer].provider_id)):
+    if turn.reviewer is not None and (reviewer := session.active.get(session.thread_at[turn.reviewer].name)):
         own = reviewer.state.turn or reviewer.state.aside
         if own:
             return reviewer, own

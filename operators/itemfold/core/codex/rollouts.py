@@ -8,6 +8,7 @@ from itemfold.core.history.write import Arrival, drop
 from itemfold.core.lifecycle import threads, turns
 from itemfold.core.lifecycle.adoption import adopt
 from itemfold.core.lifecycle.retelling import Retelling
+from itemfold.core.lifecycle.writers import find_turn
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import Turn
 from itemfold.core.model.rows import TurnRow
@@ -38,10 +39,12 @@ def fold_told(session: Session, incoming: Incoming, told: Telling) -> None:
 
 
 def _thread_started(session: Session, incoming: Incoming, *, is_known: bool) -> None:
+    if (row := session.thread_rows.get(incoming.params.thread.id)) and row.may_inherit:
+        session.change(row, may_inherit=False)
     if is_known:
         session.pending.forget_fork((0, incoming.connection))
     else:
-        client.open_thread(session, incoming.params)
+        client.open_thread(session, incoming, is_new=False)
 
 
 class RolloutRules:
@@ -79,6 +82,11 @@ class RolloutRules:
 
     def turn_started(self) -> None:
         session, row, current = self.session, self._row(), self.thread.state.turn
+        before = find_turn(session, self.thread.row, self.told.after) if self.told.after else None
+        if before and before is not row and before.row != row.after:
+            session.change(row, after=before.row)
+        if (items := self.incoming.items_before) is not None and items != row.after_items:
+            session.change(row, after_items=items)
         if self._is_only_mentioned(row) and not (current and current.row == row.row):
             pass_on(session, self.thread, self._turn(row), self.incoming)
             return
@@ -120,7 +128,9 @@ class RolloutRules:
 
     def turn_completed(self) -> None:
         session, thread, row = self.session, self.thread, self._row()
-        if row.completed and row.whole and not row.gap:
+        ended = self.incoming.params.turn
+        ends_again = row.presumed_dead and ended.status != turns.INTERRUPTED
+        if row.completed and row.whole and not row.gap and not ends_again:
             self._ignore()
             return
         turn = self._turn(row)
@@ -131,10 +141,12 @@ class RolloutRules:
         if turn.followed and self.told.by == "follower":
             return  # The wire's own end is on its way, and says more.
         turn.model, turn.service_tier = turn.model or self.told.model, turn.service_tier or self.told.service_tier
-        ended = self.incoming.params.turn
-        if not row.completed:
+        if ends_again or not row.completed:
             pass_on(session, thread, turn, self.incoming)
-        turns.complete_turn(session, thread, turn, ended.status, ended.cause)
+        # A reader takes a turn that its file leaves open for dead, though its server may only be slow.
+        turns.complete_turn(
+            session, thread, turn, ended.status, ended.cause, is_presumed=ended.status == turns.INTERRUPTED
+        )
 
     def caught_up(self) -> None:
         row = self._known_row()

@@ -1,6 +1,6 @@
 """`thread/inject_items`, and the echoes that it leads the server to send."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from itemfold.core.history.context import is_context, is_supplied_context
 from itemfold.core.history.open_calls import close_calls, park, unpark
@@ -11,6 +11,7 @@ from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import ClientRequest, Expected
 from itemfold.core.model.pages import Table
 from itemfold.core.model.pending import Ask
+from itemfold.core.model.rows import Entry
 from itemfold.core.model.session import Session
 
 _EXPECTED = "expected echo of an injection"
@@ -19,14 +20,23 @@ LOOK_AHEAD = 16
 
 
 def inject(
-    session: Session, thread: Thread, request: ClientRequest, copies: list[Copy], *, is_taken_back: bool
+    session: Session,
+    thread: Thread,
+    request: ClientRequest,
+    copies: list[Copy],
+    inherited: Mapping[int, Entry],
+    *,
+    is_taken_back: bool,
 ) -> None:
-    """Into an idle thread the items take effect now. During a turn each takes its place when it is echoed."""
+    """Into an idle thread the items take effect now. During a turn each takes its place when it is echoed.
+
+    `inherited` has, by their place among the copies, the items that the thread's branch has from its parent.
+    """
     state, expected = thread.state, session.expected(thread.row)
     at = Arrival(session, thread.timeline, "harness", thread.row.provider_id)
     during_turn = state.turn is not None and state.turn.announced
     request.first_expected, request.last_match = len(expected.values), thread.cursor.last_match
-    for copy in copies:
+    for index, copy in enumerate(copies):
         # As it was sent: folding may put a provider's call id back, and the server echoes what it was given.
         as_sent, row, parked = (copy.type, copy.id, copy.call_id, 0 if copy.call_id else copy.gist()), None, None
         if is_supplied_context(at, copy):
@@ -34,6 +44,9 @@ def inject(
             continue
         if is_taken_back:
             drop(session, copy, "identical", "a rollout has told this item, and taken it back")
+        elif index in inherited:
+            row = inherited[index].row
+            drop_echo(session, inherited[index], copy, "replay: its branch inherits this item")
         elif during_turn:
             parked = park(session, copy)
         elif entry := fold_replayed(at, thread.cursor, copy):

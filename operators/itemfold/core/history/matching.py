@@ -1,6 +1,7 @@
 """Which known item a replayed copy is: by id, then by call id, then by content. Nothing here changes state."""
 
 from bisect import bisect_right
+from itertools import takewhile
 
 from itemfold.core.history.write import has_same_role, is_equal
 from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy, ids_conflict, is_issued
@@ -70,6 +71,12 @@ def _with_same_call_id(cursor: Cursor, copy: Copy) -> Entry | None:
 def with_equal_content(cursor: Cursor, copy: Copy, *, anywhere: bool) -> Entry | None:
     key_of = unissued_by_content if is_issued(copy.id) else by_content
     return cursor.find(key_of, (copy.digest, copy.call_id), anywhere=anywhere)
+
+
+def common_start(timeline: Timeline, copies: list[Copy]) -> dict[int, Entry]:
+    """Pair the first copies with the timeline's first items for as long as they are equal, by each copy's index."""
+    pairs = takewhile(lambda pair: pair[0].digest == pair[1].digest, zip(timeline.entries, copies, strict=False))
+    return {index: entry for index, (entry, _) in enumerate(pairs)}
 
 
 def next_output(cursor: Cursor, call: Entry, copy: Copy) -> Entry | None:

@@ -78,6 +78,6 @@ def _move_threads_to_the_end(at: Arrival) -> None:
     session, last = at.session, len(at.timeline.entries) - 1
     for row in session.thread_rows.values():
         if row.timeline == at.timeline.name and not row.fresh:
-            session.change(row, last_position=last, replaced=True)
-            if thread := session.active.get(row.provider_id):
+            session.change(row, last_position=last, replaced=True, lacks_past=None)
+            if thread := session.active.get(row.name):
                 thread.cursor.pass_live(last)

@@ -53,6 +53,8 @@ def _matched(at: Arrival, cursor: Cursor, copy: Copy, entry: Entry, rule: str) -
 
 def _append(at: Arrival, cursor: Cursor, copy: Copy, answers: Entry | None = None) -> Entry:
     entry = add(at, copy, "replay: matches nothing", answers=answers)
+    if entry.pause is None and cursor.thread is not None and at.session.thread_at[cursor.thread].opening:
+        at.session.change(entry, pause=cursor.thread)
     cursor.hold(entry)
     cursor.pass_new()
     _follow_calls(at, cursor, entry)

@@ -25,6 +25,7 @@ class Arrival(Struct, gc=False):
     turn: TurnRow | None = None
     live_thread: int | None = None
     stated: bool = False
+    pause: int | None = None
 
 
 def add(
@@ -70,11 +71,12 @@ def add(
         at.live_thread,
         at.stated,
         instructs=copy.instructs(),
+        pause=at.pause,
         typed=is_history and copy.kind is USER and reads_like_context(copy.item),
     )
     session.add(entry)
     session.output.counts["items", item_class, _type_label(copy)] += 1
-    emit_item(at, ItemAdded, entry, copy, rule)
+    emit_item(at, ItemAdded, entry, copy, rule, has_call=answers is not None and answers.timeline != timeline.name)
     return entry
 
 
@@ -118,7 +120,7 @@ def restate(at: Arrival, entry: Entry, copy: Copy, rule: str) -> None:
 
 def take_content(at: Arrival, entry: Entry, copy: Copy) -> None:
     content = copy.content
-    with at.timeline.revising(entry):
+    with at.session.timeline(entry.timeline).revising(entry):
         at.session.change(entry, digest=copy.digest, strippable=content.strippable, blanks=content.blanks)
     at.session.change(entry, stamp=copy.stamp(), revision=entry.revision + 1)
 
@@ -166,7 +168,10 @@ def under_public_ids(entry: Entry, copy: Copy) -> dict[str, Any]:
     return item
 
 
-def emit_item(at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy, rule: str) -> None:
+def emit_item(
+    at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy, rule: str, *, has_call: bool = False
+) -> None:
+    """`has_call` says that an output answers a call which its branch inherits."""
     session = at.session
     event = event_type(
         timeline=entry.timeline,
@@ -178,7 +183,7 @@ def emit_item(at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy
         call_id=entry.public_call_id,
         turn_id=None if entry.turn is None else session.turn_id(session.turn_at[entry.turn]),
         response_id=entry.response_id,
-        orphan=entry.kind is OUTPUT and at.timeline.call_with(entry.public_call_id) is None,
+        orphan=entry.kind is OUTPUT and not has_call and at.timeline.call_with(entry.public_call_id) is None,
         typed=entry.typed,
         item=under_public_ids(entry, copy),
         blobs=is_marked(copy.item) or UNSET,

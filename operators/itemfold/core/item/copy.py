@@ -1,6 +1,7 @@
 """One arrival of an item: checked, sorted into its kind, and ready to compare."""
 
 import re
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 from zlib import crc32
@@ -8,11 +9,13 @@ from zlib import crc32
 from itemfold.core.item.digest import Content, digest_of, encode_sorted
 from itemfold.wire.codex.context import METADATA, text_of
 from itemfold.wire.jsontext import BadRecord
+from itemfold.wire.references import LONG, PREFIX, as_with_blobs
 from itemfold.wire.repairs import is_aborted_output
 from itemfold.wire.shapes import MAX_ID_LENGTH, Item
 
 _MINTED = re.compile(r"_[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _MINTED_LENGTH = 37
+_REFERENCE = PREFIX.encode()
 
 
 class Kind(IntEnum):
@@ -73,12 +76,20 @@ class Copy:
 
     @property
     def digest(self) -> bytes:
-        """Equal for equal content, whatever the ids and the strippable fields."""
+        """Equal for equal content, whatever the ids and the strippable fields, and whether or not it uses blobs."""
         if not self._digest:
-            encoded = self.content.encoded()
-            self._digest = digest_of(encoded)
+            encoded, arguments = self.content.encoded(), self.item.get("arguments")
             self._size = self._size or len(encoded)
+            is_long = len(encoded) > LONG or (type(arguments) is str and len(arguments) > LONG)
+            if is_long or encoded.find(_REFERENCE) >= 0:
+                encoded = Content(as_with_blobs(self.item)).encoded()
+            self._digest = digest_of(encoded)
         return self._digest
+
+    def use_full_digest(self, is_known: Callable[[bytes], bool]) -> None:
+        """Compare by the long strings themselves, if that is how state of format 1 knows the item."""
+        if (full := digest_of(self.content.encoded())) != self.digest and is_known(full):
+            self._digest = full
 
     @property
     def size(self) -> int:
@@ -92,6 +103,8 @@ class Copy:
     def gist(self) -> int:
         """A checksum of what survives any server's echo, even one that drops the fields it does not know."""
         item = self.item
+        if len(text_of(item.get("content") or item.get("encrypted_content"))) > LONG:
+            item = as_with_blobs(item)
         if self.type == "message":
             text = f"{item.get('role') == 'user'} {text_of(item.get('content'))}"
             return crc32(text.encode(), self.attachments())

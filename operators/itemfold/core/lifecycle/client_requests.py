@@ -1,12 +1,14 @@
 """What a client asks for, and what its reply makes of that."""
 
+from collections.abc import Mapping
+
 from itemfold.core.history import injections, retractions
 from itemfold.core.item.copy import Copy
 from itemfold.core.lifecycle import threads
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import ClientRequest
 from itemfold.core.model.pending import Ask, RequestKey
-from itemfold.core.model.rows import ThreadRow
+from itemfold.core.model.rows import Entry, ThreadRow
 from itemfold.core.model.session import Session
 
 
@@ -19,10 +21,12 @@ def choose_model(
     )
 
 
-def inject(session: Session, key: RequestKey, thread: Thread, copies: list[Copy]) -> None:
+def inject(
+    session: Session, key: RequestKey, thread: Thread, copies: list[Copy], inherited: Mapping[int, Entry]
+) -> None:
     threads.note_heard_replay(session, thread)
     request = session.await_reply(key, Ask.INJECTION, thread.row)
-    injections.inject(session, thread, request, copies, is_taken_back=retractions.is_in_told_cut(thread))
+    injections.inject(session, thread, request, copies, inherited, is_taken_back=retractions.is_in_told_cut(thread))
 
 
 def revert(session: Session, key: RequestKey, thread: Thread, before_turn: str) -> None:
@@ -38,7 +42,7 @@ def fork(session: Session, key: RequestKey, source: ThreadRow, before_turn: str 
 def confirm(session: Session, request: ClientRequest) -> None:
     if request.method not in (Ask.REVERT, Ask.ROLLBACK):
         return
-    thread = threads.use_thread(session, session.thread_at[request.thread].provider_id)
+    thread = threads.use_thread(session, session.thread_at[request.thread].name)
     if request.method == Ask.REVERT:
         retractions.note_revert_confirmed(session, thread)
     else:
@@ -52,7 +56,7 @@ def refuse(session: Session, request: ClientRequest) -> None:
         model, tier = request.earlier_settings
         session.change(row, model=model, service_tier=tier, tier_for_next_turn=None)
     elif request.method in (Ask.REVERT, Ask.INJECTION):
-        thread = threads.use_thread(session, row.provider_id)
+        thread = threads.use_thread(session, row.name)
         if request.method == Ask.INJECTION:
             injections.cancel(session, thread, request)
         else:

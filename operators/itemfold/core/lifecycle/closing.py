@@ -24,5 +24,5 @@ def delete_thread(session: Session, provider_id: str) -> bool:
     if (row := session.thread_rows.get(provider_id)) is None or row.timeline is None:
         return False
     session.change(row, deleted=True)
-    placed = (row for row in session.thread_rows.values() if row.timeline)
+    placed = (row for row in session.thread_rows.values() if row.timeline and not row.stands_in)
     return all(row.deleted or (row.row, row.provider_id) in session.turn_rows for row in placed)

@@ -4,6 +4,8 @@ Each telling of a turn has the same items in the same order, so an item is the f
 that this kind of telling has not had yet.
 """
 
+from itertools import chain
+
 from itemfold.core.history import injections, pairing
 from itemfold.core.history.context import fold_context, is_context, is_known_context
 from itemfold.core.history.live import Live
@@ -60,7 +62,7 @@ class Retelling:
 
     def fold(self, turn: Turn | None) -> None:
         session, told, row = self.session, self.told, self.row
-        self._is_in_pause = turn is None
+        self._is_in_pause, self.at.pause = turn is None, None if turn else row.row
         known = self._known_in_turn() if turn else self._known_in_pause()
         if known:
             self._match(known)
@@ -101,12 +103,16 @@ class Retelling:
 
     def _known_in_pause(self) -> Entry | None:
         """If the wire showed a replay in this pause, all that it held is in the history."""
-        if not (self.row.injected if self.row.provider_id else self.thread.row.injected):
+        session, own, key = self.session, self.thread.row, (self.copy.digest, self.copy.call_id)
+        if not (self.row.injected if self.row.provider_id else own.injected):
             return None
-        timeline, copy = self.thread.timeline, self.copy
-        positions = timeline.positions(by_content, (copy.digest, copy.call_id))
-        if not positions:
+        # Since then its items may have moved to a branch, or its thread may have.
+        moved = (row.timeline for rows in session.stand_ins.values() for row in rows)
+        names = chain([own.timeline, session.thread_rows[own.provider_id].timeline], moved)
+        timelines = (session.timeline(name) for name in names if name)
+        if (timeline := next((each for each in timelines if each.positions(by_content, key)), None)) is None:
             return None
+        positions = timeline.positions(by_content, key)
         untold = (entry for entry in map(timeline.entries.__getitem__, positions) if entry.step is None)
         return next((entry for entry in untold if entry.turn is None), timeline.entries[positions[-1]])
 
@@ -169,6 +175,8 @@ class Retelling:
         if not entries:
             return False
         last = entries[-1]
+        if not row.provider_id and last.turn is not None and self.session.turn_at[last.turn].thread == row.thread:
+            return True  # What the thread began with comes after a turn of its own.
         only_heard = last.step is None and not last.unheard and not last.stated
         if last.turn == row.row:
             answers_it = last.stated and last.step is None and last.kind is OUTPUT and self.copy.kind is CALL

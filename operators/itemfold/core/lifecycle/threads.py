@@ -8,7 +8,7 @@ from itemfold.core.history import injections
 from itemfold.core.history.compactions import undone_by
 from itemfold.core.history.open_calls import close_calls
 from itemfold.core.history.retractions import start_of, turns_from
-from itemfold.core.lifecycle.turns import put_aside_away, release_turn
+from itemfold.core.lifecycle.turns import latest_turn, presume_dead, put_aside_away, release_turn
 from itemfold.core.model.active import Thread
 from itemfold.core.model.pending import Ask
 from itemfold.core.model.rows import ThreadRow
@@ -56,7 +56,9 @@ def timeline_of(session: Session, provider_id: str | None) -> str:
 
 
 def timelines_of(session: Session, provider_id: str | None) -> list[str]:
-    return [timeline_of(session, provider_id)]
+    """List every timeline that a thread may be writing."""
+    branches = (row.timeline or MAIN for row in session.stand_ins.get(provider_id or "", ()))
+    return list(dict.fromkeys([timeline_of(session, provider_id), *branches]))
 
 
 def open_thread(session: Session, opening: Opening) -> ThreadRow:
@@ -81,21 +83,24 @@ def place_thread(session: Session, row: ThreadRow, opening: Opening) -> None:
 def note_loaded(session: Session, row: ThreadRow, connection: str | None, *, is_idle: bool) -> None:
     """A server has loaded the thread. If it is idle, what is still open died with an earlier one."""
     checksum = crc32(connection.encode()) if connection else None
+    is_elsewhere = checksum != row.connection and None not in (checksum, row.connection)
     if checksum != row.connection:
         # A server that loads a thread from disk sends no raw items for it.
-        session.change(row, source="wire" if None in (checksum, row.connection) else "nowhere", connection=checksum)
+        session.change(row, source="nowhere" if is_elsewhere else "wire", connection=checksum)
     if not is_idle:
         return
     # A request that outlived its server must not take the reply to another that reuses its id.
     session.pending.forget(_CUTS, lambda thread: thread == row.row)
-    if thread := session.active.get(row.provider_id):
+    if thread := session.active.get(row.name):
         thread.state.revert_before = None
+        if is_elsewhere:
+            presume_dead(session, thread, is_replaced=False)
         release_turn(session, thread, "thread_ended")
         release_if_idle(session, thread)
 
 
-def rewind(session: Session, provider_id: str) -> None:
-    """The wire starts a thread that a backfill has told, so what it injects is there to be found again."""
+def rewind(session: Session, provider_id: str) -> bool:
+    """Return whether a backfill has told a thread that the wire now starts. What it injects is then found again."""
     row = session.thread_rows.get(provider_id)
     if row and row.told and not row.injected and row.timeline:
         session.change(row, injected=True)
@@ -103,6 +108,7 @@ def rewind(session: Session, provider_id: str) -> None:
         close_calls(session, thread.cursor.calls)
         thread.cursor.start_over()
         release_if_idle(session, thread)
+    return bool(row and row.told)
 
 
 def fork_point(
@@ -167,7 +173,7 @@ def start_branch(
         undone_compactions=undone_compactions or [],
     )
     session.emit("items", started)
-    if session.head.holes and reason != "fork":  # Its first records may be among them.
+    if session.head.holes and position is None and reason != "fork":  # Its first records may be among them.
         session.mark_incomplete(timeline, "records_missing")
 
 
@@ -182,21 +188,22 @@ def note_replay(session: Session, thread: Thread) -> None:
     """A replay into a fresh thread rebuilds its timeline, which ends the threads that it replaces."""
     if not thread.row.fresh:
         return
-    session.change(thread.row, fresh=False)
+    session.change(thread.row, fresh=False, rebuilt=True)
     name = thread.timeline.name
     session.pending.forget(_CUTS, lambda other: session.thread_at[other].timeline == name)
     for other in session.active.on_or_under(name):
-        if other is not thread:
+        if other is not thread and not other.row.stands_in and not thread.row.stands_in:
+            presume_dead(session, other, is_replaced=True)
             release_thread(session, other)
 
 
 def note_heard_replay(session: Session, thread: Thread) -> None:
     """The rollout has the same items, after the same turn."""
     note_replay(session, thread)
-    own = (turn for turn in reversed(thread.timeline.turns) if turn.thread == thread.row.row)
-    row = next((turn for turn in own if turn.position is not None), thread.row)
-    if not row.injected:
-        session.change(row, injected=True)
+    row = latest_turn(thread.row, thread.timeline, lambda turn: turn.position is not None) or thread.row
+    for each in (row, session.thread_rows[thread.row.provider_id]) if row is thread.row else (row,):
+        if not each.injected:
+            session.change(each, injected=True)
 
 
 def release_if_idle(session: Session, thread: Thread) -> None:

@@ -1,18 +1,26 @@
 """A thread has at most one open turn, and one that is being told again. Any other gets a stand-in that is not kept."""
 
+from collections.abc import Callable
+from itertools import takewhile
 from typing import Literal
+
+from msgspec import UNSET
 
 from itemfold.core.history import injections
 from itemfold.core.history.open_calls import close_calls
+from itemfold.core.item.copy import CALL, OUTPUT
 from itemfold.core.model.active import Thread
-from itemfold.core.model.open_work import MAX_OPEN, Turn
-from itemfold.core.model.rows import ThreadRow, TurnRow
+from itemfold.core.model.open_work import MAX_OPEN, OpenCall, Turn
+from itemfold.core.model.rows import Entry, ThreadRow, TurnRow
 from itemfold.core.model.session import Session
+from itemfold.core.model.timeline import Timeline
 from itemfold.core.turn import gaps
-from itemfold.core.turn.responses import end_response, end_responses, sent_tier
+from itemfold.core.turn.responses import end_response, end_responses, sent_tier, total_usage
 from itemfold.core.turn.server_requests import settle
 from itemfold.core.turn.shown import views_without_items
-from itemfold.wire.events import MAIN, TurnCompleted, TurnError
+from itemfold.wire.events import MAIN, TURN_ENDED_METHOD, Activity, TurnCompleted, TurnError
+
+INTERRUPTED = "interrupted"
 
 
 def turn_row(session: Session, thread: ThreadRow, provider_id: str) -> TurnRow:
@@ -33,7 +41,7 @@ def turn_for(session: Session, thread: Thread, provider_id: str) -> Turn:
         return _hear(session, thread, row)
     if aside and aside.row == row.row:
         return aside
-    if row.gap and row.completed and session.head.holes:  # Its items may be late, and not lost.
+    if row.presumed_dead or (row.gap and row.completed and session.head.holes):  # Its items may be late, and not lost.
         return revisit(session, thread, row)
     if row.completed or (turn and (turn.announced or row.row < turn.row)):
         return Turn(row.row)
@@ -58,9 +66,7 @@ def _hear(session: Session, thread: Thread, row: TurnRow) -> Turn:
     turn = thread.state.turn
     if turn is None or turn.row != row.row:
         turn = revisit(session, thread, row) if row.completed else open_turn(session, thread, row)
-    entries = session.by_turn().entries[row.row]
-    spoken = (entry for entry in entries if entry.position is not None or row.gone)
-    turn.unshown = [e.row for e in spoken if e.type in ("message", "reasoning") and not e.instructs][:MAX_OPEN]
+    turn.unshown = [entry.row for entry in _spoken(session, row)[:MAX_OPEN]]
     turn.prompts, turn.announced, turn.followed = [], True, thread.row.source == "rollout"
     return turn
 
@@ -71,7 +77,7 @@ def open_turn(session: Session, thread: Thread, row: TurnRow) -> Turn:
         injections.note_turn_end(session, thread)
     put_aside_away(session, thread)
     if row.position is None and not row.gone:
-        session.change(row, position=len(thread.timeline.entries))
+        session.change(row, position=len(thread.timeline.entries), started_ms=session.output.time_ms)
     own = thread.row
     if own.fresh and thread.timeline.name == MAIN:
         _note_if_unrelated(session, thread)
@@ -102,7 +108,17 @@ def revisit(session: Session, thread: Thread, row: TurnRow) -> Turn:
         aside = thread.state.aside = Turn(row.row, usage=row.usage, shown=shown)
         aside.prompted = bool(session.by_turn().entries[row.row])
         aside.total_tokens = thread.row.total_tokens
+        if row.presumed_dead:
+            aside.usage_counted, aside.total_tokens = row.counters
+            viewed = {link.public_id for link in session.by_turn().links[row.row]}
+            aside.unshown = [entry.row for entry in _spoken(session, row) if entry.public_id not in viewed][:MAX_OPEN]
     return aside
+
+
+def _spoken(session: Session, row: TurnRow) -> list[Entry]:
+    """List the items of a turn that have views of their own."""
+    standing = (entry for entry in session.by_turn().entries[row.row] if entry.position is not None or row.gone)
+    return [entry for entry in standing if entry.type in ("message", "reasoning") and not entry.instructs]
 
 
 def put_aside_away(session: Session, thread: Thread) -> None:
@@ -117,16 +133,25 @@ def put_aside_away(session: Session, thread: Thread) -> None:
 
 def _keep_usage(session: Session, turn: Turn) -> None:
     row = session.turn_at[turn.row]
-    if not row.completed and turn.usage != row.usage:
+    if (row.presumed_dead or not row.completed) and turn.usage != row.usage:
         session.change(row, usage=turn.usage)
+    if row.presumed_dead:
+        session.change(row, counters=(turn.usage_counted, turn.total_tokens))
 
 
 def complete_turn(
-    session: Session, thread: Thread, turn: Turn, status: str | None, error: TurnError | None = None
+    session: Session,
+    thread: Thread,
+    turn: Turn,
+    status: str | None,
+    error: TurnError | None = None,
+    *,
+    is_presumed: bool = False,
 ) -> None:
+    """End a turn, and say so unless that has been said. An end that `is_presumed` can be followed by another."""
     row = session.turn_at[turn.row]
-    was_completed = row.completed
-    session.change(row, completed=True, usage=None)
+    was_completed, was_presumed, earlier = row.completed, row.presumed_dead, row.reported
+    session.change(row, completed=True, usage=None, presumed_dead=False)
     if turn is thread.state.turn:
         end_responses(session, thread, turn, confirmed=status == "completed")
         release_turn(session, thread, "turn_ended")
@@ -134,7 +159,11 @@ def complete_turn(
     elif turn is thread.state.aside:
         end_response(session, thread, turn, confirmed=status == "completed")
         put_aside_away(session, thread)
-    if was_completed:
+    is_news = not was_completed or (was_presumed and (status != INTERRUPTED or turn.usage is not None))
+    if is_presumed and (was_presumed or not was_completed):
+        session.change(row, presumed_dead=True, reported=total_usage(earlier, turn.usage))
+        session.change(row, counters=(turn.usage_counted, turn.total_tokens))
+    if not is_news:
         return
     event = TurnCompleted(
         timeline=thread.timeline.name,
@@ -148,8 +177,63 @@ def complete_turn(
         labels=session.head.labels,
         session_echoes=session.head.echoes,
         session_saved_bytes=session.head.saved_bytes,
+        earlier_usage=earlier or UNSET,
     )
     session.emit("items", event)
+
+
+def presume_dead(session: Session, thread: Thread, *, is_replaced: bool) -> None:
+    """End the open turn as interrupted, since another server has its conversation.
+
+    If that server's thread `is_replaced` this one, its model never sees what the turn had still to send.
+    """
+    if (turn := thread.state.turn) is None:
+        return
+    if not turn.announced:
+        release_turn(session, thread, "thread_ended")
+        return
+    row = session.turn_at[turn.row]
+    settle(session, turn, "thread_ended", lambda _: True)
+    if is_replaced and (turn.has_raw_items or row.told) and not row.gap:
+        turn.shown = []
+    turn.followed &= not row.told
+    ended = {"threadId": session.thread_id(thread.row), "turn": {"id": session.turn_id(row), "status": INTERRUPTED}}
+    session.emit("activity", Activity(method=TURN_ENDED_METHOD, params=ended))
+    session.output.counts["turns_presumed_dead",] += 1
+    complete_turn(session, thread, turn, INTERRUPTED, is_presumed=True)
+
+
+def revive(session: Session, thread: Thread, row: TurnRow) -> None:
+    """Open a turn again that was presumed dead, with the calls that it was waiting on."""
+    turn = revisit(session, thread, row)
+    thread.state.aside = None
+    release_turn(session, thread, "turn_ended")
+    entries = session.by_turn().entries[row.row]
+    known = {entry.public_call_id for entry in entries if entry.kind is OUTPUT}
+    known |= {session.entry_at[call.entry].public_call_id for call in turn.calls}
+    waiting = [entry for entry in entries if entry.kind is CALL and entry.public_call_id not in known]
+    shown = {link.public_id for link in session.by_turn().links[row.row]}
+    turn.calls += [
+        OpenCall(e.call_id or "", e.row, e.response_id, shown=e.public_call_id in shown) for e in waiting[:MAX_OPEN]
+    ]
+    turn.announced, turn.followed, turn.has_raw_items = True, thread.row.source == "rollout", bool(entries)
+    turn.model, turn.service_tier = thread.row.model, thread.row.service_tier
+    session.change(row, completed=False, presumed_dead=False, whole=False)
+    session.active.set_turn(thread, turn)
+    session.output.gauges.open_turns += 1
+
+
+def expect_usage(session: Session, thread: Thread, row: TurnRow, settings: ThreadRow) -> None:
+    """Let a turn that was presumed dead take its own server's word on usage, under that server's settings."""
+    aside = revisit(session, thread, row)
+    aside.announced, aside.followed = True, settings.source == "rollout"
+    aside.model, aside.service_tier = settings.model, settings.service_tier
+
+
+def latest_turn(thread: ThreadRow, timeline: Timeline, wanted: Callable[[TurnRow], bool]) -> TurnRow | None:
+    """Find a thread's latest such turn. It does not look at the turns from before the thread began."""
+    since = takewhile(lambda turn: thread.stands_in or turn.row > thread.row, reversed(timeline.turns))
+    return next((turn for turn in since if turn.thread == thread.row and wanted(turn)), None)
 
 
 def release_turn(session: Session, thread: Thread, why: Literal["turn_ended", "thread_ended"]) -> None:
@@ -157,7 +241,7 @@ def release_turn(session: Session, thread: Thread, why: Literal["turn_ended", "t
     turn = thread.state.turn
     if turn is None:
         return
-    if turn.reviewer is not None and (reviewer := session.active.get(session.thread_at[turn.reviewer].provider_id)):
+    if turn.reviewer is not None and (reviewer := session.active.get(session.thread_at[turn.reviewer].name)):
         release_turn(session, reviewer, why)
     end_responses(session, thread, turn)
     _keep_usage(session, turn)

@@ -53,7 +53,7 @@ class ActiveThreads:
         self._stored[state.row] = state
 
     def _got(self, threads: Iterable[Thread]) -> list[Thread]:
-        return [thread for thread in threads if self.get(thread.row.provider_id)]
+        return [thread for thread in threads if self.get(thread.row.name)]
 
     def all(self) -> list[Thread]:
         return self._got(self._by_id.values())
@@ -86,14 +86,14 @@ class ActiveThreads:
             self._stored[row.row] = thread.state
             self._journal.append((self._stored.pop, row.row, None))
             self._copied.add(thread)
-        self._by_id[row.provider_id] = thread
+        self._by_id[row.name] = thread
         for name in _timelines(thread):
             self._by_timeline.setdefault(name, {})[row.row] = thread
         self.set_turn(thread, thread.state.turn)
         return thread
 
     def remove(self, thread: Thread) -> None:
-        del self._by_id[thread.row.provider_id], self._stored[thread.row.row]
+        del self._by_id[thread.row.name], self._stored[thread.row.row]
         for name in _timelines(thread):
             del self._by_timeline[name][thread.row.row]
 

@@ -13,6 +13,7 @@ class ByTurn:
         self._length = 0
         self.entries: defaultdict[int, list[Entry]] = defaultdict(list)
         """Less context, which belongs to no turn in particular."""
+        self.pauses: defaultdict[int, list[Entry]] = defaultdict(list)
         self.links: defaultdict[int, list[Link]] = defaultdict(list)
         self.runs: defaultdict[tuple[int, str], dict[int, TurnRow]] = defaultdict(dict)
         """The turns that a thread has had under one id."""
@@ -26,6 +27,8 @@ class ByTurn:
                 self._untold[row.turn].append(row)
                 if row.turn in self._unheard:
                     self._unheard[row.turn].append(row)
+            elif type(row) is Entry and row.pause is not None:
+                self.pauses[row.pause].append(row)
             elif type(row) is Link:
                 self.links[row.turn].append(row)
             elif type(row) is TurnRow:

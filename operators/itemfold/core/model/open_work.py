@@ -174,3 +174,5 @@ class Head(Stored):
     claims: list[Claim] = field(default_factory=list)
     service_tiers: dict[str, list[str]] = field(default_factory=dict)
     """What the server's model list gives the models that are in use."""
+    has_full_digests: bool = True
+    """It began in format 1, where a long string counted itself and not its reference."""

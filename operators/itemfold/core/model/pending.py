@@ -44,6 +44,9 @@ class PendingRequests:
     def take_fork_of(self, thread: int) -> ClientRequest | None:
         return self._take(next((r for r in self._requests if r.method == Ask.FORK and r.thread == thread), None))
 
+    def source_of_fork(self, connection: str | None) -> int | None:
+        return next((r.thread for r in self._requests if r.method == Ask.FORK and r.connection == connection), None)
+
     def forget_fork(self, key: RequestKey) -> None:
         self._forget(lambda r: r.method == Ask.FORK and (r.rpc_id, r.connection) == key)
 

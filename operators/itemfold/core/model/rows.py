@@ -51,6 +51,8 @@ class Entry(Row, tag=0, frozen=True):
     """It reads like context, but a person typed it."""
     stands_for: int | None = None
     """Set if only a compaction's result holds it: how many of the timeline's items a replay has passed with it."""
+    pause: int | None = None
+    """Outside any turn: the turn after which a rollout first told it, or the thread that was rebuilt with it."""
 
 
 Source = Literal["wire", "rollout", "nowhere"]
@@ -84,6 +86,25 @@ class ThreadRow(Row, tag=1, frozen=True):
     reverted_early: bool = False
     """A revert has taken effect at its reply, ahead of its `thread/reverted`."""
     deleted: bool = False
+    rebuilt: bool = False
+    """It began with a replay, so it goes on with its timeline's conversation."""
+    stands_in: bool = False
+    """The row is for the turns that the thread has on one superseded branch. Its first row is for all others."""
+    origin: int | None = None
+    """The last entry that such a branch inherits."""
+    writer: int | None = None
+    """The writer whose settings the row has."""
+    opening_end: int | None = None
+    """The last entry that it had before its first turn."""
+    lacks_past: str | None = None
+    """The session first met it at this turn, and has nothing of it from before."""
+    may_inherit: bool = False
+    """It is a sub-agent of a kind that can begin with its parent's items, and no rollout has said if it did."""
+
+    @property
+    def name(self) -> str:
+        """What the rules find it by."""
+        return f"{self.provider_id}\0{self.row}" if self.stands_in else self.provider_id
 
 
 class TurnRow(Row, tag=2, frozen=True):
@@ -118,6 +139,20 @@ class TurnRow(Row, tag=2, frozen=True):
     unheard_cut: bool = False
     """A backfill took the history back to before this turn, and the wire has not."""
     after: int | None = None
+    """The turn before it in its thread's rollout."""
+    after_items: int | None = None
+    """How many items of that turn the rollout has, if a server loaded it with that turn still running."""
+    started_ms: int | None = None
+    presumed_dead: bool = False
+    """It was ended as interrupted without its own server's word, and may go on."""
+    cut_off: bool = False
+    """Another writer has gone on from it, so whatever more it says belongs on a branch."""
+    reported: Usage | None = None
+    """What its ends so far have reported, if it may end again."""
+    counters: tuple[bool, int | None] = (False, None)
+    """Its `usage_counted` and `total_tokens`, likewise."""
+    writer: int | None = None
+    """Whose wire began it."""
 
 
 class Link(Row, tag=3, frozen=True):
@@ -187,4 +222,39 @@ class ConnectionRow(Row, tag=5, frozen=True):
     """The range in which there are older gaps. A table has what was seen there."""
 
 
-AnyRow = Entry | ThreadRow | TurnRow | Link | Request | ConnectionRow
+ThreadSettings = tuple[str | None, str | None, str | None, Source, int | None]
+"""A thread's model, tier, tier for the next turn, source and total tokens."""
+NOTHING = -1
+"""In place of an entry: the start of a timeline."""
+CUT = -1
+"""In place of a number of items: the turn was taken back."""
+
+
+class WriterRow(Row, tag=6, frozen=True):
+    """One server's hold on a thread, from the moment that it opened it."""
+
+    thread: int
+    connection: str | None
+    rank: int
+    """Its place among the writers, in the order of their records."""
+    writes_as: int
+    """The thread's row, or a stand-in."""
+    opened_ms: int | None = None
+    """By the publisher's clock."""
+    server_ms: int | None = None
+    """By the server's clock, at its first message that has a time."""
+    holds: str | None = None
+    """The timeline that it is the writer of."""
+    lost: bool = False
+    """A later writer has the thread's timeline."""
+    last_entry: int | None = None
+    """The last that its model saw, once others have written. It can be NOTHING."""
+    loaded: tuple[str, int, int | None] | None = None
+    """Where the rollout that it loaded ends: a turn's id, its run, and a number of its items, None for all, or CUT."""
+    is_retold: bool = False
+    """A backfill told the thread before the wire began it."""
+    settings: ThreadSettings | None = None
+    """Its own, while the thread's row has another writer's."""
+
+
+AnyRow = Entry | ThreadRow | TurnRow | Link | Request | ConnectionRow | WriterRow

@@ -19,7 +19,7 @@ from itemfold.core.model.open_work import ClientRequest, Expected, Head, Place, 
 from itemfold.core.model.outcome import Output
 from itemfold.core.model.pages import Pages, Table
 from itemfold.core.model.pending import Ask, PendingRequests, RequestKey
-from itemfold.core.model.rows import ConnectionRow, Entry, Link, Request, Row, ThreadRow, TurnRow
+from itemfold.core.model.rows import ConnectionRow, Entry, Link, Request, Row, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.timeline import Timeline
 from itemfold.wire.events import (
     MAIN,
@@ -75,6 +75,7 @@ class Session:
         self.turn_at = cast(Sequence[TurnRow], self.rows)
         self.link_at = cast(Sequence[Link], self.rows)
         self.request_at = cast(Sequence[Request], self.rows)
+        self.writer_at = cast(Sequence[WriterRow], self.rows)
 
         self.timelines: dict[str, Timeline] = {}
         self.unplaced: dict[bytes, Entry] = {}
@@ -86,6 +87,13 @@ class Session:
         self.requests_by_call: dict[str, list[Request]] = {}
         self.requests_by_rpc_id: dict[tuple[int, int | str], Request] = {}
         self.connections: dict[str, ConnectionRow] = {}
+        self.stand_ins: dict[str, list[ThreadRow]] = {}
+        self.writers: dict[tuple[int, str | None], WriterRow] = {}
+        """By thread and connection."""
+        self.latest_writers: dict[int | str | None, WriterRow] = {}
+        """By thread, and by connection."""
+        self.holders: dict[str, WriterRow] = {}
+        """By timeline."""
         self.active = ActiveThreads(head.threads, self.output.journal)
         self.memo: object = None
         """What the last record left for the next, to save work. It is never stored."""
@@ -114,6 +122,10 @@ class Session:
         for step, *arguments in reversed(self.output.journal):
             step(*arguments)
         self._derive_from(before)
+
+    def derive_again(self) -> None:
+        """Call this after rows have changed timelines. Every Thread and Timeline got before it is out of date."""
+        self._derive_from(self.head)
 
     def add(self, row: SomeRow) -> SomeRow:
         """Append a row, which has `len(session.rows)` as its number, to the index."""
@@ -152,9 +164,22 @@ class Session:
             self.requests_by_call.setdefault(row.public_call_id, []).append(row)
             self.requests_by_rpc_id[row.turn, row.rpc_id] = row
         elif type(row) is ThreadRow:
-            self.thread_rows[row.provider_id] = row
+            self.thread_rows[row.name] = row
+            if row.stands_in:
+                self.stand_ins.setdefault(row.provider_id, []).append(row)
+        elif type(row) is WriterRow:
+            self.writers[row.thread, row.connection] = row
+            self.latest_writers[row.thread] = self.latest_writers[row.connection] = row
+            if row.holds:
+                self.holders[row.holds] = row
         elif type(row) is ConnectionRow:
             self.connections[row.name] = row
+
+    def has_digest(self, call_id: str | None, digest: bytes) -> bool:
+        timelines = self.timelines.values()
+        return digest in self.unplaced or any(
+            digest in t.summaries or t.has_content(digest, call_id) for t in timelines
+        )
 
     def by_turn(self) -> ByTurn:
         """Built on first use, as only a session with rollouts needs it."""

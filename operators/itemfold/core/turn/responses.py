@@ -57,9 +57,12 @@ def end_response(
     )
     session.emit("items", event)
     session.output.gauges.open_responses -= 1
-    if usage:
-        turn.usage = Usage(*map(sum, zip(astuple(usage), astuple(turn.usage or Usage()), strict=True)))
+    turn.usage = total_usage(turn.usage, usage)
     turn.response_id = turn.response_usage = None
+
+
+def total_usage(one: Usage | None, other: Usage | None) -> Usage | None:
+    return Usage(*map(sum, zip(astuple(one), astuple(other), strict=True))) if one and other else one or other
 
 
 def sent_tier(session: Session, model: str | None, tier: str | None) -> str | None:

@@ -77,7 +77,7 @@ def fold_result(session: Session, answer: Answer) -> None:
 
 def _accept(session: Session, request: Request, answer: Answer) -> None:
     turn_row = session.turn_at[request.turn]
-    thread = session.active.get(session.thread_at[turn_row.thread].provider_id)
+    thread = session.active.get(session.thread_at[turn_row.thread].name)
     assert thread and thread.state.turn is not None
     settle(session, thread.state.turn, "already_answered", lambda other: other is request)
     event = ResultAccepted(

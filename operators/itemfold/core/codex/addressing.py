@@ -1,0 +1,233 @@
+"""Which of a thread's rows a message is for, when more than one server has written the thread's timeline.
+
+The message's thread id is replaced by that row's name, so no rule needs to know of writers.
+"""
+
+from itemfold.core.codex.reading import REPLY, Incoming
+from itemfold.core.history.write import is_equal
+from itemfold.core.lifecycle import beginnings, moves, threads, turns, writers
+from itemfold.core.model.rows import CUT, ThreadRow, TurnRow, WriterRow
+from itemfold.core.model.session import Session
+from itemfold.wire.codex import methods
+from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
+from itemfold.wire.events import MAIN
+from itemfold.wire.telling import Telling
+
+_FROM_THE_HARNESS = frozenset({methods.HARNESS_ITEM, methods.SNAPSHOT, methods.HISTORY_REPLACED})
+_ABOUT_THE_OPEN_TURN = frozenset(
+    {methods.THREAD_CLOSED, methods.REQUEST_RESOLVED, methods.MODEL_REROUTED, methods.FOLLOWING}
+)
+_WRITE_NOTHING = _ABOUT_THE_OPEN_TURN | {
+    methods.START_TURN,
+    methods.SAMPLE,
+    methods.FORK,
+    methods.SETTINGS_UPDATED,
+    methods.TOKEN_USAGE,
+    methods.HOOK_STARTED,
+    methods.HOOK_COMPLETED,
+}
+_NOT_ADDRESSED = frozenset({REPLY, methods.THREAD_STARTED, methods.TOOL_RESULT, methods.SERVICE_TIERS})
+_USAGE = frozenset({methods.TOKEN_USAGE, methods.RAW_RESPONSE})
+_CUTS = frozenset({methods.REVERT, methods.ROLLBACK, methods.THREAD_REVERTED})
+
+
+def address(session: Session, incoming: Incoming) -> bool:
+    """Point a message at its writer's row, and return whether it is still to be folded."""
+    method, told = incoming.method, incoming.message.rollout
+    if method in _NOT_ADDRESSED or (told and told.review):
+        return True
+    if method in _FROM_THE_HARNESS:
+        _address_for_harness(session, incoming)
+        return True
+    if not (provider_id := incoming.params.thread_id):
+        return True
+    if method == methods.TURN_STARTED and not told:
+        threads.branch_if_concurrent(session, provider_id)
+    thread = session.thread_rows.get(provider_id)
+    if thread is None or thread.timeline is None:
+        if method in _WRITE_NOTHING:
+            return True
+        session.place(thread := threads.thread_row(session, provider_id), MAIN)
+    if told and told.by != "follower":
+        row: ThreadRow | None = _row_for_a_rollout(session, incoming, thread, told)
+    else:
+        row = _row_for_a_server(session, incoming, thread)
+    if row and row.stands_in:
+        incoming.params.thread_id = row.name
+    return row is not None
+
+
+def writer_that_opens(session: Session, incoming: Incoming) -> WriterRow:
+    """Note who starts, resumes or forks a thread. Only a reply says that a known thread is opened again."""
+    thread, told = threads.thread_row(session, incoming.params.thread.id), incoming.message.rollout
+    if incoming.is_backfill:
+        writer = writers.writer_of(session, thread, incoming.connection, None)
+    elif incoming.method == REPLY or (thread.row, incoming.connection) not in session.writers:
+        writer = writers.open_writer(session, thread, incoming.connection, incoming.timestamp_ms)
+    else:
+        writer = session.writers[thread.row, incoming.connection]
+    if not (told and told.by == "catch_up"):
+        _note_server(session, writer, incoming)
+    return writer
+
+
+def name_for(session: Session, provider_id: str | None, connection: str | None) -> str | None:
+    """Name the row under which this connection writes a thread."""
+    thread = session.thread_rows.get(provider_id or "")
+    if thread and (forking := session.pending.source_of_fork(connection)) is not None:
+        source = session.thread_at[forking]
+        return source.name if source.provider_id == provider_id else provider_id
+    writer = thread and session.writers.get((thread.row, connection))
+    return session.thread_at[writer.writes_as].name if writer else provider_id
+
+
+def _note_server(session: Session, writer: WriterRow, incoming: Incoming) -> None:
+    writers.use_settings_of(session, writer)
+    if writer.server_ms is None and incoming.message.emitted_at_ms is not None:
+        session.change(writer, server_ms=incoming.message.emitted_at_ms)
+
+
+def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -> ThreadRow | None:
+    method, told = incoming.method, incoming.message.rollout
+    writer = writers.writer_of(session, thread, incoming.connection, incoming.timestamp_ms)
+    _note_server(session, writer, incoming)
+    turn_id, own = told.turn if told else _turn_named_by(incoming), session.thread_at[writer.writes_as]
+    turn = writers.find_turn(session, own, turn_id, told.run if told else None) if turn_id is not None else None
+    is_start = method == methods.TURN_STARTED
+    if turn and is_start and not told and not turn.unheard and (turn.completed or writer.lost or not writer.holds):
+        turn = None  # Another turn under the same id.
+    if turn:
+        if method not in _WRITE_NOTHING:
+            _go_on_with_turn(session, incoming, writer, turn)
+        if method in _USAGE and turn.presumed_dead and turn.writer == writer.row:
+            turns.expect_usage(session, threads.use_thread(session, session.thread_at[turn.thread].name), turn, own)
+        return session.thread_at[turn.thread]
+    if method in _WRITE_NOTHING or incoming.is_backfill:
+        return _row_without_a_write(session, incoming, writer)
+    if told and is_start and _is_another_servers(session, writer):
+        after = writers.find_turn(session, thread, told.after or "")
+        return writers.branch_after(session, thread, moves.end_of_turn(session, after) if after else None)
+    if is_start and turn_id and incoming.is_chained and thread.fresh and not (thread.public_id or thread.told):
+        beginnings.note_missing(session, thread, turn_id)
+    is_replay = not turn_id and method not in _CUTS
+    if not turn_id and (writer.is_retold or (told and thread.injected)):  # The session has had this opening.
+        return own
+    if writer.is_retold:
+        session.change(writer, is_retold=False, last_entry=None)
+    incoming.items_before = _items_loaded(writer)
+    copies = incoming.copies if method == methods.INJECT else []
+    incoming.inherited = writers.begin_write(session, writer, is_replay=is_replay, copies=copies)
+    if turn_id:
+        writers.begin_turn(session, writer)
+    return session.thread_at[writer.writes_as]
+
+
+def _items_loaded(writer: WriterRow) -> int | None:
+    return writer.loaded[2] if writer.loaded and writer.loaded[2] != CUT else None
+
+
+def _turn_named_by(incoming: Incoming) -> str | None:
+    params = incoming.params
+    turn_id = getattr(params, "turn_id", None) or ((turn := getattr(params, "turn", None)) and turn.id)
+    return None if not turn_id or turn_id.startswith(REPLAY_TURN_PREFIX) else str(turn_id)
+
+
+def _row_without_a_write(session: Session, incoming: Incoming, writer: WriterRow) -> ThreadRow | None:
+    method, row = incoming.method, session.thread_at[writer.writes_as]
+    if method == methods.FORK:
+        named = incoming.params.before_turn_id or incoming.params.last_turn_id
+        turn = writers.find_turn(session, row, named) if named else None
+        return session.thread_at[turn.thread] if turn else writers.row_to_fork(session, writer)
+    holder = session.holders.get(row.timeline or MAIN)
+    if method in _ABOUT_THE_OPEN_TURN and holder and holder is not writer and holder.writes_as == row.row:
+        if method == methods.FOLLOWING:
+            session.change(row, source="rollout" if incoming.params.found else "nowhere")
+        return None
+    return row
+
+
+def _go_on_with_turn(session: Session, incoming: Incoming, writer: WriterRow, turn: TurnRow) -> None:
+    if turn.unheard and incoming.method == methods.TURN_STARTED and not incoming.message.rollout:
+        writers.hear_turn(session, writer, turn)
+    elif turn.presumed_dead and (_is_new_item(session, incoming, turn) or _is_request(incoming)):
+        is_own = turn.writer == writer.row or not incoming.message.rollout
+        writers.go_on_with(session, writer, turn, is_live=is_own)
+    elif writer.lost and not writer.holds and not turn.completed and incoming.method == methods.RAW_ITEM:
+        writers.take_out_running_turn(session, writer, turn)
+    elif writer.loaded and writer.holds and writer.loaded[2] is not None:
+        session.change(writer, loaded=None)  # It has gone on since.
+
+
+def _is_request(incoming: Incoming) -> bool:
+    return incoming.message.id is not None and not incoming.message.rollout
+
+
+def _is_new_item(session: Session, incoming: Incoming, turn: TurnRow) -> bool:
+    if incoming.method != methods.RAW_ITEM or incoming.params.turn_id.startswith(REPLAY_TURN_PREFIX):
+        return False
+    by_turn, copy, told = session.by_turn(), incoming.copies[0], incoming.message.rollout
+    if (told and told.index < turn.told) or copy.digest in session.unplaced:
+        return False
+    first = by_turn.first_untold if told else by_turn.first_unheard
+    return (
+        first(turn.row, lambda entry: is_equal(entry, copy) or bool(copy.id and entry.provider_id == copy.id)) is None
+    )
+
+
+def _is_another_servers(session: Session, writer: WriterRow) -> bool:
+    """Whether a turn that a tap finds in its server's file is another's, as that server is running a different one."""
+    thread = session.active.get(session.thread_at[writer.writes_as].name)
+    return bool(thread and (turn := thread.state.turn) and not session.turn_at[turn.row].unheard)
+
+
+def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, told: Telling) -> ThreadRow:
+    """A backfill speaks for the thread's latest writer. A tap that catches up shows what its server has loaded."""
+    method, is_backfill = incoming.method, told.by == "backfill"
+    if is_backfill:
+        writer = writers.writer_of(session, thread, incoming.connection, None)
+    else:
+        writer = writers.open_writer(session, thread, incoming.connection, incoming.timestamp_ms)
+        session.change(writer, loaded=writer.loaded or (None if writer.holds else ("", 0, 0)))
+    if method == methods.FORK:
+        named = incoming.params.before_turn_id or incoming.params.last_turn_id
+        turn = writers.find_turn(session, thread, named) if named else None
+        return session.thread_at[turn.thread] if turn else thread
+    row, turn = thread, writers.find_turn(session, thread, told.turn, told.run)
+    if method == methods.CAUGHT_UP and turn is None and told.turn and not is_backfill:
+        beginnings.note_missing(session, thread, told.turn)
+    elif thread.lacks_past is not None:
+        is_start, is_end = method == methods.TURN_STARTED, method in (methods.TURN_COMPLETED, methods.CAUGHT_UP)
+        beginnings.mend(session, thread, told, turn, is_start=is_start, is_end=is_end)
+    if turn:
+        if turn.presumed_dead and _is_new_item(session, incoming, turn):
+            writers.go_on_with(session, writer, turn, is_live=False)
+        row = session.thread_at[turn.thread]
+    elif method == methods.TURN_STARTED and told.after and (after := writers.find_turn(session, thread, told.after)):
+        row = writers.row_for_told_turn(session, writer, after, is_backfill=is_backfill)
+    elif not told.turn and thread.injected:
+        pass  # The wire has shown this opening.
+    elif method not in _WRITE_NOTHING and method != methods.CAUGHT_UP and not writers.has_had_turns(session, thread):
+        first = writers.first_writer(session, thread, incoming.message.emitted_at_ms)
+        writers.begin_write(session, first, is_replay=not told.turn, copies=[])
+        if told.turn:
+            writers.begin_turn(session, first)
+        row = session.thread_at[first.writes_as]
+    if not is_backfill:
+        if method == methods.TURN_STARTED and writer.loaded and writer.loaded[0] == told.after:
+            incoming.items_before = _items_loaded(writer)
+        items = CUT if method in _CUTS else told.index + (method == methods.RAW_ITEM)
+        writers.note_loaded(session, writer, (told.turn, told.run, items))
+    return row
+
+
+def _address_for_harness(session: Session, incoming: Incoming) -> None:
+    """What the harness of a server that has lost `main` states goes to that server's branch."""
+    thread = session.thread_rows.get(incoming.params.thread_id or "")
+    connection, holder = incoming.connection, session.holders.get(MAIN)
+    if thread:
+        writer = session.writers.get((thread.row, connection))
+    else:
+        is_other = connection is not None and holder and holder.connection != connection
+        writer = writers.lost_main(session, connection) if is_other else None
+    if writer and writer.lost and connection is not None:
+        incoming.params.thread_id = writers.give_branch(session, writer).name

@@ -1,0 +1,54 @@
+"""What holds when several workers write one conversation, judged by what each model saw."""
+
+import json
+import random
+
+import pytest
+
+from tests.cache.stories import history_bytes
+from tests.core.chat import Wire
+from tests.core.simulation import meaning
+from tests.core.workers import Fleet
+
+
+def check(fleet):
+    wire, tenant = fleet.wire, fleet.labels["tenant"]
+    (key,) = {(e["session"], e["epoch"]) for e in wire.of("session.labelled") if e["labels"]["tenant"] == tenant}
+    own = [(topic, event) for topic, event in wire.emitted if getattr(event, "epoch", None) == key[1]]
+    events, ledger = [event for event in wire.events if event.get("epoch") == key[1]], wire.ledgers[key]
+
+    def served(timeline):
+        history = json.loads(history_bytes(own, key[0], timeline, repairs="none"))
+        return [meaning(item) for item in history["items"]], history["reasons"]
+
+    assert served("main") == ([meaning(item) for item in fleet.writer.log], [])
+
+    kept = [item for timeline in ledger.timelines for item in served(timeline)[0]]
+    said = [meaning(item) for worker in fleet.workers for item in worker.log]
+    assert ([item for item in said if item not in kept], [item for item in kept if item not in said]) == ([], [])
+
+    usage = [(event["key"], event["usage"]) for event in events if event["type"] == "response.completed"]
+    billed = {name: used["total_tokens"] for name, used in usage if used}
+    assert (sum(billed.values()), len(billed)) == (sum(w.tokens for w in fleet.workers), sum(1 for _, u in usage if u))
+
+    ends = {ledger.provider_id(e["turn_id"]): e["status"] for e in events if e["type"] == "turn.completed"}
+    finished = {turn for worker in fleet.workers for turn, status in worker.turns.items() if status == "completed"}
+    assert {turn for turn, status in ends.items() if status == "completed"} == finished
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_main_is_what_its_writer_saw_and_nothing_is_lost_or_unbilled(tmp_path, seed):
+    fleet = Fleet(tmp_path, seed, Wire(restoring=seed % 20 == 0))
+    for _ in range(14):
+        fleet.act()
+    check(fleet.finish())
+
+
+@pytest.mark.parametrize("seed", range(200, 210))
+def test_the_same_holds_for_each_of_two_tenants_who_use_one_session_id(tmp_path, seed):
+    wire, rng = Wire(restoring=False), random.Random(seed)
+    fleets = [Fleet(tmp_path, seed + n, wire, tenant) for n, tenant in enumerate(("acme", "bolt"))]
+    for _ in range(20):
+        rng.choice(fleets).act()
+    for fleet in [fleet.finish() for fleet in fleets]:
+        check(fleet)
