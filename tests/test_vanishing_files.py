@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import json
 import os
 import shutil
 from contextlib import aclosing, nullcontext
@@ -10,12 +11,16 @@ import pytest
 
 from itemfold.blobs.store import Blobs
 from itemfold.capture.files import expand
-from itemfold.capture.following.home import Home
+from itemfold.capture.rollouts.files import Home
 from itemfold.capture.watching.changes import changes
 from itemfold.wire.references import LONG
 from tests.support.disk import files_with
 
 THREAD = "019a0000-0000-7000-8000-000000000000"
+TIME = "2026-01-10T00:00:00Z"
+HEADER = json.dumps(
+    {"timestamp": TIME, "type": "session_meta", "payload": {"id": THREAD, "timestamp": TIME, "cwd": "text"}}
+)
 
 
 class Listing(nullcontext):
@@ -59,7 +64,7 @@ EVERY_SEARCH = pytest.mark.parametrize(
     "found",
     [
         pytest.param(lambda home: expand([home]), id="backfill"),
-        pytest.param(lambda home: Home(home, 1000).files_by_thread()[THREAD], id="tap"),
+        pytest.param(lambda home: [each.path for each in Home(home, 1000).rollouts_of(THREAD)], id="tap"),
         pytest.param(lambda home: asyncio.run(watched(home)), id="follow"),
         pytest.param(lambda home: files_with("text", home), id="search"),
     ],
@@ -71,7 +76,7 @@ def test_the_other_rollouts_are_found_when_a_day_is_removed(tmp_path, vanish, fo
     old, kept = (tmp_path / f"sessions/2026/01/{day}/rollout-2026-01-{day}T00-00-00-{THREAD}.jsonl" for day in (10, 11))
     for path in (old, kept):
         path.parent.mkdir(parents=True)
-        path.write_text("text")
+        path.write_text(HEADER)
     vanish(old.parent)
     assert found(tmp_path) == [kept]
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from itemfold.capture.files import expand, read_records, zstd
+from itemfold.capture.files import expand, read_records
+from itemfold.capture.lines import zstd
 from itemfold.core.folder import Folder
 from itemfold.errors import ItemfoldError
 from tests.capture.support import fold, histories, label, of_type
@@ -90,7 +91,8 @@ def test_a_second_backfill_adds_only_what_is_new(tmp_path, version):
 
     events = fold(tmp_path, folder=folder) + fold(ROLLOUTS / version, folder=folder)
 
-    assert events == fold(ROLLOUTS / version)
+    no_echoes = {"session_echoes": 0, "session_saved_bytes": 0}
+    assert [event | no_echoes for event in events] == [event | no_echoes for event in fold(ROLLOUTS / version)]
     assert fold(ROLLOUTS / version, folder=folder) == []
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from itemfold.capture.files import zstd
+from itemfold.capture.lines import zstd
 from tests.capture.oracle import Agent
 from tests.capture.support import fold, histories, of_type
 from tests.support.appserver import DEFAULT_MODEL, codex_binary

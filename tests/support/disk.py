@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from itemfold.capture.files import files_below
+from itemfold.capture.rollouts.files import files_below
 
 
 def files_with(text, *folders, read=Path.read_bytes):

@@ -1,50 +1,25 @@
 """Reading files of messages, one a line, as records."""
 
-import fnmatch
-import os
 import re
-import sys
-from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO, cast
 
 import msgspec
 
-from itemfold.capture.homes import home_around
-from itemfold.capture.layouts import LINES_TO_JUDGE_BY, is_object, other_layout
+from itemfold.capture.layouts import LINES_TO_JUDGE_BY, other_layout
+from itemfold.capture.lines import STDIN, LineReader, NumberedLine, Opener, display_name, is_object, open_binary
 from itemfold.capture.markers import methods_named_in
 from itemfold.capture.owners import Owner, OwnerError
-from itemfold.capture.rollouts.entries import (
-    Header,
-    NumberedLine,
-    Rollout,
-    read_bare_header,
-    read_header,
-    stand_in_header,
-)
-from itemfold.capture.rollouts.families import Report, read_rollouts
+from itemfold.capture.rollouts.families import Family, Report, find_families, read_families
+from itemfold.capture.rollouts.files import Rollout, find_rollouts, open_rollout, recognize
 from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
 from itemfold.wire.labels import checked_labels
 from itemfold.wire.records import MAX_RECORD_BYTES, Defect, Line, Record
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-STDIN = Path("-")
-READ_BUFFER_BYTES = 256 * 1024
-LINE_HEADROOM = 16 * 1024
-"""Room above the largest message, for the session and headers around it."""
-
-Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
 
 _LABELS = methods.LABELS.encode()
 _decode_line = msgspec.json.Decoder(Line).decode
@@ -55,32 +30,15 @@ _AS_A_TAP_WRITES = re.compile(
 )
 
 
-def open_binary(path: Path) -> AbstractContextManager[BinaryIO]:
-    return nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb", READ_BUFFER_BYTES)
-
-
 def expand(paths: Iterable[Path]) -> list[Path]:
-    """The files to read, in order. A folder stands for its rollouts or, if it has none, for its .jsonl files."""
+    """List the files to read, in order. A folder stands for its rollouts or, if it has none, for its .jsonl files."""
     return [file for path in paths for file in (_folder_files(path) if path != STDIN and path.is_dir() else [path])]
-
-
-def files_below(folder: Path, pattern: str) -> list[Path]:
-    """Sorted. On Python 3.11, `rglob` fails if a folder is removed meanwhile."""
-    walk = os.walk(folder, onerror=_raise_unless_out_of_sight)
-    return sorted(Path(parent, name) for parent, _, names in walk for name in fnmatch.filter(names, pattern))
-
-
-def _raise_unless_out_of_sight(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
-        raise error
 
 
 def _folder_files(folder: Path) -> list[Path]:
     # A Codex home also holds history.jsonl and other files that are not conversations.
-    # Codex appends only to the plain copy of a rollout, so that one goes last.
-    rollouts = files_below(folder, "rollout-*.jsonl.zst") + files_below(folder, "rollout-*.jsonl")
-    if not (files := rollouts or sorted(folder.glob("*.jsonl"))):
-        raise ItemfoldError(f"{_source(folder)} holds no rollouts and no .jsonl files")
+    if not (files := find_rollouts(folder) or sorted(folder.glob("*.jsonl"))):
+        raise ItemfoldError(f"{display_name(folder)} holds no rollouts and no .jsonl files")
     return files
 
 
@@ -101,17 +59,15 @@ def read_records(
     Every record gets the `labels`. A rollout's owner may be remembered in its home, or `beside_spool`.
     With a `report`, a file that cannot be read is noted there, and does not raise.
     """
-    lines = partial(file_lines, limit=max_record_bytes + LINE_HEADROOM)
     options = OwnerOptions(session, sessions or {}, labels or {}, beside_spool)
-    read = partial(read_rollouts, options=options, report=report, limit=max_record_bytes)
     rollouts, others = [], []
     for path in paths:
-        if header := _header_of(path, lines):
-            rollouts.append(Rollout(header, _source(path), partial(lines, path, opener), home=_home_of(path)))
+        if rollout := _as_rollout(path, max_record_bytes, opener):
+            rollouts.append(rollout)
         else:
-            records = _other_records(lines(path, opener), path, session, read)
+            records = _other_records(path, opener, options, report, max_record_bytes)
             others.append(_reported(_with_labels(records, labels, report) if labels else records, report))
-    yield from _numbered(chain(read(rollouts), *others))
+    yield from _numbered(chain(read_families(find_families(rollouts), options, report, max_record_bytes), *others))
 
 
 def _numbered(records: Iterable[Record]) -> Iterator[Record]:
@@ -142,14 +98,9 @@ def _with_labels(records: Iterable[Record], labels: Mapping[str, str], report: R
             yield record
 
 
-def _home_of(path: Path) -> Path | None:
-    return home_around(path.resolve()) or home_around(path)
-
-
-def _header_of(path: Path, lines: Callable[[Path, Opener], Iterator[NumberedLine]]) -> Header | None:
+def _as_rollout(path: Path, limit: int, opener: Opener) -> Rollout | None:
     with suppress(OSError):  # It comes again when the file is read.
-        first = next(lines(path, open_binary), None) if path != STDIN and path.is_file() else None
-        return read_header(first[1]) if first else None
+        return open_rollout(path, limit, opener) if path != STDIN and path.is_file() else None
     return None
 
 
@@ -163,27 +114,22 @@ def _reported(records: Iterator[Record], report: Report | None) -> Iterator[Reco
 
 
 def _other_records(
-    rest: Iterator[NumberedLine], path: Path, session: str | None, read: Callable[[list[Rollout]], Iterator[Record]]
+    path: Path, opener: Opener, options: OwnerOptions, report: Report | None, limit: int
 ) -> Iterator[Record]:
-    start, source = list(islice(rest, 1)), _source(path)
-    if not start:
+    """Read a recording, or a rollout that is piped, bare or damaged."""
+    rest, source = LineReader(limit).read_path(path, opener), display_name(path)
+    if not (start := list(islice(rest, 1))):
         return
-    first = start[0][1]
-    if header := read_header(first):  # From a pipe, which could not be looked at beforehand.
-        yield from read([Rollout(header, source, lambda: chain(start, rest))])
-        return
-    if not is_object(first):
+    if not (is_sound := is_object(start[0][1])):
         start += islice(rest, LINES_TO_JUDGE_BY)
         if layout := other_layout(start):
             raise ItemfoldError(f"{source} is not JSON Lines: {layout}")
-    lines = chain(start, rest)
-    if header := read_bare_header(first):
-        yield from read([Rollout(header, source, lambda: lines, is_bare=True, home=_home_of(path))])
-    elif found := stand_in_header(Path(source).name, (line for _, line, _ in start)):
-        gone = [(1, b"", None)] if is_object(first) else []
-        yield from read([Rollout(found[0], source, lambda: chain(gone, lines), found[1], _home_of(path))])
+    if rollout := recognize(path, start, limit):
+        lacks_header = is_sound and not rollout.header.timestamp.timestamp()
+        rollout.stream = chain([(1, b"", None)] if lacks_header else [], start, rest)
+        yield from read_families([Family([rollout])], options, report, limit)
     else:
-        yield from _stream_records(lines, source, session)
+        yield from _stream_records(chain(start, rest), source, options.session)
 
 
 def _stream_records(lines: Iterator[NumberedLine], source: str, session: str | None) -> Iterator[Record]:
@@ -198,47 +144,6 @@ def _stream_records(lines: Iterator[NumberedLine], source: str, session: str | N
         yield record
 
 
-def file_lines(path: Path, opener: Opener, limit: int) -> Iterator[NumberedLine]:
-    with opener(path) as file:
-        yield from (_compressed_lines if path.suffix == ".zst" else read_lines)(file, limit)
-
-
-def plain_size(compressed: Path) -> int | None:
-    with suppress(zstd.ZstdError, EOFError), zstd.ZstdFile(compressed) as file:
-        return file.seek(0, os.SEEK_END)
-    return None
-
-
-def _compressed_lines(file: BinaryIO, limit: int) -> Iterator[NumberedLine]:
-    number = 0
-    try:
-        for number, line, defect in read_lines(cast(BinaryIO, zstd.ZstdFile(file)), limit):
-            yield number, line, defect
-    except (zstd.ZstdError, EOFError):
-        yield number + 1, b"", Defect("invalid_json", "the compressed file is damaged from here on")
-
-
-def read_lines(file: BinaryIO, limit: int) -> Iterator[NumberedLine]:
-    """Number the lines that are not blank. Of one past the limit, only the start is ever in memory."""
-    number = 0
-    while line := file.readline(limit):
-        number += 1
-        if len(line) == limit and not line.endswith(b"\n"):
-            size = limit + _skip_line(file)
-            yield number, line, Defect("too_large", f"the line has {size} bytes, past --max-record-bytes", size)
-        elif line := line.removeprefix(BOM_UTF8).strip():
-            yield number, line, None
-
-
-def _skip_line(file: BinaryIO) -> int:
-    skipped = 0
-    while chunk := file.readline(1024 * 1024):
-        skipped += len(chunk.rstrip(b"\r\n"))
-        if chunk.endswith(b"\n"):
-            break
-    return skipped
-
-
 def _unwrap(record: Record, text: bytes) -> None:
     try:
         line = _decode_line(text)
@@ -247,9 +152,8 @@ def _unwrap(record: Record, text: bytes) -> None:
         _salvage_session(record, text)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
         _salvage_session(record, text)  # The core meets the same fault, and names it.
-        if found := _AS_A_TAP_WRITES.fullmatch(
-            text
-        ):  # A marker of a loss is cut short, and has its place in the chain.
+        # A marker of a loss is cut short, and has its place in the chain.
+        if found := _AS_A_TAP_WRITES.fullmatch(text):
             with suppress(ValueError):
                 _take_headers(record, _decode_line(text[: found.start("message")] + b"null}"), found["message"])
     else:
@@ -267,12 +171,8 @@ def _take_headers(record: Record, line: Line, value: bytes) -> None:
 
 
 def _salvage_session(record: Record, text: bytes) -> None:
-    """A broken line often still says whose it is, and that session has to learn of the loss."""
+    """Take the session from a broken line, so that it learns of the loss."""
     if found := _LEADING_SESSION.match(text):
         with suppress(ValueError):
             record.session = msgspec.json.decode(found[1], type=str)
             record.labels = checked_labels(msgspec.json.decode(found[2])) if found[2] else None
-
-
-def _source(path: Path) -> str:
-    return "stdin" if path == STDIN else str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -3,26 +3,15 @@
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 
-import msgspec
-
-from itemfold.capture.rollouts.entries import NumberedLine
-from itemfold.capture.traffic import UNREADABLE
+from itemfold.capture.lines import NumberedLine, is_object
 
 LINES_TO_JUDGE_BY = 3
 
 _OBJECTS_ON_ONE_LINE = re.compile(rb"\}[ \t]*\r+[ \t]*\{")
 
 
-def is_object(line: bytes) -> bool:
-    try:
-        msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-    except UNREADABLE:
-        return False
-    return True
-
-
 def other_layout(start: list[NumberedLine]) -> str | None:
-    """What is wrong with the whole file, and how to put it right. None if only a line is at fault."""
+    """Say what is wrong with the whole file, and how to put it right. None if only a line is at fault."""
     first, *others = (line for _, line, _ in start)
     if first.startswith((BOM_UTF16_LE, BOM_UTF16_BE, b"{\0", b"\0{")):
         return "it is UTF-16. Save it as UTF-8"

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from itemfold.capture.bindings import Binding
-from itemfold.capture.following.home import Home
 from itemfold.capture.homes import default_home
 from itemfold.capture.owners import Owner, OwnerError, OwnerFiles, owners_folder
+from itemfold.capture.rollouts.files import Home
 from itemfold.wire.labels import conflicting_key
 
 

@@ -8,7 +8,8 @@ from typing import cast
 import click
 
 from itemfold.cache.scope import NotFound
-from itemfold.capture.files import expand, read_lines, read_records
+from itemfold.capture.files import expand, read_records
+from itemfold.capture.lines import read_lines
 from itemfold.capture.rollouts.families import Report
 from itemfold.cli.inputs import report_bad_files
 from itemfold.core.settings import Settings

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from itemfold.capture.files import STDIN, Opener, open_binary
+from itemfold.capture.lines import STDIN, Opener, open_binary
 
 
 @contextmanager

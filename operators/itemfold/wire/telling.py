@@ -1,37 +1,6 @@
-"""How a message that was made from a rollout says its place there."""
+"""The earlier name of `positions`."""
 
-from typing import Literal
+from itemfold.wire.positions import BACKFILL_CONNECTION
+from itemfold.wire.positions import RolloutPosition as Telling
 
-from itemfold.wire.shapes import Count, Id, Shape
-
-
-class Telling(Shape, kw_only=True, omit_defaults=True):
-    """Where in a rollout a message comes from. Whoever reads that rollout finds the same place."""
-
-    by: Literal["backfill", "catch_up", "follower"]
-    """A tap catches up with a thread's past as it opens, and is its follower from then on."""
-    turn: Id = ""
-    """The turn that it is in or follows. For a cut, the earliest turn taken back."""
-    run: Count = 0
-    """How many earlier turns of the thread had that id."""
-    after: Id | None = None
-    """At a turn's start, the turn that the model had last seen, which may be an inherited one. Empty if none."""
-    index: Count = 0
-    """How many items there have been since that turn began."""
-    response: Count = 0
-    """How many of the turn's responses have ended."""
-    repeat: Count = 0
-    """For a response, how many of those had equal usage. For a compaction, how many the turn has had."""
-    model: Id | None = None
-    service_tier: Id | None = None
-    typed: bool = False
-    summary: bool = False
-    """The item is what the model wrote for a compaction."""
-    implied: bool = False
-    """The rollout has no turn events, so the turn's id is made up."""
-    review: Id | None = None
-    """The thread is a reviewer, whom the wire knows by this turn id alone."""
-
-
-BACKFILL_CONNECTION = "rollout:"
-"""A backfill's connection is this, followed by the thread's id."""
+__all__ = ["BACKFILL_CONNECTION", "Telling"]

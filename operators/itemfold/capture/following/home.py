@@ -7,9 +7,10 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
-from itemfold.capture.files import LINE_HEADROOM, file_lines, files_below, open_binary
 from itemfold.capture.homes import FOLDERS, thread_named_by
+from itemfold.capture.lines import LINE_HEADROOM, LineReader
 from itemfold.capture.rollouts.entries import Header, NumberedLine, Rollout, read_header
+from itemfold.capture.rollouts.files import files_below
 from itemfold.wire.records import Defect
 
 
@@ -87,4 +88,4 @@ class Home:
         return Rollout(header, path.name, partial(self._lines, path), home=self.folder) if header else None
 
     def _lines(self, path: Path) -> Iterator[NumberedLine]:
-        return file_lines(path, open_binary, self._max_record_bytes + LINE_HEADROOM)
+        return LineReader(self._max_record_bytes).read_path(path)

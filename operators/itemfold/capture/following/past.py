@@ -5,8 +5,8 @@ from itertools import dropwhile
 from pathlib import Path
 
 from itemfold.capture.following.home import Home, Tail
+from itemfold.capture.following.old_families import Families
 from itemfold.capture.rollouts.entries import Rollout
-from itemfold.capture.rollouts.families import Families
 from itemfold.capture.rollouts.outbox import Told
 from itemfold.capture.rollouts.translation import Translation
 

@@ -1,1 +1,1 @@
-"""Backfill: Codex's rollout files, translated into the messages that a live server would have sent."""
+"""Reading Codex's rollout files as the messages that a live server would have sent."""

@@ -1,4 +1,4 @@
-"""Whose a family of rollouts is."""
+"""Finding the owner of a family of rollouts."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,9 +18,9 @@ class OwnerOptions:
     beside_spool: Path | None = None
     """Where to look besides the home, and to remember what these options decide."""
 
-    def owner_of(self, threads: Iterable[str], parent: str | None, home: Path | None) -> Owner:
+    def owner_of(self, threads: Iterable[str], parent: str | None, homes: Iterable[Path]) -> Owner:
         """Return the owner of a family, whose first thread may have a `parent` elsewhere. Raises OwnerError."""
-        files = OwnerFiles(filter(None, [self.beside_spool]), [owners_folder(home)] if home else [])
+        files = OwnerFiles(filter(None, [self.beside_spool]), [owners_folder(home) for home in homes])
         first, *_ = members = list(threads)
         named = [self.sessions[thread] for thread in members if thread in self.sessions]
         try:

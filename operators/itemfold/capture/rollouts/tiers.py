@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from itemfold.capture.catalogue import catalogue_in
-from itemfold.capture.rollouts.entries import Header, SettingsApplied
+from itemfold.wire.codex.rollouts import Header, SettingsApplied
 
 
-class TierLines:
-    """A turn keeps the tier that was set when it began. A thread's first turn writes that just ahead of its prompt."""
+class TierTracker:
+    """Tracks a thread's tier. A turn keeps the one that is set by the time of its first request."""
 
     def __init__(self, header: Header) -> None:
         self._header = header
@@ -22,7 +22,7 @@ class TierLines:
             self._of_turn = self._of_turn if self._is_fixed else self._setting
 
     def start_turn(self, *, is_inherited: bool) -> None:
-        """A fork's file may repeat its parent's settings, but a fork does not take the tier."""
+        # A fork's file may repeat its parent's settings, but a fork does not take the tier.
         self._is_inherited = is_inherited
         if is_inherited and not self._header.spawned_by:
             self._setting = None

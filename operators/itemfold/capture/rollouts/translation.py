@@ -7,14 +7,14 @@ from typing import Any, Literal
 from msgspec import Raw, ValidationError
 from msgspec.json import decode, encode
 
+from itemfold.capture.following.old_inheritance import Inheritance, Inherited
+from itemfold.capture.following.old_lineage import Lineage, Turn, history_end
+from itemfold.capture.following.old_tiers import TierLines
+from itemfold.capture.following.old_usage import UsageLines
 from itemfold.capture.rollouts import entries
 from itemfold.capture.rollouts.entries import Counts, Entry, Header, ItemHead, Rollout
-from itemfold.capture.rollouts.inheritance import Inheritance, Inherited
-from itemfold.capture.rollouts.lineage import Lineage, Turn, history_end
 from itemfold.capture.rollouts.lines import TURN_ENDS, TURN_STARTS, Line
 from itemfold.capture.rollouts.outbox import Outbox, Told
-from itemfold.capture.rollouts.tiers import TierLines
-from itemfold.capture.rollouts.usage import UsageLines
 from itemfold.capture.traffic import UNREADABLE
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods, views

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from watchfiles import awatch
 
-from itemfold.capture.files import files_below
 from itemfold.capture.homes import FOLDERS
+from itemfold.capture.rollouts.files import find_rollouts, is_rollout_name
 
 TICK_MS = 500
 RESCAN_SECONDS = 600
@@ -17,17 +17,17 @@ RESCAN_SECONDS = 600
 
 
 def _rollouts(places: Iterable[Path]) -> list[Path]:
-    found = (file for place in places for file in (files_below(place, "rollout-*") if place.is_dir() else [place]))
-    return sorted({f for f in found if f.name.startswith("rollout-") and f.name.endswith((".jsonl", ".jsonl.zst"))})
+    found = (file for place in places for file in (find_rollouts(place) if place.is_dir() else [place]))
+    return sorted({file for file in found if is_rollout_name(file.name)})
 
 
 def _roots(home: Path) -> list[Path]:
-    """A home also has logs, databases and whole working trees."""
+    """Name the folders to watch. A home also has logs, databases and whole working trees."""
     return [home / name for name in FOLDERS if (home / name).is_dir()] or [home]
 
 
 async def changes(home: Path, stop: asyncio.Event) -> AsyncGenerator[list[Path], None]:
-    """First every rollout, and then those that changed. It yields at least every tick."""
+    """Yield every rollout, and then those that have changed, at least once a tick."""
     while not stop.is_set():
         roots, rescan_at = _roots(home), 0.0
         options = {"debounce": 200, "step": 20, "rust_timeout": TICK_MS}

@@ -3,29 +3,32 @@
 import fcntl
 import os
 import sqlite3
-import time
 from hashlib import sha256
 from pathlib import Path
 
+import msgspec
+
+from itemfold.capture.owners import Owner
+from itemfold.capture.rollouts.reader import ReadPosition
 from itemfold.errors import ItemfoldError
+from itemfold.wire.records import NO_PREVIOUS
 
-FORMAT = 1
-TRUST_SECONDS = 24 * 3600
-"""After this long a family is sent whole again, since its session may have expired."""
-
-_SCHEMA = f"""
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
-CREATE TABLE IF NOT EXISTS files (
-    name BLOB PRIMARY KEY, -- Without .zst, so that it is the same once archived or compressed.
-    path BLOB NOT NULL, thread TEXT NOT NULL, parent TEXT,
-    size INTEGER -- On disk, when all of it had been published.
-);
-CREATE INDEX IF NOT EXISTS files_by_thread ON files (thread);
-CREATE INDEX IF NOT EXISTS files_by_parent ON files (parent);
-CREATE TABLE IF NOT EXISTS sent (connection TEXT PRIMARY KEY, next INTEGER NOT NULL, at REAL NOT NULL);
-PRAGMA user_version = {FORMAT};
-"""
+_MIGRATIONS = [
+    """
+    CREATE TABLE files (name BLOB PRIMARY KEY, path BLOB NOT NULL, thread TEXT NOT NULL, parent TEXT, size INTEGER);
+    CREATE INDEX files_by_thread ON files (thread);
+    CREATE INDEX files_by_parent ON files (parent);
+    CREATE TABLE sent (connection TEXT PRIMARY KEY, next INTEGER NOT NULL, at REAL NOT NULL);
+    """,
+    # A count of records says nothing of their content, so each family is sent whole at its next change.
+    """
+    DROP TABLE sent;
+    CREATE TABLE families (root TEXT, owner BLOB, progress BLOB NOT NULL, PRIMARY KEY (root, owner));
+    ALTER TABLE files ADD modified INTEGER;
+    UPDATE files SET name = path;
+    ALTER TABLE files DROP path;
+    """,
+]
 _ROOT = """
 WITH RECURSIVE up(thread) AS (SELECT ? UNION SELECT parent FROM files JOIN up USING (thread))
 SELECT thread FROM up JOIN files USING (thread)
@@ -33,12 +36,18 @@ ORDER BY EXISTS (SELECT 1 FROM files above WHERE above.thread = files.parent), t
 """
 _FAMILY = """
 WITH RECURSIVE down(thread) AS (SELECT ? UNION SELECT files.thread FROM files JOIN down ON parent = down.thread)
-SELECT path, thread FROM down JOIN files USING (thread) ORDER BY name
+SELECT name FROM down JOIN files USING (thread) ORDER BY name
 """
 
 
-def name_of(path: Path) -> bytes:
-    return os.fsencode(path.name.removesuffix(".zst"))
+class Progress(msgspec.Struct):
+    """How far a family has been sent to one owner."""
+
+    position: ReadPosition = {}
+    last_record: str = NO_PREVIOUS
+    sent_at: float = 0
+    is_whole: bool = False
+    """Nothing was held back."""
 
 
 class Ledger:
@@ -49,44 +58,45 @@ class Ledger:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.database = sqlite3.connect(path)
-            if self.database.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
+            self._execute = self.database.execute
+            if (version := self._execute("PRAGMA user_version").fetchone()[0]) > len(_MIGRATIONS):
                 raise ItemfoldError(f"{path} is of a later itemfold. Upgrade, or delete it")
-            self.database.executescript(_SCHEMA)
+            self.database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            for number, script in enumerate(_MIGRATIONS[version:], version + 1):
+                self.database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT")
         except BlockingIOError:
             raise ItemfoldError(f"another process follows {home} for these topics") from None
         except sqlite3.Error as error:
             raise ItemfoldError(f"cannot use {path}: {error}. Deleting it is safe: all is sent again") from None
-        self._execute = self.database.execute
 
-    def known(self, path: Path) -> tuple[Path, str, int | None] | None:
-        """Where this rollout last was, its thread, and its size when all of it had been published."""
-        row = self._execute("SELECT path, thread, size FROM files WHERE name = ?", (name_of(path),)).fetchone()
-        return (Path(os.fsdecode(row[0])), row[1], row[2]) if row else None
+    def is_published(self, path: Path, stat: os.stat_result) -> bool:
+        query = "SELECT 1 FROM files WHERE name = ?1 AND size = ?2 AND coalesce(modified, ?3) = ?3"
+        return bool(self._execute(query, (os.fsencode(path), stat.st_size, stat.st_mtime_ns)).fetchone())
 
     def add(self, path: Path, thread: str, parent: str | None) -> None:
-        self._execute("INSERT INTO files VALUES (?, ?, ?, ?, NULL)", (name_of(path), os.fsencode(path), thread, parent))
+        """Note a file as one that has news."""
+        self._execute("REPLACE INTO files VALUES (?, ?, ?, NULL, NULL)", (os.fsencode(path), thread, parent))
 
-    def update(self, path: Path, size: int | None) -> None:
-        self._execute("UPDATE files SET path = ?, size = ? WHERE name = ?", (os.fsencode(path), size, name_of(path)))
+    def remove(self, path: Path) -> None:
+        self._execute("DELETE FROM files WHERE name = ?", (os.fsencode(path),))
+
+    def note_published(self, files: dict[Path, os.stat_result]) -> None:
+        rows = [(stat.st_size, stat.st_mtime_ns, os.fsencode(path)) for path, stat in files.items()]
+        self.database.executemany("UPDATE files SET size = ?, modified = ? WHERE name = ?", rows)
 
     def root_of(self, thread: str) -> str:
         return str(self._execute(_ROOT, (thread,)).fetchone()[0])
 
-    def parent_of(self, thread: str) -> str | None:
-        parent: str | None = self._execute("SELECT max(parent) FROM files WHERE thread = ?", (thread,)).fetchone()[0]
-        return parent
+    def family(self, root: str) -> list[Path]:
+        return [Path(os.fsdecode(name)) for (name,) in self._execute(_FAMILY, (root,))]
 
-    def family(self, root: str) -> dict[Path, str]:
-        """Each file's thread."""
-        return {Path(os.fsdecode(path)): thread for path, thread in self._execute(_FAMILY, (root,))}
+    def progress(self, root: str, owner: Owner) -> Progress:
+        query = "SELECT progress FROM families WHERE root = ? AND owner = ?"
+        row = self._execute(query, (root, bytes(owner))).fetchone()
+        return msgspec.json.decode(row[0], type=Progress) if row else Progress()
 
-    def next_to_send(self, connection: str) -> int:
-        query = "SELECT next FROM sent WHERE connection = ? AND at > ?"
-        return int((self._execute(query, (connection, time.time() - TRUST_SECONDS)).fetchone() or [0])[0])
-
-    def note_sent(self, following: dict[str, int]) -> None:
-        rows = [(*pair, time.time()) for pair in following.items()]
-        self.database.executemany("INSERT OR REPLACE INTO sent VALUES (?, ?, ?)", rows)
+    def save(self, root: str, owner: Owner, progress: Progress) -> None:
+        self._execute("REPLACE INTO families VALUES (?, ?, ?)", (root, bytes(owner), msgspec.json.encode(progress)))
 
     def close(self) -> None:
         self.database.close()

@@ -1,53 +1,86 @@
 """Sending what a home's rollouts have gained.
 
-The records are those of a backfill, with its sequences, so whatever is sent twice after a crash is dropped. A family
-that is in use stays in memory, and only its new lines are read. One that has gone quiet is finished by a backfill.
+A family that is in use keeps its reader, so only its new lines are read. Any other is read from the start, and what its
+saved position covers is left out. The operator drops whatever a crash sends twice.
 """
 
 import asyncio
 import logging
+import os
 import time
+import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, closing, suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from itemfold.capture.files import LINE_HEADROOM, file_lines, open_binary, plain_size, read_records
-from itemfold.capture.homes import home_around, thread_named_by
-from itemfold.capture.owners import OwnerError
-from itemfold.capture.rollouts.entries import Header, read_header
-from itemfold.capture.rollouts.families import Report
+from itemfold.capture.files import read_records
+from itemfold.capture.homes import thread_named_by
+from itemfold.capture.lines import FileRewritten
+from itemfold.capture.owners import Owner, OwnerError
+from itemfold.capture.rollouts.copies import distinct_copies
+from itemfold.capture.rollouts.families import Family, as_record, read_families
+from itemfold.capture.rollouts.files import open_rollout
 from itemfold.capture.rollouts.owners import OwnerOptions
-from itemfold.capture.rollouts.translation import AnotherRollout
+from itemfold.capture.rollouts.reader import Report, RolloutReader
 from itemfold.capture.watching.changes import changes
-from itemfold.capture.watching.family import GrowingFamily
-from itemfold.capture.watching.ledger import Ledger
+from itemfold.capture.watching.ledger import Ledger, Progress
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.failures import KafkaError, is_fatal
 from itemfold.kafka.connection import Unreachable
 from itemfold.kafka.raw_topic import RawTopic
-from itemfold.wire.records import NO_PREVIOUS, Record
+from itemfold.wire.positions import BACKFILL_CONNECTION
+from itemfold.wire.records import Record
 
 log = logging.getLogger("itemfold")
 
 QUIET_SECONDS = 600
+TRUST_SECONDS = 24 * 3600
+"""After this long a family with news is sent whole again, since its session may have expired."""
 MOST_IN_MEMORY = 256
 FAMILIES_AT_ONCE = 100
 RETRY_SECONDS = 2
 
 Send = Callable[[RawTopic, Iterable[Record]], Awaitable[None]]
+Files = dict[Path, os.stat_result]
+
+
+@dataclass
+class _OpenFamily:
+    owner: Owner
+    reader: RolloutReader
+    progress: Progress
+    files: Files
+    connection: str
+    """New for each reader, so that a sequence never stands for two different lines."""
+    sequence: int = 0
+
+    def records(self, limit: int, *, finish: bool) -> Iterator[Record]:
+        """Yield the next batch. Each record names the one before it, so that the operator sees a missing one."""
+        progress = self.progress
+        for message in self.reader.read(finish=finish):
+            record = as_record(message, self.owner, limit)
+            if record.sequence is None:
+                record.connection, record.sequence = self.connection, self.sequence
+                record.previous = progress.last_record.removesuffix(f"@{self.connection}")
+                progress.last_record, progress.sent_at = f"{self.sequence}@{self.connection}", time.time()
+                self.sequence += 1
+            yield record
+        progress.position, progress.is_whole = self.reader.position, finish or self.reader.is_between_turns
 
 
 class Watch:
     def __init__(self, home: Path, state: Path, options: OwnerOptions, limit: int) -> None:
         self._home, self._options, self._limit = home.resolve(), options, limit
         self._ledger = Ledger(state, self._home)
-        self._growing: dict[str, GrowingFamily] = {}
+        self._open: dict[str, _OpenFamily] = {}
+        self._report = Report()
 
     async def run(
         self, open_topic: Callable[[], AbstractAsyncContextManager[RawTopic]], send: Send, stop: asyncio.Event
     ) -> None:
-        """Until stopped. It waits out a Kafka or a blob store that is away: the files lose nothing meanwhile."""
+        """Publish until stopped. It waits out a Kafka or a blob store that is away, as the files lose nothing."""
         with closing(self._ledger):
             while not stop.is_set():
                 try:
@@ -59,93 +92,101 @@ class Watch:
                     if is_fatal(error):
                         raise ItemfoldError(f"Kafka refused: {error}") from None
                     log.warning("starting again: %s", error)
-                    self._growing.clear()
+                    self._open.clear()
                     await asyncio.sleep(RETRY_SECONDS)
 
     async def _publish(self, topic: RawTopic, send: Send, paths: list[Path], stop: asyncio.Event) -> None:
         with self._ledger.database:
             threads = [thread for path in paths if (thread := self._thread_with_news(path))]
         # Not every system reports a write to a file that stays open, so those in use are looked at each time.
-        roots = iter(dict.fromkeys([*self._growing, *map(self._ledger.root_of, threads)]))
+        roots = iter(dict.fromkeys([*self._open, *map(self._ledger.root_of, threads)]))
         while not stop.is_set() and (some := list(islice(roots, FAMILIES_AT_ONCE))):
             with self._ledger.database:
-                await send(topic, (record for root in some for record in self._unsent(self._read(root))))
+                await send(topic, (record for root in some for record in self._news(root)))
 
     def _thread_with_news(self, path: Path) -> str | None:
         with suppress(FileNotFoundError):
-            size, known = path.stat().st_size, self._ledger.known(path)
-            if known is None:
-                header = self._header(path)
-                if header is None and self._is_recent([path]):  # Its first line may be half written.
-                    return None
-                thread = header.id if header else thread_named_by(path.name) or path.name
-                self._ledger.add(path, thread, header.parent if header else None)
+            if self._ledger.is_published(path, stat := path.stat()):
+                return None
+            if rollout := open_rollout(path, self._limit):
+                self._ledger.add(path, rollout.header.id, rollout.header.parent)
+                return rollout.header.id
+            if not _is_in_use({path: stat}):  # Until then, its first line may be half written.
+                self._ledger.add(path, thread := thread_named_by(path.name) or path.name, None)
                 return thread
-            was_at, thread, published = known
-            if path.suffix == ".zst" and was_at.suffix != ".zst":
-                if was_at.exists():  # Codex appends only to the plain copy.
-                    return None
-                published = size if plain_size(path) == published else None
-            if was_at != path:
-                self._ledger.update(path, published)
-            return None if published == size else thread
         return None
 
-    def _header(self, path: Path) -> Header | None:
-        first = next(file_lines(path, open_binary, self._limit + LINE_HEADROOM), None)
-        return read_header(first[1]) if first else None
-
-    @staticmethod
-    def _is_recent(paths: Iterable[Path]) -> bool:
-        return any(path.suffix != ".zst" and time.time() - path.stat().st_mtime < QUIET_SECONDS for path in paths)
-
-    def _read(self, root: str) -> Iterator[Record]:
-        files = {now: thread for path, thread in self._ledger.family(root).items() if (now := self._find(path))}
-        family, home = self._growing.pop(root, None), next(map(home_around, files), None)
-        try:
-            owner = self._options.owner_of(dict.fromkeys([root, *files.values()]), self._ledger.parent_of(root), home)
-        except OwnerError as error:
-            log.error("%s", error)
+    def _news(self, root: str) -> Iterator[Record]:
+        files, known = self._files_of(root), self._open.get(root)
+        if known and _is_in_use(files) and _versions(files) == _versions(known.files):
             return
         try:
-            sizes = {path: path.stat().st_size for path in files}
-            if self._is_recent(files) and len(self._growing) < MOST_IN_MEMORY:
-                if not (family and family.owner == owner and all(map(family.can_follow, files))):
-                    family = GrowingFamily(owner, self._limit)
-                new = [(self._header(path), path) for path in files if not family.has(path)]
-                if all(header for header, _ in new):
-                    yield from family.read([(header, path) for header, path in new if header])
-                    self._growing[root] = family
-                    self._note_published(sizes, is_whole=family.is_between_turns)
-                    return
-        except (FileNotFoundError, AnotherRollout):  # It is being moved, or needs the backfill's report.
-            sizes = {path: path.stat().st_size for path in files if path.exists()}
-        if any((known := self._ledger.known(path)) and known[2] != size for path, size in sizes.items()):
-            yield from read_records(sizes, owner.session, self._limit, labels=owner.labels, report=(report := Report()))
-            for message in report.bad_files:
-                log.error("%s", message)
-            self._note_published(sizes, is_whole=True)
+            yield from self._read(root, files, self._open.pop(root, None))
+        except (FileRewritten, FileNotFoundError):
+            with suppress(FileRewritten, FileNotFoundError):  # It is still changing, and so is reported again.
+                yield from self._read(root, self._files_of(root), None)
+        except OwnerError as error:
+            log.error("%s", error)
+        while self._report.bad_files:
+            log.error("%s", self._report.bad_files.pop(0))
 
-    def _find(self, path: Path) -> Path | None:
-        """It may have been compressed since the last look."""
-        return next((each for each in (path, path.with_name(f"{path.name}.zst")) if each.exists()), None)
+    def _files_of(self, root: str) -> Files:
+        files = {}
+        for path in self._ledger.family(root):
+            try:
+                files[path] = path.stat()
+            except FileNotFoundError:
+                self._ledger.remove(path)
+        return files
 
-    def _note_published(self, sizes: dict[Path, int], *, is_whole: bool) -> None:
-        for path, size in sizes.items():
-            if (known := self._ledger.known(path)) and known[2] != (published := size if is_whole else None):
-                self._ledger.update(path, published)
+    def _read(self, root: str, files: Files, known: _OpenFamily | None) -> Iterator[Record]:
+        options, limit, report = self._options, self._limit, self._report
+        opened = {path: open_rollout(path, limit) for path in files}
+        family, is_whole = Family(sorted(filter(None, opened.values()), key=lambda rollout: rollout.key)), True
+        if family.rollouts and distinct_copies(family.rollouts)[1]:
+            yield from read_families([family], options, report, limit)
+        elif family.rollouts and (known := self._reader_for(root, family, known)):
+            stays_open = _is_in_use(files) and len(self._open) < MOST_IN_MEMORY
+            yield from known.records(limit, finish=not stays_open)
+            self._ledger.save(root, known.owner, known.progress)
+            known.files, is_whole = files, known.progress.is_whole
+            if stays_open:
+                self._open[root] = known
+        headless = [
+            path for path, rollout in opened.items() if not (rollout or self._ledger.is_published(path, files[path]))
+        ]
+        yield from read_records(
+            headless,
+            options.session,
+            limit,
+            sessions=options.sessions,
+            labels=options.labels,
+            beside_spool=options.beside_spool,
+            report=report,
+        )
+        if is_whole:
+            self._ledger.note_published(files)
 
-    def _unsent(self, records: Iterator[Record]) -> Iterator[Record]:
-        """A record with no sequence goes if the one before it does, or was the last that went."""
-        unsent: dict[str, int] = {}
-        reached: dict[str, int] = {}
-        for record in records:
-            connection = f"{record.connection} {record.session}"  # A family that gains an owner is sent whole.
-            if connection not in unsent:
-                unsent[connection] = self._ledger.next_to_send(connection)
-            if record.sequence is not None:
-                reached[connection] = record.sequence + 1
-                record.previous = str(record.sequence - 1) if record.sequence else NO_PREVIOUS
-            if reached.get(connection, unsent[connection]) >= unsent[connection] + (record.sequence is not None):
-                yield record
-        self._ledger.note_sent({name: n for name, n in reached.items() if n > unsent[name]})
+    def _reader_for(self, root: str, family: Family, known: _OpenFamily | None) -> _OpenFamily | None:
+        """Go on with the open reader, or from the saved position. Return None if old files were only moved."""
+        owner, has_copies = family.owner(self._options), len({r.key for r in family.rollouts}) < len(family.rollouts)
+        if known and known.owner == owner and not has_copies:
+            for rollout in family.rollouts:
+                known.reader.add(rollout)
+            return known
+        progress = self._ledger.progress(root, owner)
+        if time.time() - progress.sent_at > TRUST_SECONDS:
+            news = RolloutReader(family.rollouts, position=progress.position, report=Report()).read(finish=True)
+            if progress.is_whole and all(message.is_provisional for message in news):
+                return None
+            progress = Progress()
+        reader = RolloutReader(family.rollouts, position=progress.position, report=self._report)
+        return _OpenFamily(owner, reader, progress, {}, f"{BACKFILL_CONNECTION}{root}/{uuid.uuid4().hex[:12]}")
+
+
+def _is_in_use(files: Files) -> bool:
+    return any(path.suffix != ".zst" and time.time() - stat.st_mtime < QUIET_SECONDS for path, stat in files.items())
+
+
+def _versions(files: Files) -> dict[Path, tuple[int, int]]:
+    return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in files.items()}

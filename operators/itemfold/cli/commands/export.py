@@ -9,7 +9,7 @@ from itemfold.analytics.batch import ExportOptions
 from itemfold.analytics.export import Exporter, Lines, export_folder
 from itemfold.analytics.masking import Masker
 from itemfold.analytics.warehouse import Warehouse
-from itemfold.capture.files import read_lines
+from itemfold.capture.lines import read_lines
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
 from itemfold.cli.options import setting
 from itemfold.cli.outputs import MAX_EVENT_BYTES, is_output

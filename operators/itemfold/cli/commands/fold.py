@@ -8,7 +8,8 @@ from typing import BinaryIO
 import click
 
 from itemfold.blobs.store import Blobs
-from itemfold.capture.files import STDIN, expand, read_records
+from itemfold.capture.files import expand, read_records
+from itemfold.capture.lines import STDIN
 from itemfold.capture.loading import by_reference
 from itemfold.capture.rollouts.families import Report
 from itemfold.capture.size_limits import SizeLimiter

@@ -1,0 +1,178 @@
+"""Finding rollout files, and reading their headers."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+
+from msgspec import convert
+from msgspec.json import decode
+
+from itemfold.capture.homes import FOLDERS, home_around, thread_named_by
+from itemfold.capture.lines import LineReader, NumberedLine, Opener, open_binary
+from itemfold.wire.codex.rollouts import LINE_TYPES, UNREADABLE, BareLine, Header, RolloutLine
+
+
+@dataclass(eq=False)
+class Rollout:
+    """A rollout file of which only the start has been read."""
+
+    header: Header
+    path: Path
+    limit: int
+    home: Path | None = None
+    opener: Opener = open_binary
+    is_bare: bool = False
+    """It has the layout of mid-2025: a bare header, and then bare items."""
+    stream: Iterator[NumberedLine] | None = None
+    """Its lines, if they can be read only once, as from a pipe."""
+
+    @property
+    def key(self) -> tuple[datetime, str]:
+        """What all copies of the file have in common. It sorts files by age."""
+        return self.header.timestamp, self.header.id
+
+    def lines(self) -> Iterator[NumberedLine]:
+        return LineReader(self.limit).read_path(self.path)
+
+
+def is_rollout_name(name: str) -> bool:
+    return name.startswith("rollout-") and name.endswith((".jsonl", ".jsonl.zst"))
+
+
+def files_below(folder: Path, pattern: str, skip: Callable[[Path], bool] | None = None) -> list[Path]:
+    """List the matching files under a folder, sorted. It follows links, and passes over a removed folder."""
+    found, entered = list[Path](), set[str]()
+    for parent, folders, names in os.walk(folder, onerror=_raise_unless_out_of_sight, followlinks=True):
+        if (real := os.path.realpath(parent)) in entered:
+            folders.clear()
+            continue
+        entered.add(real)
+        # Codex's own folders go first, so that a file is found under the path that shows its home.
+        folders[:] = sorted(
+            (name for name in folders if not (skip and skip(Path(parent, name)))), key=lambda n: (n not in FOLDERS, n)
+        )
+        found += (Path(parent, name) for name in names if fnmatchcase(name, pattern))
+    return sorted(found)
+
+
+def _raise_unless_out_of_sight(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
+        raise error
+
+
+def find_rollouts(*folders: Path, thread: str = "", skip: Callable[[Path], bool] | None = None) -> list[Path]:
+    """List the rollouts under these folders: all of them, or those that are named after one thread."""
+    found = (path for folder in folders for path in files_below(folder, "rollout-*", skip))
+    return [p for p in found if is_rollout_name(p.name) and (not thread or thread_named_by(p.name) == thread)]
+
+
+def open_rollout(path: Path, limit: int, opener: Opener = open_binary) -> Rollout | None:
+    """Return the rollout at this path, or None if the file does not begin with a header. Raises OSError."""
+    header = read_header(list(islice(LineReader(limit).read_path(path), 2)))
+    return Rollout(header, path, limit, home_of(path), opener) if header else None
+
+
+def home_of(path: Path) -> Path | None:
+    """Find a rollout's home. If the file or its folder is a link, either end of the link may be in one."""
+    return home_around(path.resolve()) or home_around(path)
+
+
+def read_header(start: Sequence[NumberedLine]) -> Header | None:
+    """Return the header of a file that begins with these lines, if it has one."""
+    header, repeated, *_ = [*(_as_header(line) for _, line, _ in start[:2]), None, None]
+    if header and repeated and not header.parent and repeated.timestamp < header.timestamp:
+        header.forked_from_id = repeated.id  # An early fork names its parent only by repeating its header.
+    return header
+
+
+def _as_header(text: bytes) -> Header | None:
+    with suppress(*UNREADABLE):
+        line = decode(text, type=RolloutLine)
+        return decode(line.payload, type=Header) if line.type == "session_meta" else None
+    return None
+
+
+def recognize(path: Path, start: list[NumberedLine], limit: int) -> Rollout | None:
+    """Recognize a rollout by its first lines, even if its header is bare, damaged or gone."""
+    unknown = Header(thread_named_by(path.name) or path.name, datetime.fromtimestamp(0, UTC))
+    with suppress(*UNREADABLE):
+        bare = decode(start[0][1], type=BareLine)
+        if bare.method is None and bare.result is None:
+            header = convert({"id": bare.id, "timestamp": bare.timestamp}, Header)
+            return Rollout(header, path, limit, home_of(path), is_bare=True)
+    for at, (_, text, _) in enumerate(start):
+        with suppress(*UNREADABLE):
+            is_bare = decode(text, type=BareLine).record_type == "state"
+            if is_bare or decode(text, type=RolloutLine).type in LINE_TYPES:
+                return Rollout(read_header(start[at:]) or unknown, path, limit, home_of(path), is_bare=is_bare)
+    return None
+
+
+class Home:
+    """The rollouts of a running server. Codex files each under the day on which it began."""
+
+    def __init__(self, folder: Path, max_record_bytes: int) -> None:
+        self.folder, self._limit = folder, max_record_bytes
+        self._days: set[date] = set()
+
+    def is_visible(self) -> bool:
+        """Whether it can be read. It cannot if the server runs in another container, or as another user."""
+        return os.access(self.folder, os.R_OK | os.X_OK)
+
+    def recent_files(self) -> list[Path]:
+        """List the rollouts of the days on which this has been asked."""
+        self._days.add(date.today())
+        return find_rollouts(*(self.folder / "sessions" / f"{day:%Y/%m/%d}" for day in sorted(self._days)))
+
+    def open(self, path: Path) -> Rollout | None:
+        """Return the rollout at this path. Codex makes the file only when it has something to write."""
+        with suppress(FileNotFoundError):
+            if rollout := open_rollout(path, self._limit):
+                rollout.home = self.folder
+                return rollout
+        return None
+
+    def rollouts_of(self, thread: str, *, recent: bool = False) -> list[Rollout]:
+        """Return a thread's rollouts, oldest first."""
+        paths = [p for p in self.recent_files() if thread_named_by(p.name) == thread] if recent else self._find(thread)
+        return sorted(filter(None, map(self.open, paths)), key=lambda rollout: rollout.key)
+
+    def _find(self, thread: str) -> list[Path]:
+        folders, sessions = [self.folder / name for name in FOLDERS], self.folder / "sessions"
+        first_day = _day_before(thread)
+
+        def is_earlier(folder: Path) -> bool:
+            day = folder.parts[len(sessions.parts) :]
+            return folder.is_relative_to(sessions) and day < first_day[: len(day)]
+
+        paths = find_rollouts(*folders, thread=thread, skip=is_earlier)
+        has_first_file = any(f"{thread}." in path.name for path in paths)
+        return paths if has_first_file else find_rollouts(*folders, thread=thread)
+
+    def with_ancestors(self, thread: str, *, recent: bool = False) -> list[Rollout]:
+        """Return the rollouts of a thread, and then of those that it was forked or spawned from."""
+        found, wanted = list[Rollout](), [thread]
+        for member in wanted:
+            found += (own := self.rollouts_of(member, recent=recent))
+            if own and (parent := own[0].header.parent) and parent not in wanted:
+                wanted.append(parent)
+        return found
+
+    def lineage(self, thread: str, *, recent: bool = False) -> list[str]:
+        """Name a thread and its ancestors, as far as their headers say. Empty if it has no rollout."""
+        headers = [rollout.header for rollout in self.with_ancestors(thread, recent=recent)]
+        return list(dict.fromkeys(name for header in headers for name in (header.id, header.parent) if name))
+
+
+def _day_before(thread: str) -> tuple[str, ...]:
+    """Name the folders of the day before a thread began, in any time zone. A UUIDv7 begins with its time."""
+    with suppress(ValueError, OverflowError):
+        if thread[14:15] == "7":
+            day = datetime.fromtimestamp(int(thread[:8] + thread[9:13], 16) / 1000, UTC) - timedelta(days=1)
+            return tuple(f"{day:%Y %m %d}".split())
+    return ()
