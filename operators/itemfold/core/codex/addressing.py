@@ -57,7 +57,7 @@ def address(session: Session, incoming: Incoming) -> bool:
     return row is not None
 
 
-def writer_that_opens(session: Session, incoming: Incoming) -> WriterRow:
+def note_opening(session: Session, incoming: Incoming) -> None:
     """Note who starts, resumes or forks a thread. Only a reply says that a known thread is opened again."""
     thread, told = threads.thread_row(session, incoming.params.thread.id), incoming.message.rollout
     if incoming.is_backfill:
@@ -68,7 +68,6 @@ def writer_that_opens(session: Session, incoming: Incoming) -> WriterRow:
         writer = session.writers[thread.row, incoming.connection]
     if not (told and told.by == "catch_up"):
         _note_server(session, writer, incoming)
-    return writer
 
 
 def name_for(session: Session, provider_id: str | None, connection: str | None) -> str | None:
@@ -110,10 +109,14 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
     if is_start and turn_id and incoming.is_chained and thread.fresh and not (thread.public_id or thread.told):
         beginnings.note_missing(session, thread, turn_id)
     is_replay = not turn_id and method not in _CUTS
-    if not turn_id and (writer.is_retold or (told and thread.injected)):  # The session has had this opening.
+    if not turn_id and told and thread.injected:  # The wire has shown this opening.
         return own
-    if writer.is_retold:
-        session.change(writer, is_retold=False, last_entry=None)
+    if not turn_id and thread.is_ahead and not writer.lost:  # The session may have had this already.
+        place = writer.loaded if is_replay and writer.loaded and writer.loaded[2] != CUT else None
+        session.change(writer, loaded=place and (*place[:2], None), last_entry=None)
+        return own
+    if thread.is_ahead:
+        session.change(thread, is_ahead=False)
     incoming.items_before = _items_loaded(writer)
     copies = incoming.copies if method == methods.INJECT else []
     incoming.inherited = writers.begin_write(session, writer, is_replay=is_replay, copies=copies)
@@ -198,6 +201,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
     elif thread.lacks_past is not None:
         is_start, is_end = method == methods.TURN_STARTED, method in (methods.TURN_COMPLETED, methods.CAUGHT_UP)
         beginnings.mend(session, thread, told, turn, is_start=is_start, is_end=is_end)
+    if is_backfill and turn is None and not thread.is_ahead and (told.turn or not thread.injected):
+        session.change(thread, is_ahead=True)
     if turn:
         if turn.presumed_dead and _is_new_item(session, incoming, turn):
             writers.go_on_with(session, writer, turn, is_live=False)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from itemfold.core.codex.addressing import name_for, writer_that_opens
+from itemfold.core.codex.addressing import name_for, note_opening
 from itemfold.core.codex.reading import Incoming
 from itemfold.core.history.context import note_application_tags
 from itemfold.core.lifecycle import client_requests, threads, turns
@@ -72,9 +72,9 @@ def open_thread(session: Session, incoming: Incoming, *, is_new: bool) -> Thread
     """`is_new` says that the wire begins the thread, which a backfill may have told already."""
     opened: ThreadOpened = incoming.params
     info = opened.thread
-    writer = writer_that_opens(session, incoming)
-    if is_new and threads.rewind(session, info.id):
-        session.change(writer, is_retold=True)
+    note_opening(session, incoming)
+    if is_new:
+        threads.rewind(session, info.id)
     parent, source = (
         name_for(session, thread, incoming.connection)
         for thread in (info.parent_thread_id or spawned_by(info.source), info.forked_from_id)

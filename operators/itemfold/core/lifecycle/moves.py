@@ -225,17 +225,21 @@ def thread_of(session: Session, entry: Entry) -> ThreadRow | None:
 
 def with_its_pause(session: Session, entry: Entry) -> int:
     """Return the last of the entries that follow this one outside any turn, or else this one."""
-    entries, position = session.timeline(entry.timeline).entries, entry.position or 0
-    own = (None, entry.turn, entry.pause)
-    while position + 1 < len(entries) and entries[position + 1].turn is None and entries[position + 1].pause in own:
+    return _end_of_pause(session, entry.timeline, (entry.position or 0) + 1, (None, entry.turn, entry.pause))
+
+
+def _end_of_pause(session: Session, timeline: str, position: int, own: tuple[int | None, ...]) -> int:
+    entries = session.timeline(timeline).entries
+    while position < len(entries) and entries[position].turn is None and entries[position].pause in own:
         position += 1
-    return entries[position].row
+    return entry_before(session, timeline, position)
 
 
 def end_of_turn(session: Session, turn: TurnRow, items: int | None = None) -> int:
     """Return the last entry of a turn and the pause after it, or of their first so many items in the rollout."""
     own = _entries_of(session, turn, items)
     if not own:
-        return entry_before(session, session.thread_at[turn.thread].timeline or MAIN, turn.position or 0)
+        timeline = session.thread_at[turn.thread].timeline or MAIN
+        return _end_of_pause(session, timeline, turn.position or 0, () if items == 0 else (None, turn.thread))
     has_more = items is None or (own[-1].step or 0) + 1 < items
     return with_its_pause(session, own[-1]) if has_more else own[-1].row

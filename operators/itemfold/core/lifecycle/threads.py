@@ -99,8 +99,8 @@ def note_loaded(session: Session, row: ThreadRow, connection: str | None, *, is_
         release_if_idle(session, thread)
 
 
-def rewind(session: Session, provider_id: str) -> bool:
-    """Return whether a backfill has told a thread that the wire now starts. What it injects is then found again."""
+def rewind(session: Session, provider_id: str) -> None:
+    """The wire starts a thread that a backfill has told, so what it injects is there to be found again."""
     row = session.thread_rows.get(provider_id)
     if row and row.told and not row.injected and row.timeline:
         session.change(row, injected=True)
@@ -108,7 +108,6 @@ def rewind(session: Session, provider_id: str) -> bool:
         close_calls(session, thread.cursor.calls)
         thread.cursor.start_over()
         release_if_idle(session, thread)
-    return bool(row and row.told)
 
 
 def fork_point(

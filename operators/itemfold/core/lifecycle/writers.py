@@ -372,7 +372,7 @@ def begin_turn(session: Session, writer: WriterRow) -> None:
 
 def hear_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:
     """Note that a server begins a turn that a rollout has told already. It knows better what came before the turn."""
-    if writer.is_retold or turn.position is None:
+    if turn.position is None:
         return
     own, timeline = session.thread_at[writer.thread], _timeline_of(session, writer)
     seen, placed = _last_seen(session, writer), _timeline_with(session, turn)

@@ -94,6 +94,8 @@ class ThreadRow(Row, tag=1, frozen=True):
     """The last entry that such a branch inherits."""
     writer: int | None = None
     """The writer whose settings the row has."""
+    is_ahead: bool = False
+    """A backfill has told more of it than the wire, which may yet come to the same injections and cuts."""
     opening_end: int | None = None
     """The last entry that it had before its first turn."""
     lacks_past: str | None = None
@@ -251,8 +253,6 @@ class WriterRow(Row, tag=6, frozen=True):
     """The last that its model saw, once others have written. It can be NOTHING."""
     loaded: tuple[str, int, int | None] | None = None
     """Where the rollout that it loaded ends: a turn's id, its run, and a number of its items, None for all, or CUT."""
-    is_retold: bool = False
-    """A backfill told the thread before the wire began it."""
     settings: ThreadSettings | None = None
     """Its own, while the thread's row has another writer's."""
 
