@@ -1,9 +1,13 @@
 """Which of the price list's rates a response gets. Each has 100,000 input tokens and 1,000 of output."""
 
 from datetime import UTC, datetime
+from itertools import product
 
 import pytest
+from genai_prices import types
+from genai_prices.data_snapshot import get_snapshot
 
+from itemfold.analytics.price_list import listed_rates
 from itemfold.analytics.prices import Prices
 from itemfold.wire.events import Usage
 
@@ -62,3 +66,21 @@ def test_a_tier_that_the_list_says_nothing_of_has_no_price(model, tier):
 def test_fast_and_priority_are_one_tier():
     model = "gpt-6.1-sol-healthcare"
     assert dollars(model, "priority") == dollars(model, "fast") > dollars(model)
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "google", "perplexity"])
+def test_a_response_costs_exactly_what_the_price_list_would_make_of_it(provider):
+    when, priced = datetime(2026, 11, 10, tzinfo=UTC), 0
+    models = next(each for each in get_snapshot().providers if each.id == provider).models
+    for model, tier in product((f"{provider}/{model.id}" for model in models), (None, "priority")):
+        for sent, cached, written in ((0, 0, 0), (200_000, 7, 11), (272_000, 0, 0), (272_001, 250_000, 13)):
+            usage = Usage(
+                input_tokens=sent, cached_input_tokens=cached, cache_write_input_tokens=written, output_tokens=17
+            )
+            if (cost := Prices().cost(model, tier, usage, when)) is not None:
+                tokens = types.Usage(
+                    input_tokens=sent, cache_read_tokens=cached, cache_write_tokens=written, output_tokens=17
+                )
+                assert cost == listed_rates(model, tier, when).calc_price(tokens)["total_price"], model
+                priced += 1
+    assert priced

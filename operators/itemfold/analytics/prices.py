@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import cache
+from operator import mul
 from pathlib import Path
 from typing import Annotated
 
@@ -60,16 +62,39 @@ class Prices:
 
         A model that the file has is priced from the file alone.
         """
-        tokens = types.Usage(
-            input_tokens=max(usage.input_tokens, usage.cached_input_tokens + usage.cache_write_input_tokens),
-            cache_read_tokens=usage.cached_input_tokens,
-            cache_write_tokens=usage.cache_write_input_tokens,
-            output_tokens=usage.output_tokens,
-        )
         if own := self._own.get(priced_as(model, tier)):
-            return own.price(usage.input_tokens).calc_price(tokens)["total_price"]
+            return _cost(own.price(usage.input_tokens), usage)
         if not model or model in self._own:
             return None
         rates = listed_rates(model, tier, when or datetime.now(UTC))
         # The list has entries without token rates, which are not free.
-        return rates.calc_price(tokens)["total_price"] if rates and getattr(rates, "input_mtok", None) else None
+        return _cost(rates, usage) if rates and getattr(rates, "input_mtok", None) else None
+
+
+def _cost(rates: types.ModelPrice, usage: Usage) -> Decimal:
+    cached, written = usage.cached_input_tokens, usage.cache_write_input_tokens
+    sent = max(usage.input_tokens, cached + written)
+    flat = tuple([(name, _rate_for(sent, rate)) for name, rate in vars(rates).items() if not name.startswith("_")])
+    request, *each = _unit_costs(flat)
+    return sum(map(mul, each, (sent - cached - written, cached, written, usage.output_tokens)), request)
+
+
+def _rate_for(input_tokens: int, rate: Decimal | types.TieredPrices | None) -> Decimal | None:
+    if not isinstance(rate, types.TieredPrices):
+        return rate
+    return next((tier.price for tier in reversed(rate.tiers) if input_tokens > tier.start), rate.base)
+
+
+@cache
+def _unit_costs(rates: tuple[tuple[str, Decimal | None], ...]) -> list[Decimal]:
+    """Return the cost of a request, and of one plain, cached, cache-written and output token.
+
+    genai-prices takes longer to price a response than it takes to read it, so it is asked once for each set of rates.
+    """
+    none = {"input_tokens": 0, "cache_read_tokens": 0, "cache_write_tokens": 0, "output_tokens": 0}
+
+    def cost(**tokens: int) -> Decimal:
+        return types.ModelPrice(**dict(rates)).calc_price(types.Usage(**none | tokens))["total_price"]
+
+    cached, written = cost(input_tokens=1, cache_read_tokens=1), cost(input_tokens=1, cache_write_tokens=1)
+    return [cost(), *(each - cost() for each in (cost(input_tokens=1), cached, written, cost(output_tokens=1)))]

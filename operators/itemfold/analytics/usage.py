@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
+from operator import add
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from itemfold.analytics.batch import erased_key, response_key
 from itemfold.analytics.columns import TOKENS
@@ -36,8 +38,7 @@ class Total(Struct):
 
     def add(self, record: UsageRecord, dollars: Decimal | None) -> None:
         self.responses += 1
-        for name in TOKENS:
-            setattr(self.usage, name, getattr(self.usage, name) + getattr(record.usage, name))
+        self.usage = Usage(*map(add, astuple(self.usage), astuple(record.usage)))
         if dollars is None:
             self.unpriced.add(priced_as(record.model, record.tier))
         else:
@@ -100,7 +101,7 @@ def _moment(time_ms: int | None, zone: tzinfo | None) -> datetime | None:
 def _value(record: UsageRecord, when: datetime | None, name: str) -> str | None:
     match name:
         case "day" | "month":
-            return format(when, "%F" if name == "day" else "%Y-%m") if when else None
+            return when.date().isoformat()[: 10 if name == "day" else 7] if when else None
         case "model":
             return record.model
         case "session":
