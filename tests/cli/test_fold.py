@@ -157,11 +157,19 @@ def test_control_characters_stay_text(fold, options):
     assert done.output.replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize("source", ["chat.jsonl", "-"])
-def test_a_terminal_is_shown_progress(tmp_path, out, source):
+@pytest.mark.parametrize(
+    ("arguments", "progress", "printed"),
+    [
+        ("fold chat.jsonl --out out", b"Folding file 1 of 1", b"Records"),
+        ("fold - --out out", b"Folding file 1 of 1", b"Records"),
+        ("usage chat.jsonl", b"Reading file 1 of 1", b"no usage"),
+        ("sessions chat.jsonl", b"Reading file 1 of 1", b"SESSION"),
+    ],
+)
+def test_a_terminal_is_shown_progress(tmp_path, out, arguments, progress, printed):
     (tmp_path / "chat.jsonl").write_bytes(SAMPLE)
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-c", "from itemfold.cli.main import main; main()", "fold", source, "--out", "out"]
+    command = [sys.executable, "-c", "from itemfold.cli.main import main; main()", *arguments.split()]
     shown = b""
     with (
         (tmp_path / "chat.jsonl").open("rb") as stdin,
@@ -175,6 +183,4 @@ def test_a_terminal_is_shown_progress(tmp_path, out, source):
                 shown += chunk
         summary = process.stdout.read()
 
-    assert (process.returncode, len(added(out))) == (0, 2)
-    assert b"Folding file 1 of 1" in shown
-    assert summary.startswith(b"Records")
+    assert (process.returncode, progress in shown, summary.startswith(printed)) == (0, True, True)

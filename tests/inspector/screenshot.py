@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 
 from tests.capture.oracle import text_of
-from tests.inspector.browser import chromium, inspecting
+from tests.inspector.browser import chromium
+from tests.inspector.process import inspecting
 from tests.support.appserver import AppServer, ScriptedModel, call, reasoning, say
 from tests.support.deployment import ITEMFOLD
 

@@ -9,12 +9,14 @@ from playwright.sync_api import expect
 
 from itemfold.wire.session_ids import diverted_id
 from tests.analytics.support import recording
+from tests.bench.home import write_home
 from tests.cache.live import labelled_chat
 from tests.cache.service import start_cache
 from tests.cache.stories import Story, assistant, call, output, user
 from tests.cache.test_commands import write
 from tests.capture.support import Gate
-from tests.inspector.browser import chromium, inspecting
+from tests.inspector.browser import chromium
+from tests.inspector.process import inspecting
 from tests.loop.harness import tapped_server
 from tests.support.appserver import DEFAULT_MODEL, NEWEST, ScriptedModel, say, stream
 from tests.support.waiting import wait_until
@@ -172,3 +174,31 @@ def test_it_explains_a_conflict_of_owners_and_a_lost_timeline(tmp_path, page):
         expect(page.get_by_text("interrupted")).to_be_visible()
         page.get_by_role("link", name="Superseded").click()
         expect(page.get_by_text("Another writer took over")).to_be_visible()
+
+
+def test_the_list_says_that_it_is_loading_and_gains_the_older_sessions(page, tmp_path):
+    write_home(tmp_path, 3, turns=1)
+    with inspecting(tmp_path) as url:
+        whole = page.request.get(f"{url}v1/sessions").json()
+        answer = {"sessions": whole["sessions"][:1], "next": None, "loading": {"file": 1, "files": 3}}
+        page.route("**/v1/sessions?*", lambda route: route.fulfill(json=answer))
+        page.goto(url)
+        expect(page.get_by_text("Loading older sessions: file 1 of 3")).to_be_visible()
+        expect(page.locator("tbody tr")).to_have_count(1)
+        page.get_by_label("Search").fill("half typed")
+
+        answer = {"sessions": whole["sessions"], "next": None}
+        expect(page.get_by_text("Loading older sessions")).to_have_count(0)
+        expect(page.locator("tbody tr")).to_have_count(len(whole["sessions"]))
+        expect(page.get_by_label("Search")).to_have_value("half typed")
+
+
+def test_a_session_that_is_not_loaded_yet_opens_when_it_is(page):
+    with inspecting("--sample") as url:
+        (summary, *_) = page.request.get(f"{url}v1/sessions").json()["sessions"]
+        behind = {"error": "cache_behind", "detail": "still loading file 1 of 3"}
+        page.route("**/transcript", lambda route: route.fulfill(status=503, json=behind))
+        page.goto(f"{url}#/sessions/{summary['session']}/transcript")
+        expect(page.get_by_text("still loading file 1 of 3")).to_be_visible()
+        page.unroute("**/transcript")
+        expect(page.get_by_role("heading", name=summary["session"])).to_be_visible()

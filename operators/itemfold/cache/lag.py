@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from msgspec import Struct
+
 from itemfold.cache.history import Histories
 from itemfold.cache.scope import EVERYTHING
 from itemfold.kafka.client.reading import TopicPartition
@@ -27,6 +29,13 @@ class Backlog(NamedTuple):
 _NOTHING_READ = Backlog(frozenset({0}), 1)
 
 
+class Loading(Struct):
+    """How far `itemfold inspect` has come with its files."""
+
+    file: int
+    files: int
+
+
 class LagTracker:
     def __init__(self) -> None:
         self.problem: str | None = "connecting to Kafka"
@@ -37,10 +46,16 @@ class LagTracker:
         self.backlog = _NOTHING_READ
         self.half_stored: dict[TopicPartition, set[str]] = {}
         """The sessions that may have more events in a transaction of which a part is stored."""
+        self.loading: Loading | None = None
+        """Set while files are being loaded. Any session that is unknown may be among them."""
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
+    @property
+    def why_not_ready(self) -> str | None:
+        return f"still loading file {self.loading.file:,} of {self.loading.files:,}" if self.loading else self.problem
+
     def is_behind(self, session: str, histories: Histories) -> bool:
-        if self.problem or self.is_half_stored(session, histories):
+        if self.problem or self.is_half_stored(session, histories) or (self.loading and not histories.knows(session)):
             return True
         partitions = [partition_of(session, self.partitions), *histories.partitions(session)] if self.behind else []
         return any(partition in self.behind for partition in partitions)

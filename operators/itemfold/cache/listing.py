@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason
+from itemfold.cache.lag import Loading
 from itemfold.cache.scope import IS_CURRENT, Scope, diverted_from, labels_of
 from itemfold.cache.transcript.building import first_prompt
 
@@ -47,6 +48,7 @@ class Page(Struct):
 
     sessions: list[Summary]
     next: str | None
+    loading: Loading | UnsetType = UNSET
 
 
 class Filter(Struct, kw_only=True):

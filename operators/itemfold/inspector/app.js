@@ -1,6 +1,6 @@
 // Which view an address stands for, and what is shown when one fails.
 
-import { hasToken, setToken } from "./api.js";
+import { hasToken, pause, setToken } from "./api.js";
 import { fill, h, notice } from "./dom.js";
 import { showList } from "./list.js";
 import { showSession } from "./session.js";
@@ -32,6 +32,11 @@ function showFailure(error) {
   if (error.code === "unknown_session") {
     const why = "It was never seen, it has been closed, or your token does not reach it.";
     return fill(main, notice("No such session", h("p", null, why), h("a", { href: "#/" }, "All sessions")));
+  }
+  if (error.code === "cache_behind") {
+    const { signal } = (current = new AbortController());
+    pause(1000).then(() => signal.aborted || route());
+    return fill(main, notice("Not here yet", h("p", null, `The cache is behind: ${error.message}. This page keeps trying.`)));
   }
   const title = error instanceof TypeError ? "The cache does not answer" : "That did not work";
   fill(main, notice(title, h("p", null, error.message), again));

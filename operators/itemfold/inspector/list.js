@@ -1,9 +1,11 @@
 // The sessions, with search and filters.
 
-import { get } from "./api.js";
+import { get, pause } from "./api.js";
 import { badge, count, fill, h, labelChips, link, moment, notice, sessionLink } from "./dom.js";
 
 const VERDICTS = ["complete", "repaired", "incomplete"];
+const PAGE_ROWS = 50;
+const POLL_MS = 1000;
 
 function filters(params) {
   const option = (value) => h("option", { value, selected: value === params.get("verdict") }, value || "any");
@@ -40,19 +42,8 @@ function row(summary) {
 export async function showList(main, params, signal) {
   const query = new URLSearchParams([...params].filter(([key]) => ["search", "label", "verdict"].includes(key)));
   const isFiltered = query.size > 0;
-  const body = h("tbody");
-  const more = h("button.more", { onclick: nextPage }, "Show more");
-  async function nextPage() {
-    let page;
-    more.disabled = true;
-    do {
-      page = await get(`v1/sessions?${query}`, signal);
-      query.set("after", page.next);
-    } while (page.next && !page.sessions.length);
-    body.append(...page.sessions.map(row));
-    Object.assign(more, { hidden: !page.next, disabled: false });
-  }
-  await nextPage();
+  const [body, results, status] = [h("tbody"), h("div"), h("p.muted", { role: "status" })];
+  const more = h("button.more", { onclick: () => read(next, shown, shown.length + 1) }, "Show more");
   const headings = [
     ["Session", "Verdict", "Last activity"].map((title) => h("th", null, title)),
     ["Items", "Tokens", "Echoes dropped"].map((title) => h("th.number", null, title)),
@@ -61,5 +52,36 @@ export async function showList(main, params, signal) {
     ? notice("No session matches", h("a", { href: "#/" }, "Clear the filters"))
     : notice("No sessions yet", h("p", null, "One appears here once its first records have been folded."));
   const table = h("table.sessions", null, h("thead", null, h("tr", null, headings)), body);
-  fill(main, h("h1", null, "Sessions"), filters(params), body.children.length ? [table, more] : empty);
+  let [shown, next, loading] = [[], null, null];
+
+  // Adds pages to the sessions that are kept, until there are enough.
+  async function read(after, kept, enough) {
+    more.disabled = true;
+    const found = [...kept];
+    const pages = [];
+    do {
+      pages.push(await get(`v1/sessions?${query}&after=${encodeURIComponent(after ?? "")}`, signal));
+      found.push(...pages.at(-1).sessions);
+      after = pages.at(-1).next;
+    } while (after && found.length < enough);
+    // Rows that have not changed are left alone, so that they keep the focus.
+    if (JSON.stringify(found) !== JSON.stringify(shown)) fill(body, found.map(row));
+    [shown, next] = [found, after];
+    if (!kept.length) loading = pages[0].loading;
+    Object.assign(more, { hidden: !next, disabled: false });
+    status.hidden = !loading;
+    fill(status, loading && `Loading older sessions: file ${count(loading.file)} of ${count(loading.files)}. They join this list as they come.`);
+    if (!(shown.length && table.isConnected)) fill(results, shown.length ? [table, more] : !loading && empty);
+  }
+
+  async function followLoading() {
+    while (loading) {
+      await pause(POLL_MS);
+      if (!more.disabled) await read(null, [], shown.length > PAGE_ROWS ? shown.length : 1);
+    }
+  }
+
+  await read(null, [], 1);
+  fill(main, h("h1", null, "Sessions"), filters(params), status, results);
+  followLoading();
 }

@@ -7,6 +7,7 @@ from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec import UNSET
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity_buffer import ActivityBuffer
@@ -64,7 +65,7 @@ class Api:
             app.router.add_get(path, self._authorized(route), allow_head=not path.endswith("/activity"))
         add_inspector(app)
         self._access.allow_origins(app)
-        add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._lag.problem)
+        add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._lag.why_not_ready)
         return app
 
     @web.middleware
@@ -100,7 +101,7 @@ class Api:
         A harness may take 404 for a new conversation, so only a cache that has caught up says it.
         """
         lag, histories = self._lag, Histories(self._database, scope=scope)
-        if lag.is_behind(session, histories) if session else lag.problem or lag.behind:
+        if lag.is_behind(session, histories) if session else lag.why_not_ready or lag.behind:
             return cache_behind(lag)
         return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
 
@@ -124,7 +125,9 @@ class Api:
         def write(database: sqlite3.Connection, out: Write) -> None:
             histories = Histories(database, scope=scope)
             is_behind, is_withheld = (partial(test, histories=histories) for test in (lag.is_behind, backlog.has))
-            out(encode(self._listing.page(database, scope, wanted, is_behind, is_withheld)))
+            page = self._listing.page(database, scope, wanted, is_behind, is_withheld)
+            page.loading = lag.loading or UNSET
+            out(encode(page))
 
         with ExitStack() as files:
             return await respond(request, (await self._responses.build(write, files))[1])

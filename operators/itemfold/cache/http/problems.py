@@ -28,7 +28,7 @@ def bad_request(detail: str) -> Refusal:
 
 
 def cache_behind(lag: LagTracker) -> Refusal:
-    return Refusal(503, "cache_behind", lag.problem or "a partition is behind", {"Retry-After": "1"})
+    return Refusal(503, "cache_behind", lag.why_not_ready or "a partition is behind", {"Retry-After": "1"})
 
 
 def refuse_while_catching_up(lag: LagTracker, session: str, histories: Histories) -> None:

@@ -7,6 +7,7 @@ import click
 import msgspec
 
 from itemfold.cli.kafka_options import kafka_options, run_async
+from itemfold.cli.progress import showing
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.scanning import scan
 from itemfold.wire.events import DeadLetter, DeadLettersEvent, SessionClosed
@@ -46,9 +47,10 @@ def dead_letters(
 async def _visit(connection: Connection, show: Callable[[DeadLetter], None]) -> int:
     """Show each dead letter but those of erased sessions, and return how many records were something else."""
     unreadable, erased_at = 0, {}
-    async for tp, record in scan(connection, "dead-letters"):
-        if isinstance(event := _read(record.value), SessionClosed):
-            erased_at[tp, event.session] = record.offset
+    with showing("Reading the dead letters"):
+        async for tp, record in scan(connection, "dead-letters"):
+            if isinstance(event := _read(record.value), SessionClosed):
+                erased_at[tp, event.session] = record.offset
     async for tp, record in scan(connection, "dead-letters"):
         if (event := _read(record.value)) is None:
             unreadable += 1

@@ -8,6 +8,7 @@ import msgspec
 from itemfold.analytics.export import sources_of
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
+from itemfold.cli.progress import showing
 from itemfold.erasure import topics
 from itemfold.erasure.receipt import Receipt, deadlines
 from itemfold.erasure.targets import BlobStore, Cache, Erased, Selection, Tables, Target
@@ -52,17 +53,21 @@ def erase(
     targets: list[Target] = [Cache(url, bearer_token(token_file)) for url in cache_urls]
     targets += [kind(location) for kind, location in ((Tables, tables), (BlobStore, blobs)) if location]
     scopes, seen = _find(connection, Selection(sessions, labels), targets, force=force)
-    lifetimes, threads = run_async(topics.lifetimes_ms(connection)), run_async(topics.thread_ids(connection, scopes))
-    own_blobs = run_async(topics.own_blobs(connection, scopes)) if blobs else {}
+    with showing("Finding their threads and blobs"):
+        lifetimes = run_async(topics.lifetimes_ms(connection))
+        threads = run_async(topics.thread_ids(connection, scopes))
+        own_blobs = run_async(topics.own_blobs(connection, scopes)) if blobs else {}
     if not yes:
         click.confirm(f"Erase {'it' if len(scopes) == 1 else f'all {len(scopes):,}'} for good?", abort=True, err=True)
 
     sources = run_async(sources_of(connection, "items"))
-    announced = run_async(topics.erase(connection, scopes, seen, wait_seconds))
+    with showing("Waiting for the operator"):
+        announced = run_async(topics.erase(connection, scopes, seen, wait_seconds))
     now = datetime.now(UTC).replace(microsecond=0)
     receipt = Receipt(sorted(scopes), now, threads, deadlines(now, lifetimes))
     offsets = {sources[tp]: offset for tp, offset in announced.items()}
-    receipt.check(targets, Erased(Selection(list(scopes), labels), offsets, own_blobs), wait_seconds)
+    with showing("Checking that they are gone"):
+        receipt.check(targets, Erased(Selection(list(scopes), labels), offsets, own_blobs), wait_seconds)
     click.echo(json.dumps(msgspec.to_builtins(receipt)) if as_json else "\n".join(map(printable, receipt.lines())))
     if any(target.name not in receipt.gone for target in targets):
         raise SystemExit(1)
@@ -72,9 +77,10 @@ def _find(
     connection: Connection, wanted: Selection, targets: list[Target], *, force: bool
 ) -> tuple[topics.Scopes, topics.Partitions]:
     """Say where each session is, and return what is to be erased of it."""
-    holdings = {target.name: target.find(wanted) for target in targets}
-    known = {session for held in holdings.values() for session in held}
-    partitions, epochs = run_async(topics.find(connection, wanted, known))
+    with showing("Searching"):
+        holdings = {target.name: target.find(wanted) for target in targets}
+        known = {session for held in holdings.values() for session in held}
+        partitions, epochs = run_async(topics.find(connection, wanted, known))
     holdings["the topics"] = {session: epochs.get(session, set()) for session in partitions}
     if (missing := sorted({*wanted.sessions} - {*known, *partitions})) and not force:
         names = printable(", ".join(missing))

@@ -1,4 +1,5 @@
 import json
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -6,6 +7,7 @@ import click
 from itemfold.cli.fold_options import fold_options, idle_retention_option
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import utf8
+from itemfold.cli.progress import showing
 from itemfold.core.model.outcome import Decision
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
@@ -41,9 +43,10 @@ def explain(
     """Show what became of each of a session's records, and why. Give it the options that `run` has."""
     focus = Focus(item, turn)
 
-    async def show() -> None:
+    async def show(remove_bar: Callable[[], None]) -> None:
         count, shown, has_begun = 0, 0, False
         async for step in explain_session(connection, session, settings, idle_retention_ms):
+            remove_bar()
             count += 1
             if not has_begun and (has_begun := methods.is_link(step.outcome.method)):
                 _warn_of_a_lost_beginning(step)
@@ -55,7 +58,8 @@ def explain(
         if not shown:
             raise ItemfoldError(f"none of its {count:,} records has that id. Are --namespace and the rest as in `run`?")
 
-    run_async(show())
+    with showing("Searching the raw topic") as remove_bar:
+        run_async(show(remove_bar))
 
 
 class Focus:

@@ -13,6 +13,7 @@ from itemfold.capture.lines import read_lines
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
 from itemfold.cli.options import setting
 from itemfold.cli.outputs import MAX_EVENT_BYTES, is_output
+from itemfold.cli.progress import showing
 from itemfold.kafka.connection import Connection
 from itemfold.observe.http import add_service_routes, serving
 from itemfold.observe.metrics import ExportMetrics
@@ -62,7 +63,9 @@ def export(
             await exporter.run(commit_seconds, stop_signal(), once=once, accept_gap=accept_gap)
 
     if folded:
-        click.echo(f"exported {export_folder(warehouse, options, folded, _lines):,} events")
+        with showing("Exporting"):
+            count = export_folder(warehouse, options, folded, _lines)
+        click.echo(f"exported {count:,} events")
     else:
         run_async(from_kafka())
 

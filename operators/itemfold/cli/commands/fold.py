@@ -16,7 +16,7 @@ from itemfold.capture.size_limits import SizeLimiter
 from itemfold.cli.fold_options import fold_options
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions
 from itemfold.cli.options import DIRECTORY, blobs_option, label_option, setting
-from itemfold.cli.progress import reading_progress
+from itemfold.cli.progress import ReadProgress, showing
 from itemfold.cli.summary import describe, summarise
 from itemfold.core.model.outcome import Outcome
 from itemfold.core.settings import Settings
@@ -65,10 +65,10 @@ def fold(
     gc.set_threshold(100_000)
     with closing(folder), ExitStack() as stack:
         outputs = _open_outputs(out, paths, stack)
-        opener = stack.enter_context(reading_progress(paths, wanted=not explain))
+        stack.enter_context(showing("Folding", progress := ReadProgress(paths), wanted=not explain))
         limiter = SizeLimiter(settings.max_record_bytes, Blobs(blobs) if blobs else None)
         records = read_records(
-            paths, session, limiter.read_limit, opener, sessions=sessions, labels=labels, report=report
+            paths, session, limiter.read_limit, progress.open, sessions=sessions, labels=labels, report=report
         )
         if blobs:
             records = by_reference(records, limiter)

@@ -8,7 +8,7 @@ from itemfold.blobs.store import Blobs
 from itemfold.cache.history import Histories, Repairs, View
 from itemfold.cache.loading import loaded
 from itemfold.cli.options import blobs_option
-from itemfold.cli.outputs import explaining_not_found, read_output
+from itemfold.cli.outputs import EventFiles, explaining_not_found
 from itemfold.wire.decoding import CACHED_TOPICS
 from itemfold.wire.events import MAIN
 
@@ -34,7 +34,7 @@ from itemfold.wire.events import MAIN
 @blobs_option
 def history(directory: Path, session: str, timeline: str, view: View, repairs: Repairs, blobs: str | None) -> None:
     """Print a session's history from the output of `fold`, as the cache would serve it."""
-    events = read_output(directory, CACHED_TOPICS)
+    events = EventFiles([directory], [], CACHED_TOPICS).read()
     with loaded(events, session) as database, explaining_not_found(directory, session, timeline):
         histories = Histories(database, Blobs(blobs) if blobs else None)
         click.echo(msgspec.json.encode(histories.history(session, timeline, view=view, repairs=repairs)))

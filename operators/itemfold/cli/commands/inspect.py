@@ -1,22 +1,28 @@
-import sqlite3
+from functools import partial
 from importlib.resources import as_file
 from pathlib import Path
 
 import click
 
 from itemfold.blobs.store import Blobs
+from itemfold.cache.database import open_database
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
-from itemfold.cache.lag import LagTracker
-from itemfold.cache.loading import loaded
-from itemfold.cli.inputs import SAMPLE
+from itemfold.cache.lag import LagTracker, Loading
+from itemfold.cache.loading import Loader
+from itemfold.cli.inputs import SAMPLE, report_bad_files
 from itemfold.cli.kafka_options import run_async, stop_signal
 from itemfold.cli.options import bearer_token, blobs_option, token_file_option
-from itemfold.cli.outputs import read_or_fold
+from itemfold.cli.ordering import newest_first
+from itemfold.cli.outputs import EventFiles
+from itemfold.cli.progress import ReadProgress, showing
 from itemfold.observe import logs
 from itemfold.observe.http import serving
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.decoding import WITH_ACTIVITY
+
+FIRST_EVENTS = 2000
+"""How many are loaded before the page is served."""
 
 
 @click.command()
@@ -31,13 +37,25 @@ def inspect(paths: tuple[Path, ...], sample: bool, http_port: int, token_file: P
         raise click.UsageError("give the output of `fold`, a recording, a Codex home, or --sample")
     logs.configure("warning")
     access = Access(bearer_token(token_file))
-    with as_file(SAMPLE) as bundled, loaded(read_or_fold(paths or [bundled], WITH_ACTIVITY)) as database:
-        run_async(_serve(database, access, Blobs(blobs) if blobs else None, http_port))
+    with as_file(SAMPLE) as bundled, open_database() as database:
+        files, lag = EventFiles.at(paths or [bundled], WITH_ACTIVITY), LagTracker()
+        loader = Loader(database, files.events(order=newest_first), lag, partial(_count_files, files.progress))
+        # Only rollouts come one session after another. In other files, no session is whole before the end.
+        with showing("Loading", files.progress):
+            loader.load(FIRST_EVENTS if files.are_rollouts else None)
+        api = Api(database, lag, CacheMetrics(), access, Blobs(blobs) if blobs else None)
+        run_async(_serve(api, http_port, loader, files))
 
 
-async def _serve(database: sqlite3.Connection, access: Access, blobs: Blobs | None, port: int) -> None:
-    stop, lag = stop_signal(), LagTracker()
-    lag.caught_up()
-    async with serving(Api(database, lag, CacheMetrics(), access, blobs).application(), "127.0.0.1", port) as port:
+def _count_files(progress: ReadProgress) -> Loading:
+    return Loading(progress.opened_files, progress.files)
+
+
+async def _serve(api: Api, port: int, loader: Loader, files: EventFiles) -> None:
+    stop = stop_signal()
+    async with serving(api.application(), "127.0.0.1", port) as port:
         click.echo(f"Open http://127.0.0.1:{port}/ in a browser. Ctrl-C stops this.")
+        with showing("Loading", files.progress, wanted=not loader.is_done):
+            await loader.load_the_rest(stop)
+        report_bad_files(files.report)
         await stop.wait()

@@ -14,7 +14,7 @@ from itemfold.cache.loading import loaded
 from itemfold.cache.scope import EVERYTHING
 from itemfold.cli.columns import table
 from itemfold.cli.options import bearer_token, label_option, setting, token_file_option
-from itemfold.cli.outputs import read_or_fold
+from itemfold.cli.outputs import EventFiles
 from itemfold.wire.decoding import WITH_ACTIVITY
 
 COLUMNS = ("session", "last activity", "verdict", "items", "tokens", "echoes", "labels")
@@ -48,7 +48,7 @@ def sessions(
     except ValueError:
         raise click.UsageError("--after takes what an earlier page ended with") from None
     if path:
-        with loaded(read_or_fold([path], WITH_ACTIVITY)) as database:
+        with loaded(EventFiles.at([path], WITH_ACTIVITY).read()) as database:
             page = Listing().page(database, EVERYTHING, wanted, lambda _: False)
     else:
         given = {"verdict": verdict, "search": search, "limit": limit, "after": after}

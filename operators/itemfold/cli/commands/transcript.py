@@ -8,7 +8,8 @@ from itemfold.cache.loading import loaded
 from itemfold.cache.transcript.building import TranscriptBuilder
 from itemfold.cache.transcript.writing import Format, write_transcript
 from itemfold.cli.options import blobs_option
-from itemfold.cli.outputs import explaining_not_found, read_or_fold
+from itemfold.cli.ordering import only_session
+from itemfold.cli.outputs import EventFiles, explaining_not_found
 from itemfold.wire.decoding import WITH_ACTIVITY
 
 
@@ -19,7 +20,8 @@ from itemfold.wire.decoding import WITH_ACTIVITY
 @blobs_option
 def transcript(path: Path, session: str, wanted: Format, blobs: str | None) -> None:
     """Print what a person saw of a session, from the output of `fold`, a recording or rollouts."""
-    with loaded(read_or_fold([path], WITH_ACTIVITY), session) as database, explaining_not_found(path, session):
+    events = EventFiles.at([path], WITH_ACTIVITY).read(order=only_session(session))
+    with loaded(events, session) as database, explaining_not_found(path, session):
         builder = TranscriptBuilder(database, session, blobs=Blobs(blobs) if blobs else None)
         write_transcript(builder, wanted, lambda part: click.echo(part, nl=False))
     click.echo(nl=wanted == "json")

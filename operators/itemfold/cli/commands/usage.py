@@ -14,10 +14,10 @@ from itemfold.analytics.columns import TOKENS
 from itemfold.analytics.prices import Prices
 from itemfold.analytics.usage import GROUPINGS, Group, Total, add_up, usage_in_events, usage_in_tables
 from itemfold.analytics.warehouse import Warehouse, is_warehouse
-from itemfold.capture.rollouts.families import Report
 from itemfold.cli.columns import table
 from itemfold.cli.options import EXISTING_FILE, setting
-from itemfold.cli.outputs import read_or_fold
+from itemfold.cli.outputs import EventFiles
+from itemfold.cli.progress import showing
 from itemfold.wire.printing import printable
 
 DAY = click.DateTime(["%Y-%m-%d"])
@@ -57,18 +57,19 @@ def usage(
     files = [Path(path) for path in paths if not is_warehouse(path)]
     if missing := [path for path in files if not path.exists()]:
         raise click.UsageError(printable(f"{missing[0]} does not exist"))
-    prices, report = Prices(prices_file), Report()
+    prices, source = Prices(prices_file), EventFiles.at(files, ["items"])
     days = (since.date() if since else date.min, until.date() if until else date.max) if since or until else None
-    in_files = usage_in_events(event for _, event in read_or_fold(files, ["items"], report))
+    in_files = usage_in_events(event for _, event in source.read(items=False))
     in_tables = (usage_in_tables(Warehouse(path)) for path in paths if is_warehouse(path))
-    totals, whole = add_up(chain(in_files, *in_tables), by, prices, zone, days)
+    with showing("Adding up"):
+        totals, whole = add_up(chain(in_files, *in_tables), by, prices, zone, days)
     {"table": _print_table, "json": _print_json, "csv": _print_csv}[wanted](by, totals, whole)
     if whole.unpriced:
         names = printable(", ".join(sorted(whole.unpriced)))
         click.echo(
             f"No price is known for {names}. Those tokens are counted, and their cost is not: see --prices", err=True
         )
-    if report.bad_files:
+    if source.report.bad_files:
         sys.exit(1)
 
 

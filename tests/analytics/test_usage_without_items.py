@@ -1,0 +1,60 @@
+"""`usage` folds no rollout's items, and counts what the full fold does."""
+
+from pathlib import Path
+
+import pytest
+
+from itemfold.analytics.usage import usage_in_events
+from itemfold.cli.outputs import EventFiles
+from itemfold.wire.events import ItemAdded
+from tests.bench.home import write_home
+from tests.capture.journey import Journey
+from tests.cli.support import run
+
+TESTS = Path(__file__).parents[1]
+RECORDINGS = sorted(path for path in (TESTS / "recordings").rglob("*.jsonl") if not path.stem.endswith(".parent"))
+
+
+def counted(*paths):
+    """Return each response's key, session, time, model, tier, labels and tokens, which both ways must agree on."""
+    quick, full = (
+        usage_in_events(event for _, event in EventFiles.at(paths, ["items"]).events(items=items))
+        for items in (False, True)
+    )
+    assert quick == full
+    return quick
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_a_recording(path):
+    counted(path, *filter(Path.exists, [path.with_suffix(".parent.jsonl")]))
+
+
+@pytest.mark.parametrize("home", sorted((TESTS / "capture/rollouts").iterdir()), ids=lambda path: path.name)
+def test_the_rollouts_of_a_real_server(home):
+    assert counted(home)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_journeys_home_alone_and_beside_its_tap(tmp_path, seed):
+    journey = Journey(tmp_path, seed).run(steps=14)
+    for paths in ([journey.home], [journey.home, journey.tapped]):
+        assert sum(record.usage.total_tokens for record in counted(*paths)) == journey.tokens
+
+
+@pytest.mark.parametrize("saved", [bytes, lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n\r\n")])
+def test_a_generated_home_with_a_fork_however_it_was_saved(tmp_path, saved):
+    wanted = write_home(tmp_path, 10, turns=1)
+    for path in tmp_path.rglob("*.jsonl"):
+        path.write_bytes(saved(path.read_bytes()))
+    records = counted(tmp_path)
+    assert (len(records), sum(record.usage.total_tokens for record in records)) == wanted
+    assert not any(type(event) is ItemAdded for _, event in EventFiles.at([tmp_path], ["items"]).events(items=False))
+
+
+def test_a_damaged_item_is_still_reported(tmp_path):
+    write_home(tmp_path, 1, turns=1)
+    (path,) = tmp_path.rglob("*.jsonl")
+    path.write_bytes(path.read_bytes().replace(b'"type":"function_call",', b'"type":"function_call"', 1))
+    done = run("usage", tmp_path)
+    assert (done.exit_code, "could not be read: 1" in done.stderr) == (1, True)
