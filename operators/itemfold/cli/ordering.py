@@ -1,7 +1,7 @@
 """Chooses, by the headers of rollouts alone, which sessions to read and in what order."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -22,29 +22,35 @@ def newest_first(paths: list[Path]) -> list[list[Path]]:
 
     The latest written alternate with the latest begun: a session can be resumed, and a copy loses its files' times.
     """
-    sessions, others = _by_session(paths)
-    begun = sorted(sessions, key=lambda session: max(file.key for file in sessions[session]), reverse=True)
-    written = sorted(begun, key=lambda session: max(map(_written_at, sessions[session])), reverse=True)
+    sessions, others = by_session(paths)
+    files = {session: rollouts_of(families) for session, families in sessions.items()}
+    begun = sorted(files, key=lambda session: max(file.key for file in files[session]), reverse=True)
+    written = sorted(begun, key=lambda session: max(map(_written_at, files[session])), reverse=True)
     merged = dict.fromkeys(chain.from_iterable(zip(written, begun, strict=True)))
-    return [*([file.path for file in sessions[session]] for session in merged), others]
+    return [*([file.path for file in files[session]] for session in merged), others]
 
 
 def only_session(session: str) -> Order:
     """Return an order that leaves out the rollouts of all other sessions."""
 
     def order(paths: list[Path]) -> list[list[Path]]:
-        sessions, others = _by_session(paths)
-        return [[file.path for name in {session, requested_id(session)} for file in sessions.get(name, ())] + others]
+        sessions, others = by_session(paths)
+        own = (family for name in {session, requested_id(session)} for family in sessions.get(name, ()))
+        return [[file.path for file in rollouts_of(own)] + others]
 
     return order
 
 
-def _by_session(paths: list[Path]) -> tuple[dict[str, list[Rollout]], list[Path]]:
-    """Return each session's rollouts, and the other files."""
+def rollouts_of(families: Iterable[Family]) -> list[Rollout]:
+    return [rollout for family in families for rollout in family.rollouts]
+
+
+def by_session(paths: list[Path]) -> tuple[dict[str, list[Family]], list[Path]]:
+    """Return each session's families, oldest first, and the other files."""
     rollouts = {path: _open(path) for path in paths}
-    sessions: dict[str, list[Rollout]] = defaultdict(list)
+    sessions: dict[str, list[Family]] = defaultdict(list)
     for family in find_families(filter(None, rollouts.values())):
-        sessions[_session_of(family)] += family.rollouts
+        sessions[_session_of(family)].append(family)
     return sessions, [path for path in paths if rollouts[path] is None]
 
 

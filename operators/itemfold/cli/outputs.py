@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain
 from pathlib import Path
 from typing import cast
 
@@ -21,20 +21,13 @@ from itemfold.cli.progress import ReadProgress, showing
 from itemfold.core.settings import Settings
 from itemfold.errors import ItemfoldError
 from itemfold.state.stored_folder import StoredFolder
-from itemfold.wire.codex import methods
 from itemfold.wire.decoding import CachedTopic, Unreadable, decode_event
 from itemfold.wire.events import SessionEvent
-from itemfold.wire.positions import BACKFILL_CONNECTION
 from itemfold.wire.printing import printable
-from itemfold.wire.records import Record
 
 MAX_EVENT_BYTES = 1024**3
 RECORDS_BETWEEN_TRIMS = 1000
 Events = Iterator[tuple[CachedTopic, SessionEvent]]
-_ITEM_STARTS = tuple(
-    b'{"method":"%b"' % method.encode()
-    for method in (methods.RAW_ITEM, methods.ITEM_STARTED, methods.ITEM_COMPLETED, methods.COMPACTED)
-)
 
 
 def is_output(path: Path) -> bool:
@@ -42,13 +35,14 @@ def is_output(path: Path) -> bool:
 
 
 class EventFiles:
-    """The events of these topics in a command's paths. What cannot be read is noted in `report`."""
+    """The events of these topics in a command's paths."""
 
     def __init__(self, outputs: Iterable[Path], inputs: Iterable[Path], topics: Sequence[CachedTopic]) -> None:
         named = ((topic, folder / f"{topic}.jsonl") for folder in outputs for topic in topics)
         self._outputs = [(topic, path) for topic, path in named if topic != "activity" or path.exists()]
-        self._inputs, self._topics = expand(inputs), topics
-        self.progress, self.report = ReadProgress([*(path for _, path in self._outputs), *self._inputs]), Report()
+        self.inputs, self._topics = expand(inputs), topics
+        self.progress = ReadProgress([*(path for _, path in self._outputs), *self.inputs])
+        self._report, self._rejected = Report(), 0
 
     @classmethod
     def at(cls, paths: Sequence[Path], topics: Sequence[CachedTopic]) -> "EventFiles":
@@ -56,44 +50,47 @@ class EventFiles:
 
     @property
     def are_rollouts(self) -> bool:
-        return not self._outputs and all(is_rollout_name(path.name) for path in self._inputs)
+        return not self._outputs and all(is_rollout_name(path.name) for path in self.inputs)
 
-    def read(self, *, items: bool = True, order: Order | None = None) -> Events:
+    def read(self, order: Order | None = None) -> Events:
         """Yield the events with a progress bar, and then say what could not be read."""
         with showing("Reading", self.progress):
-            yield from self.events(items=items, order=order)
-        report_bad_files(self.report)
+            yield from self.events(order)
+        self.report_faults()
 
-    def events(self, *, items: bool = True, order: Order | None = None) -> Events:
-        """Yield the events. Without `items`, rollouts give only their threads, turns and responses."""
+    def events(self, order: Order | None = None) -> Events:
+        yield from self.stored_events()
+        yield from self.fold(order(self.inputs) if order else [self.inputs])
+
+    def stored_events(self) -> Events:
+        """Yield the events that `fold` wrote."""
         for topic, path in self._outputs:
-            yield from self._read_output(topic, path)
+            with self.progress.open(path) as file:
+                for number, line, _ in read_lines(file, MAX_EVENT_BYTES):
+                    try:
+                        yield topic, decode_event(topic, line)
+                    except Unreadable as error:
+                        fault = f"{path}:{number} is not an event of `{topic}`: {error}"
+                        raise ItemfoldError(printable(fault)) from None
+
+    def fold(self, groups: Iterable[list[Path]]) -> Events:
+        """Fold these inputs, one group after another."""
         gc.set_threshold(100_000)  # The state is large and has no cycles.
-        read = partial(read_records, opener=self.progress.open, report=self.report)
-        records = chain.from_iterable(map(read, order(self._inputs) if order else [self._inputs]))
-        topics, rejected = self._topics, 0
+        read, topics = partial(read_records, opener=self.progress.open, report=self._report), self._topics
         with closing(StoredFolder(Settings(deltas="activity" in topics), log_changes=False)) as folder:
-            for count, record in enumerate(records if items else filterfalse(_is_rollout_item, records), 1):
+            for count, record in enumerate(chain.from_iterable(map(read, groups)), 1):
                 outcome = folder.fold(record)
-                rejected += outcome.verdict == "rejected"
+                self._rejected += outcome.verdict == "rejected"
                 yield from cast(Events, [pair for pair in outcome.events if pair[0] in topics])
                 if count % RECORDS_BETWEEN_TRIMS == 0:
                     folder.cache.trim()
-        if rejected:
-            self.report.bad_files.append(f"Lines that could not be read: {rejected:,}. `itemfold fold` names them")
 
-    def _read_output(self, topic: CachedTopic, path: Path) -> Events:
-        with self.progress.open(path) as file:
-            for number, line, _ in read_lines(file, MAX_EVENT_BYTES):
-                try:
-                    yield topic, decode_event(topic, line)
-                except Unreadable as error:
-                    raise ItemfoldError(printable(f"{path}:{number} is not an event of `{topic}`: {error}")) from None
-
-
-def _is_rollout_item(record: Record) -> bool:
-    is_backfill = (record.connection or "").startswith(BACKFILL_CONNECTION) and record.sequence is None
-    return is_backfill and (record.value or b"").startswith(_ITEM_STARTS)
+    def report_faults(self) -> bool:
+        """Say what could not be read, and return whether there was any such thing."""
+        report_bad_files(self._report)
+        if self._rejected:
+            click.echo(f"Lines that could not be read: {self._rejected:,}. `itemfold fold` names them", err=True)
+        return bool(self._report.bad_files or self._rejected)
 
 
 @contextmanager

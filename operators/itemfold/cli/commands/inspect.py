@@ -10,7 +10,7 @@ from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
 from itemfold.cache.lag import LagTracker, Loading
 from itemfold.cache.loading import Loader
-from itemfold.cli.inputs import SAMPLE, report_bad_files
+from itemfold.cli.inputs import SAMPLE
 from itemfold.cli.kafka_options import run_async, stop_signal
 from itemfold.cli.options import bearer_token, blobs_option, token_file_option
 from itemfold.cli.ordering import newest_first
@@ -57,5 +57,5 @@ async def _serve(api: Api, port: int, loader: Loader, files: EventFiles) -> None
         click.echo(f"Open http://127.0.0.1:{port}/ in a browser. Ctrl-C stops this.")
         with showing("Loading", files.progress, wanted=not loader.is_done):
             await loader.load_the_rest(stop)
-        report_bad_files(files.report)
+        files.report_faults()
         await stop.wait()

@@ -12,12 +12,13 @@ import click
 
 from itemfold.analytics.columns import TOKENS
 from itemfold.analytics.prices import Prices
-from itemfold.analytics.usage import GROUPINGS, Group, Total, add_up, usage_in_events, usage_in_tables
+from itemfold.analytics.usage import GROUPINGS, Group, Total, add_up, usage_in_tables
 from itemfold.analytics.warehouse import Warehouse, is_warehouse
 from itemfold.cli.columns import table
 from itemfold.cli.options import EXISTING_FILE, setting
 from itemfold.cli.outputs import EventFiles
 from itemfold.cli.progress import showing
+from itemfold.cli.rollout_usage import usage_in_files
 from itemfold.wire.printing import printable
 
 DAY = click.DateTime(["%Y-%m-%d"])
@@ -59,7 +60,9 @@ def usage(
         raise click.UsageError(printable(f"{missing[0]} does not exist"))
     prices, source = Prices(prices_file), EventFiles.at(files, ["items"])
     days = (since.date() if since else date.min, until.date() if until else date.max) if since or until else None
-    in_files = usage_in_events(event for _, event in source.read(items=False))
+    with showing("Reading", source.progress):
+        in_files = usage_in_files(source)
+    has_faults = source.report_faults()
     in_tables = (usage_in_tables(Warehouse(path)) for path in paths if is_warehouse(path))
     with showing("Adding up"):
         totals, whole = add_up(chain(in_files, *in_tables), by, prices, zone, days)
@@ -69,7 +72,7 @@ def usage(
         click.echo(
             f"No price is known for {names}. Those tokens are counted, and their cost is not: see --prices", err=True
         )
-    if source.report.bad_files:
+    if has_faults:
         sys.exit(1)
 
 

@@ -1,4 +1,4 @@
-"""`usage` folds no rollout's items, and counts what the full fold does."""
+"""`usage` counts rollouts without folding them, and gets what the full fold does."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ import pytest
 
 from itemfold.analytics.usage import usage_in_events
 from itemfold.cli.outputs import EventFiles
-from itemfold.wire.events import ItemAdded
+from itemfold.cli.rollout_usage import usage_in_files
+from itemfold.core.folder import Folder
 from tests.bench.home import write_home
 from tests.capture.journey import Journey
 from tests.cli.support import run
@@ -15,14 +16,17 @@ TESTS = Path(__file__).parents[1]
 RECORDINGS = sorted(path for path in (TESTS / "recordings").rglob("*.jsonl") if not path.stem.endswith(".parent"))
 
 
+def once(records):
+    first = {}
+    return [record for record in records if first.setdefault(record.key, record) is record]
+
+
 def counted(*paths):
     """Return each response's key, session, time, model, tier, labels and tokens, which both ways must agree on."""
-    quick, full = (
-        usage_in_events(event for _, event in EventFiles.at(paths, ["items"]).events(items=items))
-        for items in (False, True)
-    )
-    assert quick == full
-    return quick
+    quick = usage_in_files(EventFiles.at(paths, ["items"]))
+    full = usage_in_events(event for _, event in EventFiles.at(paths, ["items"]).events())
+    assert once(quick) == once(full)
+    return once(quick)
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
@@ -49,7 +53,33 @@ def test_a_generated_home_with_a_fork_however_it_was_saved(tmp_path, saved):
         path.write_bytes(saved(path.read_bytes()))
     records = counted(tmp_path)
     assert (len(records), sum(record.usage.total_tokens for record in records)) == wanted
-    assert not any(type(event) is ItemAdded for _, event in EventFiles.at([tmp_path], ["items"]).events(items=False))
+
+
+def test_an_ordinary_home_is_not_folded(tmp_path, monkeypatch):
+    responses, _ = write_home(tmp_path, 10, turns=1)
+    monkeypatch.setattr(Folder, "fold", None)
+    assert len(usage_in_files(EventFiles.at([tmp_path], ["items"]))) == responses
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"last_token_usage":{"input_tokens":', b'"last_token_usage":{"input_tokens":-'),
+        (b'"last_token_usage":{"input_tokens":', b'"last_token_usage":{"input_tokens":99999999999999999999'),
+        (b'"model":', b'"other":'),
+        (b'"model":"', b'"model":"' + b"x" * 5000),
+        (b'"turn_id":"', b'"turn_id":"' + b"x" * 5000),
+        (b'"session_meta"', b"session_meta"),
+        (b'"type":"token_count"', b'"type":token_count'),
+    ],
+    ids=["negative", "huge", "no model", "long model", "long turn id", "bad header", "bad count"],
+)
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_rollout_that_is_out_of_the_ordinary(tmp_path, old, new, is_copy):
+    write_home(tmp_path, 2, turns=1)
+    path = max(tmp_path.rglob("*.jsonl"))
+    (tmp_path / path.name if is_copy else path).write_bytes(path.read_bytes().replace(old, new, 1))
+    assert counted(tmp_path)
 
 
 def test_a_damaged_item_is_still_reported(tmp_path):

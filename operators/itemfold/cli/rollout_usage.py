@@ -1,0 +1,81 @@
+"""Counts the usage in rollouts straight from the reader's responses, which is several times quicker than folding.
+
+A session with anything out of the ordinary is folded instead, so that the core alone has the rules for such cases.
+"""
+
+from collections.abc import Iterator
+from hashlib import sha256
+
+from msgspec.structs import astuple
+
+from itemfold.analytics.usage import UsageRecord, usage_in_events
+from itemfold.capture.owners import Owner
+from itemfold.capture.rollouts.families import Family
+from itemfold.capture.rollouts.files import is_rollout_name
+from itemfold.capture.rollouts.messages import RolloutMessage
+from itemfold.capture.rollouts.owners import OwnerOptions
+from itemfold.capture.rollouts.reader import RolloutReader
+from itemfold.cli.ordering import by_session, rollouts_of
+from itemfold.cli.outputs import EventFiles, Events
+from itemfold.errors import ItemfoldError
+from itemfold.wire.codex import methods
+from itemfold.wire.events import Usage
+from itemfold.wire.positions import RolloutPosition
+
+_UUID_LENGTH = 36
+_MOST_TOKENS = 2**40
+_WIRE_NAMES = [
+    first + "".join(map(str.title, rest)) for first, *rest in (n.split("_") for n in Usage.__struct_fields__)
+]
+
+
+class _NeedsFolding(Exception):
+    """The session has several owners, two copies of a file, a damaged line, or an odd response."""
+
+
+def usage_in_files(files: EventFiles) -> list[UsageRecord]:
+    """Collect the usage of each response, as a fold of the files would give it."""
+    sessions, others = by_session(files.inputs)
+    if not all(is_rollout_name(path.name) for path in others):  # A recording can add to any session.
+        return _in_events(files.events())
+    found = _in_events(files.stored_events())
+    for families in sessions.values():
+        rollouts = rollouts_of(families)
+        for rollout in rollouts:
+            rollout.opener = files.progress.open
+        try:
+            found += list(_in_families(families))
+        except (_NeedsFolding, ItemfoldError, OSError):
+            found += _in_events(files.fold([[rollout.path for rollout in rollouts]]))
+    return found + _in_events(files.fold([others]))
+
+
+def _in_events(events: Events) -> list[UsageRecord]:
+    return usage_in_events(event for _, event in events)
+
+
+def _in_families(families: list[Family]) -> Iterator[UsageRecord]:
+    (owner, *others), rollouts = {family.owner(OwnerOptions()) for family in families}, rollouts_of(families)
+    if others or len({rollout.key for rollout in rollouts}) < len(rollouts):
+        raise _NeedsFolding
+    for family in families:
+        for message in RolloutReader(family.rollouts).read(finish=True):
+            if isinstance(body := message.body, bytes):
+                raise _NeedsFolding
+            if body["method"] == methods.RAW_RESPONSE and (counts := body["params"]["usage"]):
+                yield _record(owner, message, Usage(*map(counts.__getitem__, _WIRE_NAMES)))
+
+
+def _record(owner: Owner, message: RolloutMessage, usage: Usage) -> UsageRecord:
+    at, counts = message.position, astuple(usage)
+    if not (at and at.model and min(counts) >= 0 and max(counts) < _MOST_TOKENS):
+        raise _NeedsFolding
+    key = _key(message.thread, at, usage)
+    return UsageRecord(key, owner.session, message.time_ms, at.model, at.service_tier, owner.labels or {}, usage)
+
+
+def _key(thread: str, at: RolloutPosition, usage: Usage) -> str:
+    """Return the key that the core gives the response, so that it counts once beside tables and folded events."""
+    mark = sha256(f"{usage.input_tokens} {usage.output_tokens} {usage.total_tokens}".encode()).digest()[:6]
+    scope = "" if len(at.turn) >= _UUID_LENGTH else thread
+    return sha256(f"{scope} {at.turn} {at.run} {at.repeat} ".encode() + mark).hexdigest()[:32]
