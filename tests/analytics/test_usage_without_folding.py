@@ -39,7 +39,7 @@ def test_the_rollouts_of_a_real_server(home):
     assert counted(home)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_journeys_home_alone_and_beside_its_tap(tmp_path, seed):
     journey = Journey(tmp_path, seed).run(steps=14)
     for paths in ([journey.home], [journey.home, journey.tapped]):

@@ -21,6 +21,7 @@ from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
 from itemfold.wire.events import Usage
 from itemfold.wire.positions import RolloutPosition
+from itemfold.wire.shapes import MAX_ID_LENGTH
 
 _UUID_LENGTH = 36
 _MOST_TOKENS = 2**40
@@ -63,15 +64,19 @@ def _in_families(families: list[Family]) -> Iterator[UsageRecord]:
             if isinstance(body := message.body, bytes):
                 raise _NeedsFolding
             if body["method"] == methods.RAW_RESPONSE and (counts := body["params"]["usage"]):
-                yield _record(owner, message, Usage(*map(counts.__getitem__, _WIRE_NAMES)))
+                usage = Usage(*map(counts.__getitem__, _WIRE_NAMES))
+                yield _record(owner, message, body["params"]["responseId"], usage)
 
 
-def _record(owner: Owner, message: RolloutMessage, usage: Usage) -> UsageRecord:
+def _record(owner: Owner, message: RolloutMessage, response_id: str | None, usage: Usage) -> UsageRecord:
     at, counts = message.position, astuple(usage)
     if not (at and at.model and min(counts) >= 0 and max(counts) < _MOST_TOKENS):
         raise _NeedsFolding
+    names = owner.session, message.thread, at.turn, at.model, at.service_tier or "", response_id or ""
+    if max(map(len, names)) > MAX_ID_LENGTH:
+        raise _NeedsFolding
     key = _key(message.thread, at, usage)
-    return UsageRecord(key, owner.session, message.time_ms, at.model, at.service_tier, owner.labels or {}, usage)
+    return UsageRecord(key, owner.session, message.time_ms, at.model, at.service_tier, owner.labels, usage)
 
 
 def _key(thread: str, at: RolloutPosition, usage: Usage) -> str:
