@@ -35,8 +35,10 @@ def open_writer(session: Session, thread: ThreadRow, connection: str | None, tim
 
 def writer_of(session: Session, thread: ThreadRow, connection: str | None, time_ms: int | None) -> WriterRow:
     """Find the writer behind a message. A connection that was not seen to open the thread speaks for its latest."""
-    if known := session.writers.get((thread.row, connection)) or session.latest_writers.get(thread.row):
+    if known := session.writers.get((thread.row, connection)):
         return known
+    if earlier := session.writers_of.get(thread.row):
+        return earlier[-1]
     if thread.fresh:
         return open_writer(session, thread, connection, time_ms)
     # The session was stored before it had writers.
@@ -49,11 +51,11 @@ def writer_of(session: Session, thread: ThreadRow, connection: str | None, time_
 
 def first_writer(session: Session, thread: ThreadRow, time_ms: int | None) -> WriterRow:
     """Find who began a thread that a rollout tells. If the wire has not shown that, the rollout stands for it."""
-    shown = (each for (row, _), each in session.writers.items() if row == thread.row)
+    shown = session.writers_of.get(thread.row, ())
     if writer := next((each for each in shown if each.holds or each.lost or each.loaded is None), None):
         return writer
     writer = open_writer(session, thread, BACKFILL_CONNECTION + thread.provider_id, None)
-    session.change(writer, server_ms=time_ms)
+    session.change(writer, server_ms=time_ms, rank=thread.row)
     return writer
 
 
@@ -121,7 +123,7 @@ def _hold(session: Session, writer: WriterRow, timeline: str) -> None:
 def is_outranked(session: Session, writer: WriterRow) -> bool:
     """Whether the timeline's writer opened its thread later. Records can come late, so clocks decide where they can."""
     holder = session.holders.get(_timeline_of(session, writer))
-    if holder is None or holder is writer:
+    if holder is None or holder is writer or (holder.is_rollout and holder.thread == writer.thread):
         return False
     loaded = _loaded_turn(session, writer)
     if writer.rank > holder.rank and loaded and loaded.writer == holder.row:
@@ -446,7 +448,7 @@ def row_for_told_turn(session: Session, writer: WriterRow, after: TurnRow, *, is
     holder = session.holders.get(timeline.name)
     is_rebuilt = holder and holder.thread != own.row and session.thread_at[holder.thread].rebuilt and not row.stands_in
     if following is None and not is_rebuilt:
-        if holder and (is_backfill or holder is not writer):
+        if holder and not holder.is_rollout and (is_backfill or holder is not writer):
             note_what_it_saw(session, holder)
         return row
     if following and following.thread == after.thread and following.after != after.row:
@@ -485,7 +487,5 @@ def row_to_fork(session: Session, writer: WriterRow) -> ThreadRow:
 
 def lost_main(session: Session, connection: str | None) -> WriterRow | None:
     """Find the writer, if any, by which this connection last wrote `main`."""
-    if connection not in session.latest_writers:
-        return None
-    own = (each for (_, name), each in reversed(session.writers.items()) if name == connection)
+    own = reversed(session.writers_of.get(connection, ()))
     return next((writer for writer in own if _timeline_of(session, writer) == MAIN), None)

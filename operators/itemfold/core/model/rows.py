@@ -12,6 +12,7 @@ from msgspec import Struct
 from itemfold.core.item.copy import Kind
 from itemfold.wire.codex import answers, methods, views
 from itemfold.wire.events import ItemClass, Usage
+from itemfold.wire.telling import BACKFILL_CONNECTION
 
 
 class Row(Struct, frozen=True, array_like=True, omit_defaults=True, tag_field="tag", gc=False):
@@ -255,6 +256,11 @@ class WriterRow(Row, tag=6, frozen=True):
     """Where the rollout that it loaded ends: a turn's id, its run, and a number of its items, None for all, or CUT."""
     settings: ThreadSettings | None = None
     """Its own, while the thread's row has another writer's."""
+
+    @property
+    def is_rollout(self) -> bool:
+        """Whether it stands for whoever wrote the thread's rollout, unseen by any tap."""
+        return self.connection is not None and self.connection.startswith(BACKFILL_CONNECTION)
 
 
 AnyRow = Entry | ThreadRow | TurnRow | Link | Request | ConnectionRow | WriterRow

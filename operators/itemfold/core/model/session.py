@@ -90,8 +90,8 @@ class Session:
         self.stand_ins: dict[str, list[ThreadRow]] = {}
         self.writers: dict[tuple[int, str | None], WriterRow] = {}
         """By thread and connection."""
-        self.latest_writers: dict[int | str | None, WriterRow] = {}
-        """By thread, and by connection."""
+        self.writers_of: dict[int | str | None, list[WriterRow]] = {}
+        """By thread, and by connection, oldest first."""
         self.holders: dict[str, WriterRow] = {}
         """By timeline."""
         self.active = ActiveThreads(head.threads, self.output.journal)
@@ -169,7 +169,8 @@ class Session:
                 self.stand_ins.setdefault(row.provider_id, []).append(row)
         elif type(row) is WriterRow:
             self.writers[row.thread, row.connection] = row
-            self.latest_writers[row.thread] = self.latest_writers[row.connection] = row
+            for key in (row.thread, row.connection):
+                self.writers_of.setdefault(key, []).append(row)
             if row.holds:
                 self.holders[row.holds] = row
         elif type(row) is ConnectionRow:
