@@ -5,7 +5,7 @@ The message's thread id is replaced by that row's name, so no rule needs to know
 
 from itemfold.core.codex.reading import REPLY, Incoming
 from itemfold.core.history.write import is_equal
-from itemfold.core.lifecycle import beginnings, moves, threads, turns, writers
+from itemfold.core.lifecycle import beginnings, moves, placement, takeovers, threads, turns, writers
 from itemfold.core.model.rows import CUT, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.wire.codex import methods
@@ -105,7 +105,7 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
         return _row_without_a_write(session, incoming, writer)
     if told and is_start and _is_another_servers(session, writer):
         after = writers.find_turn(session, thread, told.after or "")
-        return writers.branch_after(session, thread, moves.end_of_turn(session, after) if after else None)
+        return takeovers.branch_after(session, thread, moves.end_of_turn(session, after) if after else None)
     if is_start and turn_id and incoming.is_chained and thread.fresh and not (thread.public_id or thread.told):
         beginnings.note_missing(session, thread, turn_id)
     is_replay = not turn_id and method not in _CUTS
@@ -119,9 +119,9 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
         session.change(thread, is_ahead=False)
     incoming.items_before = _items_loaded(writer)
     copies = incoming.copies if method == methods.INJECT else []
-    incoming.inherited = writers.begin_write(session, writer, is_replay=is_replay, copies=copies)
+    incoming.inherited = takeovers.begin_write(session, writer, is_replay=is_replay, copies=copies)
     if turn_id:
-        writers.begin_turn(session, writer)
+        takeovers.begin_turn(session, writer)
     return session.thread_at[writer.writes_as]
 
 
@@ -140,7 +140,7 @@ def _row_without_a_write(session: Session, incoming: Incoming, writer: WriterRow
     if method == methods.FORK:
         named = incoming.params.before_turn_id or incoming.params.last_turn_id
         turn = writers.find_turn(session, row, named) if named else None
-        return session.thread_at[turn.thread] if turn else writers.row_to_fork(session, writer)
+        return session.thread_at[turn.thread] if turn else placement.row_to_fork(session, writer)
     holder = session.holders.get(row.timeline or MAIN)
     if method in _ABOUT_THE_OPEN_TURN and holder and holder is not writer and holder.writes_as == row.row:
         if method == methods.FOLLOWING:
@@ -151,12 +151,12 @@ def _row_without_a_write(session: Session, incoming: Incoming, writer: WriterRow
 
 def _go_on_with_turn(session: Session, incoming: Incoming, writer: WriterRow, turn: TurnRow) -> None:
     if turn.unheard and incoming.method == methods.TURN_STARTED and not incoming.message.rollout:
-        writers.hear_turn(session, writer, turn)
+        placement.hear_turn(session, writer, turn)
     elif turn.presumed_dead and (_is_new_item(session, incoming, turn) or _is_request(incoming)):
         is_own = turn.writer == writer.row or not incoming.message.rollout
-        writers.go_on_with(session, writer, turn, is_live=is_own)
+        placement.go_on_with(session, writer, turn, is_live=is_own)
     elif writer.lost and not writer.holds and not turn.completed and incoming.method == methods.RAW_ITEM:
-        writers.take_out_running_turn(session, writer, turn)
+        placement.take_out_running_turn(session, writer, turn)
     elif writer.loaded and writer.holds and writer.loaded[2] is not None:
         session.change(writer, loaded=None)  # It has gone on since.
 
@@ -205,17 +205,17 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         session.change(thread, is_ahead=True)
     if turn:
         if turn.presumed_dead and _is_new_item(session, incoming, turn):
-            writers.go_on_with(session, writer, turn, is_live=False)
+            placement.go_on_with(session, writer, turn, is_live=False)
         row = session.thread_at[turn.thread]
     elif method == methods.TURN_STARTED and told.after and (after := writers.find_turn(session, thread, told.after)):
-        row = writers.row_for_told_turn(session, writer, after, is_backfill=is_backfill)
+        row = placement.row_for_told_turn(session, writer, after, is_backfill=is_backfill)
     elif not told.turn and thread.injected:
         pass  # The wire has shown this opening.
     elif method not in _WRITE_NOTHING and method != methods.CAUGHT_UP and not writers.has_had_turns(session, thread):
         first = writers.first_writer(session, thread, incoming.message.emitted_at_ms)
-        writers.begin_write(session, first, is_replay=not told.turn, copies=[])
+        takeovers.begin_write(session, first, is_replay=not told.turn, copies=[])
         if told.turn:
-            writers.begin_turn(session, first)
+            takeovers.begin_turn(session, first)
         row = session.thread_at[first.writes_as]
     if not is_backfill:
         if method == methods.TURN_STARTED and writer.loaded and writer.loaded[0] == told.after:
@@ -235,4 +235,4 @@ def _address_for_harness(session: Session, incoming: Incoming) -> None:
         is_other = connection is not None and holder and holder.connection != connection
         writer = writers.lost_main(session, connection) if is_other else None
     if writer and writer.lost and connection is not None:
-        incoming.params.thread_id = writers.give_branch(session, writer).name
+        incoming.params.thread_id = takeovers.give_branch(session, writer).name

@@ -205,6 +205,8 @@ def follow_rollout(session: Session, timeline: str, last: TurnRow, items: int | 
 
 def _entries_of(session: Session, turn: TurnRow, items: int | None) -> list[Entry]:
     by_turn = session.by_turn()
+    if items is not None and items > turn.told:  # No rollout has told that far, so its items have no steps.
+        items = None
     own = (entry for entry in (*by_turn.entries[turn.row], *by_turn.pauses[turn.row]) if entry.position is not None)
     return [entry for entry in own if items is None or (entry.step is not None and entry.step < items)]
 

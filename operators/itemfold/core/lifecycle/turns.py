@@ -1,4 +1,17 @@
-"""A thread has at most one open turn, and one that is being told again. Any other gets a stand-in that is not kept."""
+"""A turn's states, and every transition between them.
+
+    mentioned ──open_turn──▶ open ──complete_turn──▶ completed
+                             │ ▲ └──presume_dead──▶ presumed dead ──complete_turn──▶ completed
+                release_turn │ └─────────revive─────────┘
+                             ▼
+                           let go
+
+A turn is mentioned once any message names it. It is let go when its thread ends without a word on the turn, and can
+still complete afterwards. `turn.completed` is emitted on each arrow into `presumed dead` or `completed`.
+
+A thread has at most one open turn, and only that one waits for answers. `revisit` takes up one more beside it, in any
+state, for a rollout or a late record to add to. Any other turn gets a `Turn` that lasts for one message.
+"""
 
 from collections.abc import Callable
 from itertools import takewhile

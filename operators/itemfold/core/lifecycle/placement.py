@@ -1,0 +1,124 @@
+"""Where a turn belongs when it comes out of its order: told before it is seen live, or going on after a takeover."""
+
+from itemfold.core.lifecycle import moves, threads, turns
+from itemfold.core.lifecycle.seen import differs, has_seen, last_seen, note_what_it_saw
+from itemfold.core.lifecycle.takeovers import begin_write, branch_after, go_on_as
+from itemfold.core.lifecycle.writers import is_outranked, loaded_turn, timeline_of
+from itemfold.core.model.rows import ThreadRow, TurnRow, WriterRow
+from itemfold.core.model.session import Session
+from itemfold.wire.events import MAIN
+
+
+def hear_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:
+    """Note that a server begins a turn that a rollout has told already. It knows better what came before the turn."""
+    if turn.position is None:
+        return
+    own, timeline = session.thread_at[writer.thread], timeline_of(session, writer)
+    seen, placed = last_seen(session, writer), _timeline_with(session, turn)
+    if seen is None and writer.holds and writer.holds != placed:
+        seen = moves.last_entry(session, writer.holds)
+    if own.replaced or turn.out_of_order or session.head.holes:
+        seen = None
+    is_misplaced = seen is not None and differs(session, own, seen, placed, turn.position)
+    if writer.lost or is_outranked(session, writer):
+        if placed == timeline:  # It stays only if the timeline's writer has seen it.
+            is_misplaced = seen is not None and not has_seen(session, session.holders.get(timeline), turn)
+        if is_misplaced:
+            moves.move(session, placed, turn.position, branch_after(session, own, seen).timeline or MAIN)
+        if writer.holds:
+            del session.holders[writer.holds]
+            session.change(writer, holds=None, writes_as=writer.thread)
+    elif is_misplaced or placed != timeline:
+        if placed == timeline:
+            moves.move_away(session, timeline, turn.position)
+        elif seen is None:
+            session.change(writer, loaded=None, last_entry=moves.entry_before(session, placed, turn.position))
+        begin_write(session, writer, is_replay=False, copies=[])
+        if (placed := _timeline_with(session, turn)) != timeline:
+            moves.move(session, placed, turn.position, timeline)
+    else:
+        session.change(writer, loaded=None, last_entry=None)
+        begin_write(session, writer, is_replay=False, copies=[])
+    if writer.holds:
+        session.change(turn, cut_off=False)
+    session.change(turn, writer=writer.row)
+    session.change(writer, loaded=(turn.provider_id, turn.run, None))
+
+
+def _timeline_with(session: Session, turn: TurnRow) -> str:
+    return session.thread_at[turn.thread].timeline or MAIN
+
+
+def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: bool) -> None:
+    """Make room for more of a turn that was presumed dead: where it is, or on a branch if it was cut off."""
+    thread = session.thread_at[turn.thread]
+    timeline = thread.timeline or MAIN
+    end = moves.end_of_turn(session, turn, None)
+    own = [entry for entry in session.by_turn().entries[turn.row] if entry.position is not None]
+    end = own[-1].row if own else end
+    if end != moves.last_entry(session, timeline) or (turn.cut_off and not thread.stands_in):
+        thread = branch_after(session, session.thread_rows[thread.provider_id], end)
+        moves.hand_over(session, turn, timeline := thread.timeline or MAIN, len(session.timeline(timeline).entries))
+        session.derive_again()
+    session.change(turn, cut_off=False)
+    if is_live:
+        if thread.stands_in and writer.holds != timeline:
+            if writer.holds:
+                del session.holders[writer.holds]
+            go_on_as(session, writer, thread)
+        turns.revive(session, threads.use_thread(session, thread.name), turn)
+
+
+def take_out_running_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:
+    """Move a turn to a branch, as it goes on after another thread has begun. Until now it could have been dead."""
+    thread = session.thread_at[turn.thread]
+    active = session.active.get(thread.name)
+    if active and active.state.turn and active.state.turn.row == turn.row and turn.position is not None:
+        go_on_as(session, writer, thread if thread.stands_in else moves.take_out(session, turn))
+
+
+def row_for_told_turn(session: Session, writer: WriterRow, after: TurnRow, *, is_backfill: bool) -> ThreadRow:
+    """Find the place of a turn that only a rollout tells, from the turn before it there."""
+    own, row = session.thread_at[writer.thread], session.thread_at[after.thread]
+    timeline = session.timeline(row.timeline or MAIN)
+    if after.position is None or own.lacks_past:
+        return row
+    following = _next_turn(session, after)
+    holder = session.holders.get(timeline.name)
+    is_rebuilt = holder and holder.thread != own.row and session.thread_at[holder.thread].rebuilt and not row.stands_in
+    if following is None and not is_rebuilt:
+        if holder and not holder.is_rollout and (is_backfill or holder is not writer):
+            note_what_it_saw(session, holder)
+        return row
+    if following and following.thread == after.thread and following.after != after.row:
+        return row  # It fills a hole.
+    last, now_ms = timeline.turns[-1], session.output.time_ms or 0
+    if is_backfill and not is_rebuilt and last.unheard and now_ms > (last.started_ms or 0):
+        # No server is known to write the timeline, so its latest turn decides.
+        moves.end_with(session, own.timeline or MAIN, moves.end_of_turn(session, after))
+        return own
+    return branch_after(session, own, moves.end_of_turn(session, after))
+
+
+def _next_turn(session: Session, turn: TurnRow) -> TurnRow | None:
+    """Find the turn that goes on from this one on its timeline, past those of unrelated threads."""
+    entries = session.timeline(session.thread_at[turn.thread].timeline or MAIN).entries
+    for position in range(turn.position or 0, len(entries)):
+        other = moves.thread_of(session, entry := entries[position])
+        if other and entry.turn != turn.row and (other.rebuilt or other.row == turn.thread):
+            return session.turn_at[entry.turn or 0]
+    return None
+
+
+def row_to_fork(session: Session, writer: WriterRow) -> ThreadRow:
+    """Return a row of the writer's thread whose timeline ends with the last item that the writer saw."""
+    row, turn = session.thread_at[writer.writes_as], loaded_turn(session, writer)
+    seen = last_seen(session, writer)
+    if (
+        seen is None
+        or row.replaced
+        or (turn and turn.out_of_order)
+        or not differs(session, row, seen, row.timeline or MAIN)
+    ):
+        return row
+    return branch_after(session, row, seen)

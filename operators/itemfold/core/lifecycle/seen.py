@@ -1,0 +1,75 @@
+"""What a writer's model has seen, from the rollout that it loaded, its replay or its own turns."""
+
+from itemfold.core.lifecycle import moves
+from itemfold.core.lifecycle.writers import has_had_turns, loaded_turn
+from itemfold.core.model.active import Thread
+from itemfold.core.model.rows import CUT, NOTHING, ThreadRow, TurnRow, WriterRow
+from itemfold.core.model.session import Session
+
+
+def last_seen(session: Session, writer: WriterRow) -> int | None:
+    """Return the last entry that the writer's model saw, if that may not be the last of its timeline."""
+    if writer.loaded and (turn := loaded_turn(session, writer)):
+        return moves.end_of_turn(session, turn, None if writer.loaded[2] == CUT else writer.loaded[2])
+    opening_end = session.thread_at[writer.thread].opening_end
+    return opening_end if writer.loaded and not writer.loaded[0] and opening_end is not None else writer.last_entry
+
+
+def note_what_it_saw(session: Session, holder: WriterRow) -> None:
+    """Call this before anyone else adds to the holder's timeline."""
+    if holder.last_entry is None and holder.holds:
+        thread = rebuilding(session, holder)
+        unseen = unseen_by_replay(thread) if thread else range(0)
+        entries = session.timeline(holder.holds).entries
+        is_short = unseen and unseen.stop == len(entries)
+        seen = entries[unseen.start - 1].row if is_short else moves.last_entry(session, holder.holds)
+        session.change(holder, last_entry=seen)
+        if thread:
+            session.change(thread.row, opening_end=seen)
+
+
+def has_seen(session: Session, holder: WriterRow | None, turn: TurnRow) -> bool:
+    seen = last_seen(session, holder) if holder else None
+    entry = None if seen in (None, NOTHING) else session.entry_at[seen or 0]
+    return seen is None or (entry is not None and (entry.position or 0) >= (turn.position or 0))
+
+
+def differs(session: Session, thread: ThreadRow, entry_row: int, timeline: str, stop: int | None = None) -> bool:
+    """Whether a timeline, up to `stop`, does not end with this entry. Unrelated threads do not count."""
+    entries = session.timeline(timeline).entries
+    if moves.entry_before(session, timeline, len(entries) if stop is None else stop) == entry_row:
+        return False
+    entry = None if entry_row == NOTHING else session.entry_at[entry_row]
+    if entry and (
+        entry.timeline != timeline or entry.position is None or (stop is not None and entry.position >= stop)
+    ):
+        return True
+    rest = entries[(entry.position or 0) + 1 if entry else 0 : stop]
+    if any(each.turn is not None and session.turn_at[each.turn].out_of_order for each in rest):
+        return False
+    others = (moves.thread_of(session, each) for each in rest if not each.stated)
+    return any(other is None or other.rebuilt or other.provider_id == thread.provider_id for other in others)
+
+
+def rebuilding(session: Session, writer: WriterRow) -> Thread | None:
+    """Return the writer's thread, if it has had a replay and no turn."""
+    thread = session.active.get(session.thread_at[writer.writes_as].name)
+    return thread if thread and thread.cursor.has_replayed and not has_had_turns(session, thread.row) else None
+
+
+def unseen_by_replay(thread: Thread) -> range:
+    """Find the positions that a replay stopped short of. After them can come what it has added itself."""
+    entries, cursor = thread.timeline.entries, thread.cursor
+    stop = len(entries)
+    while stop > cursor.last_match + 1 and cursor.holds(entries[stop - 1]) and entries[stop - 1].turn is None:
+        stop -= 1
+    start = stop
+    while start > cursor.last_match + 1 and not cursor.holds(entries[start - 1]):
+        start -= 1
+    # A served history leaves out reasoning that nothing follows, and a stated item may be ahead of its provider's copy.
+    if cursor.last_match < 0 or all(entry.stated or entry.type == "reasoning" for entry in entries[start:stop]):
+        return range(0)
+    is_ambiguous = any(entry.digest == entries[start - 1].digest for entry in entries[start:stop])
+    if is_ambiguous and not all(cursor.holds(entry) or entry.type == "reasoning" for entry in entries[:start]):
+        return range(0)  # It may be a replay of the last few turns, which were taken for equal earlier ones.
+    return range(start, stop)
