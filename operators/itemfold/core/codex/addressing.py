@@ -150,7 +150,7 @@ def _row_without_a_write(session: Session, incoming: Incoming, writer: WriterRow
 
 
 def _go_on_with_turn(session: Session, incoming: Incoming, writer: WriterRow, turn: TurnRow) -> None:
-    if turn.unheard and incoming.method == methods.TURN_STARTED and not incoming.message.rollout:
+    if turn.unheard and not incoming.message.rollout:
         placement.hear_turn(session, writer, turn)
     elif turn.presumed_dead and (_is_new_item(session, incoming, turn) or _is_request(incoming)):
         is_own = turn.writer == writer.row or not incoming.message.rollout

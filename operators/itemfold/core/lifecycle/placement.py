@@ -10,14 +10,14 @@ from itemfold.wire.events import MAIN
 
 
 def hear_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:
-    """Note that a server begins a turn that a rollout has told already. It knows better what came before the turn."""
+    """Note that a server comes to a turn that a rollout has told already. It knows better what came before the turn."""
     if turn.position is None:
         return
     own, timeline = session.thread_at[writer.thread], timeline_of(session, writer)
     seen, placed = last_seen(session, writer), _timeline_with(session, turn)
     if seen is None and writer.holds and writer.holds != placed:
         seen = moves.last_entry(session, writer.holds)
-    if own.replaced or turn.out_of_order or session.head.holes:
+    if own.replaced or turn.out_of_order or session.head.holes or loaded_turn(session, writer) is turn:
         seen = None
     is_misplaced = seen is not None and differs(session, own, seen, placed, turn.position)
     if writer.lost or is_outranked(session, writer):
