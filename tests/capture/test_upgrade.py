@@ -1,4 +1,4 @@
-"""Rollouts that the first release published, or folded, and this one takes up again."""
+"""Rollouts that an earlier release published, or folded, and this one takes up again."""
 
 import os
 import shutil
@@ -7,11 +7,14 @@ import subprocess
 import pytest
 
 from tests.cache.service import eventually, fetch, start_cache
-from tests.capture.support import fold, histories, of_type
+from tests.capture.support import fold, histories, label, of_type
+from tests.capture.test_reader import AFTER, BEFORE, exchange, header, turn, write
 from tests.capture.test_rollouts import ROLLOUTS
+from tests.capture.test_watching import following, wait_for
 from tests.support.appserver import RECORDED
 from tests.support.deployment import RECORDINGS
-from tests.support.release import first_release
+from tests.support.release import first_release, latest_release
+from tests.support.waiting import wait_until
 
 SERVED = RECORDINGS / "served"
 
@@ -29,8 +32,7 @@ def tokens(events):
     return sum(event["usage"]["total_tokens"] for event in of_type("response.completed", events) if event["usage"])
 
 
-@pytest.mark.parametrize("old_operator", [True, False], ids=["all upgraded at once", "the publisher last"])
-def test_publishing_again_after_an_upgrade_adds_only_what_was_missing(deployment, release, tmp_path, old_operator):
+def test_publishing_again_after_an_upgrade_adds_only_what_was_missing(deployment, release, tmp_path):
     home = shutil.copytree(ROLLOUTS, tmp_path / "home")
     shutil.copy(SERVED / "rollout-no-turn-events.jsonl", home)
     growing = {min((home / version).iterdir()): None for version in RECORDED}
@@ -41,7 +43,7 @@ def test_publishing_again_after_an_upgrade_adds_only_what_was_missing(deployment
         elif '"hello"' not in file.read_text() and "child task" not in file.read_text():
             file.unlink()
     deployment.create_topics()
-    operator = deployment.start_operator(**({"program": release} if old_operator else {}))
+    operator = deployment.start_operator(program=release)
     subprocess.run([*release, "publish", home], env=os.environ | deployment.env, check=True, capture_output=True)
     deployment.drain()
     before = deployment.events("items")
@@ -63,6 +65,56 @@ def test_publishing_again_after_an_upgrade_adds_only_what_was_missing(deployment
     assert {event["reason"] for event in of_type("timeline.incomplete", after)} == {"out_of_order"}
     assert of_type("item.revised", after) == []
     assert len([event for event in of_type("timeline.compacted", after) if event["items"]]) == len(RECORDED)
+
+
+@pytest.fixture(scope="module")
+def latest(tmp_path_factory):
+    return latest_release(tmp_path_factory.mktemp("latest"))
+
+
+@pytest.mark.parametrize("is_old_operator", [True, False], ids=["all upgraded at once", "the publisher last"])
+def test_a_folder_that_the_latest_release_published_doubles_nothing(deployment, latest, tmp_path, is_old_operator):
+    home = shutil.copytree(ROLLOUTS, tmp_path / "home")
+    shutil.copytree(AFTER, home / "migrated")
+    shutil.copy(SERVED / "rollout-no-turn-events.jsonl", home)
+    deployment.create_topics()
+    operator = deployment.start_operator(**({"program": latest} if is_old_operator else {}))
+    subprocess.run([*latest, "publish", home], env=os.environ | deployment.env, check=True, capture_output=True)
+    deployment.drain()
+    before = deployment.events("items")
+    operator.stop()
+
+    deployment.start_operator()
+    assert deployment.itemfold("publish", home, BEFORE).returncode == 0
+    deployment.drain()
+
+    assert deployment.events("items") == before
+    assert (sorted(histories(before)), tokens(before)) == (sorted(histories(fold(home))), tokens(fold(home)))
+
+
+def test_a_home_that_the_latest_release_followed_goes_on_though_a_file_was_cut_back(deployment, latest, tmp_path):
+    home = shutil.copytree(ROLLOUTS / RECORDED[-1], tmp_path / "home/sessions").parent
+    start, file = [*header(), *turn("1", 10)], home / "sessions/rollout-cut.jsonl"
+    write(file, start, turn("2", 20))
+    deployment.create_topics()
+    operator = deployment.start_operator(program=latest)
+    with following(deployment, home, program=latest) as process:
+        wait_for(deployment, home)
+        process.terminate()
+        process.wait(30)
+    before = deployment.events("items")
+    operator.stop()
+
+    write(file, start, turn("3", 20), turn("4", 30))
+    deployment.start_operator()
+    with following(deployment, home):
+        wait_until(lambda: tokens(deployment.events("items")) == tokens(before) + 20, "both new turns")
+        deployment.drain()
+
+    news = deployment.events("items")[len(before) :]
+    assert [label(event["item"]) for event in of_type("item.added", news)] == exchange("3", "4")
+    assert [event["position"] for event in of_type("items.retracted", news)] == [2]
+    assert of_type("timeline.incomplete", news) == []
 
 
 def test_context_that_the_first_release_stored_as_history_is_served_no_more(deployment, release):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,8 @@ import pytest
 
 from itemfold.capture.lines import zstd
 from tests.capture.oracle import Agent
-from tests.capture.support import fold, histories, of_type
+from tests.capture.support import fold, histories, label, of_type
+from tests.capture.test_reader import AFTER, BEFORE, exchange, header, turn, write
 from tests.support.appserver import DEFAULT_MODEL, codex_binary
 from tests.support.deployment import ITEMFOLD
 from tests.support.waiting import wait_until
@@ -20,9 +22,9 @@ ROLLOUTS = Path(__file__).parent / "rollouts"
 
 
 @contextmanager
-def following(deployment, home, *flags):
+def following(deployment, home, *flags, program=(ITEMFOLD,)):
     """It is killed at the end."""
-    command = [ITEMFOLD, "publish", "--follow", home, "--spool-dir", deployment.directory / "spool", *flags]
+    command = [*program, "publish", "--follow", home, "--spool-dir", deployment.directory / "spool", *flags]
     with subprocess.Popen(command, env=os.environ | deployment.env) as process:
         try:
             yield process
@@ -103,10 +105,32 @@ def test_files_that_grow_by_torn_pieces_while_it_is_killed_give_what_a_backfill_
     assert deployment.events("dead-letters") == []
 
 
+def test_files_that_are_cut_back_or_migrated_under_a_follower_lose_and_double_nothing(deployment, tmp_path):
+    deployment.create_topics().start_operator()
+    home = shutil.copytree(BEFORE, tmp_path / "sessions", copy_function=shutil.copy)
+    start, file = [*header("cut"), *turn("1", 10)], home / "rollout-cut.jsonl"
+
+    def added():
+        return sorted(label(event["item"]) for event in of_type("item.added", deployment.events("items")))
+
+    write(file, start, turn("2", 20))
+    with following(deployment, tmp_path):
+        wait_until(lambda: len(added()) == 8, "both files")
+        shutil.copytree(AFTER, home, copy_function=shutil.copy, dirs_exist_ok=True)
+        write(file, start, turn("3", 20))
+        wait_until(lambda: "re: 3" in added(), "the turn that took another's place")
+    write(file, start, turn("4", 20))
+    with following(deployment, tmp_path):
+        wait_until(lambda: "re: 4" in added(), "the same after a restart")
+
+    assert added() == sorted(["One", "Uno", "Two", "Dos", *exchange("1", "2", "3", "4")])
+    assert of_type("timeline.incomplete", deployment.events("items")) == []
+
+
 def add_old_rollout(home, number):
-    header = {"id": f"thread-{number}", "timestamp": "2026-01-01T00:00:00Z"}
+    meta = {"id": f"thread-{number}", "timestamp": "2026-01-01T00:00:00Z"}
     path = home.parent / f"rollout-{number}.jsonl"
-    path.write_text(json.dumps({"timestamp": header["timestamp"], "type": "session_meta", "payload": header}) + "\n")
+    path.write_text(json.dumps({"timestamp": meta["timestamp"], "type": "session_meta", "payload": meta}) + "\n")
     os.utime(path, (0, 0))
     path.rename(home / path.name)
 

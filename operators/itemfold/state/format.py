@@ -21,6 +21,7 @@ from itemfold.core.model.rows import AnyRow
 from itemfold.core.model.session import Session, TableKey
 from itemfold.core.stream_time import StreamTime
 from itemfold.errors import ItemfoldError
+from itemfold.state.migrations import migrate
 
 FORMAT = 2
 """Format 2 adds fields and kinds of row to format 1, whose values it reads as they are."""
@@ -181,4 +182,7 @@ def load_session(session_id: str, records: Iterable[tuple[bytes, bytes]], output
         page_count += 1
     if page_count != (head.pages if head else 0):
         raise CorruptState("a session is missing some of its records")
-    return Session(session_id, head.head, tables, output) if head else None
+    if head is None:
+        return None
+    migrate(session := Session(session_id, head.head, tables, output))
+    return session

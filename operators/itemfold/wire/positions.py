@@ -27,6 +27,8 @@ class RolloutPosition(Shape, kw_only=True, omit_defaults=True):
     model: Id | None = None
     service_tier: Id | None = None
     typed: bool = False
+    unnumbered: bool = False
+    """The item takes no index, because a migration removes its kind from the file."""
     summary: bool = False
     """The item is what the model wrote for a compaction."""
     implied: bool = False

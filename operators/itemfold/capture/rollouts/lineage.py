@@ -52,7 +52,7 @@ class Lineage:
         inherited = self._parent._turns.get(new.id) if self._parent and may_be_inherited else None
         if (earlier := self._turns.get(new.id)) and earlier.thread == new.thread:
             new.run = earlier.run + 1
-        self._turns[new.id], self._copied_items = inherited or new, 0
+        self._turns[new.id], self._copied_items = inherited or new, 0 if inherited else self._copied_items
         self.standing.append(inherited or new)
         return inherited or new
 
@@ -102,18 +102,16 @@ class Lineage:
         is_exact = earliest is not None and prompts <= 0 and earliest.thread == self._header.id
         return gone + max(prompts, 0), earliest if is_exact else None
 
-    def fork_request(
-        self, inherited: list[RolloutTurn], *, is_in_turn: bool
-    ) -> tuple[dict[str, Any], int | None] | None:
+    def fork_request(self, inherited: list[RolloutTurn]) -> tuple[dict[str, Any], int | None] | None:
         """Return the `thread/fork` that gives these turns, and how many items of the last, if the file shows that."""
         if self._parent is None or self._header.spawned_by:
             return None
         theirs, source, kept = self._parent.standing, self._parent._header.id, {turn.id for turn in inherited}
-        items = self._copied_items if is_in_turn else None
-        if self._header.history_base and inherited:
-            items = (
-                bisect_left(inherited[-1].item_ordinals, self._header.history_end) if inherited[-1].ordinal else None
-            )
+        items, last = None, inherited[-1] if inherited else self.opening
+        if self._header.history_base and last.ordinal:
+            items = bisect_left(last.item_ordinals, self._header.history_end)
+        elif last.id and not (self._header.history_base or last.is_finished or last.implied):
+            items = self._copied_items
         if left_out := next((turn for turn in theirs if turn.id not in kept), None):
             return {"threadId": left_out.thread, "beforeTurnId": left_out.id}, items
         if theirs and theirs[-1].thread == source:  # The operator may know later turns, from an earlier backfill.

@@ -191,7 +191,7 @@ class Translator:
         self._announced = True
         thread, at = {"id": self.id, "model": self._model}, RolloutPosition(by="backfill", review=self._reviewer_id)
         inherited = [turn for turn in self._lineage.standing if turn.thread != self.id]
-        if fork := self._lineage.fork_request(inherited, is_in_turn=bool(self._turn and not self._own_turn)):
+        if fork := self._lineage.fork_request(inherited):
             params, items = fork
             cut = RolloutPosition(by="backfill", after=inherited[-1].id if inherited else None, after_items=items)
             self._request(methods.FORK, cut, **params)
@@ -220,7 +220,10 @@ class Translator:
             self._speaker = head.turn_id
         if not view or self._held_text is not None:
             self.release()
-        turn, at = self._own_turn, self._position(typed=parsed.typed)
+        turn, at = (
+            self._own_turn,
+            self._position(typed=parsed.typed, unnumbered=head.type == rollouts.REMOVED_BY_MIGRATION),
+        )
         if view and turn:
             self._held, self._held_text = self._held or [], item if view == views.ANSWER else None
             if head.id in self._item_ids and not turn.implied:
@@ -232,7 +235,8 @@ class Translator:
         turn_id = turn.id if turn and not head.turn_id.startswith(methods.REPLAY_TURN_PREFIX) else OUTSIDE_ANY_TURN
         message = self._notify(methods.RAW_ITEM, at, turnId=turn_id, item=item)
         message.awaited_as = "user" if parsed.is_prompt else head.call_id if is_from_model else None
-        self._lineage.latest_own().item_ordinals.append(ordinal)
+        if not at.unnumbered:
+            self._lineage.latest_own().item_ordinals.append(ordinal)
 
     def _send_inherited(self) -> None:
         """Send the parent's items as the sub-agent's opening, as if they had been injected."""

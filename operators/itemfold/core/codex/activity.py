@@ -125,7 +125,7 @@ def _emit(linker: Linker, thread: Thread, turn: Turn, incoming: Incoming) -> Non
     if method == methods.HOOK_COMPLETED and ids.run:
         _note_hook(linker.turn, params["run"])
     elif ids.item and not incoming.message.rollout:
-        _note_view(linker, ids.item.type, has_ended=method == methods.ITEM_COMPLETED, is_backfill=incoming.is_backfill)
+        _note_view(linker, ids.item.type, has_ended=method == methods.ITEM_COMPLETED)
     request_id, blobs = request.row if request else None, incoming.message.blobs
     session.emit("activity", Activity(method=method, params=params, request_id=request_id, blobs=blobs or UNSET))
 
@@ -136,7 +136,7 @@ def _note_hook(turn: Turn, run: dict[str, Any]) -> None:
     note_hook(turn, notes, at_start=run.get("eventName") in ("sessionStart", "subagentStart"))
 
 
-def _note_view(linker: Linker, view_type: str, *, has_ended: bool, is_backfill: bool) -> None:
+def _note_view(linker: Linker, view_type: str, *, has_ended: bool) -> None:
     session, thread, turn = linker.session, linker.thread, linker.turn
     if view_type == views.COMPACTION:
         turn.compacting, turn.compactions = not has_ended, turn.compactions or 0
@@ -144,7 +144,7 @@ def _note_view(linker: Linker, view_type: str, *, has_ended: bool, is_backfill: 
             compactions.note_shown_compaction(session, thread, turn)
     elif view_type == views.REVIEW_ENTERED and turn.review is None:
         turn.review = "entered"
-    elif view_type in views.OF_RAW_ITEMS and not is_backfill:
+    elif view_type in views.OF_RAW_ITEMS:
         turn.compacting &= view_type not in views.MESSAGES  # A summary is never shown.
         # A prompt comes raw before it is shown, and anything else before the next thing starts.
         if (view_type == views.PROMPT) if has_ended else not turn.has_raw_items:

@@ -6,6 +6,7 @@ from itemfold.core.codex.addressing import name_for, note_opening
 from itemfold.core.codex.reading import Incoming
 from itemfold.core.history.context import note_application_tags
 from itemfold.core.lifecycle import client_requests, threads, turns
+from itemfold.core.lifecycle.cuts import last_item_seen
 from itemfold.core.lifecycle.threads import Opening
 from itemfold.core.lifecycle.writers import is_outranked
 from itemfold.core.model.open_work import ClientRequest
@@ -28,17 +29,10 @@ def start_turn(session: Session, incoming: Incoming) -> None:
     note_application_tags(session, list(params.additional_context or ()))
     mode = params.collaboration_mode and params.collaboration_mode.settings
     model = (mode and mode.model) or params.model
-    if row is None or not (model or params.service_tier or params.service_tier_for_turn):
-        return
-    if not incoming.is_backfill:
+    if row and (model or params.service_tier or params.service_tier_for_turn):
         client_requests.choose_model(
             session, _key(incoming), row, model, params.service_tier, params.service_tier_for_turn
         )
-        return
-    # A rollout names a turn's model after its start.
-    session.change(row, model=model or row.model)
-    if (thread := session.active.get(row.name)) and thread.state.turn:
-        thread.state.turn.model = model
 
 
 def sample(session: Session, incoming: Incoming) -> None:
@@ -65,7 +59,11 @@ def rollback(session: Session, incoming: Incoming) -> None:
 def fork(session: Session, incoming: Incoming) -> None:
     params = incoming.params
     source = threads.thread_row(session, params.thread_id)
-    client_requests.fork(session, _key(incoming), source, params.before_turn_id, params.last_turn_id)
+    position, undone = threads.fork_point(session, source, params.before_turn_id, params.last_turn_id)
+    if position and (told := incoming.message.rollout) and (last := last_item_seen(session, source, told)):
+        is_inherited = last.timeline == source.timeline and last.position is not None
+        position = min(position, (last.position or 0) + 1) if is_inherited else position
+    session.await_reply(_key(incoming), Ask.FORK, source, position).undone_compactions = undone
 
 
 def open_thread(session: Session, incoming: Incoming, *, is_new: bool) -> ThreadRow:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itemfold.core.codex import client, reviews
 from itemfold.core.codex.activity import fold_activity
 from itemfold.core.codex.addressing import address
+from itemfold.core.codex.aliases import is_news_under_alias
 from itemfold.core.codex.reading import REPLY, Incoming
 from itemfold.core.codex.rollouts import fold_told
 from itemfold.core.history import injections, retractions
@@ -92,8 +93,7 @@ def _token_usage(session: Session, incoming: Incoming) -> None:
 
 
 def _thread_started(session: Session, incoming: Incoming) -> None:
-    if not (incoming.is_backfill and threads.is_placed(session, incoming.params.thread.id)):
-        client.open_thread(session, incoming, is_new=not incoming.is_backfill)
+    client.open_thread(session, incoming, is_new=True)
 
 
 def _thread_closed(session: Session, incoming: Incoming) -> None:
@@ -210,7 +210,10 @@ RULES: dict[str, Rule] = {
 
 def route(session: Session, incoming: Incoming) -> None:
     """Fold a message, on the timeline that its server writes."""
-    if address(session, incoming):
+    position = incoming.message.rollout
+    if position and position.alias and not is_news_under_alias(session, incoming, position):
+        session.output.rules.append("rollout: known under the id that its migration gave")
+    elif address(session, incoming):
         apply_rule(session, incoming)
     else:
         session.output.rules.append("its server has lost the timeline")

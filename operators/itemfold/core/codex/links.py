@@ -89,7 +89,7 @@ class Linker:
         links = self.session.links.get((self.turn.row, view_id), ()) if view_id else ()
         if known := next((link for link in links if link.type == view_type), None):
             return known
-        public_id = self.session.assign_apart(kind, view_id or None, self.session.turn_at[self.turn.row])
+        public_id = self.session.assign_in_turn(kind, view_id or None, self.session.turn_at[self.turn.row])
         return self._add(view_type, view_id, public_id, {}, "completed")
 
     def _asking(self, link: Link) -> Asking:

@@ -28,10 +28,10 @@ from itemfold.wire.codex.methods import is_activity, is_fragment
 from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.labels import LabelValue, checked_labels
 from itemfold.wire.limits import ALWAYS_WITHIN_BYTES, excess
+from itemfold.wire.positions import BACKFILL_CONNECTION, RolloutPosition
 from itemfold.wire.records import RESERVED_SESSIONS, Bearing, Defect, Record
 from itemfold.wire.session_ids import requested_id
 from itemfold.wire.shapes import MAX_ID_LENGTH
-from itemfold.wire.telling import BACKFILL_CONNECTION
 
 MAX_SEQUENCE = 2**63 - 1
 REPLY = "(reply)"
@@ -77,8 +77,7 @@ class Incoming(msgspec.Struct, gc=False):
 
     @property
     def is_backfill(self) -> bool:
-        """Also true of what version 0.1 made of a rollout, which does not say its place there."""
-        return self.connection is not None and self.connection.startswith(BACKFILL_CONNECTION)
+        return self.message.rollout is not None and self.message.rollout.by == "backfill"
 
 
 class Unused(msgspec.Struct, gc=False):
@@ -145,6 +144,8 @@ def _read_any(record: Record, value: bytes, settings: Settings) -> Incoming | Un
     message = _shaped(fields, Message)
     if shape is None or method is None:
         return _read_reply(record, message, fields)
+    if method == methods.THREAD_STARTED and (record.connection or "").startswith(BACKFILL_CONNECTION):
+        message.rollout = message.rollout or RolloutPosition(by="backfill")  # Raw topics hold some without.
     params = _shaped({} if message.params is None else message.params, shape)
     copies = _copies(params, len(value)) if shape in _CARRY_ITEMS else []
     return Incoming(message, method, params, copies, record.direction, record.connection)

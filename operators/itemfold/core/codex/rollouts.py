@@ -4,9 +4,9 @@ from itemfold.core.codex import client
 from itemfold.core.codex.activity import pass_on
 from itemfold.core.codex.reading import Incoming
 from itemfold.core.history import compactions, retractions
-from itemfold.core.history.write import Arrival, drop
+from itemfold.core.history.write import Arrival
 from itemfold.core.lifecycle import threads, turns
-from itemfold.core.lifecycle.adoption import adopt
+from itemfold.core.lifecycle.cuts import follow_cut_file, is_parents_turn
 from itemfold.core.lifecycle.retelling import Retelling
 from itemfold.core.lifecycle.writers import find_turn
 from itemfold.core.model.active import Thread
@@ -30,10 +30,14 @@ def fold_told(session: Session, incoming: Incoming, told: Telling) -> None:
         client.fork(session, incoming)
     elif method == methods.THREAD_STARTED:
         _thread_started(session, incoming, is_known=bool(reviewer) or threads.is_placed(session, params.thread.id))
+    elif is_parents_turn(session, params.thread_id if method in _RULES else None, told):
+        session.output.rules.append(_KNOWN)
     elif rule := _RULES.get(method):
+        if method == methods.TURN_STARTED and incoming.is_backfill and not reviewer:
+            follow_cut_file(session, threads.thread_row(session, params.thread_id), told)
         thread = threads.use_thread(session, reviewer or params.thread_id)
         if not thread.row.told:
-            adopt(session, thread)
+            session.change(thread.row, told=True)
         rule(RolloutRules(session, thread, incoming, told))
         threads.release_if_idle(session, thread)
 
@@ -58,6 +62,8 @@ class RolloutRules:
         row = self._known_row() or turns.new_turn_row(self.session, self.thread.row, self.told.turn, self.told.run)
         if self._is_only_mentioned(row) and not row.unheard:
             self.session.change(row, unheard=True)
+        if self.told.alias:
+            self.session.add_alias(row, self.told.alias)
         return row
 
     @staticmethod
@@ -96,11 +102,14 @@ class RolloutRules:
 
     def item(self) -> None:
         row, copy = self._row(), self.incoming.copies[0]
-        if self.told.index < row.told:
-            drop(self.session, copy, "identical", _KNOWN)
-            return
-        in_pause = self.incoming.params.turn_id.startswith(REPLAY_TURN_PREFIX)
-        Retelling(self.session, self.thread, row, self.told, copy).fold(None if in_pause else self._turn(row))
+        retelling = Retelling(self.session, self.thread, row, self.told, copy)
+        if self.told.unnumbered:
+            retelling.fold_unnumbered()
+        elif self.told.index < row.told:
+            retelling.fold_again()
+        else:
+            in_pause = self.incoming.params.turn_id.startswith(REPLAY_TURN_PREFIX)
+            retelling.fold(None if in_pause else self._turn(row))
 
     def view(self) -> None:
         """A backfill shows a compaction, and an item whose id is not new. The wire has views of its own."""
@@ -135,8 +144,8 @@ class RolloutRules:
             return
         turn = self._turn(row)
         session.change(row, whole=row.told >= self.told.index)
-        if self.told.implied and not row.told and self.told.index:
-            session.change(row, position=None)  # Version 0.1 published its items, as part of no turn.
+        if self.told.implied and self.told.index and not session.by_turn().entries[row.row]:
+            session.change(row, position=None)  # The session has its items as part of no turn.
         self._fill(row, turn)
         if turn.followed and self.told.by == "follower":
             return  # The wire's own end is on its way, and says more.

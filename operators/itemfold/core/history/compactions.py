@@ -113,7 +113,7 @@ def _add_summary(at: Arrival, copy: Copy, stands_for: int, public_call_id: str |
     """A summary, or a prompt that was cut short. It is remembered so that injecting it adds and revises nothing."""
     session = at.session
     if copy.call_id is not None and public_call_id is None:
-        public_call_id = session.assign_apart("call", copy.call_id, at.turn)
+        public_call_id = session.assign_in_turn("call", copy.call_id, at.turn)
     entry = Entry(
         row=len(session.rows),
         timeline=at.timeline.name,
@@ -121,7 +121,7 @@ def _add_summary(at: Arrival, copy: Copy, stands_for: int, public_call_id: str |
         item_class="trajectory",
         kind=copy.kind,
         type=copy.type,
-        public_id=session.assign_apart("item", copy.id, at.turn),
+        public_id=session.assign_in_turn("item", copy.id, at.turn),
         provider_id=copy.id,
         public_call_id=public_call_id,
         call_id=copy.call_id,

@@ -19,17 +19,14 @@ def note_revert_confirmed(session: Session, thread: Thread) -> None:
 
 
 def note_reverted(session: Session, thread: Thread) -> None:
-    state, row = thread.state, thread.row
-    # A later revert's notification comes only after that one's reply.
-    if state.revert_confirmed or not (row.reverted_early or state.reverted_early):
+    if not thread.row.reverted_early:
         _revert(session, thread)
-    state.reverted_early = False
-    session.change(row, reverted_early=False)
+    session.change(thread.row, reverted_early=False)
 
 
 def _revert(session: Session, thread: Thread) -> None:
     state = thread.state
-    before, state.revert_before, state.revert_confirmed = state.revert_before, None, False
+    before, state.revert_before = state.revert_before, None
     if before is None:
         session.mark_incomplete(thread.timeline.name, "revert_without_request")
         return

@@ -34,11 +34,6 @@ def revert(session: Session, key: RequestKey, thread: Thread, before_turn: str) 
     session.await_reply(key, Ask.REVERT, thread.row)
 
 
-def fork(session: Session, key: RequestKey, source: ThreadRow, before_turn: str | None, last_turn: str | None) -> None:
-    position, undone = threads.fork_point(session, source, before_turn, last_turn)
-    session.await_reply(key, Ask.FORK, source, position).undone_compactions = undone
-
-
 def confirm(session: Session, request: ClientRequest) -> None:
     if request.method not in (Ask.REVERT, Ask.ROLLBACK):
         return

@@ -4,6 +4,7 @@ Each telling of a turn has the same items in the same order, so an item is the f
 that this kind of telling has not had yet.
 """
 
+from bisect import bisect_left
 from itertools import chain
 
 from itemfold.core.history import injections, pairing
@@ -76,6 +77,40 @@ class Retelling:
                 self._note_disorder()
         if told.index == row.told:
             session.change(row, told=row.told + 1)
+
+    def fold_unnumbered(self) -> None:
+        """Keep an item that no model sees, and that is known again by its content alone."""
+        if self.copy.digest in self.session.unplaced:
+            drop(self.session, self.copy, "identical", "rollout: known from another telling")
+        else:
+            self.at.turn = self.row if self.row.provider_id else None
+            add(self.at, self.copy, "rollout: no model sees it", item_class="trajectory")
+
+    def fold_again(self) -> None:
+        """Drop an item whose position has been passed, unless the file has been cut back and now has another there."""
+        session, copy = self.session, self.copy
+        earlier, is_known = self._at_its_position(), session.has_digest(copy.call_id, copy.digest)
+        if earlier:
+            is_same = any(is_equal(entry, copy) or _has_same_id(entry, copy) or entry.stated for entry in earlier)
+        else:
+            is_same = is_known or self.row.injected or copy.is_repair() or is_context(session, copy, supplied=False)
+        if is_same or self.row.gone or self.thread.row.replaced:
+            drop(session, copy, "identical", "rollout: known from another telling")
+            return
+        if not is_known:
+            add(self.at, copy, "rollout: another item was at its position")
+        self._note_disorder()
+
+    def _at_its_position(self) -> list[Entry]:
+        by_turn, index = self.session.by_turn(), self.told.index
+        lists = by_turn.entries[self.row.row], by_turn.pauses[self.row.row]
+        for entries in lists:  # They are nearly always in the rollout's order.
+            at = bisect_left(entries, index, key=lambda entry: entry.step or 0)
+            if at < len(entries) and entries[at].step == index and is_equal(entries[at], self.copy):
+                return [entries[at]]
+        # A migration can move an item within its turn.
+        moved = [entry for entry in lists[0] if self.told.implied and is_equal(entry, self.copy)]
+        return moved or [entry for entries in lists for entry in entries if entry.step == index]
 
     def _known_in_turn(self) -> Entry | None:
         by_turn, copy, row, index = self.session.by_turn(), self.copy, self.row, self.told.index

@@ -208,7 +208,7 @@ def note_heard_replay(session: Session, thread: Thread) -> None:
 def release_if_idle(session: Session, thread: Thread) -> None:
     """Between turns, a thread that has had no replay needs nothing but its row in the index."""
     state = thread.state
-    busy = state.turn or state.aside or state.revert_before or state.reverted_early or thread.cursor.has_replayed
+    busy = state.turn or state.aside or state.revert_before or thread.cursor.has_replayed
     if not busy and not session.is_expecting(thread.row.row):
         _deactivate(session, thread)
 

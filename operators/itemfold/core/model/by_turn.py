@@ -44,9 +44,6 @@ class ByTurn:
             self._unheard[turn] = deque(self.entries[turn])
         return _first(self._unheard[turn], lambda entry: entry.unheard, fits)
 
-    def forget_unheard(self) -> None:
-        self._unheard.clear()
-
 
 def _first(entries: deque[Entry], is_open: Callable[[Entry], bool], fits: Callable[[Entry], bool]) -> Entry | None:
     """Both tellings have one order, so the match is nearly always at the front."""

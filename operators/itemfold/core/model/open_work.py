@@ -109,7 +109,7 @@ class ThreadState(Stored):
     revert_before: str | None = None
     revert_confirmed: bool = False
     reverted_early: bool = False
-    """Only version 0.1 set these two, between a revert's reply and its `thread/reverted`."""
+    """These two only keep their places in the stored form. state/migrations.py clears them."""
     aside: Turn | None = None
     """A turn other than the open one, while it is being told again."""
 

@@ -118,7 +118,7 @@ class TurnRow(Row, tag=2, frozen=True):
     """Where its items begin. None before it opens, and once that place is gone."""
     completed: bool = False
     responses: bytes | None = None
-    """A mark for each response that has been counted. None in a turn that version 0.1 stored."""
+    """A mark for each response that has been counted. None only until state/migrations.py has seen it."""
     injected: bool = True
     """The wire showed a replay between this turn and the next."""
     gap: bool = False
@@ -137,7 +137,7 @@ class TurnRow(Row, tag=2, frozen=True):
     """A rollout has told all of it."""
     unheard_responses: bytes = b""
     counted_unmarked: int = 0
-    """How many responses version 0.1 counted."""
+    """How many of its first responses were counted with no mark."""
     out_of_order: bool = False
     unheard_cut: bool = False
     """A backfill took the history back to before this turn, and the wire has not."""
@@ -156,6 +156,8 @@ class TurnRow(Row, tag=2, frozen=True):
     """Its `usage_counted` and `total_tokens`, likewise."""
     writer: int | None = None
     """Whose wire began it."""
+    alias: str | None = None
+    """Its other id, if its rollout has been migrated."""
 
 
 class Link(Row, tag=3, frozen=True):

@@ -158,6 +158,8 @@ class Session:
                 self.timeline(name).compactions.append(row)
         elif type(row) is TurnRow:
             self.turn_rows[row.thread, row.provider_id] = self.turn_rows[None, row.provider_id] = row
+            if row.alias:
+                self.turn_rows[row.thread, row.alias] = row
             if timeline := self.thread_at[row.thread].timeline:
                 self.timeline(timeline).turns.append(row)
         elif type(row) is Request:
@@ -278,12 +280,14 @@ class Session:
         self.announce(kind, public_id, provider_id, thread, turn)
         return public_id
 
-    def assign_apart(self, kind: IdKind, provider_id: str | None, turn: TurnRow | None) -> str:
-        """An id for the next row, of a sort that version 0.1 did not give. It must not move the ids that follow."""
+    def assign_in_turn(self, kind: IdKind, provider_id: str | None, turn: TurnRow | None) -> str:
         thread_id, turn_id = (self.thread_at[turn.thread].provider_id, turn.provider_id) if turn else (None, None)
-        public_id = derive_id(self.head.epoch, 0, f"{len(self.rows)} {kind} {thread_id} {turn_id} {provider_id}")
-        self.announce(kind, public_id, provider_id, thread_id, turn_id)
-        return public_id
+        return self.assign(kind, provider_id, thread_id, turn_id)
+
+    def add_alias(self, turn: TurnRow, alias: str) -> None:
+        if turn.alias != alias:
+            self.change(turn, alias=alias)
+            self.turn_rows[turn.thread, alias] = turn
 
     def thread_id(self, row: ThreadRow) -> str:
         """A thread's public id, assigned when an event first needs it."""

@@ -109,20 +109,8 @@ def _key(thread: Thread, turn: TurnRow, usage: Usage | None, repeat: int) -> str
 def _count(session: Session, row: TurnRow, usage: Usage | None) -> int:
     """Note a response, and return how many with the same usage came before it."""
     mark, earlier = _mark(usage), row.responses or b""
-    if row.responses is None:
-        session.change(row, counted_unmarked=unmarked_responses(session, row))
     session.change(row, responses=earlier + mark)
     return earlier.count(mark)
-
-
-def unmarked_responses(session: Session, row: TurnRow) -> int:
-    """How many responses version 0.1 has counted in a turn."""
-    if row.completed:
-        return 2**31
-    ids = {entry.response_id for entry in session.by_turn().entries[row.row]} - {None}
-    state = session.head.threads.get(row.thread)
-    still_open = state and state.turn and not state.turn.response_usage and state.turn.response_id
-    return len(ids - {still_open})
 
 
 def has_counted(row: TurnRow, told: Telling) -> bool:

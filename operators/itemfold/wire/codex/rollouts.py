@@ -21,6 +21,7 @@ LINE_TYPES = frozenset(
 )
 TURN_STARTS = ("task_started", "turn_started")
 TURN_ENDS = ("task_complete", "turn_complete")
+REMOVED_BY_MIGRATION = "ghost_snapshot"
 MIGRATED_TURN = re.compile(r"rollout-\d+")
 """The ids that `codex migrate-rollouts` gives turns that had none."""
 

@@ -1,0 +1,44 @@
+"""Where a rollout parts from the history that the session has: at a fork, or where the file was cut back."""
+
+from itemfold.core.lifecycle import moves
+from itemfold.core.lifecycle.writers import find_turn
+from itemfold.core.model.rows import NOTHING, Entry, ThreadRow, TurnRow
+from itemfold.core.model.session import Session
+from itemfold.wire.events import MAIN
+from itemfold.wire.positions import RolloutPosition
+
+_UUID_LENGTH = 36
+
+
+def last_item_seen(session: Session, thread: ThreadRow, position: RolloutPosition) -> Entry | None:
+    """Find the last item that the model had seen at this position, if the rollout shows that."""
+    turn = find_turn(session, thread, position.after) if position.after else None
+    if turn is None or position.after_items is None or turn.told < position.after_items or turn.out_of_order:
+        return None
+    last = moves.end_of_turn(session, turn, position.after_items)
+    return None if last == NOTHING else session.entry_at[last]
+
+
+def follow_cut_file(session: Session, thread: ThreadRow, start: RolloutPosition) -> None:
+    """Before a new turn, move to a branch the end of the turn before it, if the file no longer has that."""
+    before = find_turn(session, thread, start.after) if start.after else None
+    if before is None or start.after_items is None or before.told <= start.after_items or before.position is None:
+        return
+    last = last_item_seen(session, thread, start)
+    is_next = thread.timeline and moves.last_entry(session, thread.timeline) == moves.end_of_turn(session, before)
+    if last and thread.timeline and is_next and not find_turn(session, thread, start.turn, start.run):
+        moves.end_with(session, thread.timeline, last.row)
+
+
+def is_parents_turn(session: Session, thread_id: str | None, position: RolloutPosition) -> bool:
+    """Whether this is a copy of a turn that a branch inherited. A reader that lacks the original takes it for new."""
+    thread = session.thread_rows.get(thread_id or "")
+    if not (thread and thread.parent_timeline) or thread.stands_in or len(position.turn) < _UUID_LENGTH:
+        return False
+    original = session.turn_rows.get((None, position.turn))
+    if original is None or original.row > thread.row or find_turn(session, thread, position.turn):
+        return False
+    # Copies come first in a file, so they have all been dealt with once a turn of its own is known.
+    earlier = {row.provider_id for row in session.rows[: thread.row] if type(row) is TurnRow}
+    own = (turn for turn in session.timeline(thread.timeline or MAIN).turns if turn.thread == thread.row)
+    return any(turn.provider_id and turn.provider_id not in earlier for turn in own)
