@@ -10,7 +10,7 @@ from tests.cache.service import eventually, fetch, start_cache
 from tests.capture.support import fold, histories, label, of_type
 from tests.capture.test_reader import AFTER, BEFORE, exchange, header, turn, write
 from tests.capture.test_rollouts import ROLLOUTS
-from tests.capture.test_watching import following, wait_for
+from tests.capture.test_watching import following
 from tests.support.appserver import RECORDED
 from tests.support.deployment import RECORDINGS
 from tests.support.release import first_release, latest_release
@@ -85,11 +85,16 @@ def test_a_folder_that_the_latest_release_published_doubles_nothing(deployment, 
     operator.stop()
 
     deployment.start_operator()
-    assert deployment.itemfold("publish", home, BEFORE).returncode == 0
+    for folder in (home, BEFORE):
+        assert deployment.itemfold("publish", folder).returncode == 0
     deployment.drain()
 
-    assert deployment.events("items") == before
-    assert (sorted(histories(before)), tokens(before)) == (sorted(histories(fold(home))), tokens(fold(home)))
+    after, fresh = deployment.events("items"), fold(home)
+    assert sorted(map(in_order, histories(after))) == sorted(map(in_order, histories(fresh)))
+    assert tokens(after) == tokens(before) == tokens(fresh)
+    assert of_type("turn.completed", after) == of_type("turn.completed", before)
+    # Only what a sub-agent began with is new.
+    assert "main" not in {event["timeline"] for event in after[len(before) :]}
 
 
 def test_a_home_that_the_latest_release_followed_goes_on_though_a_file_was_cut_back(deployment, latest, tmp_path):
@@ -99,9 +104,10 @@ def test_a_home_that_the_latest_release_followed_goes_on_though_a_file_was_cut_b
     deployment.create_topics()
     operator = deployment.start_operator(program=latest)
     with following(deployment, home, program=latest) as process:
-        wait_for(deployment, home)
+        wait_until(lambda: tokens(deployment.events("items")) == tokens(fold(home)), "all of the home")
         process.terminate()
         process.wait(30)
+    deployment.drain()
     before = deployment.events("items")
     operator.stop()
 

@@ -115,7 +115,7 @@ def test_files_that_are_cut_back_or_migrated_under_a_follower_lose_and_double_no
 
     write(file, start, turn("2", 20))
     with following(deployment, tmp_path):
-        wait_until(lambda: len(added()) == 8, "both files")
+        wait_until(lambda: {"Two", "re: 2"} <= {*added()}, "both files")
         shutil.copytree(AFTER, home, copy_function=shutil.copy, dirs_exist_ok=True)
         write(file, start, turn("3", 20))
         wait_until(lambda: "re: 3" in added(), "the turn that took another's place")
@@ -123,7 +123,8 @@ def test_files_that_are_cut_back_or_migrated_under_a_follower_lose_and_double_no
     with following(deployment, tmp_path):
         wait_until(lambda: "re: 4" in added(), "the same after a restart")
 
-    assert added() == sorted(["One", "Uno", "Two", "Dos", *exchange("1", "2", "3", "4")])
+    # With no event to end its turn, the last answer waits until the file goes quiet.
+    assert added() == sorted(["One", "Uno", "Two", *exchange("1", "2", "3", "4")])
     assert of_type("timeline.incomplete", deployment.events("items")) == []
 
 

@@ -12,8 +12,8 @@ from itemfold.wire.positions import RolloutPosition
 def is_news_under_alias(session: Session, incoming: Incoming, position: RolloutPosition) -> bool:
     """Point a message at its turn, if that is under Codex's id. Return whether it is still to be folded."""
     thread = session.thread_rows.get(incoming.thread_id or "")
-    turn = thread and position.alias and session.turn_rows.get((thread.row, position.alias))
-    if not turn or turn.provider_id != position.alias:
+    turn = thread and session.turn_rows.get((thread.row, position.alias or position.turn))
+    if not turn or turn.provider_id == position.turn:
         return True
     session.add_alias(turn, position.turn)
     # The turn's prompt was taken as part of the turn before.

@@ -211,7 +211,7 @@ RULES: dict[str, Rule] = {
 def route(session: Session, incoming: Incoming) -> None:
     """Fold a message, on the timeline that its server writes."""
     position = incoming.message.rollout
-    if position and position.alias and not is_news_under_alias(session, incoming, position):
+    if position and position.implied and not is_news_under_alias(session, incoming, position):
         session.output.rules.append("rollout: known under the id that its migration gave")
     elif address(session, incoming):
         apply_rule(session, incoming)

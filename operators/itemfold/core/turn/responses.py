@@ -158,7 +158,9 @@ def _confirm(session: Session, thread: Thread, turn: Turn, provider_id: str | No
 
 
 def is_known_response(row: TurnRow, usage: Usage | None, told: Telling) -> bool:
-    return told.response < row.counted_unmarked or told.repeat < (row.responses or b"").count(_mark(usage))
+    if row.counted_unmarked:  # Their usage is not known, so only the order can tell.
+        return has_counted(row, told)
+    return told.repeat < (row.responses or b"").count(_mark(usage))
 
 
 def complete_told_response(
