@@ -83,6 +83,16 @@ def test_a_file_that_is_cut_back_and_goes_on_loses_no_turn(file):
     assert (folded.tokens, folded.add(file)) == (40, [])
 
 
+def test_a_file_that_is_cut_back_to_its_header_starts_again(file):
+    start = header()
+    folded = Folded(write(file, start, turn("1")), restoring=True)
+
+    folded.add(write(file, start, turn("2"), turn("3")))
+
+    assert texts(folded) == (exchange("2", "3"), "complete")
+    assert texts(folded, folded.branch(reason="superseded"))[0] == exchange("1")
+
+
 def test_a_file_that_is_cut_in_the_middle_of_a_turn_goes_on_without_its_answer(file):
     start, second = [*header(), *turn("1")], turn("2")
     folded = Folded(write(file, start, second), restoring=True)

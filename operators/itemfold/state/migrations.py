@@ -9,7 +9,7 @@ _ALL_RESPONSES = 2**31
 
 
 def migrate(session: Session) -> None:
-    """Work out what version 0.1 did not note. A session that needs nothing is left as it is."""
+    """Work out what that release did not note. A session that needs nothing is left as it is."""
     for turn in [row for row in session.rows if type(row) is TurnRow and row.responses is None]:
         _complete_turn_row(session, turn)
     for thread in session.thread_rows.values():
@@ -17,10 +17,22 @@ def migrate(session: Session) -> None:
         # Its first two records are at most a fork's request and the thread's start.
         if backfill and backfill.highest >= 2 and not thread.told:
             _mark_as_backfilled(session, thread)
+    if not session.writers:
+        _link_backfilled_turns(session)
     for state in session.head.threads.values():
         if state.reverted_early and not state.revert_confirmed:
             session.set_field(state.row, "reverted_early", True)
         state.reverted_early = state.revert_confirmed = False
+
+
+def _link_backfilled_turns(session: Session) -> None:
+    """Note which turn follows which. Format 1 did not, and a backfill sent them in the file's order."""
+    for timeline in session.timelines.values():
+        latest: dict[int, TurnRow] = {}
+        for turn in (turn for turn in timeline.turns if turn.position is not None):
+            if (before := latest.get(turn.thread)) and before.unheard and turn.unheard and turn.after is None:
+                session.set_field(turn.row, "after", before.row)
+            latest[turn.thread] = turn
 
 
 def _complete_turn_row(session: Session, turn: TurnRow) -> None:

@@ -1,5 +1,7 @@
 """Where a rollout parts from the history that the session has: at a fork, or where the file was cut back."""
 
+from itertools import dropwhile
+
 from itemfold.core.lifecycle import moves
 from itemfold.core.lifecycle.writers import find_turn
 from itemfold.core.model.rows import NOTHING, Entry, ThreadRow, TurnRow
@@ -20,14 +22,29 @@ def last_item_seen(session: Session, thread: ThreadRow, position: RolloutPositio
 
 
 def follow_cut_file(session: Session, thread: ThreadRow, start: RolloutPosition) -> None:
-    """Before a new turn, move to a branch the end of the turn before it, if the file no longer has that."""
-    before = find_turn(session, thread, start.after) if start.after else None
-    if before is None or start.after_items is None or before.told <= start.after_items or before.position is None:
+    """Before a new turn, move to a branch what the file no longer has of the turn before it, or of its beginning."""
+    if thread.timeline is None or find_turn(session, thread, start.turn, start.run):
         return
-    last = last_item_seen(session, thread, start)
-    is_next = thread.timeline and moves.last_entry(session, thread.timeline) == moves.end_of_turn(session, before)
-    if last and thread.timeline and is_next and not find_turn(session, thread, start.turn, start.run):
-        moves.end_with(session, thread.timeline, last.row)
+    if start.after == "":
+        _start_again(session, thread, thread.timeline)
+    before = find_turn(session, thread, start.after) if start.after else None
+    if before and before.position is not None and start.after_items is not None and before.told > start.after_items:
+        is_next = moves.last_entry(session, thread.timeline) == moves.end_of_turn(session, before)
+        if is_next and (last := last_item_seen(session, thread, start)):
+            moves.end_with(session, thread.timeline, last.row)
+
+
+def _start_again(session: Session, thread: ThreadRow, timeline: str) -> None:
+    """Make room for another first turn, if a backfill has given the thread one already."""
+    since = (turn for turn in session.timeline(timeline).turns if turn.provider_id and turn.position is not None)
+    turns = list(dropwhile(lambda turn: turn.thread != thread.row, since))
+    if not (turns and turns[0].unheard and turns[0].told) or thread.lacks_past:
+        return
+    is_latest = (session.output.time_ms or 0) > (turns[-1].started_ms or 0)
+    if is_latest and all(turn.unheard and turn.thread == thread.row for turn in turns):
+        moves.move_away(session, timeline, turns[0].position or 0)
+    else:
+        session.mark_incomplete(timeline, "unknown_cut")
 
 
 def is_parents_turn(session: Session, thread_id: str | None, position: RolloutPosition) -> bool:
