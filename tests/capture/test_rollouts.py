@@ -179,7 +179,7 @@ def test_a_compaction_line_past_the_limit_loses_nothing(tmp_path):
 
     events = fold(padded, max_record_bytes=10_000)
 
-    assert of_type("item.added", events) == of_type("item.added", fold(ROLLOUTS / NEWEST))
+    assert histories(events) == histories(fold(ROLLOUTS / NEWEST))
     assert of_type("dead_letter", events) == []
 
 
