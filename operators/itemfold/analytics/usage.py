@@ -1,5 +1,6 @@
 """Adds up tokens and dollars. Each response counts once, wherever and however often it came."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
@@ -36,12 +37,11 @@ class Total(Struct):
     """Of those that have a price."""
     unpriced: set[str] = set()
 
-    def add(self, record: UsageRecord, dollars: Decimal | None) -> None:
-        self.responses += 1
-        self.usage = Usage(*map(add, astuple(self.usage), astuple(record.usage)))
-        if dollars is None:
-            self.unpriced.add(priced_as(record.model, record.tier))
-        else:
+    def add(self, responses: int, usage: Usage, dollars: Decimal | None, unpriced: Iterable[str]) -> None:
+        self.responses += responses
+        self.usage = Usage(*map(add, astuple(self.usage), astuple(usage)))
+        self.unpriced.update(unpriced)
+        if dollars is not None:
             self.dollars = (self.dollars or 0) + dollars
 
 
@@ -80,15 +80,17 @@ def add_up(
     days: tuple[date, date] | None,
 ) -> tuple[dict[Group, Total], Total]:
     """Return each group's total, in order, and the whole. With no zone, days are the machine's."""
-    totals, whole, seen = dict[Group, Total](), Total(), set[str]()
+    totals, whole, seen = defaultdict[Group, Total](Total), Total(), set[str]()
     for record in records:
         key, when = erased_key(record.key) if record.session else record.key, _moment(record.time_ms, zone)
         if key in seen or (days and not (when and days[0] <= when.date() <= days[1])):
             continue
         seen.add(key)
         dollars = prices.cost(record.model, record.tier, record.usage, when and when.astimezone(UTC))
-        for total in (whole, totals.setdefault(tuple(_value(record, when, name) for name in by), Total())):
-            total.add(record, dollars)
+        unpriced = [priced_as(record.model, record.tier)] if dollars is None else []
+        totals[tuple([_value(record, when, name) for name in by])].add(1, record.usage, dollars, unpriced)
+    for total in totals.values():
+        whole.add(total.responses, total.usage, total.dollars, total.unpriced)
     return dict(sorted(totals.items(), key=lambda pair: [(value is None, value) for value in pair[0]])), whole
 
 

@@ -8,7 +8,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from itemfold.cache.http.problems import Refusal
-from itemfold.cache.http.tokens import verify
 from itemfold.cache.scope import EVERYTHING, Scope
 from itemfold.observe.http import is_loopback
 
@@ -43,6 +42,8 @@ class Access:
         if scheme.lower() == "bearer":
             if self._token and hmac.compare_digest(given, self._token.encode()):
                 return EVERYTHING
+            from itemfold.cache.http.tokens import verify  # Its library takes a fifth of the time to start.
+
             for key in self._keys:
                 if scope := verify(key, given):
                     return scope
