@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.analytics.support import exported
-from tests.cache.stories import call, output
+from tests.cache.stories import call, output, user
 from tests.support.deployment import RECORDINGS
 
 PAGE = Path(__file__).parents[2] / "docs" / "analytics.md"
@@ -16,7 +16,7 @@ SESSIONS = ["cold-verbatim-v169", "interrupted-v169", "killed-mid-call-v169"]
 
 
 def write_by_hand(path):
-    """What the recordings lack: another model, cached tokens, a call that comes twice, and one never answered."""
+    """Write what the recordings lack: another model, cached tokens, a repeated or unanswered call, an open turn."""
     where = {"threadId": "t", "turnId": "u"}
     items = [call("a", name="grep"), call("b", name="grep"), output("a"), {"type": "web_search_call", "id": "ws_1"}]
     usage = {"inputTokens": 700, "cachedInputTokens": 500, "outputTokens": 30, "totalTokens": 730}
@@ -29,6 +29,8 @@ def write_by_hand(path):
         ("rawResponseItem/completed", where | {"item": items[2]}),
         ("turn/completed", {"threadId": "t", "turn": {"id": "u", "status": "failed"}}),
         ("harness/historyReplaced", {"items": items[:3]}),
+        ("turn/started", {"threadId": "t", "turn": {"id": "v"}}),
+        ("rawResponseItem/completed", where | {"turnId": "v", "item": user("and then?")}),
     ]
     path.write_text("".join(json.dumps({"method": method, "params": params}) + "\n" for method, params in messages))
     return path
@@ -68,4 +70,4 @@ def test_each_tool_call_counts_once_however_often_it_was_echoed(answers):
 
 
 def test_turns_count_by_outcome(answers):
-    assert answers["Turn outcomes"] == [("completed", 5), ("failed", 1), ("interrupted", 1), ("not ended", 1)]
+    assert answers["Turn outcomes"] == [("completed", 5), ("interrupted", 2), ("failed", 1), ("not ended", 1)]

@@ -47,7 +47,7 @@ def _overtaken(uri: str) -> ItemfoldError:
 
 
 @contextmanager
-def _explain_failure(uri: str) -> Iterator[None]:
+def _as_itemfold_error(uri: str) -> Iterator[None]:
     try:
         yield
     except CommitFailedError:
@@ -57,7 +57,7 @@ def _explain_failure(uri: str) -> Iterator[None]:
 
 
 def exists(location: str, name: str) -> bool:
-    with _explain_failure(location):
+    with _as_itemfold_error(location):
         return DeltaTable.is_deltatable(f"{location}/{name}")
 
 
@@ -69,7 +69,7 @@ class Table:
         self._key = next(iter(self._kinds))
         self._schema = pa.schema({column: _TYPES[kind] for column, kind in self._kinds.items()})
         self._plain = self._with_times(pa.int64())
-        with _explain_failure(self._uri):
+        with _as_itemfold_error(self._uri):
             if create:
                 DeltaTable.create(self._uri, self._schema, mode="ignore", configuration=_SETTINGS)
             self._table = DeltaTable(self._uri)
@@ -79,7 +79,7 @@ class Table:
 
     def catch_up(self) -> None:
         """Follow compactions, whoever made them. Fail if another process has changed rows."""
-        with _explain_failure(self._uri):
+        with _as_itemfold_error(self._uri):
             self._table.update_incremental()
             if (version := self._table.version()) != self._version:
                 commits = self._table.history(version - self._version)
@@ -91,7 +91,7 @@ class Table:
     def index(self, column: str) -> KeyIndex:
         """Return the values that the column has, and some that it had. Only the first call reads the table."""
         if column not in self._indexes:
-            with _explain_failure(self._uri):
+            with _as_itemfold_error(self._uri):
                 batches = self._table.to_pyarrow_dataset().to_batches(columns=[column], use_threads=False)
                 self._indexes[column] = KeyIndex(value for batch in batches for value in batch[0].to_pylist())
         return self._indexes[column]
@@ -115,11 +115,12 @@ class Table:
                 wanted = found if wanted is None else wanted | found
         if having is not None and wanted is None:
             return
-        with _explain_failure(self._uri):
+        with _as_itemfold_error(self._uri):
             files = self._table.to_pyarrow_dataset()
             if since_ms:
                 files = files.filter(pc.field(FIRST_EXPORTED) >= pa.scalar(since_ms * 1000, _TYPES["time"]))
-            for batch in files.to_batches(filter=wanted, batch_readahead=1, fragment_readahead=1, use_threads=False):
+            batches = files.to_batches(filter=wanted, batch_readahead=1, fragment_readahead=1, use_threads=False)
+            for batch in filter(len, batches):
                 plain = batch.cast(self._with_times(_MILLISECONDS)).cast(self._plain)
                 yield from plain.to_pylist(maps_as_pydicts="strict")
 
@@ -128,7 +129,7 @@ class Table:
         if not (rows or replaced or marks):
             return
         commit = CommitProperties(max_commit_retries=0, app_transactions=[Transaction(*pair) for pair in marks.items()])
-        with _explain_failure(self._uri):
+        with _as_itemfold_error(self._uri):
             if replaced:
                 self._merge(rows, replaced, commit)
             else:
@@ -151,7 +152,7 @@ class Table:
         return pa.Table.from_pylist(rows, self._plain).cast(self._with_times(_MILLISECONDS)).cast(self._schema)
 
     def compact_if_due(self) -> None:
-        with _explain_failure(self._uri):
+        with _as_itemfold_error(self._uri):
             sizes = self._table.get_add_actions().column("size_bytes").to_pylist()
             for smaller, target in pairwise((0, *FILE_BYTES)):
                 if sum(smaller // 2 <= size < target // 2 for size in sizes) > MOST_SMALL_FILES:
@@ -164,7 +165,7 @@ class Table:
         Delta's own vacuum takes a later version's files for leftovers. Here the order makes a pause at any point safe:
         the files are listed, the fence stops whoever has yet to commit one of them, and the table is read afresh.
         """
-        with _explain_failure(self._uri):
+        with _as_itemfold_error(self._uri):
             store = self._store()
             if unused := self._unused_files(store, hours):
                 self._fence()

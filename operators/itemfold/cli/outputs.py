@@ -35,7 +35,7 @@ def is_output(path: Path) -> bool:
 
 
 class EventFiles:
-    """The events of these topics in a command's paths."""
+    """Reads the events of some topics from a command's paths."""
 
     def __init__(self, outputs: Iterable[Path], inputs: Iterable[Path], topics: Sequence[CachedTopic]) -> None:
         named = ((topic, folder / f"{topic}.jsonl") for folder in outputs for topic in topics)
