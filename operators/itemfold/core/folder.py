@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from itemfold.core import dead_letters
 from itemfold.core.codex import meter
-from itemfold.core.codex.deltas import Streak, is_short_delta, start_streak
+from itemfold.core.codex.deltas import DeltaCache, cache_delta, is_short_delta
 from itemfold.core.codex.dispatch import apply_rule, drop_if_due_echo, route
 from itemfold.core.codex.reading import (
     REPLY,
@@ -16,14 +16,14 @@ from itemfold.core.codex.reading import (
     Incoming,
     Read,
     Unused,
-    bearing_of,
     has_usable_headers,
     is_acceptable,
     is_session_id,
     labels_of,
+    order_sensitivity,
     read_or_refuse,
 )
-from itemfold.core.delivery import holes, redelivery
+from itemfold.core.delivery import missing_records, redelivery
 from itemfold.core.delivery.tombstones import Tombstone, Tombstones, has_stored_blobs, meter_id
 from itemfold.core.lifecycle import threads
 from itemfold.core.lifecycle.closing import announce_close, delete_thread
@@ -40,7 +40,7 @@ from itemfold.wire.codex.messages import ThreadOpened
 from itemfold.wire.events import Activity, CloseReason, ErasureScope
 from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.labels import labels_message
-from itemfold.wire.records import Bearing, Defect, Record
+from itemfold.wire.records import Defect, OrderSensitivity, Record
 from itemfold.wire.references import LONG
 from itemfold.wire.vocabulary import Verdict
 
@@ -85,7 +85,7 @@ class Folder:
     def fold(self, record: Record) -> Outcome:
         """Fold one record. Bad input never raises: it comes back as a dead letter."""
         self._output.counts["input_bytes",] += len(record.value or b"")
-        if record.session and is_short_delta(record) and (outcome := self._go_on_with_streak(record)):
+        if record.session and is_short_delta(record) and (outcome := self._fold_cached_delta(record)):
             return outcome
         message = read_or_refuse(record, self.settings)
         if not record.session:
@@ -138,7 +138,7 @@ class Folder:
     def _fold_diverted(self, first: Session, session_id: str, record: Record, message: Read) -> Outcome:
         labels = record.labels or {}
         is_new = self._owners.divert(session_id, labels, self._seen_ms(0, record))
-        if isinstance(message, Incoming) and _retells_a_turn_of(first, message):
+        if isinstance(message, Incoming) and _repeats_a_turn_of(first, message):
             record, message = dead_letters.in_place_of_anothers_turn(record)
         outcome = self._fold_into(self._sessions.get(session_id), record, message)
         if is_new:
@@ -185,11 +185,11 @@ class Folder:
                 copy.use_full_digest(partial(session.has_digest, copy.call_id))
         is_chained = record.previous is not None and (not is_new or methods.is_link(incoming.method))
         if is_chained:
-            self._check_previous(session, record, partial(bearing_of, incoming))
+            self._check_previous(session, record, partial(order_sensitivity, incoming))
         is_dropped = incoming.method == methods.RAW_ITEM and drop_if_due_echo(session, incoming)
         if not is_dropped and (failure := self._attempt(session, route, incoming)):
             return self._give_up(session, record, failure, is_new=is_new)
-        session.memo = start_streak(record, incoming.message) if is_short_delta(record) else None
+        session.memo = cache_delta(record, incoming.message) if is_short_delta(record) else None
         if not is_new or self._open_unless_stray(session, is_chained):
             self._note_arrival(session, record)
         return self._outcome(session.id, incoming.method, self._output.verdict())
@@ -211,16 +211,16 @@ class Folder:
         return None
 
     @staticmethod
-    def _check_previous(session: Session, record: Record, bearing: Callable[[], Bearing]) -> None:
+    def _check_previous(session: Session, record: Record, sensitivity: Callable[[], OrderSensitivity]) -> None:
         if record.connection is not None and record.sequence is not None:
-            holes.check_previous(session, record, bearing)
+            missing_records.check_previous(session, record, sensitivity)
 
-    def _go_on_with_streak(self, record: Record) -> Outcome | None:
+    def _fold_cached_delta(self, record: Record) -> Outcome | None:
         """Take the short way for a delta that goes on with the one before it. If this gives None, nothing changed."""
         session = self._sessions.get(record.session or "") if self.settings.deltas else None
-        if not (session and type(streak := session.memo) is Streak and _is_surely_its_own(session, record)):
+        if not (session and type(delta_cache := session.memo) is DeltaCache and _is_surely_its_own(session, record)):
             return None
-        if not is_acceptable(record, self.settings) or (delta := streak.next_delta(record)) is None:
+        if not is_acceptable(record, self.settings) or (delta := delta_cache.next_delta(record)) is None:
             return None
         if self._is_redelivery(session, record):
             return self._ignored(session.id, delta.method, _REDELIVERY)
@@ -302,8 +302,8 @@ class Folder:
     def _note_arrival(self, session: Session, record: Record) -> None:
         if record.sequence is not None and record.connection is not None:
             redelivery.note_sequence(session, record.connection, record.sequence)
-            if session.head.holes:
-                holes.note_arrival(session, session.head.holes, record)
+            if session.head.missing:
+                missing_records.note_arrival(session, session.head.missing, record)
         session.head.seen_ms = self._time.last_seen(session.head.seen_ms, record.timestamp_ms or 0)
 
     def _is_redelivery(self, session: Session, record: Record) -> bool:
@@ -393,7 +393,7 @@ class Folder:
         if record.session and (session or damage or record.previous):
             current = session or self._new_session(record.session, record, stored)
             if record.previous is not None:
-                self._check_previous(current, record, lambda: Bearing.ANYWHERE)
+                self._check_previous(current, record, lambda: OrderSensitivity.ANYWHERE)
             thread = dead_letters.thread_named_in(record) if damage else None
             if damage and thread is None and dead_letters.is_loss_marker(record):
                 current.mark_all_incomplete(damage)
@@ -443,10 +443,10 @@ def _release_all(session: Session, _: None) -> None:
         threads.release_thread(session, thread)
 
 
-def _retells_a_turn_of(session: Session, incoming: Incoming) -> bool:
+def _repeats_a_turn_of(session: Session, incoming: Incoming) -> bool:
     """Whether a rollout tells a turn that this session has, as when one owner resumes or forks another's thread."""
-    told, is_its_thread = incoming.message.rollout, incoming.thread_id in session.thread_rows
-    return bool(told and is_its_thread and (not told.turn or (None, told.turn) in session.turn_rows))
+    rollout, is_its_thread = incoming.message.rollout, incoming.thread_id in session.thread_rows
+    return bool(rollout and is_its_thread and (not rollout.turn or (None, rollout.turn) in session.turn_rows))
 
 
 def _is_beyond_an_erasure(incoming: Incoming, tombstone: Tombstone, session_id: str) -> bool:

@@ -1,8 +1,8 @@
 """Bringing a session that an earlier release stored to today's form, as it is loaded."""
 
-from itemfold.core.model.rows import Entry, ThreadRow, TurnRow
+from itemfold.core.model.rows import ItemRow, ThreadRow, TurnRow
 from itemfold.core.model.session import Session
-from itemfold.core.turn.shown import views_without_items
+from itemfold.core.turn.lifecycle_match import views_without_items
 from itemfold.wire.positions import BACKFILL_CONNECTION
 
 _ALL_RESPONSES = 2**31
@@ -15,7 +15,7 @@ def migrate(session: Session) -> None:
     for thread in session.thread_rows.values():
         backfill = session.connections.get(BACKFILL_CONNECTION + thread.provider_id)
         # Its first two records are at most a fork's request and the thread's start.
-        if backfill and backfill.highest >= 2 and not thread.told:
+        if backfill and backfill.highest >= 2 and not thread.has_rollout:
             _mark_as_backfilled(session, thread)
     if not session.writers:
         _link_backfilled_turns(session)
@@ -30,7 +30,7 @@ def _link_backfilled_turns(session: Session) -> None:
     for timeline in session.timelines.values():
         latest: dict[int, TurnRow] = {}
         for turn in (turn for turn in timeline.turns if turn.position is not None):
-            if (before := latest.get(turn.thread)) and before.unheard and turn.unheard and turn.after is None:
+            if (before := latest.get(turn.thread)) and before.rollout_only and turn.rollout_only and turn.after is None:
                 session.set_field(turn.row, "after", before.row)
             latest[turn.thread] = turn
 
@@ -49,8 +49,8 @@ def _complete_turn_row(session: Session, turn: TurnRow) -> None:
 
 def _mark_as_backfilled(session: Session, thread: ThreadRow) -> None:
     """Note that a thread's rows came from its rollout. The backfill of 0.1 looked like the wire."""
-    session.set_field(thread.row, "told", True)
+    session.set_field(thread.row, "has_rollout", True)
     for row in session.rows[thread.row :]:
-        is_its_item = type(row) is Entry and row.timeline == thread.timeline and row.thread in (thread.row, None)
+        is_its_item = type(row) is ItemRow and row.timeline == thread.timeline and row.thread in (thread.row, None)
         if is_its_item or (type(row) is TurnRow and row.thread == thread.row):
-            session.set_field(row.row, "unheard", True)
+            session.set_field(row.row, "rollout_only", True)

@@ -87,7 +87,7 @@ class Line(Struct, omit_defaults=True, gc=False):
     labels: dict[str, LabelValue] | None = None
 
 
-class Bearing(Enum):
+class OrderSensitivity(Enum):
     """How much a record's place among the others matters to the history."""
 
     NO_LINK = auto()

@@ -17,7 +17,7 @@ from tests.core.mutation import fold_damaged
 from tests.core.simulation import Simulation
 from tests.core.test_recordings import CASES, messages_of
 
-SHORT_WAYS = [(folder, "start_streak"), (folder, "drop_if_due_echo"), (reading, "_plain_raw_item")]
+SHORT_WAYS = [(folder, "cache_delta"), (folder, "drop_if_due_echo"), (reading, "_plain_raw_item")]
 RAW_ITEM = '{"method":"rawResponseItem/completed",%s"params":{"threadId":"t","turnId":"u","item":%s}}'
 
 

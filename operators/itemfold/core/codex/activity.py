@@ -15,7 +15,7 @@ from itemfold.core.history.context import note_hook
 from itemfold.core.lifecycle import threads, turns
 from itemfold.core.model.active import Thread
 from itemfold.core.model.cursor import Cursor
-from itemfold.core.model.open_work import Place, ThreadState, Turn
+from itemfold.core.model.open_work import ReplayPosition, ThreadState, Turn
 from itemfold.core.model.rows import Request
 from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import Timeline
@@ -50,14 +50,14 @@ def fold_activity(session: Session, incoming: Incoming) -> None:
 def _idle_thread(session: Session, method: str, provider_id: str) -> Thread:
     if methods.is_hook(method) and (row := threads.thread_row(session, provider_id)).timeline is None:
         # A sub-agent's hooks can run before its parent names it, so they say nothing about its timeline.
-        return Thread(row, ThreadState(row.row, Place()), Cursor(Timeline("")))
+        return Thread(row, ThreadState(row.row, ReplayPosition()), Cursor(Timeline("")))
     return threads.use_thread(session, provider_id)
 
 
 def _start_turn(session: Session, thread: Thread, incoming: Incoming) -> None:
     provider_id = incoming.params.turn_id or incoming.params.turn.id
     known = session.turn_rows.get((thread.row.row, provider_id))
-    was_told = known is not None and known.unheard
+    came_from_rollout = known is not None and known.rollout_only
     reviewed = next((t for t in (thread.state.turn, thread.state.aside) if t and t.review == "entered"), None)
     if reviewed and session.turn_at[reviewed.row].provider_id != provider_id:
         speaker, turn = reviews.start_review(session, thread, reviewed, provider_id)
@@ -65,12 +65,12 @@ def _start_turn(session: Session, thread: Thread, incoming: Incoming) -> None:
         speaker, turn = thread, turns.start_turn(session, thread, provider_id)
     if writer := session.writers.get((session.thread_rows[thread.row.provider_id].row, incoming.connection)):
         session.change(session.turn_at[turn.row], writer=writer.row)
-    if not was_told:
+    if not came_from_rollout:
         session.change(session.turn_at[turn.row], after_items=incoming.items_before)
     if speaker.row.may_inherit:
         session.change(speaker.row, may_inherit=False)
         session.mark_incomplete(speaker.timeline.name, "unknown_beginning")
-    if not was_told:
+    if not came_from_rollout:
         _emit(Linker(session, speaker, turn), thread, turn, incoming)
     if speaker.row.source == "nowhere" and gaps.expects_raw_items(session, speaker, turn):
         gaps.mark_gap(session, speaker, turn)
@@ -141,7 +141,7 @@ def _note_view(linker: Linker, view_type: str, *, has_ended: bool) -> None:
     if view_type == views.COMPACTION:
         turn.compacting, turn.compactions = not has_ended, turn.compactions or 0
         if has_ended:
-            compactions.note_shown_compaction(session, thread, turn)
+            compactions.note_compaction_view(session, thread, turn)
     elif view_type == views.REVIEW_ENTERED and turn.review is None:
         turn.review = "entered"
     elif view_type in views.OF_RAW_ITEMS:

@@ -11,7 +11,7 @@ from itemfold.core.model.session import Session
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
 from itemfold.wire.events import MAIN
-from itemfold.wire.telling import Telling
+from itemfold.wire.positions import RolloutPosition
 
 _FROM_THE_HARNESS = frozenset({methods.HARNESS_ITEM, methods.SNAPSHOT, methods.HISTORY_REPLACED})
 _ABOUT_THE_OPEN_TURN = frozenset(
@@ -33,23 +33,23 @@ _CUTS = frozenset({methods.REVERT, methods.ROLLBACK, methods.THREAD_REVERTED})
 
 def address(session: Session, incoming: Incoming) -> bool:
     """Point a message at its writer's row, and return whether it is still to be folded."""
-    method, told = incoming.method, incoming.message.rollout
-    if method in _NOT_ADDRESSED or (told and told.review):
+    method, rollout = incoming.method, incoming.message.rollout
+    if method in _NOT_ADDRESSED or (rollout and rollout.review):
         return True
     if method in _FROM_THE_HARNESS:
         _address_for_harness(session, incoming)
         return True
     if not (provider_id := incoming.params.thread_id):
         return True
-    if method == methods.TURN_STARTED and not told:
+    if method == methods.TURN_STARTED and not rollout:
         threads.branch_if_concurrent(session, provider_id)
     thread = session.thread_rows.get(provider_id)
     if thread is None or thread.timeline is None:
         if method in _WRITE_NOTHING:
             return True
         session.place(thread := threads.thread_row(session, provider_id), MAIN)
-    if told and told.by != "follower":
-        row: ThreadRow | None = _row_for_a_rollout(session, incoming, thread, told)
+    if rollout and rollout.by != "follower":
+        row: ThreadRow | None = _row_for_a_rollout(session, incoming, thread, rollout)
     else:
         row = _row_for_a_server(session, incoming, thread)
     if row and row.stands_in:
@@ -59,14 +59,14 @@ def address(session: Session, incoming: Incoming) -> bool:
 
 def note_opening(session: Session, incoming: Incoming) -> None:
     """Note who starts, resumes or forks a thread. Only a reply says that a known thread is opened again."""
-    thread, told = threads.thread_row(session, incoming.params.thread.id), incoming.message.rollout
+    thread, rollout = threads.thread_row(session, incoming.params.thread.id), incoming.message.rollout
     if incoming.is_backfill:
         writer = writers.writer_of(session, thread, incoming.connection, None)
     elif incoming.method == REPLY or (thread.row, incoming.connection) not in session.writers:
         writer = writers.open_writer(session, thread, incoming.connection, incoming.timestamp_ms)
     else:
         writer = session.writers[thread.row, incoming.connection]
-    if not (told and told.by == "catch_up"):
+    if not (rollout and rollout.by == "catch_up"):
         _note_server(session, writer, incoming)
 
 
@@ -87,13 +87,19 @@ def _note_server(session: Session, writer: WriterRow, incoming: Incoming) -> Non
 
 
 def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -> ThreadRow | None:
-    method, told = incoming.method, incoming.message.rollout
+    method, rollout = incoming.method, incoming.message.rollout
     writer = writers.writer_of(session, thread, incoming.connection, incoming.timestamp_ms)
     _note_server(session, writer, incoming)
-    turn_id, own = told.turn if told else _turn_named_by(incoming), session.thread_at[writer.writes_as]
-    turn = writers.find_turn(session, own, turn_id, told.run if told else None) if turn_id is not None else None
+    turn_id, own = rollout.turn if rollout else _turn_named_by(incoming), session.thread_at[writer.writes_as]
+    turn = writers.find_turn(session, own, turn_id, rollout.run if rollout else None) if turn_id is not None else None
     is_start = method == methods.TURN_STARTED
-    if turn and is_start and not told and not turn.unheard and (turn.completed or writer.lost or not writer.holds):
+    if (
+        turn
+        and is_start
+        and not rollout
+        and not turn.rollout_only
+        and (turn.completed or writer.lost or not writer.holds)
+    ):
         turn = None  # Another turn under the same id.
     if turn:
         if method not in _WRITE_NOTHING:
@@ -103,13 +109,13 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
         return session.thread_at[turn.thread]
     if method in _WRITE_NOTHING or incoming.is_backfill:
         return _row_without_a_write(session, incoming, writer)
-    if told and is_start and _is_another_servers(session, writer):
-        after = writers.find_turn(session, thread, told.after or "")
+    if rollout and is_start and _is_another_servers(session, writer):
+        after = writers.find_turn(session, thread, rollout.after or "")
         return takeovers.branch_after(session, thread, moves.end_of_turn(session, after) if after else None)
-    if is_start and turn_id and incoming.is_chained and thread.fresh and not (thread.public_id or thread.told):
+    if is_start and turn_id and incoming.is_chained and thread.fresh and not (thread.public_id or thread.has_rollout):
         beginnings.note_missing(session, thread, turn_id)
     is_replay = not turn_id and method not in _CUTS
-    if not turn_id and told and thread.injected:  # The wire has shown this opening.
+    if not turn_id and rollout and thread.injected:  # The wire has shown this opening.
         return own
     if not turn_id and thread.is_ahead and not writer.lost:  # The session may have had this already.
         place = writer.loaded if is_replay and writer.loaded and writer.loaded[2] != CUT else None
@@ -150,8 +156,8 @@ def _row_without_a_write(session: Session, incoming: Incoming, writer: WriterRow
 
 
 def _go_on_with_turn(session: Session, incoming: Incoming, writer: WriterRow, turn: TurnRow) -> None:
-    if turn.unheard and not incoming.message.rollout:
-        placement.hear_turn(session, writer, turn)
+    if turn.rollout_only and not incoming.message.rollout:
+        placement.see_turn_live(session, writer, turn)
     elif turn.presumed_dead and (_is_new_item(session, incoming, turn) or _is_request(incoming)):
         is_own = turn.writer == writer.row or not incoming.message.rollout
         placement.go_on_with(session, writer, turn, is_live=is_own)
@@ -168,10 +174,10 @@ def _is_request(incoming: Incoming) -> bool:
 def _is_new_item(session: Session, incoming: Incoming, turn: TurnRow) -> bool:
     if incoming.method != methods.RAW_ITEM or incoming.params.turn_id.startswith(REPLAY_TURN_PREFIX):
         return False
-    by_turn, copy, told = session.by_turn(), incoming.copies[0], incoming.message.rollout
-    if (told and told.index < turn.told) or copy.digest in session.unplaced:
+    by_turn, copy, rollout = session.by_turn(), incoming.copies[0], incoming.message.rollout
+    if (rollout and rollout.index < turn.rollout_items) or copy.digest in session.unplaced:
         return False
-    first = by_turn.first_untold if told else by_turn.first_unheard
+    first = by_turn.first_live_only if rollout else by_turn.first_rollout_only
     return (
         first(turn.row, lambda entry: is_equal(entry, copy) or bool(copy.id and entry.provider_id == copy.id)) is None
     )
@@ -180,12 +186,12 @@ def _is_new_item(session: Session, incoming: Incoming, turn: TurnRow) -> bool:
 def _is_another_servers(session: Session, writer: WriterRow) -> bool:
     """Whether a turn that a tap finds in its server's file is another's, as that server is running a different one."""
     thread = session.active.get(session.thread_at[writer.writes_as].name)
-    return bool(thread and (turn := thread.state.turn) and not session.turn_at[turn.row].unheard)
+    return bool(thread and (turn := thread.state.turn) and not session.turn_at[turn.row].rollout_only)
 
 
-def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, told: Telling) -> ThreadRow:
+def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, rollout: RolloutPosition) -> ThreadRow:
     """A backfill speaks for the thread's latest writer. A tap that catches up shows what its server has loaded."""
-    method, is_backfill = incoming.method, told.by == "backfill"
+    method, is_backfill = incoming.method, rollout.by == "backfill"
     if is_backfill:
         writer = writers.writer_of(session, thread, incoming.connection, None)
     else:
@@ -195,33 +201,37 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         named = incoming.params.before_turn_id or incoming.params.last_turn_id
         turn = writers.find_turn(session, thread, named) if named else None
         return session.thread_at[turn.thread] if turn else thread
-    row, turn = thread, writers.find_turn(session, thread, told.turn, told.run)
-    if method == methods.CAUGHT_UP and turn is None and told.turn and not is_backfill:
-        beginnings.note_missing(session, thread, told.turn)
+    row, turn = thread, writers.find_turn(session, thread, rollout.turn, rollout.run)
+    if method == methods.CAUGHT_UP and turn is None and rollout.turn and not is_backfill:
+        beginnings.note_missing(session, thread, rollout.turn)
     elif thread.lacks_past is not None:
         is_start, is_end = method == methods.TURN_STARTED, method in (methods.TURN_COMPLETED, methods.CAUGHT_UP)
-        beginnings.mend(session, thread, told, turn, is_start=is_start, is_end=is_end)
-    if is_backfill and turn is None and not thread.is_ahead and (told.turn or not thread.injected):
+        beginnings.mend(session, thread, rollout, turn, is_start=is_start, is_end=is_end)
+    if is_backfill and turn is None and not thread.is_ahead and (rollout.turn or not thread.injected):
         session.change(thread, is_ahead=True)
     if turn:
         if turn.presumed_dead and _is_new_item(session, incoming, turn):
             placement.go_on_with(session, writer, turn, is_live=False)
         row = session.thread_at[turn.thread]
-    elif method == methods.TURN_STARTED and told.after and (after := writers.find_turn(session, thread, told.after)):
-        row = placement.row_for_told_turn(session, writer, after, is_backfill=is_backfill)
-    elif not told.turn and thread.injected:
+    elif (
+        method == methods.TURN_STARTED
+        and rollout.after
+        and (after := writers.find_turn(session, thread, rollout.after))
+    ):
+        row = placement.row_for_rollout_turn(session, writer, after, is_backfill=is_backfill)
+    elif not rollout.turn and thread.injected:
         pass  # The wire has shown this opening.
     elif method not in _WRITE_NOTHING and method != methods.CAUGHT_UP and not writers.has_had_turns(session, thread):
         first = writers.first_writer(session, thread, incoming.message.emitted_at_ms)
-        takeovers.begin_write(session, first, is_replay=not told.turn, copies=[])
-        if told.turn:
+        takeovers.begin_write(session, first, is_replay=not rollout.turn, copies=[])
+        if rollout.turn:
             takeovers.begin_turn(session, first)
         row = session.thread_at[first.writes_as]
     if not is_backfill:
-        if method == methods.TURN_STARTED and writer.loaded and writer.loaded[0] == told.after:
+        if method == methods.TURN_STARTED and writer.loaded and writer.loaded[0] == rollout.after:
             incoming.items_before = _items_loaded(writer)
-        items = CUT if method in _CUTS else told.index + (method == methods.RAW_ITEM)
-        writers.note_loaded(session, writer, (told.turn, told.run, items))
+        items = CUT if method in _CUTS else rollout.index + (method == methods.RAW_ITEM)
+        writers.note_loaded(session, writer, (rollout.turn, rollout.run, items))
     return row
 
 

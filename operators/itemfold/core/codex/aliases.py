@@ -18,5 +18,5 @@ def is_news_under_alias(session: Session, incoming: Incoming, position: RolloutP
     session.add_alias(turn, position.turn)
     # The turn's prompt was taken as part of the turn before.
     position.turn, position.alias, position.index = turn.provider_id, None, max(position.index - 1, 0)
-    is_later_item = incoming.method == methods.RAW_ITEM and position.index >= max(turn.told, 1)
+    is_later_item = incoming.method == methods.RAW_ITEM and position.index >= max(turn.rollout_items, 1)
     return is_later_item or incoming.method in (methods.REVERT, methods.ROLLBACK, methods.COMPACTED)

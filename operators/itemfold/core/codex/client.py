@@ -60,7 +60,7 @@ def fork(session: Session, incoming: Incoming) -> None:
     params = incoming.params
     source = threads.thread_row(session, params.thread_id)
     position, undone = threads.fork_point(session, source, params.before_turn_id, params.last_turn_id)
-    if position and (told := incoming.message.rollout) and (last := last_item_seen(session, source, told)):
+    if position and (rollout := incoming.message.rollout) and (last := last_item_seen(session, source, rollout)):
         is_inherited = last.timeline == source.timeline and last.position is not None
         position = min(position, (last.position or 0) + 1) if is_inherited else position
     session.await_reply(_key(incoming), Ask.FORK, source, position).undone_compactions = undone

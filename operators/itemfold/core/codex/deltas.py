@@ -35,7 +35,7 @@ class Delta(Shape, forbid_unknown_fields=True, kw_only=True):
 _decode_delta = msgspec.json.Decoder(Delta, float_hook=msgspec.Raw).decode
 
 
-class Streak(msgspec.Struct, gc=False):
+class DeltaCache(msgspec.Struct, gc=False):
     method: str
     provider_params: dict[str, Any]
     public_ids: dict[str, str]
@@ -64,7 +64,7 @@ def is_short_delta(record: Record) -> bool:
     return value is not None and len(value) <= MAX_DELTA_BYTES and value.find(_MARK, 0, METHOD_WITHIN) >= 0
 
 
-def start_streak(record: Record, folded: Message) -> Streak | None:
+def cache_delta(record: Record, folded: Message) -> DeltaCache | None:
     """Call this once what may be a delta has been folded in full, which has put public ids in its params."""
     if not is_fragment(folded.method or ""):
         return None
@@ -74,5 +74,5 @@ def start_streak(record: Record, folded: Message) -> Streak | None:
     with suppress(ValueError):
         delta = _decode_delta(record.value or b"")
         public_ids = {name: public for name, public in public_params.items() if public != delta.params[name]}
-        return Streak(delta.method, delta.params, public_ids, record.connection, record.previous)
+        return DeltaCache(delta.method, delta.params, public_ids, record.connection, record.previous)
     return None

@@ -7,23 +7,23 @@ from itemfold.core.codex.activity import fold_activity
 from itemfold.core.codex.addressing import address
 from itemfold.core.codex.aliases import is_news_under_alias
 from itemfold.core.codex.reading import REPLY, Incoming
-from itemfold.core.codex.rollouts import fold_told
+from itemfold.core.codex.rollouts import fold_from_rollout
 from itemfold.core.history import injections, retractions
-from itemfold.core.history.harness import fold_stated
+from itemfold.core.history.harness import fold_harness_item
 from itemfold.core.history.live import Live
 from itemfold.core.history.open_calls import close_calls
 from itemfold.core.history.replacement import replace_history
 from itemfold.core.history.replayed import fold_replayed
-from itemfold.core.history.write import Arrival
+from itemfold.core.history.write import FoldContext
 from itemfold.core.lifecycle import threads, turns
-from itemfold.core.lifecycle.retelling import take_told_item
+from itemfold.core.lifecycle.reconcile import drop_if_from_rollout
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.open_work import MAX_OPEN
 from itemfold.core.model.session import Session
 from itemfold.core.turn import gaps, server_requests
+from itemfold.core.turn.lifecycle_match import lacks_raw_items
 from itemfold.core.turn.responses import complete_response, note_token_usage
 from itemfold.core.turn.server_requests import Answer
-from itemfold.core.turn.shown import lacks_raw_items
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
 from itemfold.wire.events import MAIN, Origin
@@ -40,17 +40,17 @@ def _raw_item(session: Session, incoming: Incoming) -> None:
     if injections.take_expected_echo(session, thread, copy, in_replay=in_replay):
         return
     if in_replay:
-        threads.note_heard_replay(session, thread)
-        fold_replayed(Arrival(session, thread.timeline, "provider", thread.row.provider_id), thread.cursor, copy)
+        threads.note_live_replay(session, thread)
+        fold_replayed(FoldContext(session, thread.timeline, "provider", thread.row.provider_id), thread.cursor, copy)
         return
     turn = turns.turn_for(session, thread, params.turn_id)
     if turn.review and reviews.is_result(copy):
         reviews.end_review(session, thread, turn)
     speaker, turn = reviews.speaker(session, thread, turn)
     turn.has_raw_items, turn.followed = True, False
-    if not (speaker.row.told and take_told_item(session, speaker, turn, copy)):
+    if not (speaker.row.has_rollout and drop_if_from_rollout(session, speaker, turn, copy)):
         Live(session, speaker, turn).fold(copy)
-    if session.head.holes and turn is thread.state.aside and not lacks_raw_items(session, turn):
+    if session.head.missing and turn is thread.state.aside and not lacks_raw_items(session, turn):
         gaps.clear_gap(session, thread, session.turn_at[turn.row])
         turns.put_aside_away(session, thread)
     if thread.state.turn is None:
@@ -81,7 +81,7 @@ def _token_usage(session: Session, incoming: Incoming) -> None:
     thread = session.active.get(params.thread_id)
     for turn in (thread.state.aside, thread.state.turn) if thread else ():
         if thread and turn and params.turn_id in (None, session.turn_at[turn.row].provider_id):
-            if session.turn_at[turn.row].unheard or (turn is thread.state.aside and not turn.announced):
+            if session.turn_at[turn.row].rollout_only or (turn is thread.state.aside and not turn.announced):
                 break
             usage = params.token_usage
             if note_token_usage(session, thread, turn, usage.total.total_tokens, usage.last.as_usage()):
@@ -135,7 +135,7 @@ def _following(session: Session, incoming: Incoming) -> None:
     row = threads.thread_row(session, incoming.params.thread_id)
     session.change(row, source="rollout" if incoming.params.found else "nowhere")
     thread = session.active.get(row.name)
-    if thread and (turn := thread.state.turn) and not session.turn_at[turn.row].unheard:
+    if thread and (turn := thread.state.turn) and not session.turn_at[turn.row].rollout_only:
         turn.followed = incoming.params.found
 
 
@@ -143,19 +143,19 @@ def _needs_its_place(session: Session, incoming: Incoming) -> None:
     session.output.rules.append("it does not say its place in a rollout")
 
 
-def _from_harness(session: Session, incoming: Incoming, origin: Origin) -> Arrival:
+def _from_harness(session: Session, incoming: Incoming, origin: Origin) -> FoldContext:
     thread_id = incoming.params.thread_id
     row = session.thread_rows.get(thread_id)
     timeline = session.timeline(threads.timeline_of(session, thread_id))
-    return Arrival(session, timeline, origin, row.provider_id if row else thread_id)
+    return FoldContext(session, timeline, origin, row.provider_id if row else thread_id)
 
 
 def _harness_item(session: Session, incoming: Incoming) -> None:
     at = _from_harness(session, incoming, "harness")
     running = session.active.running(lambda thread, _: thread.timeline is at.timeline)
     turn = running[0].state.turn if running else None
-    at.stated, at.turn = True, session.turn_at[turn.row] if turn else None
-    fold_stated(at, turn, incoming.copies[0])
+    at.harness_supplied, at.turn = True, session.turn_at[turn.row] if turn else None
+    fold_harness_item(at, turn, incoming.copies[0])
 
 
 def _snapshot(session: Session, incoming: Incoming) -> None:
@@ -170,7 +170,7 @@ def _history_replaced(session: Session, incoming: Incoming) -> None:
     at = _from_harness(session, incoming, "harness")
     replace_history(at, incoming.copies)
     if at.timeline.name == MAIN:
-        session.head.holes = None
+        session.head.missing = None
 
 
 def _tool_result(session: Session, incoming: Incoming) -> None:
@@ -221,6 +221,6 @@ def route(session: Session, incoming: Incoming) -> None:
 
 def apply_rule(session: Session, incoming: Incoming) -> None:
     if incoming.message.rollout:
-        fold_told(session, incoming, incoming.message.rollout)
+        fold_from_rollout(session, incoming, incoming.message.rollout)
     else:
         RULES.get(incoming.method, fold_activity)(session, incoming)

@@ -3,15 +3,15 @@
 from typing import Any, Literal
 
 from itemfold.core.history.live import Live
-from itemfold.core.item.copy import Copy
 from itemfold.core.item.digest import digest_of
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import OpenCall, Turn, push
 from itemfold.core.model.rows import Link
 from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import by_call_id, by_id
 from itemfold.core.turn import gaps
-from itemfold.core.turn.shown import take_unshown, text_checksum
+from itemfold.core.turn.lifecycle_match import take_awaiting_view, text_checksum
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import text_of
 
@@ -31,7 +31,7 @@ class Linker:
         self.session, self.thread, self.turn = session, thread, turn
 
     def started(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link:
-        if call := self._unshown_call(view_type, view_id, view):
+        if call := self._call_without_view(view_type, view_id, view):
             return self._link_call(call, view_type, view, "started")
         link = self._running(view_type, view_id, view)
         if link and link.type == view_type and (link.stage == "mentioned" or view_type not in views.TOOLS):
@@ -42,7 +42,7 @@ class Linker:
 
     def completed(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link:
         link = self._running(view_type, view_id, view, prefer="answered")
-        if link is None and (call := self._unshown_call(view_type, view_id, view)):
+        if link is None and (call := self._call_without_view(view_type, view_id, view)):
             return self._link_call(call, view_type, view, "completed")
         link = link or self._latest(view_type, view_id)
         return self._advance(link, "completed") if link else self._new_link(view_type, view_id, view, "completed")
@@ -51,7 +51,7 @@ class Linker:
         """For a fragment, or any other reference to something that has been shown."""
         if link := self._running(view_type, view_id, view):
             return link
-        if call := self._unshown_call(view_type, view_id, view):
+        if call := self._call_without_view(view_type, view_id, view):
             return self._link_call(call, view_type, view, "mentioned")
         return self._latest(view_type, view_id) or self._new_link(view_type, view_id, view, "mentioned")
 
@@ -63,7 +63,7 @@ class Linker:
             link = None
         if link and link.type == view_type:
             return None if self._fits_only_earlier(view_id, params, link.signature) else link.public_id
-        if call := self._unshown_call(view_type, view_id, params):
+        if call := self._call_without_view(view_type, view_id, params):
             if view_type not in views.TOOLS:
                 return self._public_call_id(call)
             if self._fits_only_earlier(view_id, params, self.session.entry_at[call.entry].digest):
@@ -125,10 +125,10 @@ class Linker:
         links = self.session.links.get((self.turn.row, view_id), [])[-_MAX_RUNNING_UNDER_ONE_ID:]
         return next((link for link in reversed(links) if link.type == view_type), links[-1] if links else None)
 
-    def _unshown_call(self, view_type: str, view_id: str, view: dict[str, Any]) -> OpenCall | None:
+    def _call_without_view(self, view_type: str, view_id: str, view: dict[str, Any]) -> OpenCall | None:
         if view_type in views.NEVER_CALLS:
             return None
-        calls = [call for call in self.turn.calls if call.call_id == view_id and not call.shown]
+        calls = [call for call in self.turn.calls if call.call_id == view_id and not call.has_view]
         if len(calls) > 1:
             # Calls that share an id may start in any order, so their arguments tell them apart.
             signature = _signature(view)
@@ -145,7 +145,7 @@ class Linker:
         return public_call_id
 
     def _link_call(self, call: OpenCall, view_type: str, view: dict[str, Any], stage: Stage) -> Link:
-        call.shown = True
+        call.has_view = True
         return self._add(view_type, call.call_id, self._public_call_id(call), view, stage)
 
     def _new_link(
@@ -159,7 +159,7 @@ class Linker:
             kind, view_id, self.thread.row.provider_id, session.turn_at[self.turn.row].provider_id
         )
         link = self._add(view_type, view_id, public_id, view, stage)
-        if view_type in views.OF_RAW_ITEMS and (oldest := push(self.turn.shown, link.row)) is not None:
+        if view_type in views.OF_RAW_ITEMS and (oldest := push(self.turn.awaiting_items, link.row)) is not None:
             gaps.note_forgotten_view(session, self.thread, self.turn, session.link_at[oldest])
         return link
 
@@ -168,13 +168,13 @@ class Linker:
         if view_type == views.PROMPT:
             return self._prompt_that_came_first(view)
         if (turn.row, view_id) in self.session.links:
-            return take_unshown(self.session, turn, views.RAW_TYPES.get(view_type))
+            return take_awaiting_view(self.session, turn, views.RAW_TYPES.get(view_type))
         if view_type in views.RAW_TYPES:
             entry = timeline.latest(by_id, (views.RAW_TYPES[view_type], view_id))
             if entry is None or entry.turn != turn.row:
-                return take_unshown(self.session, turn, views.RAW_TYPES.get(view_type))
-            if entry.row in turn.unshown:
-                turn.unshown.remove(entry.row)
+                return take_awaiting_view(self.session, turn, views.RAW_TYPES.get(view_type))
+            if entry.row in turn.awaiting_views:
+                turn.awaiting_views.remove(entry.row)
             return entry.public_id
         call = None if view_type in views.NEVER_CALLS else timeline.latest(by_call_id, view_id)
         return call.public_call_id if call and call.turn == turn.row else None
@@ -185,7 +185,7 @@ class Linker:
         if not any(prompt[1] == checksum for prompt in turn.prompts) and type(parts) is list:
             self._keep_if_taken_for_context(parts)
         if not turn.prompts:
-            return take_unshown(self.session, turn, "message", is_prompt=True)
+            return take_awaiting_view(self.session, turn, "message", is_prompt=True)
         prompt = next((prompt for prompt in turn.prompts if prompt[1] == checksum), turn.prompts[-1])
         turn.prompts.remove(prompt)
         return self.session.entry_at[prompt[0]].public_id
@@ -193,8 +193,10 @@ class Linker:
     def _keep_if_taken_for_context(self, parts: list[Any]) -> None:
         """Before 0.169, only its view shows that a person typed what reads like context."""
         content = [{"type": "input_text", "text": text_of([part])} for part in parts]
-        copy = Copy({"type": "message", "role": "user", "content": content})
-        known = self.session.unplaced.get(copy.digest) if self.turn.has_raw_items and not self.turn.unshown else None
+        copy = IncomingItem({"type": "message", "role": "user", "content": content})
+        known = (
+            self.session.unplaced.get(copy.digest) if self.turn.has_raw_items and not self.turn.awaiting_views else None
+        )
         if known and known.item_class == "context":
             Live(self.session, self.thread, self.turn).fold_message(copy)
 
@@ -214,4 +216,4 @@ def _signature(view: dict[str, Any]) -> bytes | None:
         return digest_of(command.encode())
     if "arguments" not in view or type(view.get("tool")) is not str:
         return None
-    return Copy.of_function_call(view["tool"], view.get("namespace"), view["arguments"]).digest
+    return IncomingItem.of_function_call(view["tool"], view.get("namespace"), view["arguments"]).digest

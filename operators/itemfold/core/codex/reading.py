@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from itemfold.core.item.copy import Copy
-from itemfold.core.model.rows import Entry
+from itemfold.core.item.incoming import IncomingItem
+from itemfold.core.model.rows import ItemRow
 from itemfold.core.settings import Settings
 from itemfold.wire import jsontext, references
 from itemfold.wire.codex import methods, views
@@ -29,7 +29,7 @@ from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.labels import LabelValue, checked_labels
 from itemfold.wire.limits import ALWAYS_WITHIN_BYTES, excess
 from itemfold.wire.positions import BACKFILL_CONNECTION, RolloutPosition
-from itemfold.wire.records import RESERVED_SESSIONS, Bearing, Defect, Record
+from itemfold.wire.records import RESERVED_SESSIONS, Defect, OrderSensitivity, Record
 from itemfold.wire.session_ids import requested_id
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
@@ -59,7 +59,7 @@ class Incoming(msgspec.Struct, gc=False):
     message: Message
     method: str
     params: Any
-    copies: list[Copy]
+    copies: list[IncomingItem]
     direction: str | None
     connection: str | None
     timestamp_ms: int | None = None
@@ -67,7 +67,7 @@ class Incoming(msgspec.Struct, gc=False):
     """At a turn's start, how many items of the turn before it the server's rollout has."""
     is_chained: bool = False
     """A tap sent it, and so would have sent the opening of its thread."""
-    inherited: Mapping[int, Entry] = {}
+    inherited: Mapping[int, ItemRow] = {}
     """Those of its copies that its writer's branch inherits, by their index."""
 
     @property
@@ -102,7 +102,7 @@ def read_or_refuse(record: Record, settings: Settings) -> Read | Unused:
 
 def _read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused:
     if value.find(_RAW_ITEM, 0, METHOD_WITHIN) >= 0 and (plain := _plain_raw_item(value)):
-        copies = [Copy(plain.params.item, len(value))]
+        copies = [IncomingItem(plain.params.item, len(value))]
         incoming = Incoming(plain, methods.RAW_ITEM, plain.params, copies, record.direction, record.connection)
     elif isinstance(found := _read_any(record, value, settings), Incoming) and found.method != REPLY:
         incoming = found
@@ -217,10 +217,10 @@ def _read_reply(record: Record, message: Message, fields: dict[str, Any]) -> Inc
     return Incoming(message, REPLY, params, [], record.direction, record.connection)
 
 
-def _copies(params: Any, record_size: int) -> list[Copy]:
+def _copies(params: Any, record_size: int) -> list[IncomingItem]:
     if type(params) is RawItem or type(params) is HarnessItem:
-        return [Copy(params.item, record_size)]
-    return [Copy(item) for item in params.items or ()]
+        return [IncomingItem(params.item, record_size)]
+    return [IncomingItem(item) for item in params.items or ()]
 
 
 def _check_events_fit(incoming: Incoming, record_size: int, limit: int) -> None:
@@ -261,14 +261,14 @@ _ANYWHERE = frozenset(
 _IN_ORDER = frozenset({methods.RAW_ITEM, methods.HARNESS_ITEM, methods.SNAPSHOT})
 
 
-def bearing_of(incoming: Incoming) -> Bearing:
+def order_sensitivity(incoming: Incoming) -> OrderSensitivity:
     method, params = incoming.method, incoming.params
     if not methods.is_link(method):
-        return Bearing.NO_LINK
+        return OrderSensitivity.NO_LINK
     if method in _ANYWHERE or method == methods.REQUEST_RESOLVED:
-        return Bearing.ANYWHERE
+        return OrderSensitivity.ANYWHERE
     if not isinstance(params, AnyActivity) or method == methods.TURN_STARTED or methods.is_hook(method):
-        return Bearing.IN_ORDER if method in _IN_ORDER else Bearing.AT_ONCE
+        return OrderSensitivity.IN_ORDER if method in _IN_ORDER else OrderSensitivity.AT_ONCE
     view = params.item
     is_plain = view is None or (view.type in views.OF_RAW_ITEMS and not view.receiver_thread_ids)
-    return Bearing.ANYWHERE if is_plain else Bearing.AT_ONCE
+    return OrderSensitivity.ANYWHERE if is_plain else OrderSensitivity.AT_ONCE

@@ -1,6 +1,6 @@
 """An inline review. Its items come under the parent's thread and turn, but the parent's model never sees them."""
 
-from itemfold.core.item.copy import USER, Copy
+from itemfold.core.item.incoming import USER, IncomingItem
 from itemfold.core.lifecycle import threads, turns
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import Turn
@@ -10,8 +10,8 @@ from itemfold.wire.codex.context import opening_tag
 
 def start_review(session: Session, parent: Thread, turn: Turn, own_turn_id: str) -> tuple[Thread, Turn]:
     """The reviewer's `turn/started` is all that names it, so that id stands for its thread too."""
-    told = session.turn_rows.get((None, own_turn_id))
-    row = session.thread_at[told.thread] if told and told.thread != parent.row.row else None
+    rollout = session.turn_rows.get((None, own_turn_id))
+    row = session.thread_at[rollout.thread] if rollout and rollout.thread != parent.row.row else None
     row = row or threads.thread_row(session, own_turn_id)
     if row.timeline is None:
         threads.start_branch(session, row, "sub_agent", parent.row, role="review")
@@ -30,7 +30,7 @@ def speaker(session: Session, thread: Thread, turn: Turn) -> tuple[Thread, Turn]
     return thread, turn
 
 
-def is_result(copy: Copy) -> bool:
+def is_result(copy: IncomingItem) -> bool:
     """The parent's first item after a review."""
     return copy.kind is USER and opening_tag(copy.item) == "user_action"
 

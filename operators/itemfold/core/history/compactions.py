@@ -5,20 +5,20 @@ from bisect import bisect_left, bisect_right
 from msgspec import UNSET
 
 from itemfold.core.history.context import is_context, is_known_context
-from itemfold.core.history.write import Arrival, drop_echo, under_public_ids
-from itemfold.core.item.copy import Copy
+from itemfold.core.history.write import FoldContext, drop_echo, under_public_ids
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.model.active import Thread
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.ids import derive_id
 from itemfold.core.model.open_work import Turn
-from itemfold.core.model.rows import Entry, Link, TurnRow
+from itemfold.core.model.rows import ItemRow, Link, TurnRow
 from itemfold.core.model.session import COMPACTION, Session
 from itemfold.core.model.timeline import Timeline, by_content, by_id_and_content
 from itemfold.wire.events import ReplacementItem, TimelineCompacted
 from itemfold.wire.references import is_marked
 
 
-def note_shown_compaction(session: Session, thread: Thread, turn: Turn) -> None:
+def note_compaction_view(session: Session, thread: Thread, turn: Turn) -> None:
     """The wire never has the result. Until a rollout gives it, what the model sees is not known."""
     number = turn.compactions or 0
     turn.compactions = number + 1
@@ -27,7 +27,7 @@ def note_shown_compaction(session: Session, thread: Thread, turn: Turn) -> None:
         _emit(session, thread.timeline, _add(session, row, number), len(thread.timeline.entries), None)
 
 
-def note_foreign_compaction(at: Arrival) -> None:
+def note_foreign_compaction(at: FoldContext) -> None:
     """A harness gave the model the result of a compaction that this session never saw."""
     compaction_id = derive_id(at.session.head.epoch, 0, f"{len(at.session.rows)} compaction")
     event = TimelineCompacted(
@@ -40,7 +40,7 @@ def note_foreign_compaction(at: Arrival) -> None:
     at.session.emit("items", event)
 
 
-def capture(at: Arrival, number: int, position: int | None, copies: list[Copy] | None) -> None:
+def capture(at: FoldContext, number: int, position: int | None, copies: list[IncomingItem] | None) -> None:
     """Take the result of a turn's compaction, if it and its place in the history are known."""
     session, row = at.session, at.turn
     assert row is not None
@@ -56,7 +56,7 @@ def capture(at: Arrival, number: int, position: int | None, copies: list[Copy] |
     _emit(session, at.timeline, link, position, _replacement(at, position, copies))
 
 
-def position_when_shown(session: Session, timeline: Timeline, row: TurnRow, number: int) -> int | None:
+def position_at_view(session: Session, timeline: Timeline, row: TurnRow, number: int) -> int | None:
     """How long the timeline was when the turn showed this compaction."""
     shown = [link for link in session.by_turn().links[row.row] if link.shows_a_compaction and link.stage == "completed"]
     if number >= len(shown):
@@ -87,7 +87,7 @@ def _emit(session: Session, timeline: Timeline, link: Link, position: int, items
     session.emit("items", event)
 
 
-def _replacement(at: Arrival, position: int, copies: list[Copy]) -> list[ReplacementItem]:
+def _replacement(at: FoldContext, position: int, copies: list[IncomingItem]) -> list[ReplacementItem]:
     items, passed, calls = [], -1, dict[str | None, str | None]()
     for copy in copies:
         if entry := _retained(at.timeline, copy, passed, position):
@@ -102,19 +102,19 @@ def _replacement(at: Arrival, position: int, copies: list[Copy]) -> list[Replace
     return items
 
 
-def _retained(timeline: Timeline, copy: Copy, after: int, before: int) -> Entry | None:
+def _retained(timeline: Timeline, copy: IncomingItem, after: int, before: int) -> ItemRow | None:
     with_id = timeline.positions(by_id_and_content, (copy.id, copy.digest, copy.call_id)) if copy.id else ()
     positions = with_id or timeline.positions(by_content, (copy.digest, copy.call_id))
     index = bisect_right(positions, after)
     return timeline.entries[positions[index]] if index < len(positions) and positions[index] < before else None
 
 
-def _add_summary(at: Arrival, copy: Copy, stands_for: int, public_call_id: str | None) -> Entry:
+def _add_summary(at: FoldContext, copy: IncomingItem, stands_for: int, public_call_id: str | None) -> ItemRow:
     """A summary, or a prompt that was cut short. It is remembered so that injecting it adds and revises nothing."""
     session = at.session
     if copy.call_id is not None and public_call_id is None:
         public_call_id = session.assign_in_turn("call", copy.call_id, at.turn)
-    entry = Entry(
+    entry = ItemRow(
         row=len(session.rows),
         timeline=at.timeline.name,
         position=None,
@@ -128,17 +128,17 @@ def _add_summary(at: Arrival, copy: Copy, stands_for: int, public_call_id: str |
         digest=copy.digest,
         strippable=copy.content.strippable,
         blanks=copy.content.blanks,
-        stamp=copy.stamp(),
+        metadata_checksum=copy.metadata_checksum(),
         turn=at.turn.row if at.turn else None,
         response_id=None,
         thread=None,
-        stated=False,
+        harness_supplied=False,
         stands_for=stands_for,
     )
     return session.add(entry)
 
 
-def take_summary(at: Arrival, cursor: Cursor, copy: Copy) -> Entry | None:
+def take_summary(at: FoldContext, cursor: Cursor, copy: IncomingItem) -> ItemRow | None:
     """Drop a replayed copy that is part of a compaction's result, and go on from where that compaction was."""
     equal = at.timeline.summaries.get(copy.digest, ())
     if not equal or cursor.is_snapshot or cursor.last_live >= 0 or any(map(cursor.holds, equal)):

@@ -1,10 +1,10 @@
 """Telling Codex's own context from history. Context is what a new thread would add again by itself."""
 
-from itemfold.core.history.write import Arrival, add, drop
-from itemfold.core.item.copy import Copy
+from itemfold.core.history.write import FoldContext, add, drop
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.model.open_work import Turn, push
 from itemfold.core.model.session import Session
-from itemfold.core.turn.shown import text_checksum
+from itemfold.core.turn.lifecycle_match import text_checksum
 from itemfold.wire.codex import context
 from itemfold.wire.codex.context import CONTEXT_TYPES, HOOK_NOTE_KIND, UNKNOWN_KIND
 from itemfold.wire.shapes import MAX_ID_LENGTH
@@ -12,7 +12,7 @@ from itemfold.wire.vocabulary import ITEM_TYPES
 
 
 def is_context(
-    session: Session, copy: Copy, *, supplied: bool, opening: bool = False, turn: Turn | None = None
+    session: Session, copy: IncomingItem, *, supplied: bool, opening: bool = False, turn: Turn | None = None
 ) -> bool:
     """`supplied` says that the harness gave the item, and `opening` that its thread has had no prompt yet."""
     if copy.type != "message":
@@ -45,7 +45,7 @@ def _are_context_kinds(session: Session, kinds: list[str], opening: bool) -> boo
     return opening or not unlisted
 
 
-def _take_hook_note(turn: Turn | None, copy: Copy) -> bool:
+def _take_hook_note(turn: Turn | None, copy: IncomingItem) -> bool:
     if turn and turn.notes and (checksum := text_checksum(copy.item.get("content"))) in turn.notes:
         turn.notes.remove(checksum)
         return True
@@ -71,7 +71,7 @@ def note_application_tags(session: Session, tags: list[str]) -> None:
             push(session.head.application_tags, tag)
 
 
-def is_known_context(at: Arrival, copy: Copy) -> bool:
+def is_known_context(at: FoldContext, copy: IncomingItem) -> bool:
     """Context stays context when it comes back without the signs that it first had."""
     if copy.call_id is not None or copy.is_from_model():
         return False
@@ -82,7 +82,7 @@ def is_known_context(at: Arrival, copy: Copy) -> bool:
     return not at.timeline.has_content(copy.digest, None)
 
 
-def is_supplied_context(at: Arrival, copy: Copy) -> bool:
+def is_supplied_context(at: FoldContext, copy: IncomingItem) -> bool:
     """For what a harness gives. It may be a typed prompt, come back without the metadata that said so."""
     if is_known_context(at, copy):
         return True
@@ -91,7 +91,7 @@ def is_supplied_context(at: Arrival, copy: Copy) -> bool:
     return not at.timeline.has_content(copy.digest, None)
 
 
-def fold_context(at: Arrival, copy: Copy) -> None:
+def fold_context(at: FoldContext, copy: IncomingItem) -> None:
     """Each distinct context is emitted once in a session."""
     if known := at.session.unplaced.get(copy.digest):
         drop(at.session, copy, "context", "known context", known)

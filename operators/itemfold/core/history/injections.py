@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from itemfold.core.history.context import is_context, is_supplied_context
 from itemfold.core.history.open_calls import close_calls, park, unpark
 from itemfold.core.history.replayed import fold_replayed
-from itemfold.core.history.write import Arrival, drop, drop_echo
-from itemfold.core.item.copy import Copy
+from itemfold.core.history.write import FoldContext, drop, drop_echo
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import ClientRequest, Expected
 from itemfold.core.model.pages import Table
 from itemfold.core.model.pending import Ask
-from itemfold.core.model.rows import Entry
+from itemfold.core.model.rows import ItemRow
 from itemfold.core.model.session import Session
 
 _EXPECTED = "expected echo of an injection"
@@ -23,8 +23,8 @@ def inject(
     session: Session,
     thread: Thread,
     request: ClientRequest,
-    copies: list[Copy],
-    inherited: Mapping[int, Entry],
+    copies: list[IncomingItem],
+    inherited: Mapping[int, ItemRow],
     *,
     is_taken_back: bool,
 ) -> None:
@@ -33,12 +33,16 @@ def inject(
     `inherited` has, by their place among the copies, the items that the thread's branch has from its parent.
     """
     state, expected = thread.state, session.expected(thread.row)
-    at = Arrival(session, thread.timeline, "harness", thread.row.provider_id)
+    at = FoldContext(session, thread.timeline, "harness", thread.row.provider_id)
     during_turn = state.turn is not None and state.turn.announced
     request.first_expected, request.last_match = len(expected.values), thread.cursor.last_match
     for index, copy in enumerate(copies):
         # As it was sent: folding may put a provider's call id back, and the server echoes what it was given.
-        as_sent, row, parked = (copy.type, copy.id, copy.call_id, 0 if copy.call_id else copy.gist()), None, None
+        as_sent, row, parked = (
+            (copy.type, copy.id, copy.call_id, 0 if copy.call_id else copy.echo_checksum()),
+            None,
+            None,
+        )
         if is_supplied_context(at, copy):
             fold_replayed(at, thread.cursor, copy)
             continue
@@ -61,7 +65,7 @@ def inject(
         session.output.rules.append("injected during a turn: waits for its echo")
 
 
-def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_replay: bool) -> bool:
+def take_expected_echo(session: Session, thread: Thread, copy: IncomingItem, *, in_replay: bool) -> bool:
     """Deal with a raw item if it is the echo that is due, and say whether it was."""
     state, expected = thread.state, session.injected(thread.row.row)
     if not expected:
@@ -85,7 +89,7 @@ def take_expected_echo(session: Session, thread: Thread, copy: Copy, *, in_repla
     return False
 
 
-def drop_if_plainly_due(session: Session, thread: Thread, copy: Copy) -> bool:
+def drop_if_plainly_due(session: Session, thread: Thread, copy: IncomingItem) -> bool:
     """What `take_expected_echo` does in a replay for nearly every copy: one step, which cannot fail half done."""
     index, expected = thread.state.next_expected, session.injected(thread.row.row)
     if index + 1 >= len(expected) or (due := expected[index]).entry is None or due.cancelled or not _agrees(due, copy):
@@ -95,22 +99,22 @@ def drop_if_plainly_due(session: Session, thread: Thread, copy: Copy) -> bool:
     return True
 
 
-def _agrees(due: Expected, copy: Copy) -> bool:
+def _agrees(due: Expected, copy: IncomingItem) -> bool:
     if copy.type != due.type:
         return copy.type == "other"
     if due.call_id or copy.call_id:
         return copy.call_id == due.call_id
-    return (bool(copy.id) and copy.id == due.id) or copy.gist() == due.gist
+    return (bool(copy.id) and copy.id == due.id) or copy.echo_checksum() == due.echo_checksum
 
 
-def _has_other_attachments(session: Session, due: Expected, copy: Copy) -> bool:
+def _has_other_attachments(session: Session, due: Expected, copy: IncomingItem) -> bool:
     """Under a live turn's id, the same words with another image may be a new prompt."""
     if due.entry is None or (copy.id and copy.id == due.id) or not copy.attachments():
         return False
     return bool(session.entry_at[due.entry].digest != copy.digest)
 
 
-def _take_echo(session: Session, thread: Thread, due: Expected, echo: Copy) -> None:
+def _take_echo(session: Session, thread: Thread, due: Expected, echo: IncomingItem) -> None:
     if due.parked is not None:
         injected = unpark(session, due.parked)
         if injected.id is None and echo.id is not None:
@@ -122,9 +126,11 @@ def _take_echo(session: Session, thread: Thread, due: Expected, echo: Copy) -> N
         drop_echo(session, session.entry_at[due.entry], echo, _EXPECTED)
 
 
-def _place(session: Session, thread: Thread, injected: Copy) -> None:
+def _place(session: Session, thread: Thread, injected: IncomingItem) -> None:
     turn = session.turn_at[thread.state.turn.row] if thread.state.turn else None
-    fold_replayed(Arrival(session, thread.timeline, "harness", thread.row.provider_id, turn), thread.cursor, injected)
+    fold_replayed(
+        FoldContext(session, thread.timeline, "harness", thread.row.provider_id, turn), thread.cursor, injected
+    )
 
 
 def _give_up_on(session: Session, thread: Thread, unechoed: Sequence[Expected]) -> None:

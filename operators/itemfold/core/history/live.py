@@ -3,33 +3,33 @@
 from itemfold.core.history import pairing
 from itemfold.core.history.context import fold_context, is_context
 from itemfold.core.history.open_calls import close_call, hold_call, open_call, unpark
-from itemfold.core.history.write import Arrival, add, drop_echo, has_same_role, is_equal, restate
-from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy, ids_conflict
+from itemfold.core.history.write import FoldContext, add, drop_echo, has_same_role, is_equal, restate
+from itemfold.core.item.incoming import CALL, OUTPUT, USER, IncomingItem, ids_conflict
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import OpenCall, Turn, push
-from itemfold.core.model.rows import Entry
+from itemfold.core.model.rows import ItemRow
 from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import by_call_id, by_content, by_id, by_id_and_content
 from itemfold.core.turn.gaps import check_media
+from itemfold.core.turn.lifecycle_match import await_view, call_known_by_view, take_view
 from itemfold.core.turn.responses import current_response, has_counted
 from itemfold.core.turn.server_requests import note_output
-from itemfold.core.turn.shown import await_view, shown_call, take_view
 from itemfold.wire.codex.context import TRAJECTORY_TYPES, is_prompt
-from itemfold.wire.telling import Telling
+from itemfold.wire.positions import RolloutPosition
 
 
 class Live:
     """One turn of one thread, taking raw items. One that a rollout `told` is a line of its own, so never a copy."""
 
-    __slots__ = ("at", "session", "thread", "timeline", "told", "turn")
+    __slots__ = ("at", "rollout", "session", "thread", "timeline", "turn")
 
-    def __init__(self, session: Session, thread: Thread, turn: Turn, told: Telling | None = None) -> None:
-        self.told = told
+    def __init__(self, session: Session, thread: Thread, turn: Turn, rollout: RolloutPosition | None = None) -> None:
+        self.rollout = rollout
         self.session, self.thread, self.turn, self.timeline = session, thread, turn, thread.timeline
         row = thread.row
-        self.at = Arrival(session, thread.timeline, "provider", row.provider_id, session.turn_at[turn.row], row.row)
+        self.at = FoldContext(session, thread.timeline, "provider", row.provider_id, session.turn_at[turn.row], row.row)
 
-    def fold(self, copy: Copy) -> None:
+    def fold(self, copy: IncomingItem) -> None:
         if copy.kind is CALL:
             self._fold_call(copy)
         elif copy.kind is OUTPUT:
@@ -41,69 +41,80 @@ class Live:
         else:
             self.fold_message(copy)
 
-    def is_context(self, copy: Copy) -> bool:
-        if self.told and self.told.typed:
+    def is_context(self, copy: IncomingItem) -> bool:
+        if self.rollout and self.rollout.typed:
             return False
         return is_context(self.session, copy, supplied=False, opening=self.thread.row.opening, turn=self.turn)
 
     def _is_compacting(self) -> bool:
-        return self.told.summary if self.told else self.turn.compacting
+        return self.rollout.summary if self.rollout else self.turn.compacting
 
-    def fold_message(self, copy: Copy) -> Entry:
+    def fold_message(self, copy: IncomingItem) -> ItemRow:
         turn = self.turn
-        shown_as = self._take_view(copy)
-        if not shown_as and (known := self._with_same_id(copy)):
+        view_public_id = self._take_view(copy)
+        if not view_public_id and (known := self._with_same_id(copy)):
             restate(self.at, known, copy, "live: known id")
             return known
-        entry = self._add(copy, "live: new item", shown_as=shown_as)
+        entry = self._add(copy, "live: new item", view_public_id=view_public_id)
         if copy.kind is USER:
             turn.compacting = False  # One that failed never says so.
-            if not shown_as:
+            if not view_public_id:
                 await_view(turn, entry, copy)
-            if not self.told:
+            if not self.rollout:
                 check_media(self.session, self.thread, turn, copy)
-        elif not shown_as and not copy.id and (self.told or turn.review == "over") and copy.is_from_model():
-            push(turn.unshown, entry.row)
+        elif not view_public_id and not copy.id and (self.rollout or turn.review == "over") and copy.is_from_model():
+            push(turn.awaiting_views, entry.row)
         return entry
 
-    def _take_view(self, copy: Copy) -> str | None:
-        return take_view(self.session, self.turn, copy, late=self.told is not None)
+    def _take_view(self, copy: IncomingItem) -> str | None:
+        return take_view(self.session, self.turn, copy, late=self.rollout is not None)
 
-    def _response(self, copy: Copy) -> str | None:
-        if not copy.is_from_model() or (self.told and has_counted(self.session.turn_at[self.turn.row], self.told)):
+    def _response(self, copy: IncomingItem) -> str | None:
+        if not copy.is_from_model() or (
+            self.rollout and has_counted(self.session.turn_at[self.turn.row], self.rollout)
+        ):
             return None
         if self.turn.review == "over" and self.turn.response_id is None:
             return None  # Codex itself words a review's result.
         return current_response(self.session, self.thread, self.turn)
 
-    def _fold_trajectory(self, copy: Copy) -> None:
-        shown_as = self._take_view(copy)
+    def _fold_trajectory(self, copy: IncomingItem) -> None:
+        view_public_id = self._take_view(copy)
         known = self.session.unplaced.get(copy.digest)
-        if known and copy.id and known.provider_id == copy.id and not shown_as and not self._is_compacting():
+        if known and copy.id and known.provider_id == copy.id and not view_public_id and not self._is_compacting():
             drop_echo(self.session, known, copy, "live: known id")
         else:
             response_id = self._response(copy)
-            add(self.at, copy, "trajectory", item_class="trajectory", response_id=response_id, shown_as=shown_as)
+            add(
+                self.at,
+                copy,
+                "trajectory",
+                item_class="trajectory",
+                response_id=response_id,
+                view_public_id=view_public_id,
+            )
 
-    def _fold_call(self, copy: Copy) -> None:
+    def _fold_call(self, copy: IncomingItem) -> None:
         twin = self._twin_in_open_response(copy)
         if twin and copy.id:
             restate(self.at, twin, copy, "live: same call in the open response")
         elif twin:
             self._hold(twin, copy, "equal call in the open response")
-        elif stated := self._unanswered_stated_call(copy):
-            restate(self.at, stated, copy, "live: the harness stated this call")
-            if not any(call.entry == stated.row for call in self.turn.calls):
-                self._open(stated)
+        elif harness_supplied := self._unanswered_harness_call(copy):
+            restate(self.at, harness_supplied, copy, "live: the harness stated this call")
+            if not any(call.entry == harness_supplied.row for call in self.turn.calls):
+                self._open(harness_supplied)
         elif not self.session.head.reuses_ids and (earlier := self._repeated_call(copy)):
             self._hold(earlier, copy, "repeats a call of an earlier response")
         else:
-            shown_as = self._take_view(copy)
-            self._open(self._add(copy, "live: new call", shown_as=shown_as)).shown = shown_as is not None
+            view_public_id = self._take_view(copy)
+            self._open(self._add(copy, "live: new call", view_public_id=view_public_id)).has_view = (
+                view_public_id is not None
+            )
 
-    def _twin_in_open_response(self, copy: Copy) -> Entry | None:
+    def _twin_in_open_response(self, copy: IncomingItem) -> ItemRow | None:
         turn = self.turn
-        if turn.response_id is None or turn.after_output or not copy.call_id or self.told:
+        if turn.response_id is None or turn.after_output or not copy.call_id or self.rollout:
             return None
         for call in turn.calls:
             if call.call_id == copy.call_id and call.response_id == turn.response_id and call.parked is None:
@@ -112,9 +123,9 @@ class Live:
                     return entry
         return None
 
-    def _unanswered_stated_call(self, copy: Copy) -> Entry | None:
+    def _unanswered_harness_call(self, copy: IncomingItem) -> ItemRow | None:
         call = self.timeline.latest(by_call_id, copy.call_id) if copy.call_id else None
-        if call is None or not call.stated or self.timeline.is_answered(call):
+        if call is None or not call.harness_supplied or self.timeline.is_answered(call):
             return None
         if call.thread is not None and ids_conflict(call.provider_id, copy.id):
             return None  # The provider's own copy of it has come already, under another id.
@@ -127,16 +138,16 @@ class Live:
         )
         return call if in_this_turn else None
 
-    def _repeated_call(self, copy: Copy) -> Entry | None:
-        if not copy.call_id or self.told or not self.timeline.positions(by_call_id, copy.call_id):
+    def _repeated_call(self, copy: IncomingItem) -> ItemRow | None:
+        if not copy.call_id or self.rollout or not self.timeline.positions(by_call_id, copy.call_id):
             return None
         known = self._with_same_id(copy)
         if known and is_equal(known, copy):
             return known
         equal = self.timeline.latest(by_content, (copy.digest, copy.call_id))
-        return equal if equal and equal.stated else None
+        return equal if equal and equal.harness_supplied else None
 
-    def _hold(self, original: Entry, copy: Copy, rule: str) -> None:
+    def _hold(self, original: ItemRow, copy: IncomingItem, rule: str) -> None:
         if self.turn is not self.thread.state.turn:
             drop_echo(self.session, original, copy, f"live: {rule}")
             return
@@ -150,10 +161,10 @@ class Live:
         entry = self._add(copy, "live: the server ran a held call", response_id=call.response_id)
         call.entry, call.parked, call.response_id = entry.row, None, entry.response_id
 
-    def _open(self, entry: Entry) -> OpenCall:
+    def _open(self, entry: ItemRow) -> OpenCall:
         return open_call(self.session, self.turn.calls, OpenCall(entry.call_id or "", entry.row, entry.response_id))
 
-    def _fold_output(self, copy: Copy) -> None:
+    def _fold_output(self, copy: IncomingItem) -> None:
         session, turn = self.session, self.turn
         waiting = pairing.oldest_waiting(turn.calls, copy.call_id)
         known = self._with_same_id(copy)
@@ -169,9 +180,9 @@ class Live:
         call = pairing.unanswered_call(self.at, waiting, copy)
         if call is None and copy.call_id:
             call = self.timeline.latest(by_call_id, copy.call_id)
-        shown_as = None if call and call.turn == turn.row else shown_call(session, turn, copy.call_id)
-        if call is None or (shown_as and not waiting):
-            self._add(copy, "live: an output with no call", shown_as=shown_as)
+        view_public_id = None if call and call.turn == turn.row else call_known_by_view(session, turn, copy.call_id)
+        if call is None or (view_public_id and not waiting):
+            self._add(copy, "live: an output with no call", view_public_id=view_public_id)
         elif self.timeline.is_answered(call):
             self._fold_output_of_answered_call(call, copy)
         else:
@@ -179,7 +190,7 @@ class Live:
             note_output(session, turn, call.public_call_id, "resolved")
         turn.after_output = True
 
-    def _is_copy_of(self, known: Entry, copy: Copy, waiting: OpenCall | None) -> bool:
+    def _is_copy_of(self, known: ItemRow, copy: IncomingItem, waiting: OpenCall | None) -> bool:
         """A known id makes an output a copy, unless it can only be a reused id on the answer to another call."""
         if known.call_id != copy.call_id:
             return False
@@ -187,22 +198,22 @@ class Live:
             return True
         return is_equal(known, copy) and not self.session.head.reuses_ids
 
-    def _shows_held_call_ran(self, original: Entry, output: Copy) -> bool:
+    def _shows_held_call_ran(self, original: ItemRow, output: IncomingItem) -> bool:
         known = self.timeline.outputs_of(original)
-        return bool(output.id) or not any(other.stated or is_equal(other, output) for other in known)
+        return bool(output.id) or not any(other.harness_supplied or is_equal(other, output) for other in known)
 
-    def _fold_output_of_answered_call(self, call: Entry, copy: Copy) -> None:
+    def _fold_output_of_answered_call(self, call: ItemRow, copy: IncomingItem) -> None:
         outputs = self.timeline.outputs_of(call)
         equal = next((output for output in outputs if is_equal(output, copy)), None)
-        if stated := next((output for output in outputs if output.stated), None):
-            restate(self.at, stated, copy, "live: the harness stated this output")
-        elif copy.id or self.told or (copy.type == "custom_tool_call_output" and equal is None):
+        if harness_supplied := next((output for output in outputs if output.harness_supplied), None):
+            restate(self.at, harness_supplied, copy, "live: the harness stated this output")
+        elif copy.id or self.rollout or (copy.type == "custom_tool_call_output" and equal is None):
             self._add(copy, "live: a further output", answers=call)
         else:
             restate(self.at, equal or outputs[-1], copy, "live: its call is answered")
 
-    def _with_same_id(self, copy: Copy) -> Entry | None:
-        latest = self.timeline.latest(by_id, (copy.type, copy.id)) if copy.id and not self.told else None
+    def _with_same_id(self, copy: IncomingItem) -> ItemRow | None:
+        latest = self.timeline.latest(by_id, (copy.type, copy.id)) if copy.id and not self.rollout else None
         if latest is None or is_equal(latest, copy):
             return latest
         equal = self.timeline.latest(by_id_and_content, (copy.id, copy.digest, copy.call_id))
@@ -210,15 +221,15 @@ class Live:
 
     def _add(
         self,
-        copy: Copy,
+        copy: IncomingItem,
         rule: str,
         *,
-        answers: Entry | None = None,
-        shown_as: str | None = None,
+        answers: ItemRow | None = None,
+        view_public_id: str | None = None,
         response_id: str | None = None,
-    ) -> Entry:
+    ) -> ItemRow:
         response_id = response_id or self._response(copy)
-        entry = add(self.at, copy, rule, answers=answers, response_id=response_id, shown_as=shown_as)
+        entry = add(self.at, copy, rule, answers=answers, response_id=response_id, view_public_id=view_public_id)
         if not self.turn.prompted and (copy.is_from_model() or copy.type == "agent_message" or is_prompt(copy.item)):
             self.turn.prompted = True
             if self.thread.row.opening:

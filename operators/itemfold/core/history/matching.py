@@ -4,9 +4,9 @@ from bisect import bisect_right
 from itertools import takewhile
 
 from itemfold.core.history.write import has_same_role, is_equal
-from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy, ids_conflict, is_issued
+from itemfold.core.item.incoming import CALL, OUTPUT, USER, IncomingItem, ids_conflict, is_issued
 from itemfold.core.model.cursor import Cursor
-from itemfold.core.model.rows import Entry
+from itemfold.core.model.rows import ItemRow
 from itemfold.core.model.timeline import (
     Timeline,
     by_call_id,
@@ -17,14 +17,14 @@ from itemfold.core.model.timeline import (
     unissued_by_content,
 )
 
-Match = tuple[Entry, str]
+Match = tuple[ItemRow, str]
 """An original, and the rule that found it."""
 
 _PUBLIC_ID_LENGTH = 36
 _MAX_TWINS_TRIED = 256
 
 
-def take_public_call_id(timeline: Timeline, copy: Copy) -> Entry | None:
+def take_public_call_id(timeline: Timeline, copy: IncomingItem) -> ItemRow | None:
     """If the copy names its call by the public id, put the provider's id back and return that call."""
     if copy.call_id is None or len(copy.call_id) != _PUBLIC_ID_LENGTH:
         return None
@@ -33,7 +33,7 @@ def take_public_call_id(timeline: Timeline, copy: Copy) -> Entry | None:
     return call
 
 
-def find_original(cursor: Cursor, copy: Copy, *, reuses_ids: bool) -> Match | None:
+def find_original(cursor: Cursor, copy: IncomingItem, *, reuses_ids: bool) -> Match | None:
     """For an output this tries only the id: beyond that, an output is found through its call."""
     if entry := _with_same_id(cursor, copy, reuses_ids):
         return entry, "same id"
@@ -46,7 +46,7 @@ def find_original(cursor: Cursor, copy: Copy, *, reuses_ids: bool) -> Match | No
     return (entry, "equal content") if entry else None
 
 
-def _with_same_id(cursor: Cursor, copy: Copy, reuses_ids: bool) -> Entry | None:
+def _with_same_id(cursor: Cursor, copy: IncomingItem, reuses_ids: bool) -> ItemRow | None:
     entry = cursor.find(by_id, (copy.type, copy.id), anywhere=True) if copy.id else None
     if entry is None or is_equal(entry, copy):
         return entry
@@ -58,38 +58,40 @@ def _with_same_id(cursor: Cursor, copy: Copy, reuses_ids: bool) -> Entry | None:
     return entry if entry.call_id == copy.call_id and (not reuses_ids or cursor.is_next(entry)) else None
 
 
-def _with_same_call_id(cursor: Cursor, copy: Copy) -> Entry | None:
+def _with_same_call_id(cursor: Cursor, copy: IncomingItem) -> ItemRow | None:
     if equal := with_equal_content(cursor, copy, anywhere=True):
         return equal
     call = cursor.find(unissued_by_call_id if is_issued(copy.id) else by_call_id, copy.call_id, anywhere=True)
     if call is None or call.type != copy.type:
         return None
     follows_last_match = cursor.last_match >= 0 and cursor.is_next(call)
-    return call if call.stated or follows_last_match or not cursor.timeline.is_answered(call) else None
+    return call if call.harness_supplied or follows_last_match or not cursor.timeline.is_answered(call) else None
 
 
-def with_equal_content(cursor: Cursor, copy: Copy, *, anywhere: bool) -> Entry | None:
+def with_equal_content(cursor: Cursor, copy: IncomingItem, *, anywhere: bool) -> ItemRow | None:
     key_of = unissued_by_content if is_issued(copy.id) else by_content
     return cursor.find(key_of, (copy.digest, copy.call_id), anywhere=anywhere)
 
 
-def common_start(timeline: Timeline, copies: list[Copy]) -> dict[int, Entry]:
+def common_start(timeline: Timeline, copies: list[IncomingItem]) -> dict[int, ItemRow]:
     """Pair the first copies with the timeline's first items for as long as they are equal, by each copy's index."""
     pairs = takewhile(lambda pair: pair[0].digest == pair[1].digest, zip(timeline.entries, copies, strict=False))
     return {index: entry for index, (entry, _) in enumerate(pairs)}
 
 
-def next_output(cursor: Cursor, call: Entry, copy: Copy) -> Entry | None:
+def next_output(cursor: Cursor, call: ItemRow, copy: IncomingItem) -> ItemRow | None:
     """The first of a call's outputs that the replay does not hold, preferring an equal one."""
     outputs = [output for output in cursor.timeline.outputs_of(call) if not cursor.holds(output)]
-    outputs = [o for o in outputs if o.stated or (o.type == copy.type and not ids_conflict(o.provider_id, copy.id))]
+    outputs = [
+        o for o in outputs if o.harness_supplied or (o.type == copy.type and not ids_conflict(o.provider_id, copy.id))
+    ]
     if not outputs:
         return None
     equal = next((output for output in outputs if is_equal(output, copy)), None)
     return equal or _output_of_a_twin(cursor, call, copy) or outputs[0]
 
 
-def _output_of_a_twin(cursor: Cursor, call: Entry, copy: Copy) -> Entry | None:
+def _output_of_a_twin(cursor: Cursor, call: ItemRow, copy: IncomingItem) -> ItemRow | None:
     """A truncated replay can take a call for an earlier, equal one. Its output shows which it really was."""
     timeline = cursor.timeline
     positions = timeline.positions(by_content, (copy.digest, copy.call_id))
@@ -103,7 +105,7 @@ def _output_of_a_twin(cursor: Cursor, call: Entry, copy: Copy) -> Entry | None:
     return None
 
 
-def earlier_copy(cursor: Cursor, copy: Copy) -> Entry | None:
+def earlier_copy(cursor: Cursor, copy: IncomingItem) -> ItemRow | None:
     """An item that this replay has had already, with equal content under the same id or call id."""
     timeline = cursor.timeline
     known_id = copy.id and timeline.positions(by_id, (copy.type, copy.id))
@@ -116,7 +118,7 @@ def earlier_copy(cursor: Cursor, copy: Copy) -> Entry | None:
     return entry if entry and cursor.holds(entry) else None
 
 
-def earlier_exchange(timeline: Timeline, call: Entry, output: Copy) -> Entry | None:
+def earlier_exchange(timeline: Timeline, call: ItemRow, output: IncomingItem) -> ItemRow | None:
     """An output equal to this one, that answers a call equal to this one."""
     calls = timeline.positions(by_content, (call.digest, call.call_id))
     outputs = timeline.positions(by_content, (output.digest, output.call_id))
@@ -130,6 +132,6 @@ def earlier_exchange(timeline: Timeline, call: Entry, output: Copy) -> Entry | N
     return None
 
 
-def is_repair(timeline: Timeline, call: Entry | None, output: Copy) -> bool:
+def is_repair(timeline: Timeline, call: ItemRow | None, output: IncomingItem) -> bool:
     """Whether the cache made this output up. It does so only for a call that has none."""
     return output.is_repair() and not (call and any(is_equal(known, output) for known in timeline.outputs_of(call)))

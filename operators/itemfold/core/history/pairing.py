@@ -8,11 +8,11 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-from itemfold.core.history.write import Arrival, is_equal
-from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy
+from itemfold.core.history.write import FoldContext, is_equal
+from itemfold.core.item.incoming import CALL, OUTPUT, USER, IncomingItem
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.open_work import OpenCall
-from itemfold.core.model.rows import Entry
+from itemfold.core.model.rows import ItemRow
 from itemfold.core.model.timeline import Timeline, by_call_id
 
 
@@ -27,7 +27,7 @@ def oldest_waiting(calls: Iterable[OpenCall], call_id: str | None) -> OpenCall |
     return held
 
 
-def oldest_unanswered(timeline: Timeline, call_id: str | None) -> Entry | None:
+def oldest_unanswered(timeline: Timeline, call_id: str | None) -> ItemRow | None:
     """Among the latest calls with this id: one before an answered call, or in an earlier turn, is given up."""
     oldest = None
     for position in reversed(timeline.positions(by_call_id, call_id)):
@@ -38,14 +38,14 @@ def oldest_unanswered(timeline: Timeline, call_id: str | None) -> Entry | None:
     return oldest
 
 
-def unanswered_call(at: Arrival, waiting: OpenCall | None, output: Copy) -> Entry | None:
+def unanswered_call(at: FoldContext, waiting: OpenCall | None, output: IncomingItem) -> ItemRow | None:
     """The one that is waiting in the turn, or else one that the turn has lost track of."""
     return at.session.entry_at[waiting.entry] if waiting else oldest_unanswered(at.timeline, output.call_id)
 
 
-def latest_calls(timeline: Timeline, call_id: str | None) -> list[Entry]:
+def latest_calls(timeline: Timeline, call_id: str | None) -> list[ItemRow]:
     """The last call with this id, and before it any others with the id in the same response."""
-    calls: list[Entry] = []
+    calls: list[ItemRow] = []
     for position in reversed(timeline.positions(by_call_id, call_id) if call_id else ()):
         call = timeline.entries[position]
         if calls and (call.response_id is None or call.response_id != calls[-1].response_id):
@@ -54,7 +54,7 @@ def latest_calls(timeline: Timeline, call_id: str | None) -> list[Entry]:
     return calls[::-1]
 
 
-def waiting_in_replay(at: Arrival, cursor: Cursor, output: Copy) -> OpenCall | None:
+def waiting_in_replay(at: FoldContext, cursor: Cursor, output: IncomingItem) -> OpenCall | None:
     """The oldest, unless it has no output and a later one is known to have had this one."""
     calls, entry_at = cursor.calls, at.session.entry_at
     oldest = oldest_waiting(calls, output.call_id)
@@ -67,7 +67,7 @@ def waiting_in_replay(at: Arrival, cursor: Cursor, output: Copy) -> OpenCall | N
     return oldest
 
 
-def latest_in_replay(cursor: Cursor, call_id: str | None) -> Entry | None:
+def latest_in_replay(cursor: Cursor, call_id: str | None) -> ItemRow | None:
     """The call with this id that the replay passed last."""
     positions = cursor.timeline.positions(by_call_id, call_id)
     passed = len(positions) if cursor.after_new else bisect_right(positions, cursor.last_match)
@@ -75,7 +75,7 @@ def latest_in_replay(cursor: Cursor, call_id: str | None) -> Entry | None:
     return call if call and cursor.holds(call) else None
 
 
-def pair_up(history: list[Copy]) -> dict[int, int]:
+def pair_up(history: list[IncomingItem]) -> dict[int, int]:
     """For each output, the index of the call that it answers."""
     call_of: dict[int, int] = {}
     latest: dict[str | None, int] = {}

@@ -4,20 +4,20 @@ from itemfold.core.history import matching, pairing
 from itemfold.core.history.context import fold_context, is_supplied_context
 from itemfold.core.history.replayed import fold_replayed_trajectory
 from itemfold.core.history.retractions import retract
-from itemfold.core.history.write import Arrival, add, emit_item, is_same, take_content
-from itemfold.core.item.copy import CALL, OUTPUT, Copy
+from itemfold.core.history.write import FoldContext, add, emit_item, is_same, take_content
+from itemfold.core.item.incoming import CALL, OUTPUT, IncomingItem
 from itemfold.core.model.cursor import Cursor
-from itemfold.core.model.rows import Entry
+from itemfold.core.model.rows import ItemRow
 from itemfold.wire.codex.context import TRAJECTORY_TYPES
 from itemfold.wire.events import ItemAdded
 
 
-def replace_history(at: Arrival, copies: list[Copy]) -> None:
+def replace_history(at: FoldContext, copies: list[IncomingItem]) -> None:
     cursor = Cursor(at.timeline)
     history = [copy for copy in copies if not _fold_if_not_history(at, cursor, copy)]
     call_of = pairing.pair_up(history)
     cursor.pass_known()
-    known: list[Entry | None] = []
+    known: list[ItemRow | None] = []
     for index, copy in enumerate(history):
         named_call = matching.take_public_call_id(at.timeline, copy)
         if index in call_of:
@@ -31,7 +31,7 @@ def replace_history(at: Arrival, copies: list[Copy]) -> None:
         known.append(entry)
 
     retract(at.session, at.timeline, 0, None, "replaced")
-    placed: dict[int, Entry] = {}
+    placed: dict[int, ItemRow] = {}
     for index, (copy, entry) in enumerate(zip(history, known, strict=True)):
         if entry:
             placed[index] = _put_back(at, entry, copy)
@@ -41,21 +41,21 @@ def replace_history(at: Arrival, copies: list[Copy]) -> None:
     _move_threads_to_the_end(at)
 
 
-def _fold_if_not_history(at: Arrival, cursor: Cursor, copy: Copy) -> bool:
+def _fold_if_not_history(at: FoldContext, cursor: Cursor, copy: IncomingItem) -> bool:
     if is_supplied_context(at, copy):
         fold_context(at, copy)
         return True
     return copy.type in TRAJECTORY_TYPES and fold_replayed_trajectory(at, cursor, copy) is not None
 
 
-def _find_output(cursor: Cursor, call: Entry | None, copy: Copy) -> Entry | None:
+def _find_output(cursor: Cursor, call: ItemRow | None, copy: IncomingItem) -> ItemRow | None:
     if call is None or matching.is_repair(cursor.timeline, call, copy):
         return None
     entry = matching.next_output(cursor, call, copy)
     return entry if entry and entry.public_call_id == call.public_call_id else None
 
 
-def _find(at: Arrival, cursor: Cursor, copy: Copy, named_call: Entry | None) -> Entry | None:
+def _find(at: FoldContext, cursor: Cursor, copy: IncomingItem, named_call: ItemRow | None) -> ItemRow | None:
     """Anything but an output whose call is in the replacement."""
     if named_call and copy.kind is CALL and not cursor.holds(named_call):
         return named_call
@@ -64,7 +64,7 @@ def _find(at: Arrival, cursor: Cursor, copy: Copy, named_call: Entry | None) -> 
     return matching.with_equal_content(cursor, copy, anywhere=False) if copy.kind is OUTPUT else None
 
 
-def _put_back(at: Arrival, entry: Entry, copy: Copy) -> Entry:
+def _put_back(at: FoldContext, entry: ItemRow, copy: IncomingItem) -> ItemRow:
     if not is_same(entry, copy):
         take_content(at, entry, copy)
     at.session.change(entry, position=len(at.timeline.entries))
@@ -73,7 +73,7 @@ def _put_back(at: Arrival, entry: Entry, copy: Copy) -> Entry:
     return entry
 
 
-def _move_threads_to_the_end(at: Arrival) -> None:
+def _move_threads_to_the_end(at: FoldContext) -> None:
     """A thread that was running before has all this behind it: a prompt injected next is a new one."""
     session, last = at.session, len(at.timeline.entries) - 1
     for row in session.thread_rows.values():

@@ -4,16 +4,16 @@ from itemfold.core.history import matching, pairing
 from itemfold.core.history.compactions import note_foreign_compaction, take_summary
 from itemfold.core.history.context import fold_context, is_context, is_known_context
 from itemfold.core.history.open_calls import close_call, close_calls, hold_call, open_call, unpark
-from itemfold.core.history.write import Arrival, add, drop, drop_echo, is_equal, restate
-from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy, ids_conflict
+from itemfold.core.history.write import FoldContext, add, drop, drop_echo, is_equal, restate
+from itemfold.core.item.incoming import CALL, OUTPUT, USER, IncomingItem, ids_conflict
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.open_work import OpenCall
-from itemfold.core.model.rows import Entry
+from itemfold.core.model.rows import ItemRow
 from itemfold.core.model.timeline import by_call_id
 from itemfold.wire.codex.context import TRAJECTORY_TYPES
 
 
-def fold_replayed(at: Arrival, cursor: Cursor, copy: Copy) -> Entry | None:
+def fold_replayed(at: FoldContext, cursor: Cursor, copy: IncomingItem) -> ItemRow | None:
     """Fold one replayed copy, and return the item that it is or repeats. Context and repairs have none."""
     if is_known_context(at, copy):
         fold_context(at, copy)
@@ -37,21 +37,21 @@ def fold_replayed(at: Arrival, cursor: Cursor, copy: Copy) -> Entry | None:
     return _append(at, cursor, copy)
 
 
-def _is_opening(at: Arrival, cursor: Cursor) -> bool:
+def _is_opening(at: FoldContext, cursor: Cursor) -> bool:
     """The server adds its context ahead of the echoes. Without the request, only that order tells them apart."""
     if at.origin == "harness" or cursor.thread is None or not at.session.thread_at[cursor.thread].opening:
         return False
     return at.session.is_expecting(cursor.thread) or not cursor.has_replayed
 
 
-def _matched(at: Arrival, cursor: Cursor, copy: Copy, entry: Entry, rule: str) -> Entry:
+def _matched(at: FoldContext, cursor: Cursor, copy: IncomingItem, entry: ItemRow, rule: str) -> ItemRow:
     cursor.match(entry)
     restate(at, entry, copy, f"replay: {rule}")
     _follow_calls(at, cursor, entry)
     return entry
 
 
-def _append(at: Arrival, cursor: Cursor, copy: Copy, answers: Entry | None = None) -> Entry:
+def _append(at: FoldContext, cursor: Cursor, copy: IncomingItem, answers: ItemRow | None = None) -> ItemRow:
     entry = add(at, copy, "replay: matches nothing", answers=answers)
     if entry.pause is None and cursor.thread is not None and at.session.thread_at[cursor.thread].opening:
         at.session.change(entry, pause=cursor.thread)
@@ -61,7 +61,7 @@ def _append(at: Arrival, cursor: Cursor, copy: Copy, answers: Entry | None = Non
     return entry
 
 
-def _follow_calls(at: Arrival, cursor: Cursor, entry: Entry) -> None:
+def _follow_calls(at: FoldContext, cursor: Cursor, entry: ItemRow) -> None:
     calls = cursor.calls
     if entry.kind is CALL:
         open_call(at.session, calls, OpenCall(entry.call_id or "", entry.row))
@@ -70,7 +70,7 @@ def _follow_calls(at: Arrival, cursor: Cursor, entry: Entry) -> None:
         close_calls(at.session, calls)
 
 
-def _repeated(at: Arrival, cursor: Cursor, copy: Copy, earlier: Entry) -> Entry:
+def _repeated(at: FoldContext, cursor: Cursor, copy: IncomingItem, earlier: ItemRow) -> ItemRow:
     cursor.pass_known()
     if copy.kind is CALL:
         hold_call(at.session, cursor.calls, earlier, copy, "second copy in one replay")
@@ -79,7 +79,7 @@ def _repeated(at: Arrival, cursor: Cursor, copy: Copy, earlier: Entry) -> Entry:
     return earlier
 
 
-def fold_replayed_trajectory(at: Arrival, cursor: Cursor, copy: Copy) -> Entry | None:
+def fold_replayed_trajectory(at: FoldContext, cursor: Cursor, copy: IncomingItem) -> ItemRow | None:
     """Fold the copy if it is trajectory, which a summary is only once it has been seen to be one."""
     known = at.session.unplaced.get(copy.digest)
     if known and known.item_class == "trajectory" and not ids_conflict(known.provider_id, copy.id):
@@ -97,14 +97,14 @@ def fold_replayed_trajectory(at: Arrival, cursor: Cursor, copy: Copy) -> Entry |
     return add(at, copy, "replay: new trajectory", item_class="trajectory")
 
 
-def _fold_output(at: Arrival, cursor: Cursor, copy: Copy, named_call: Entry | None) -> Entry | None:
+def _fold_output(at: FoldContext, cursor: Cursor, copy: IncomingItem, named_call: ItemRow | None) -> ItemRow | None:
     session, calls = at.session, cursor.calls
     if named_call:
         waiting = next((call for call in calls if call.entry == named_call.row), None)
     else:
         waiting = pairing.waiting_in_replay(at, cursor, copy)
     held = unpark(session, waiting.parked) if waiting and waiting.parked is not None else None
-    call: Entry | None = session.entry_at[waiting.entry] if waiting else named_call
+    call: ItemRow | None = session.entry_at[waiting.entry] if waiting else named_call
     if waiting:
         close_call(session, calls, waiting)
     if not cursor.is_snapshot and matching.is_repair(at.timeline, call, copy):
@@ -121,32 +121,34 @@ def _fold_output(at: Arrival, cursor: Cursor, copy: Copy, named_call: Entry | No
     return _fold_output_without_its_call(at, cursor, copy)
 
 
-def _fold_held_exchange(at: Arrival, cursor: Cursor, original: Entry, held: Copy, output: Copy) -> Entry:
+def _fold_held_exchange(
+    at: FoldContext, cursor: Cursor, original: ItemRow, held: IncomingItem, output: IncomingItem
+) -> ItemRow:
     """A held call was an echo if its output is one too. Otherwise both are new."""
     earlier = matching.earlier_exchange(at.timeline, original, output)
     if earlier and not ids_conflict(earlier.provider_id, output.id):
         return _repeated(at, cursor, output, earlier)
-    if stated := next((known for known in at.timeline.outputs_of(original) if known.stated), None):
-        restate(at, stated, output, "replay: the harness stated this output")
-        return stated
+    if harness_supplied := next((known for known in at.timeline.outputs_of(original) if known.harness_supplied), None):
+        restate(at, harness_supplied, output, "replay: the harness stated this output")
+        return harness_supplied
     call = add(at, held, "replay: a held call with another output")
     cursor.hold(call)
     return _append(at, cursor, output, answers=call)
 
 
-def _fold_output_of(at: Arrival, cursor: Cursor, call: Entry, copy: Copy) -> Entry:
+def _fold_output_of(at: FoldContext, cursor: Cursor, call: ItemRow, copy: IncomingItem) -> ItemRow:
     if original := matching.next_output(cursor, call, copy):
         return _matched(at, cursor, copy, original, "next output of its call")
     for known in at.timeline.outputs_of(call) if copy.call_id else ():
         if is_equal(known, copy) and not ids_conflict(known.provider_id, copy.id):
             return _repeated(at, cursor, copy, known)
-        if known.stated and copy.type != "custom_tool_call_output":
+        if known.harness_supplied and copy.type != "custom_tool_call_output":
             restate(at, known, copy, "replay: the harness stated this output")
             return known
     return _append(at, cursor, copy, answers=call)
 
 
-def _fold_output_without_its_call(at: Arrival, cursor: Cursor, copy: Copy) -> Entry:
+def _fold_output_without_its_call(at: FoldContext, cursor: Cursor, copy: IncomingItem) -> ItemRow:
     """The call, if there is one, was in an earlier snapshot or in a part that the replay leaves out."""
     timeline = at.timeline
     unanswered = pairing.oldest_unanswered(timeline, copy.call_id)

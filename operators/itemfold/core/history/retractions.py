@@ -3,7 +3,7 @@
 from itemfold.core.history.compactions import undone_by
 from itemfold.core.history.injections import end_expectation
 from itemfold.core.history.open_calls import close_calls
-from itemfold.core.item.copy import USER
+from itemfold.core.item.incoming import USER
 from itemfold.core.model.active import Thread
 from itemfold.core.model.rows import Link, TurnRow
 from itemfold.core.model.session import Session
@@ -31,28 +31,28 @@ def _revert(session: Session, thread: Thread) -> None:
         session.mark_incomplete(thread.timeline.name, "revert_without_request")
         return
     turn = session.turn_rows.get((thread.row.row, before))
-    if not _was_told(session, turn):
+    if not _came_from_rollout(session, turn):
         take_back(session, thread, turn, "revert")
 
 
-def _was_told(session: Session, earliest: TurnRow | None) -> bool:
-    if earliest is None or not earliest.unheard_cut:
+def _came_from_rollout(session: Session, earliest: TurnRow | None) -> bool:
+    if earliest is None or not earliest.rollout_only_cut:
         return False
-    session.change(earliest, unheard_cut=False)
+    session.change(earliest, rollout_only_cut=False)
     session.output.rules.append("a rollout has told this cut")
     return True
 
 
-def is_in_told_cut(thread: Thread) -> bool:
+def is_in_backfilled_cut(thread: Thread) -> bool:
     """Whether the wire is going through turns that a backfill has already taken back."""
     own = (turn for turn in thread.timeline.turns if turn.thread == thread.row.row)
-    return thread.row.told and any(turn.unheard_cut and not turn.unheard for turn in own)
+    return thread.row.has_rollout and any(turn.rollout_only_cut and not turn.rollout_only for turn in own)
 
 
 def roll_back(session: Session, thread: Thread, count: int) -> None:
     """Only the thread's own turns count: where an injected turn began is not known."""
     own = [turn for turn in thread.timeline.turns if turn.thread == thread.row.row]
-    if count == 0 or _was_told(session, next((turn for turn in own if turn.unheard_cut), None)):
+    if count == 0 or _came_from_rollout(session, next((turn for turn in own if turn.rollout_only_cut), None)):
         return
     turns = _in_order(session, thread.timeline, own)[-count:]
     is_known = len(turns) == count and not _counts_otherwise(session, thread.timeline, turns)
@@ -64,7 +64,9 @@ def _counts_otherwise(session: Session, timeline: Timeline, turns: list[TurnRow]
     rows = {turn.row for turn in turns}
     links = [row for row in session.rows[min(rows) :] if type(row) is Link and row.turn in rows]
     prompted = [link.turn for link in links if link.shows_a_prompt]
-    prompts = [entry for entry in timeline.entries[turns[0].position :] if entry.kind is USER and not entry.stated]
+    prompts = [
+        entry for entry in timeline.entries[turns[0].position :] if entry.kind is USER and not entry.harness_supplied
+    ]
     answered = {entry.turn for entry in timeline.entries[turns[0].position :] if entry.response_id}
     unprompted = {link.turn for link in links if link.shows_a_compaction or link.shows_a_command} - {*prompted}
     with_prompt = answered & {prompt.turn for prompt in prompts}
@@ -76,10 +78,10 @@ def _counts_otherwise(session: Session, timeline: Timeline, turns: list[TurnRow]
 def start_of(session: Session, timeline: Timeline, turn: TurnRow) -> int | None:
     """Where a turn's items begin. While it has none, a backfill may add those of earlier turns."""
     position, entries = turn.position, timeline.entries
-    if position is None or not turn.gap or turn.told:
+    if position is None or not turn.gap or turn.rollout_items:
         return position
-    while position < len(entries) and (entry := entries[position]).unheard:
-        if entry.turn is not None and entry.turn >= turn.row and not session.turn_at[entry.turn].unheard:
+    while position < len(entries) and (entry := entries[position]).rollout_only:
+        if entry.turn is not None and entry.turn >= turn.row and not session.turn_at[entry.turn].rollout_only:
             break
         position += 1
     return position

@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import UNSET, Struct
 
-from itemfold.core.item.copy import CALL, OUTPUT, USER, Copy
+from itemfold.core.item.incoming import CALL, OUTPUT, USER, IncomingItem
 from itemfold.core.model.outcome import Decision
-from itemfold.core.model.rows import Entry, TurnRow
+from itemfold.core.model.rows import ItemRow, TurnRow
 from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import Timeline, by_call_id, by_id
 from itemfold.wire.codex.context import METADATA, reads_like_context
@@ -15,7 +15,7 @@ from itemfold.wire.references import is_marked
 from itemfold.wire.vocabulary import ITEM_TYPES, OTHER_ITEM_TYPE, EchoReason
 
 
-class Arrival(Struct, gc=False):
+class FoldContext(Struct, gc=False):
     """Where a copy came in, and from whom."""
 
     session: Session
@@ -24,20 +24,20 @@ class Arrival(Struct, gc=False):
     provider_thread_id: str | None
     turn: TurnRow | None = None
     live_thread: int | None = None
-    stated: bool = False
+    harness_supplied: bool = False
     pause: int | None = None
 
 
 def add(
-    at: Arrival,
-    copy: Copy,
+    at: FoldContext,
+    copy: IncomingItem,
     rule: str,
     *,
     item_class: ItemClass = "history",
-    answers: Entry | None = None,
+    answers: ItemRow | None = None,
     response_id: str | None = None,
-    shown_as: str | None = None,
-) -> Entry:
+    view_public_id: str | None = None,
+) -> ItemRow:
     """Append a distinct item. `shown_as` is the public id that activity has already given it, or its call."""
     session, timeline, content, digest = at.session, at.timeline, copy.content, copy.digest
     thread, turn = at.provider_thread_id, at.turn.provider_id if at.turn else None
@@ -47,29 +47,29 @@ def add(
     public_call_id = None
     if answers:
         public_call_id = answers.public_call_id
-    elif copy.call_id is not None and shown_as:
-        public_call_id, shown_as = shown_as, None
+    elif copy.call_id is not None and view_public_id:
+        public_call_id, view_public_id = view_public_id, None
     elif copy.call_id is not None:
         public_call_id = session.assign("call", copy.call_id, thread, turn, digest)
-    entry = Entry(
+    entry = ItemRow(
         len(session.rows),
         timeline.name,
         len(timeline.entries) if is_history else None,
         item_class,
         copy.kind,
         copy.type,
-        shown_as or session.assign("item", copy.id, thread, turn, digest),
+        view_public_id or session.assign("item", copy.id, thread, turn, digest),
         copy.id,
         public_call_id,
         copy.call_id,
         digest,
         content.strippable,
         content.blanks,
-        copy.stamp(),
+        copy.metadata_checksum(),
         at.turn.row if at.turn else None,
         response_id,
         at.live_thread,
-        at.stated,
+        at.harness_supplied,
         instructs=copy.instructs(),
         pause=at.pause,
         typed=is_history and copy.kind is USER and reads_like_context(copy.item),
@@ -80,7 +80,7 @@ def add(
     return entry
 
 
-def _note_reused_ids(at: Arrival, copy: Copy) -> None:
+def _note_reused_ids(at: FoldContext, copy: IncomingItem) -> None:
     session = at.session
     if copy.id and at.timeline.positions(by_id, (copy.type, copy.id)):
         session.head.reuses_ids = True
@@ -89,26 +89,26 @@ def _note_reused_ids(at: Arrival, copy: Copy) -> None:
         session.output.counts["provider_ids_reused", "call"] += 1
 
 
-def is_equal(entry: Entry, copy: Copy) -> bool:
+def is_equal(entry: ItemRow, copy: IncomingItem) -> bool:
     return entry.digest == copy.digest and entry.call_id == copy.call_id
 
 
-def has_same_role(entry: Entry, copy: Copy) -> bool:
+def has_same_role(entry: ItemRow, copy: IncomingItem) -> bool:
     """A question and its answer are two items, even under one id."""
     return entry.kind is copy.kind and entry.instructs == copy.instructs()
 
 
-def is_same(entry: Entry, copy: Copy) -> bool:
+def is_same(entry: ItemRow, copy: IncomingItem) -> bool:
     """Equal, and with nothing in the strippable fields that the item lacks."""
     strippable = copy.content.strippable
     return is_equal(entry, copy) and (not strippable or set(strippable).issubset(entry.strippable))
 
 
-def restate(at: Arrival, entry: Entry, copy: Copy, rule: str) -> None:
+def restate(at: FoldContext, entry: ItemRow, copy: IncomingItem, rule: str) -> None:
     """Take another copy of a known item: an echo if it is the same, or else a revision."""
-    if at.stated and not entry.stated:
-        at.session.change(entry, stated=True)
-    if entry.stated and not at.stated and entry.call_id is not None and not is_same(entry, copy):
+    if at.harness_supplied and not entry.harness_supplied:
+        at.session.change(entry, harness_supplied=True)
+    if entry.harness_supplied and not at.harness_supplied and entry.call_id is not None and not is_same(entry, copy):
         drop(at.session, copy, "harness_authority", rule, entry)
     elif is_same(entry, copy):
         drop(at.session, copy, difference(entry, copy), rule, entry)
@@ -118,30 +118,30 @@ def restate(at: Arrival, entry: Entry, copy: Copy, rule: str) -> None:
         emit_item(at, ItemRevised, entry, copy, f"revision: {rule}")
 
 
-def take_content(at: Arrival, entry: Entry, copy: Copy) -> None:
+def take_content(at: FoldContext, entry: ItemRow, copy: IncomingItem) -> None:
     content = copy.content
     with at.session.timeline(entry.timeline).revising(entry):
         at.session.change(entry, digest=copy.digest, strippable=content.strippable, blanks=content.blanks)
-    at.session.change(entry, stamp=copy.stamp(), revision=entry.revision + 1)
+    at.session.change(entry, metadata_checksum=copy.metadata_checksum(), revision=entry.revision + 1)
 
 
-def difference(entry: Entry, copy: Copy) -> EchoReason:
+def difference(entry: ItemRow, copy: IncomingItem) -> EchoReason:
     """The most telling way in which an echo's encoding differs from its item's."""
     content = copy.content
     if len(content.strippable) < len(entry.strippable) or copy.type != entry.type:
         return "stripped_fields"
     if content.blanks != entry.blanks:
         return "null_or_absent"
-    if copy.id != entry.provider_id or copy.stamp() != entry.stamp:
+    if copy.id != entry.provider_id or copy.metadata_checksum() != entry.metadata_checksum:
         return "restamped"
     return "identical"
 
 
-def drop_echo(session: Session, entry: Entry, copy: Copy, rule: str) -> None:
+def drop_echo(session: Session, entry: ItemRow, copy: IncomingItem, rule: str) -> None:
     drop(session, copy, difference(entry, copy), rule, entry)
 
 
-def drop(session: Session, copy: Copy, reason: EchoReason, rule: str, original: Entry | None = None) -> None:
+def drop(session: Session, copy: IncomingItem, reason: EchoReason, rule: str, original: ItemRow | None = None) -> None:
     output, head, size = session.output, session.head, copy.size
     output.dropped = True
     output.rules.append(rule)
@@ -153,12 +153,12 @@ def drop(session: Session, copy: Copy, reason: EchoReason, rule: str, original: 
         output.decisions.append(_decision(session, original, copy, rule, is_kept=False))
 
 
-def _decision(session: Session, entry: Entry | None, copy: Copy, rule: str, *, is_kept: bool) -> Decision:
+def _decision(session: Session, entry: ItemRow | None, copy: IncomingItem, rule: str, *, is_kept: bool) -> Decision:
     turn_id = session.turn_at[entry.turn].public_id if entry and entry.turn is not None else None
     return Decision(is_kept, rule, copy.type, (copy.id, copy.call_id), entry, turn_id)
 
 
-def under_public_ids(entry: Entry, copy: Copy) -> dict[str, Any]:
+def under_public_ids(entry: ItemRow, copy: IncomingItem) -> dict[str, Any]:
     item = copy.item.copy()
     item.pop(METADATA, None)
     if copy.id is not None:
@@ -169,7 +169,13 @@ def under_public_ids(entry: Entry, copy: Copy) -> dict[str, Any]:
 
 
 def emit_item(
-    at: Arrival, event_type: type[ItemEvent], entry: Entry, copy: Copy, rule: str, *, has_call: bool = False
+    at: FoldContext,
+    event_type: type[ItemEvent],
+    entry: ItemRow,
+    copy: IncomingItem,
+    rule: str,
+    *,
+    has_call: bool = False,
 ) -> None:
     """`has_call` says that an output answers a call which its branch inherits."""
     session = at.session
@@ -195,5 +201,5 @@ def emit_item(
         session.output.decisions.append(_decision(session, entry, copy, rule, is_kept=True))
 
 
-def _type_label(copy: Copy) -> str:
+def _type_label(copy: IncomingItem) -> str:
     return copy.type if copy.type in ITEM_TYPES else OTHER_ITEM_TYPE

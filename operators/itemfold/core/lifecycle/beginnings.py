@@ -8,7 +8,7 @@ from itemfold.core.lifecycle import moves, writers
 from itemfold.core.model.rows import ThreadRow, TurnRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN, TimelineFilled
-from itemfold.wire.telling import Telling
+from itemfold.wire.positions import RolloutPosition
 
 
 def note_missing(session: Session, thread: ThreadRow, turn_id: str) -> None:
@@ -18,24 +18,30 @@ def note_missing(session: Session, thread: ThreadRow, turn_id: str) -> None:
 
 
 def mend(
-    session: Session, thread: ThreadRow, told: Telling, turn: TurnRow | None, *, is_start: bool, is_end: bool
+    session: Session, thread: ThreadRow, rollout: RolloutPosition, turn: TurnRow | None, *, is_start: bool, is_end: bool
 ) -> None:
     """Take a message of the thread's rollout. `turn` is the one that it is in, if the session has that."""
-    if told.turn and not (is_start or is_end):
+    if rollout.turn and not (is_start or is_end):
         return
     timeline = thread.timeline or MAIN
     own = (each for each in session.timeline(timeline).turns if each.thread == thread.row and each.position is not None)
     first = next(own, None)
-    is_first_line = not told.turn or (is_start and told.after == "")
-    if turn is None and is_first_line and first and not first.unheard:
+    is_first_line = not rollout.turn or (is_start and rollout.after == "")
+    if turn is None and is_first_line and first and not first.rollout_only:
         moves.move_away(session, timeline, first.position or 0)
     elif turn and is_start and (waiting := session.thread_at[turn.thread]).stands_in:
-        if told.after and (before := writers.find_turn(session, thread, told.after)) and before.thread == thread.row:
+        if (
+            rollout.after
+            and (before := writers.find_turn(session, thread, rollout.after))
+            and before.thread == thread.row
+        ):
             moves.move(session, waiting.timeline or MAIN, 0, timeline)
             _note_whole(session, thread)
     elif turn and first:
         had_it_all = is_first_line and turn is first
-        has_caught_up = is_end and told.turn == thread.lacks_past and first.unheard and not _waits(session, thread)
+        has_caught_up = (
+            is_end and rollout.turn == thread.lacks_past and first.rollout_only and not _waits(session, thread)
+        )
         if had_it_all or has_caught_up:
             _note_whole(session, thread)
 

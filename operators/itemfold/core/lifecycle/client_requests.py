@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from itemfold.core.history import injections, retractions
-from itemfold.core.item.copy import Copy
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import threads
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import ClientRequest
 from itemfold.core.model.pending import Ask, RequestKey
-from itemfold.core.model.rows import Entry, ThreadRow
+from itemfold.core.model.rows import ItemRow, ThreadRow
 from itemfold.core.model.session import Session
 
 
@@ -22,11 +22,13 @@ def choose_model(
 
 
 def inject(
-    session: Session, key: RequestKey, thread: Thread, copies: list[Copy], inherited: Mapping[int, Entry]
+    session: Session, key: RequestKey, thread: Thread, copies: list[IncomingItem], inherited: Mapping[int, ItemRow]
 ) -> None:
-    threads.note_heard_replay(session, thread)
+    threads.note_live_replay(session, thread)
     request = session.await_reply(key, Ask.INJECTION, thread.row)
-    injections.inject(session, thread, request, copies, inherited, is_taken_back=retractions.is_in_told_cut(thread))
+    injections.inject(
+        session, thread, request, copies, inherited, is_taken_back=retractions.is_in_backfilled_cut(thread)
+    )
 
 
 def revert(session: Session, key: RequestKey, thread: Thread, before_turn: str) -> None:

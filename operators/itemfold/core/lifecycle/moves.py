@@ -9,7 +9,7 @@ from itertools import pairwise, takewhile
 from itemfold.core.history.compactions import undone_by
 from itemfold.core.history.open_calls import close_calls
 from itemfold.core.lifecycle import threads, turns
-from itemfold.core.model.rows import NOTHING, Entry, ThreadRow, TurnRow
+from itemfold.core.model.rows import NOTHING, ItemRow, ThreadRow, TurnRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN, ItemsRetracted, TimelineFilled
 
@@ -36,7 +36,16 @@ def row_on(session: Session, thread: ThreadRow, timeline: str) -> ThreadRow:
 
 
 def _new_stand_in(session: Session, thread: ThreadRow) -> ThreadRow:
-    kept = ("model", "service_tier", "tier_for_next_turn", "total_tokens", "source", "told", "connection", "rebuilt")
+    kept = (
+        "model",
+        "service_tier",
+        "tier_for_next_turn",
+        "total_tokens",
+        "source",
+        "has_rollout",
+        "connection",
+        "rebuilt",
+    )
     own = {name: getattr(thread, name) for name in kept}
     return session.add(
         ThreadRow(len(session.rows), thread.provider_id, fresh=False, injected=False, stands_in=True, **own)
@@ -168,7 +177,7 @@ def hand_over(session: Session, turn: TurnRow, timeline: str, position: int) -> 
 
 def end_with(session: Session, timeline: str, entry_row: int) -> bool:
     """Make a timeline the history that leads up to this entry. Return False if that is no longer known."""
-    path: list[Entry] = []
+    path: list[ItemRow] = []
     entry = None if entry_row == NOTHING else session.entry_at[entry_row]
     while entry and entry.timeline != timeline:
         if entry.position is None or not is_superseded(session, entry.timeline) or len(path) > len(session.rows):
@@ -203,15 +212,15 @@ def follow_rollout(session: Session, timeline: str, last: TurnRow, items: int | 
     return True
 
 
-def _entries_of(session: Session, turn: TurnRow, items: int | None) -> list[Entry]:
+def _entries_of(session: Session, turn: TurnRow, items: int | None) -> list[ItemRow]:
     by_turn = session.by_turn()
-    if items is not None and items > turn.told:  # No rollout has told that far, so its items have no steps.
+    if items is not None and items > turn.rollout_items:  # No rollout has told that far, so its items have no steps.
         items = None
     own = (entry for entry in (*by_turn.entries[turn.row], *by_turn.pauses[turn.row]) if entry.position is not None)
     return [entry for entry in own if items is None or (entry.step is not None and entry.step < items)]
 
 
-def _follows(session: Session, entry: Entry, earlier: Entry) -> bool:
+def _follows(session: Session, entry: ItemRow, earlier: ItemRow) -> bool:
     """Whether nothing but injected items, or those of threads that only share the session, come between the two."""
     own = thread_of(session, entry) or thread_of(session, earlier)
     while (before := entry_before(session, entry.timeline, entry.position or 0)) not in (NOTHING, earlier.row):
@@ -221,11 +230,11 @@ def _follows(session: Session, entry: Entry, earlier: Entry) -> bool:
     return before == earlier.row
 
 
-def thread_of(session: Session, entry: Entry) -> ThreadRow | None:
+def thread_of(session: Session, entry: ItemRow) -> ThreadRow | None:
     return None if entry.turn is None else session.thread_at[session.turn_at[entry.turn].thread]
 
 
-def with_its_pause(session: Session, entry: Entry) -> int:
+def with_its_pause(session: Session, entry: ItemRow) -> int:
     """Return the last of the entries that follow this one outside any turn, or else this one."""
     return _end_of_pause(session, entry.timeline, (entry.position or 0) + 1, (None, entry.turn, entry.pause))
 

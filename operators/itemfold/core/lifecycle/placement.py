@@ -9,7 +9,7 @@ from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
 
 
-def hear_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:
+def see_turn_live(session: Session, writer: WriterRow, turn: TurnRow) -> None:
     """Note that a server comes to a turn that a rollout has told already. It knows better what came before the turn."""
     if turn.position is None:
         return
@@ -17,7 +17,7 @@ def hear_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:
     seen, placed = last_seen(session, writer), _timeline_with(session, turn)
     if seen is None and writer.holds and writer.holds != placed:
         seen = moves.last_entry(session, writer.holds)
-    if own.replaced or turn.out_of_order or session.head.holes or loaded_turn(session, writer) is turn:
+    if own.replaced or turn.out_of_order or session.head.missing or loaded_turn(session, writer) is turn:
         seen = None
     is_misplaced = seen is not None and differs(session, own, seen, placed, turn.position)
     if writer.lost or is_outranked(session, writer):
@@ -77,7 +77,7 @@ def take_out_running_turn(session: Session, writer: WriterRow, turn: TurnRow) ->
         go_on_as(session, writer, thread if thread.stands_in else moves.take_out(session, turn))
 
 
-def row_for_told_turn(session: Session, writer: WriterRow, after: TurnRow, *, is_backfill: bool) -> ThreadRow:
+def row_for_rollout_turn(session: Session, writer: WriterRow, after: TurnRow, *, is_backfill: bool) -> ThreadRow:
     """Find the place of a turn that only a rollout tells, from the turn before it there."""
     own, row = session.thread_at[writer.thread], session.thread_at[after.thread]
     timeline = session.timeline(row.timeline or MAIN)
@@ -93,7 +93,7 @@ def row_for_told_turn(session: Session, writer: WriterRow, after: TurnRow, *, is
     if following and following.thread == after.thread and following.after != after.row:
         return row  # It fills a hole.
     last, now_ms = timeline.turns[-1], session.output.time_ms or 0
-    if is_backfill and not is_rebuilt and last.unheard and now_ms > (last.started_ms or 0):
+    if is_backfill and not is_rebuilt and last.rollout_only and now_ms > (last.started_ms or 0):
         # No server is known to write the timeline, so its latest turn decides.
         moves.end_with(session, own.timeline or MAIN, moves.end_of_turn(session, after))
         return own

@@ -47,7 +47,7 @@ def differs(session: Session, thread: ThreadRow, entry_row: int, timeline: str, 
     rest = entries[(entry.position or 0) + 1 if entry else 0 : stop]
     if any(each.turn is not None and session.turn_at[each.turn].out_of_order for each in rest):
         return False
-    others = (moves.thread_of(session, each) for each in rest if not each.stated)
+    others = (moves.thread_of(session, each) for each in rest if not each.harness_supplied)
     return any(other is None or other.rebuilt or other.provider_id == thread.provider_id for other in others)
 
 
@@ -67,7 +67,9 @@ def unseen_by_replay(thread: Thread) -> range:
     while start > cursor.last_match + 1 and not cursor.holds(entries[start - 1]):
         start -= 1
     # A served history leaves out reasoning that nothing follows, and a stated item may be ahead of its provider's copy.
-    if cursor.last_match < 0 or all(entry.stated or entry.type == "reasoning" for entry in entries[start:stop]):
+    if cursor.last_match < 0 or all(
+        entry.harness_supplied or entry.type == "reasoning" for entry in entries[start:stop]
+    ):
         return range(0)
     is_ambiguous = any(entry.digest == entries[start - 1].digest for entry in entries[start:stop])
     if is_ambiguous and not all(cursor.holds(entry) or entry.type == "reasoning" for entry in entries[:start]):

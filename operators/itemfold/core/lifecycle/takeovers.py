@@ -11,7 +11,7 @@ overlap, only follow one another: nothing moves for them.
 """
 
 from itemfold.core.history.matching import common_start
-from itemfold.core.item.copy import Copy
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import moves, threads, turns
 from itemfold.core.lifecycle.seen import differs, last_seen, note_what_it_saw, rebuilding, unseen_by_replay
 from itemfold.core.lifecycle.writers import (
@@ -22,12 +22,14 @@ from itemfold.core.lifecycle.writers import (
     use_settings_of,
     writer_of,
 )
-from itemfold.core.model.rows import CUT, NOTHING, Entry, ThreadRow, TurnRow, WriterRow
+from itemfold.core.model.rows import CUT, NOTHING, ItemRow, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
 
 
-def begin_write(session: Session, writer: WriterRow, *, is_replay: bool, copies: list[Copy]) -> dict[int, Entry]:
+def begin_write(
+    session: Session, writer: WriterRow, *, is_replay: bool, copies: list[IncomingItem]
+) -> dict[int, ItemRow]:
     """Give a writer the timeline that it is about to write. Return the copies, by index, that a new branch inherits."""
     timeline = timeline_of(session, writer)
     holder = _holder_of(session, timeline)
@@ -85,7 +87,7 @@ def _hold(session: Session, writer: WriterRow, timeline: str) -> None:
     session.holders[timeline] = writer
 
 
-def _is_by(session: Session, entry: Entry, writer: WriterRow) -> bool:
+def _is_by(session: Session, entry: ItemRow, writer: WriterRow) -> bool:
     return entry.turn is not None and session.turn_at[entry.turn].writer == writer.row
 
 
@@ -109,7 +111,7 @@ def _take_over(session: Session, writer: WriterRow, holder: WriterRow | None, *,
     for thread in session.active.on(timeline):
         is_own, turn = thread.row is own, thread.state.turn
         is_replaced = is_own or (is_replay if own.fresh else thread.row.rebuilt)
-        if turn and is_replaced and not (is_own and session.turn_at[turn.row].unheard):
+        if turn and is_replaced and not (is_own and session.turn_at[turn.row].rollout_only):
             turns.presume_dead(session, thread, is_replaced=True)
             threads.release_if_idle(session, thread)
     if (last := _last_turn(session, timeline)) and last.presumed_dead:
@@ -140,8 +142,8 @@ def _drop_unseen(session: Session, writer: WriterRow) -> None:
         session.mark_incomplete(timeline, "unknown_cut")
         return
     if seen is not None and differs(session, thread, seen, timeline):
-        if holes := session.head.holes:  # What it seems not to have seen may be in them.
-            holes.is_lasting = True
+        if missing := session.head.missing:  # What it seems not to have seen may be in them.
+            missing.is_lasting = True
         if not moves.end_with(session, timeline, seen):
             session.mark_incomplete(timeline, "unknown_cut")
         _go_to_the_end(session, thread)

@@ -102,7 +102,7 @@ def note_loaded(session: Session, row: ThreadRow, connection: str | None, *, is_
 def rewind(session: Session, provider_id: str) -> None:
     """The wire starts a thread that a backfill has told, so what it injects is there to be found again."""
     row = session.thread_rows.get(provider_id)
-    if row and row.told and not row.injected and row.timeline:
+    if row and row.has_rollout and not row.injected and row.timeline:
         session.change(row, injected=True)
         thread = use_thread(session, provider_id)
         close_calls(session, thread.cursor.calls)
@@ -172,7 +172,7 @@ def start_branch(
         undone_compactions=undone_compactions or [],
     )
     session.emit("items", started)
-    if session.head.holes and position is None and reason != "fork":  # Its first records may be among them.
+    if session.head.missing and position is None and reason != "fork":  # Its first records may be among them.
         session.mark_incomplete(timeline, "records_missing")
 
 
@@ -196,7 +196,7 @@ def note_replay(session: Session, thread: Thread) -> None:
             release_thread(session, other)
 
 
-def note_heard_replay(session: Session, thread: Thread) -> None:
+def note_live_replay(session: Session, thread: Thread) -> None:
     """The rollout has the same items, after the same turn."""
     note_replay(session, thread)
     row = latest_turn(thread.row, thread.timeline, lambda turn: turn.position is not None) or thread.row

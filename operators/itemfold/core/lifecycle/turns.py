@@ -21,16 +21,16 @@ from msgspec import UNSET
 
 from itemfold.core.history import injections
 from itemfold.core.history.open_calls import close_calls
-from itemfold.core.item.copy import CALL, OUTPUT
+from itemfold.core.item.incoming import CALL, OUTPUT
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import MAX_OPEN, OpenCall, Turn
-from itemfold.core.model.rows import Entry, ThreadRow, TurnRow
+from itemfold.core.model.rows import ItemRow, ThreadRow, TurnRow
 from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import Timeline
 from itemfold.core.turn import gaps
+from itemfold.core.turn.lifecycle_match import views_without_items
 from itemfold.core.turn.responses import end_response, end_responses, sent_tier, total_usage
 from itemfold.core.turn.server_requests import settle
-from itemfold.core.turn.shown import views_without_items
 from itemfold.wire.events import MAIN, TURN_ENDED_METHOD, Activity, TurnCompleted, TurnError
 
 INTERRUPTED = "interrupted"
@@ -47,14 +47,16 @@ def new_turn_row(session: Session, thread: ThreadRow, provider_id: str, run: int
 def turn_for(session: Session, thread: Thread, provider_id: str) -> Turn:
     """The turn that an event on the wire names. Where `turn/started` was missed, the event opens it."""
     turn = thread.state.turn
-    if turn and (row := session.turn_at[turn.row]).provider_id == provider_id and not row.unheard:
+    if turn and (row := session.turn_at[turn.row]).provider_id == provider_id and not row.rollout_only:
         return turn
     row, aside = turn_row(session, thread.row, provider_id), thread.state.aside
-    if row.unheard:
-        return _hear(session, thread, row)
+    if row.rollout_only:
+        return _see_live(session, thread, row)
     if aside and aside.row == row.row:
         return aside
-    if row.presumed_dead or (row.gap and row.completed and session.head.holes):  # Its items may be late, and not lost.
+    if row.presumed_dead or (
+        row.gap and row.completed and session.head.missing
+    ):  # Its items may be late, and not lost.
         return revisit(session, thread, row)
     if row.completed or (turn and (turn.announced or row.row < turn.row)):
         return Turn(row.row)
@@ -63,8 +65,8 @@ def turn_for(session: Session, thread: Thread, provider_id: str) -> Turn:
 
 def start_turn(session: Session, thread: Thread, provider_id: str) -> Turn:
     row, turn = turn_row(session, thread.row, provider_id), thread.state.turn
-    if row.unheard:
-        return _hear(session, thread, row)
+    if row.rollout_only:
+        return _see_live(session, thread, row)
     if row.completed:
         row = new_turn_row(session, thread.row, provider_id, row.run + 1)
     if turn is None or turn.row != row.row:
@@ -73,13 +75,13 @@ def start_turn(session: Session, thread: Thread, provider_id: str) -> Turn:
     return turn
 
 
-def _hear(session: Session, thread: Thread, row: TurnRow) -> Turn:
+def _see_live(session: Session, thread: Thread, row: TurnRow) -> Turn:
     """The wire comes to a turn that a rollout told first."""
-    session.change(row, unheard=False)
+    session.change(row, rollout_only=False)
     turn = thread.state.turn
     if turn is None or turn.row != row.row:
         turn = revisit(session, thread, row) if row.completed else open_turn(session, thread, row)
-    turn.unshown = [entry.row for entry in _spoken(session, row)[:MAX_OPEN]]
+    turn.awaiting_views = [entry.row for entry in _spoken(session, row)[:MAX_OPEN]]
     turn.prompts, turn.announced, turn.followed = [], True, thread.row.source == "rollout"
     return turn
 
@@ -97,7 +99,7 @@ def open_turn(session: Session, thread: Thread, row: TurnRow) -> Turn:
     turn = Turn(row.row, model=own.model, usage=row.usage, total_tokens=own.total_tokens)
     session.active.set_turn(thread, turn)
     turn.service_tier = own.tier_for_next_turn or own.service_tier
-    turn.followed = own.source == "rollout" and not row.unheard
+    turn.followed = own.source == "rollout" and not row.rollout_only
     if own.fresh or own.tier_for_next_turn:
         session.change(own, fresh=False, tier_for_next_turn=None)
     session.output.gauges.open_turns += 1
@@ -118,17 +120,19 @@ def revisit(session: Session, thread: Thread, row: TurnRow) -> Turn:
     if aside is None or aside.row != row.row:
         put_aside_away(session, thread)
         shown = [link.row for link in views_without_items(session, row.row)[:MAX_OPEN]]
-        aside = thread.state.aside = Turn(row.row, usage=row.usage, shown=shown)
+        aside = thread.state.aside = Turn(row.row, usage=row.usage, awaiting_items=shown)
         aside.prompted = bool(session.by_turn().entries[row.row])
         aside.total_tokens = thread.row.total_tokens
         if row.presumed_dead:
             aside.usage_counted, aside.total_tokens = row.counters
             viewed = {link.public_id for link in session.by_turn().links[row.row]}
-            aside.unshown = [entry.row for entry in _spoken(session, row) if entry.public_id not in viewed][:MAX_OPEN]
+            aside.awaiting_views = [entry.row for entry in _spoken(session, row) if entry.public_id not in viewed][
+                :MAX_OPEN
+            ]
     return aside
 
 
-def _spoken(session: Session, row: TurnRow) -> list[Entry]:
+def _spoken(session: Session, row: TurnRow) -> list[ItemRow]:
     """List the items of a turn that have views of their own."""
     standing = (entry for entry in session.by_turn().entries[row.row] if entry.position is not None or row.gone)
     return [entry for entry in standing if entry.type in ("message", "reasoning") and not entry.instructs]
@@ -207,9 +211,9 @@ def presume_dead(session: Session, thread: Thread, *, is_replaced: bool) -> None
         return
     row = session.turn_at[turn.row]
     settle(session, turn, "thread_ended", lambda _: True)
-    if is_replaced and (turn.has_raw_items or row.told) and not row.gap:
-        turn.shown = []
-    turn.followed &= not row.told
+    if is_replaced and (turn.has_raw_items or row.rollout_items) and not row.gap:
+        turn.awaiting_items = []
+    turn.followed &= not row.rollout_items
     ended = {"threadId": session.thread_id(thread.row), "turn": {"id": session.turn_id(row), "status": INTERRUPTED}}
     session.emit("activity", Activity(method=TURN_ENDED_METHOD, params=ended))
     session.output.counts["turns_presumed_dead",] += 1
@@ -227,7 +231,7 @@ def revive(session: Session, thread: Thread, row: TurnRow) -> None:
     waiting = [entry for entry in entries if entry.kind is CALL and entry.public_call_id not in known]
     shown = {link.public_id for link in session.by_turn().links[row.row]}
     turn.calls += [
-        OpenCall(e.call_id or "", e.row, e.response_id, shown=e.public_call_id in shown) for e in waiting[:MAX_OPEN]
+        OpenCall(e.call_id or "", e.row, e.response_id, has_view=e.public_call_id in shown) for e in waiting[:MAX_OPEN]
     ]
     turn.announced, turn.followed, turn.has_raw_items = True, thread.row.source == "rollout", bool(entries)
     turn.model, turn.service_tier = thread.row.model, thread.row.service_tier

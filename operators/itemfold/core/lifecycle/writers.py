@@ -4,7 +4,7 @@ from itemfold.core.lifecycle import moves, turns
 from itemfold.core.model.rows import CUT, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
-from itemfold.wire.telling import BACKFILL_CONNECTION
+from itemfold.wire.positions import BACKFILL_CONNECTION
 
 
 def open_writer(session: Session, thread: ThreadRow, connection: str | None, time_ms: int | None) -> WriterRow:
@@ -84,11 +84,11 @@ def is_outranked(session: Session, writer: WriterRow) -> bool:
 
 def note_loaded(session: Session, writer: WriterRow, place: tuple[str, int, int | None]) -> None:
     """Note how far a tap has come in the rollout that its server loads. A late record moves nothing back."""
-    if session.head.holes and writer.loaded:
+    if session.head.missing and writer.loaded:
         turn, reached = find_turn(session, session.thread_at[writer.thread], *place[:2]), loaded_turn(session, writer)
         if turn and reached and (turn.row, place[2] or 0) < (reached.row, writer.loaded[2] or 0):
             return
-    if not (session.head.holes and writer.holds and writer.loaded is None):
+    if not (session.head.missing and writer.holds and writer.loaded is None):
         session.change(writer, loaded=place)
 
 
@@ -111,7 +111,7 @@ def find_turn(session: Session, thread: ThreadRow, provider_id: str, run: int | 
             turn = session.turn_rows.get((row.row, provider_id))
         else:
             turn = session.by_turn().runs[row.row, provider_id].get(run)
-        if turn and (_has_begun(turn) or turn.told):
+        if turn and (_has_begun(turn) or turn.rollout_items):
             return turn
     return None
 

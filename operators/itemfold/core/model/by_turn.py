@@ -4,30 +4,30 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from itemfold.core.model.rows import Entry, Link, Row, TurnRow
+from itemfold.core.model.rows import ItemRow, Link, Row, TurnRow
 
 
 class ByTurn:
     def __init__(self, rows: Sequence[Row]) -> None:
         self._rows = rows
         self._length = 0
-        self.entries: defaultdict[int, list[Entry]] = defaultdict(list)
+        self.entries: defaultdict[int, list[ItemRow]] = defaultdict(list)
         """Less context, which belongs to no turn in particular."""
-        self.pauses: defaultdict[int, list[Entry]] = defaultdict(list)
+        self.pauses: defaultdict[int, list[ItemRow]] = defaultdict(list)
         self.links: defaultdict[int, list[Link]] = defaultdict(list)
         self.runs: defaultdict[tuple[int, str], dict[int, TurnRow]] = defaultdict(dict)
         """The turns that a thread has had under one id."""
-        self._untold: defaultdict[int, deque[Entry]] = defaultdict(deque)
-        self._unheard: dict[int, deque[Entry]] = {}
+        self._live_only: defaultdict[int, deque[ItemRow]] = defaultdict(deque)
+        self._rollout_only: dict[int, deque[ItemRow]] = {}
 
     def up_to_date(self) -> Self:
         for row in self._rows[self._length :]:
-            if type(row) is Entry and row.turn is not None and row.item_class != "context" and row.stands_for is None:
+            if type(row) is ItemRow and row.turn is not None and row.item_class != "context" and row.stands_for is None:
                 self.entries[row.turn].append(row)
-                self._untold[row.turn].append(row)
-                if row.turn in self._unheard:
-                    self._unheard[row.turn].append(row)
-            elif type(row) is Entry and row.pause is not None:
+                self._live_only[row.turn].append(row)
+                if row.turn in self._rollout_only:
+                    self._rollout_only[row.turn].append(row)
+            elif type(row) is ItemRow and row.pause is not None:
                 self.pauses[row.pause].append(row)
             elif type(row) is Link:
                 self.links[row.turn].append(row)
@@ -36,16 +36,18 @@ class ByTurn:
         self._length = len(self._rows)
         return self
 
-    def first_untold(self, turn: int, fits: Callable[[Entry], bool]) -> Entry | None:
-        return _first(self._untold[turn], lambda entry: entry.step is None, fits)
+    def first_live_only(self, turn: int, fits: Callable[[ItemRow], bool]) -> ItemRow | None:
+        return _first(self._live_only[turn], lambda entry: entry.step is None, fits)
 
-    def first_unheard(self, turn: int, fits: Callable[[Entry], bool]) -> Entry | None:
-        if turn not in self._unheard:
-            self._unheard[turn] = deque(self.entries[turn])
-        return _first(self._unheard[turn], lambda entry: entry.unheard, fits)
+    def first_rollout_only(self, turn: int, fits: Callable[[ItemRow], bool]) -> ItemRow | None:
+        if turn not in self._rollout_only:
+            self._rollout_only[turn] = deque(self.entries[turn])
+        return _first(self._rollout_only[turn], lambda entry: entry.rollout_only, fits)
 
 
-def _first(entries: deque[Entry], is_open: Callable[[Entry], bool], fits: Callable[[Entry], bool]) -> Entry | None:
+def _first(
+    entries: deque[ItemRow], is_open: Callable[[ItemRow], bool], fits: Callable[[ItemRow], bool]
+) -> ItemRow | None:
     """Both tellings have one order, so the match is nearly always at the front."""
     while entries and not is_open(entries[0]):
         entries.popleft()

@@ -3,9 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 
-from itemfold.core.model.open_work import Place
+from itemfold.core.model.open_work import ReplayPosition
 from itemfold.core.model.pages import Pages
-from itemfold.core.model.rows import Entry
+from itemfold.core.model.rows import ItemRow
 from itemfold.core.model.timeline import KeyOf, Timeline
 
 _WORD_BITS = 60
@@ -20,13 +20,13 @@ class Cursor:
     def __init__(
         self,
         timeline: Timeline,
-        place: Place | None = None,
+        place: ReplayPosition | None = None,
         bits: Pages[int] | None = None,
         thread: int | None = None,
         is_snapshot: bool = False,
     ) -> None:
         self.timeline = timeline
-        self._place = place or Place()
+        self._place = place or ReplayPosition()
         self.calls = self._place.calls
         """Those that it has passed, and whose outputs it has not."""
         self._bits = bits or Pages()
@@ -53,27 +53,27 @@ class Cursor:
     def has_replayed(self) -> bool:
         return bool(self._bits.values)
 
-    def holds(self, entry: Entry) -> bool:
+    def holds(self, entry: ItemRow) -> bool:
         if entry.thread == self.thread and entry.thread is not None:
             return True
         word, bit = divmod(entry.row, _WORD_BITS)
         words = self._bits.values
         return word < len(words) and words[word] >> bit & 1 == 1
 
-    def hold(self, entry: Entry) -> None:
+    def hold(self, entry: ItemRow) -> None:
         word, bit = divmod(entry.row, _WORD_BITS)
         bits = self._bits
         while len(bits.values) <= word:
             bits.append(0)
         bits.put(word, bits.values[word] | 1 << bit)
 
-    def let_go(self, entry: Entry) -> None:
+    def let_go(self, entry: ItemRow) -> None:
         word, bit = divmod(entry.row, _WORD_BITS)
         if word < len(self._bits.values):
             self._bits.put(word, self._bits.values[word] & ~(1 << bit))
         self._held_runs.clear()
 
-    def match(self, entry: Entry) -> None:
+    def match(self, entry: ItemRow) -> None:
         assert entry.position is not None
         self.hold(entry)
         self._place.last_match, self._place.after_new = entry.position, False
@@ -110,10 +110,10 @@ class Cursor:
         self.pass_live(-1)
         self.pass_known()
 
-    def is_next(self, entry: Entry) -> bool:
+    def is_next(self, entry: ItemRow) -> bool:
         return entry.position == self._place.last_match + 1 and not self._place.after_new
 
-    def find(self, key_of: KeyOf, key: Hashable, *, anywhere: bool) -> Entry | None:
+    def find(self, key_of: KeyOf, key: Hashable, *, anywhere: bool) -> ItemRow | None:
         """The first entry with this key that is not held: after the last match, or failing that `anywhere`."""
         entries, last_match = self.timeline.entries, self._place.last_match
         if last_match + 1 < len(entries):
@@ -128,7 +128,7 @@ class Cursor:
             found = self._first_not_held(key_of, positions, 0)
         return found
 
-    def _first_not_held(self, key_of: KeyOf, positions: Sequence[int], start: int) -> Entry | None:
+    def _first_not_held(self, key_of: KeyOf, positions: Sequence[int], start: int) -> ItemRow | None:
         # Long runs of held entries are remembered and jumped. Otherwise a session in which every call is
         # call_0 would take quadratic time.
         if self._edits != self.timeline.edits:

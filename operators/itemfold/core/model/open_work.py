@@ -29,7 +29,7 @@ class OpenCall(Stored, eq=False):
     entry: int
     response_id: str | None = None
     parked: int | None = None
-    shown: bool = False
+    has_view: bool = False
 
 
 class Turn(Stored):
@@ -50,7 +50,7 @@ class Turn(Stored):
     calls: list[OpenCall] = field(default_factory=list)
     prompts: list[tuple[int, int]] = field(default_factory=list)
     """User messages that came raw and are not shown yet, each with a checksum of its text."""
-    shown: list[int] = field(default_factory=list)
+    awaiting_items: list[int] = field(default_factory=list)
     """Links whose raw item has not come."""
     waiting: list[int] = field(default_factory=list)
     prompted: bool = False
@@ -61,7 +61,7 @@ class Turn(Stored):
     """A tap reads its items and usage from the rollout."""
     reported_usage: list[Usage] = field(default_factory=list)
     """What the wire says of a followed turn, in case its rollout fails."""
-    unshown: list[int] = field(default_factory=list)
+    awaiting_views: list[int] = field(default_factory=list)
     """Items with no id that came ahead of their views."""
     notes: list[int] = field(default_factory=list)
     """Checksums of the notes that hooks have added, other than at the start of a session."""
@@ -78,7 +78,7 @@ class Turn(Stored):
     """The model that the provider put in place of the one asked for."""
 
 
-class Place(Stored):
+class ReplayPosition(Stored):
     """How far a replay has come. Only `Cursor` moves it."""
 
     last_match: int = -1
@@ -93,7 +93,7 @@ class Expected(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
     type: str
     id: str | None
     call_id: str | None
-    gist: int
+    echo_checksum: int
     entry: int | None = None
     parked: int | None = None
     cancelled: bool = False
@@ -101,7 +101,7 @@ class Expected(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
 
 class ThreadState(Stored):
     row: int
-    place: Place
+    place: ReplayPosition
     turn: Turn | None = None
     next_expected: int = 0
     turns_to_expect: int = 0
@@ -130,7 +130,7 @@ class ClientRequest(Stored, eq=False):
     """The model and tier to go back to if a turn is refused. For a sample, its own."""
 
 
-class Holes(Stored):
+class MissingRecords(Stored):
     """Records that later ones have named, and that have not come."""
 
     awaited: list[tuple[str, int]]
@@ -163,7 +163,7 @@ class Head(Stored):
     """Unlisted kinds that have opened a thread."""
     application_tags: list[str] = field(default_factory=list)
     """The tags under which the client has given context of its own."""
-    holes: Holes | None = None
+    missing: MissingRecords | None = None
     labels: dict[str, str] = field(default_factory=dict)
     """Replaced and never changed, since events share it."""
     echoes: int = 0

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from itemfold.core.model.pages import Journal
-from itemfold.core.model.rows import Entry
+from itemfold.core.model.rows import ItemRow
 from itemfold.wire.events import Event, Topic
 from itemfold.wire.vocabulary import Verdict
 
@@ -38,7 +38,7 @@ class Decision(Struct, gc=False):
     rule: str
     type: str
     provider_ids: tuple[str | None, str | None]
-    entry: Entry | None
+    entry: ItemRow | None
     turn_id: str | None
 
 

@@ -9,17 +9,17 @@ from typing import Literal
 
 from msgspec import Struct
 
-from itemfold.core.item.copy import Kind
+from itemfold.core.item.incoming import Kind
 from itemfold.wire.codex import answers, methods, views
 from itemfold.wire.events import ItemClass, Usage
-from itemfold.wire.telling import BACKFILL_CONNECTION
+from itemfold.wire.positions import BACKFILL_CONNECTION
 
 
 class Row(Struct, frozen=True, array_like=True, omit_defaults=True, tag_field="tag", gc=False):
     row: int
 
 
-class Entry(Row, tag=0, frozen=True):
+class ItemRow(Row, tag=0, frozen=True):
     """A distinct item. Its position is None unless it is in its timeline's history now."""
 
     timeline: str
@@ -34,17 +34,17 @@ class Entry(Row, tag=0, frozen=True):
     digest: bytes
     strippable: tuple[str, ...]
     blanks: int
-    stamp: int
+    metadata_checksum: int
     turn: int | None
     response_id: str | None
     thread: int | None
     """The thread in which it arrived live."""
-    stated: bool
+    harness_supplied: bool
     """Whether `harness/item` gave it."""
     revision: int = 0
     step: int | None = None
     """Its index in its turn, once a rollout has told it."""
-    unheard: bool = False
+    rollout_only: bool = False
     """A rollout told it, and the wire has not."""
     instructs: bool = False
     """It is a developer or system message."""
@@ -80,7 +80,7 @@ class ThreadRow(Row, tag=1, frozen=True):
     service_tier: str | None = None
     tier_for_next_turn: str | None = None
     source: Source = "wire"
-    told: bool = False
+    has_rollout: bool = False
     """A rollout has told something of it."""
     replaced: bool = False
     """Its timeline was replaced after it had begun."""
@@ -129,17 +129,17 @@ class TurnRow(Row, tag=2, frozen=True):
     """How many earlier turns of its thread had the same id."""
     usage: Usage | None = None
     """What it had used when it was let go without an end."""
-    unheard: bool = False
+    rollout_only: bool = False
     """A rollout told of it, and the wire has not."""
-    told: int = 0
+    rollout_items: int = 0
     """How many items a rollout has told, with none left out, of it and of the pause after it."""
     whole: bool = False
     """A rollout has told all of it."""
-    unheard_responses: bytes = b""
+    rollout_only_responses: bytes = b""
     counted_unmarked: int = 0
     """How many of its first responses were counted with no mark."""
     out_of_order: bool = False
-    unheard_cut: bool = False
+    rollout_only_cut: bool = False
     """A backfill took the history back to before this turn, and the wire has not."""
     after: int | None = None
     """The turn before it in its thread's rollout."""
@@ -265,4 +265,4 @@ class WriterRow(Row, tag=6, frozen=True):
         return self.connection is not None and self.connection.startswith(BACKFILL_CONNECTION)
 
 
-AnyRow = Entry | ThreadRow | TurnRow | Link | Request | ConnectionRow | WriterRow
+AnyRow = ItemRow | ThreadRow | TurnRow | Link | Request | ConnectionRow | WriterRow

@@ -15,11 +15,11 @@ from itemfold.core.model.active import ActiveThreads, Thread
 from itemfold.core.model.by_turn import ByTurn
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.ids import derive_id
-from itemfold.core.model.open_work import ClientRequest, Expected, Head, Place, ThreadState, Turn
+from itemfold.core.model.open_work import ClientRequest, Expected, Head, ReplayPosition, ThreadState, Turn
 from itemfold.core.model.outcome import Output
 from itemfold.core.model.pages import Pages, Table
 from itemfold.core.model.pending import Ask, PendingRequests, RequestKey
-from itemfold.core.model.rows import ConnectionRow, Entry, Link, Request, Row, ThreadRow, TurnRow, WriterRow
+from itemfold.core.model.rows import ConnectionRow, ItemRow, Link, Request, Row, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.timeline import Timeline
 from itemfold.wire.events import (
     MAIN,
@@ -70,7 +70,7 @@ class Session:
         self.set_field = self._index.set_field
         """What `change` does, for the fields that every record changes."""
         # The same list, by what the number in hand refers to.
-        self.entry_at = cast(Sequence[Entry], self.rows)
+        self.entry_at = cast(Sequence[ItemRow], self.rows)
         self.thread_at = cast(Sequence[ThreadRow], self.rows)
         self.turn_at = cast(Sequence[TurnRow], self.rows)
         self.link_at = cast(Sequence[Link], self.rows)
@@ -78,7 +78,7 @@ class Session:
         self.writer_at = cast(Sequence[WriterRow], self.rows)
 
         self.timelines: dict[str, Timeline] = {}
-        self.unplaced: dict[bytes, Entry] = {}
+        self.unplaced: dict[bytes, ItemRow] = {}
         """Context and trajectory items, by digest."""
         self.thread_rows: dict[str, ThreadRow] = {}
         self.turn_rows: dict[tuple[int | None, str], TurnRow] = {}
@@ -145,7 +145,7 @@ class Session:
         return request
 
     def _derive(self, row: Row) -> None:
-        if type(row) is Entry:
+        if type(row) is ItemRow:
             if row.position is not None:
                 self.timeline(row.timeline).entries.append(row)
             elif row.stands_for is not None:
@@ -237,7 +237,7 @@ class Session:
     def activate(self, row: ThreadRow) -> Thread:
         assert row.timeline is not None
         last = min(row.last_position, len(self.timeline(row.timeline).entries) - 1)
-        state = ThreadState(row.row, Place(last_match=last, last_live=last))
+        state = ThreadState(row.row, ReplayPosition(last_match=last, last_live=last))
         return self._activate(row, state)
 
     def _activate(self, row: ThreadRow, state: ThreadState) -> Thread:

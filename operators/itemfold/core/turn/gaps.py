@@ -1,11 +1,11 @@
 """Turns whose items are missing: marked at the first sign, and cleared once they have all come."""
 
-from itemfold.core.item.copy import Copy
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.model.active import Thread
 from itemfold.core.model.open_work import Turn
 from itemfold.core.model.rows import Link, TurnRow
 from itemfold.core.model.session import Session
-from itemfold.core.turn.shown import lacks_raw_items
+from itemfold.core.turn.lifecycle_match import lacks_raw_items
 from itemfold.wire.codex.context import kinds_of
 from itemfold.wire.events import TimelineFilled
 
@@ -25,7 +25,7 @@ def expects_raw_items(session: Session, thread: Thread, turn: Turn) -> bool:
 
 def check_views(session: Session, thread: Thread, turn: Turn) -> None:
     """For a moment at which all that has been shown should have come raw."""
-    if turn.shown and expects_raw_items(session, thread, turn) and lacks_raw_items(session, turn):
+    if turn.awaiting_items and expects_raw_items(session, thread, turn) and lacks_raw_items(session, turn):
         mark_gap(session, thread, turn)
 
 
@@ -35,7 +35,7 @@ def check_response(session: Session, thread: Thread, turn: Turn) -> None:
         mark_gap(session, thread, turn)
 
 
-def check_media(session: Session, thread: Thread, turn: Turn, prompt: Copy) -> None:
+def check_media(session: Session, thread: Thread, turn: Turn, prompt: IncomingItem) -> None:
     """A server can be set to leave images out of its notifications. The metadata still lists them."""
     if any(kind in _MEDIA_KINDS for kind in kinds_of(prompt.item)) and not prompt.attachments():
         turn.stays_incomplete = True

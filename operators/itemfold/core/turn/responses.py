@@ -9,7 +9,7 @@ from itemfold.core.model.open_work import Turn, push
 from itemfold.core.model.rows import TurnRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN, ResponseCompleted, Usage
-from itemfold.wire.telling import Telling
+from itemfold.wire.positions import RolloutPosition
 
 _STANDARD_TIER = "default"
 _MARK_BYTES = 6
@@ -113,10 +113,10 @@ def _count(session: Session, row: TurnRow, usage: Usage | None) -> int:
     return earlier.count(mark)
 
 
-def has_counted(row: TurnRow, told: Telling) -> bool:
+def has_counted(row: TurnRow, rollout: RolloutPosition) -> bool:
     """Whether the response that a rollout has reached has been counted from another telling."""
     marks = row.responses or b""
-    return told.response < row.counted_unmarked + len(marks) // _MARK_BYTES - marks.count(_NO_USAGE)
+    return rollout.response < row.counted_unmarked + len(marks) // _MARK_BYTES - marks.count(_NO_USAGE)
 
 
 def _take_usage(session: Session, turn: Turn, usage: Usage) -> None:
@@ -126,11 +126,11 @@ def _take_usage(session: Session, turn: Turn, usage: Usage) -> None:
     turn.response_usage, turn.response_repeat = usage, _count(session, session.turn_at[turn.row], usage)
 
 
-def _was_told(session: Session, turn: Turn, usage: Usage) -> bool:
+def _came_from_rollout(session: Session, turn: Turn, usage: Usage) -> bool:
     row = session.turn_at[turn.row]
-    if not (row.unheard_responses and _mark(usage) in row.unheard_responses):
+    if not (row.rollout_only_responses and _mark(usage) in row.rollout_only_responses):
         return False
-    session.change(row, unheard_responses=row.unheard_responses.replace(_mark(usage), b"", 1))
+    session.change(row, rollout_only_responses=row.rollout_only_responses.replace(_mark(usage), b"", 1))
     session.output.rules.append("a rollout has told this response")
     return True
 
@@ -144,7 +144,7 @@ def complete_response(
     turn.last_provider_response_id = provider_id
     if usage:
         turn.usage_counted = True
-        if _was_told(session, turn, usage):
+        if _came_from_rollout(session, turn, usage):
             return
         _take_usage(session, turn, usage)
     _confirm(session, thread, turn, provider_id)
@@ -157,24 +157,24 @@ def _confirm(session: Session, thread: Thread, turn: Turn, provider_id: str | No
     end_response(session, thread, turn, confirmed=True, provider_id=provider_id)
 
 
-def is_known_response(row: TurnRow, usage: Usage | None, told: Telling) -> bool:
+def is_known_response(row: TurnRow, usage: Usage | None, rollout: RolloutPosition) -> bool:
     if row.counted_unmarked:  # Their usage is not known, so only the order can tell.
-        return has_counted(row, told)
-    return told.repeat < (row.responses or b"").count(_mark(usage))
+        return has_counted(row, rollout)
+    return rollout.repeat < (row.responses or b"").count(_mark(usage))
 
 
-def complete_told_response(
-    session: Session, thread: Thread, turn: Turn, provider_id: str | None, usage: Usage | None, told: Telling
+def complete_rollout_response(
+    session: Session, thread: Thread, turn: Turn, provider_id: str | None, usage: Usage | None, rollout: RolloutPosition
 ) -> None:
     if turn.response_usage:
         end_response(session, thread, turn)
-    turn.model = told.model or turn.model
-    if session.turn_at[turn.row].unheard or not turn.service_tier:  # A tier for one turn shows only on the wire.
-        turn.service_tier = told.service_tier
+    turn.model = rollout.model or turn.model
+    if session.turn_at[turn.row].rollout_only or not turn.service_tier:  # A tier for one turn shows only on the wire.
+        turn.service_tier = rollout.service_tier
     if usage:
         _take_usage(session, turn, usage)
         row = session.turn_at[turn.row]
-        session.change(row, unheard_responses=row.unheard_responses + _mark(usage))
+        session.change(row, rollout_only_responses=row.rollout_only_responses + _mark(usage))
     _confirm(session, thread, turn, provider_id)
 
 
@@ -193,7 +193,7 @@ def note_token_usage(session: Session, thread: Thread, turn: Turn, total_tokens:
 
 
 def _take_reported(session: Session, thread: Thread, turn: Turn, usage: Usage) -> None:
-    if not _was_told(session, turn, usage):
+    if not _came_from_rollout(session, turn, usage):
         if turn.response_usage:
             end_response(session, thread, turn)
         _take_usage(session, turn, usage)

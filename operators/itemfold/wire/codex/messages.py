@@ -7,8 +7,8 @@ from msgspec import Meta, field
 from itemfold.wire.codex import methods
 from itemfold.wire.events import TurnError, Usage
 from itemfold.wire.labels import Labels, LabelValue
+from itemfold.wire.positions import RolloutPosition
 from itemfold.wire.shapes import MAX_ID_LENGTH, Count, Id, Item, RpcId, Shape
-from itemfold.wire.telling import Telling
 
 MAX_ERROR_CHARACTERS = 2000
 
@@ -22,7 +22,7 @@ class Message(Shape, kw_only=True):
     result: Any = None
     error: Any = None
     emitted_at_ms: Count | None = None
-    rollout: Telling | None = None
+    rollout: RolloutPosition | None = None
     blobs: bool = False
     """Its long strings are references."""
 

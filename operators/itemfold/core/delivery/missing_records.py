@@ -3,49 +3,51 @@
 from collections.abc import Callable
 
 from itemfold.core.delivery import redelivery
-from itemfold.core.model.open_work import Holes, push
+from itemfold.core.model.open_work import MissingRecords, push
 from itemfold.core.model.session import Session
 from itemfold.wire.events import TimelineFilled
-from itemfold.wire.records import NO_PREVIOUS, Bearing, Record
+from itemfold.wire.records import NO_PREVIOUS, OrderSensitivity, Record
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
 
-def check_previous(session: Session, record: Record, bearing: Callable[[], Bearing]) -> None:
+def check_previous(session: Session, record: Record, sensitivity: Callable[[], OrderSensitivity]) -> None:
     """Call this before the record is folded."""
     assert record.previous is not None and record.connection is not None and record.sequence is not None
     previous, own = _parse(record.previous, record.connection), (record.connection, record.sequence)
     is_unseen = previous is not None and not redelivery.has_seen(session, *previous)
-    holes = session.head.holes
-    if holes is None and previous and is_unseen:
-        holes = session.head.holes = Holes([], previous)
+    missing = session.head.missing
+    if missing is None and previous and is_unseen:
+        missing = session.head.missing = MissingRecords([], previous)
         session.mark_all_incomplete("records_missing")
-    if holes is None:
+    if missing is None:
         return
-    if previous and is_unseen and previous not in holes.awaited:
-        holes.is_lasting |= push(holes.awaited, previous) is not None
-    if (matters := bearing()) is Bearing.NO_LINK:
+    if previous and is_unseen and previous not in missing.awaited:
+        missing.is_lasting |= push(missing.awaited, previous) is not None
+    if (matters := sensitivity()) is OrderSensitivity.NO_LINK:
         return
-    is_late = any(name == own[0] and own[1] <= sequence for name, sequence in holes.awaited)
-    if previous == holes.latest and not is_late:
-        holes.latest = own
+    is_late = any(name == own[0] and own[1] <= sequence for name, sequence in missing.awaited)
+    if previous == missing.latest and not is_late:
+        missing.latest = own
     elif is_late or not is_unseen:
-        _check_order(session, holes, matters)
+        _check_order(session, missing, matters)
         return
     else:  # It may be after a second hole, or inside the first.
-        holes.latest, holes.is_lasting = own, holes.is_lasting or matters is not Bearing.ANYWHERE
-    holes.has_gone_on |= matters is not Bearing.ANYWHERE
+        missing.latest, missing.is_lasting = own, missing.is_lasting or matters is not OrderSensitivity.ANYWHERE
+    missing.has_gone_on |= matters is not OrderSensitivity.ANYWHERE
 
 
-def _check_order(session: Session, holes: Holes, matters: Bearing) -> None:
-    holes.is_lasting |= matters is Bearing.AT_ONCE or (matters is Bearing.IN_ORDER and holes.has_gone_on)
+def _check_order(session: Session, missing: MissingRecords, matters: OrderSensitivity) -> None:
+    missing.is_lasting |= matters is OrderSensitivity.AT_ONCE or (
+        matters is OrderSensitivity.IN_ORDER and missing.has_gone_on
+    )
 
 
-def note_arrival(session: Session, holes: Holes, record: Record) -> None:
+def note_arrival(session: Session, missing: MissingRecords, record: Record) -> None:
     """Call this once it has been folded."""
-    if (own := (record.connection or "", record.sequence or 0)) in holes.awaited:
-        holes.awaited.remove(own)
-    if not holes.awaited and not holes.is_lasting:
-        session.head.holes = None
+    if (own := (record.connection or "", record.sequence or 0)) in missing.awaited:
+        missing.awaited.remove(own)
+    if not missing.awaited and not missing.is_lasting:
+        session.head.missing = None
         session.output.counts["gaps_filled",] += 1
         for timeline in session.timeline_names():
             session.emit("items", TimelineFilled(timeline=timeline, reason="records_missing"))

@@ -2,22 +2,22 @@
 
 from zlib import crc32
 
-from itemfold.core.item.copy import CALL, USER, Copy
+from itemfold.core.item.incoming import CALL, USER, IncomingItem
 from itemfold.core.model.open_work import Turn, push
-from itemfold.core.model.rows import Entry, Link
+from itemfold.core.model.rows import ItemRow, Link
 from itemfold.core.model.session import Session
 from itemfold.wire.codex.context import is_one_off, text_of, was_typed
 
 
-def take_view(session: Session, turn: Turn, copy: Copy, *, late: bool = False) -> str | None:
+def take_view(session: Session, turn: Turn, copy: IncomingItem, *, late: bool = False) -> str | None:
     """The public id under which the turn has shown this item or call. From a rollout, it can come `late`."""
-    if not turn.shown:
+    if not turn.awaiting_items:
         return None
-    shown = [session.link_at[row] for row in turn.shown]
+    shown = [session.link_at[row] for row in turn.awaiting_items]
     link = _view_of_call(shown, copy, late) if copy.kind is CALL else _view_of_item(shown, copy)
     if link is None:
         return None
-    turn.shown.remove(link.row)
+    turn.awaiting_items.remove(link.row)
     if late and copy.kind is USER:
         copy.id = None  # The server minted it, and will mint another.
         copy.item.pop("id", None)
@@ -25,12 +25,12 @@ def take_view(session: Session, turn: Turn, copy: Copy, *, late: bool = False) -
     return link.public_id if copy.kind is CALL or not copy.id or copy.id == link.provider_id else None
 
 
-def _view_of_call(shown: list[Link], copy: Copy, late: bool) -> Link | None:
+def _view_of_call(shown: list[Link], copy: IncomingItem, late: bool) -> Link | None:
     running = (link for link in shown if link.shows_a_tool and (late or link.stage != "completed"))
     return next((link for link in running if link.provider_id == copy.call_id), None)
 
 
-def _view_of_item(shown: list[Link], copy: Copy) -> Link | None:
+def _view_of_item(shown: list[Link], copy: IncomingItem) -> Link | None:
     candidates = [link for link in shown if _may_show(link, copy)]
     if copy.id:
         for link in reversed(candidates):
@@ -43,30 +43,30 @@ def _view_of_item(shown: list[Link], copy: Copy) -> Link | None:
     return completed[0] if completed else (candidates[-1] if candidates else None)
 
 
-def _may_show(link: Link, copy: Copy) -> bool:
+def _may_show(link: Link, copy: IncomingItem) -> bool:
     if copy.kind is USER:
         return link.shows_a_prompt and (was_typed(copy.item) or not is_one_off(copy.item))
     return link.item_type == copy.type and copy.is_from_model()
 
 
-def shown_call(session: Session, turn: Turn | None, call_id: str | None) -> str | None:
+def call_known_by_view(session: Session, turn: Turn | None, call_id: str | None) -> str | None:
     """The public id of a call that the turn has shown, and that never came raw."""
-    shown = (session.link_at[row] for row in reversed(turn.shown if turn else ()))
+    shown = (session.link_at[row] for row in reversed(turn.awaiting_items if turn else ()))
     return next((link.public_id for link in shown if link.provider_id == call_id and link.shows_a_tool), None)
 
 
-def take_unshown(session: Session, turn: Turn, item_type: str | None, *, is_prompt: bool = False) -> str | None:
+def take_awaiting_view(session: Session, turn: Turn, item_type: str | None, *, is_prompt: bool = False) -> str | None:
     """The public id of an item that came ahead of its view, and has no id to be found by."""
-    for row in turn.unshown:
+    for row in turn.awaiting_views:
         entry = session.entry_at[row]
         if (entry.type, entry.kind is USER) == (item_type, is_prompt):
-            turn.unshown.remove(row)
+            turn.awaiting_views.remove(row)
             return entry.public_id
     return None
 
 
 def views_without_items(session: Session, turn_row: int) -> list[Link]:
-    """What `Turn.shown` held, for a turn that has been let go."""
+    """What `Turn.awaiting_items` held, for a turn that has been let go."""
     by_turn = session.by_turn()
     entries = by_turn.entries[turn_row]
     taken = {entry.public_id for entry in entries} | {entry.public_call_id for entry in entries}
@@ -77,7 +77,7 @@ def text_checksum(parts: object) -> int:
     return crc32(text_of(parts).encode())
 
 
-def await_view(turn: Turn, entry: Entry, copy: Copy) -> None:
+def await_view(turn: Turn, entry: ItemRow, copy: IncomingItem) -> None:
     """A user message comes raw first, and is then shown under an unrelated id."""
     push(turn.prompts, (entry.row, text_checksum(copy.item.get("content"))))
 
@@ -87,8 +87,8 @@ def lacks_raw_items(session: Session, turn: Turn) -> bool:
 
     A tool counts only in a turn with no raw items at all, as code mode shows commands that have none.
     """
-    has_items = turn.has_raw_items or session.turn_at[turn.row].told
-    for row in turn.shown:
+    has_items = turn.has_raw_items or session.turn_at[turn.row].rollout_items
+    for row in turn.awaiting_items:
         link = session.link_at[row]
         if link.stage == "completed" and (not link.shows_a_tool or not has_items):
             return True

@@ -40,7 +40,7 @@ def ids_conflict(one: str | None, other: str | None) -> bool:
     return one != other and is_issued(one) and is_issued(other)
 
 
-class Copy:
+class IncomingItem:
     """Making one raises BadRecord for a wrong shape. Nothing about it can fail after that."""
 
     __slots__ = ("_digest", "_size", "call_id", "content", "id", "item", "kind", "type")
@@ -70,7 +70,7 @@ class Copy:
         self._size = size
 
     @classmethod
-    def of_function_call(cls, name: str, namespace: Any, arguments: Any) -> "Copy":
+    def of_function_call(cls, name: str, namespace: Any, arguments: Any) -> "IncomingItem":
         text = encode_sorted(arguments).decode()
         return cls({"type": "function_call", "name": name, "namespace": namespace, "arguments": text})
 
@@ -96,11 +96,11 @@ class Copy:
         """The size of the record that carried it alone, or else of its content."""
         return self._size or len(self.content.encoded())
 
-    def stamp(self) -> int:
+    def metadata_checksum(self) -> int:
         metadata = self.item.get(METADATA)
         return crc32(encode_sorted(metadata)) if metadata else 0
 
-    def gist(self) -> int:
+    def echo_checksum(self) -> int:
         """A checksum of what survives any server's echo, even one that drops the fields it does not know."""
         item = self.item
         if len(text_of(item.get("content") or item.get("encrypted_content"))) > LONG:
