@@ -8,9 +8,12 @@ from contextlib import suppress
 
 import msgspec
 
+from itemfold.capture.chains import Outgoing
 from itemfold.capture.files import expand, read_records
+from itemfold.capture.owners import Owner
 from itemfold.capture.publisher import Publisher
 from itemfold.core.folder import Folder
+from itemfold.wire.records import Record
 from tests.support.appserver import call, say
 
 
@@ -32,6 +35,11 @@ def request(number, method, **params):
 
 def thread_started(thread, **fields):
     return {"method": "thread/started", "params": {"thread": {"id": thread, **fields}}}
+
+
+def outgoing(session, role="link", labels=None, sequence=0):
+    record = Record(session, b"{}", 0, 1, direction="server", connection="c", sequence=sequence, labels=labels)
+    return Outgoing(Owner.of(session, labels), record, role)
 
 
 def read_lines(path):

@@ -17,9 +17,8 @@ from itemfold.capture.publisher import Connection, Publisher
 from itemfold.capture.rollouts.families import Report
 from itemfold.capture.spooling.spool import Spool, spool_folder
 from itemfold.errors import ItemfoldError
-from itemfold.wire.records import Record
 from tests.capture.oracle import Agent, Folded, as_shown
-from tests.capture.support import line, notification, raw_item, read_lines, request
+from tests.capture.support import line, notification, outgoing, raw_item, read_lines, request
 from tests.capture.test_bindings import opened
 from tests.capture.test_rollouts import ROLLOUTS
 from tests.support.appserver import DEFAULT_MODEL, AppServer, say
@@ -76,7 +75,7 @@ def test_the_spool_remembers_an_owner_where_the_home_cannot(tmp_path, gate):
         publisher.close(0)
 
     with closing(Spool(spool_folder(connection, tmp_path))) as spool:
-        assert owners(spool.head(10**6)[1]) == {Owner.of("s", ANN)}
+        assert owners(spool.head(0, 10**6)[1]) == {Owner.of("s", ANN)}
 
 
 def test_of_many_writers_at_once_the_first_wins(tmp_path):
@@ -141,15 +140,16 @@ def test_a_harness_message_has_its_owners_labels_or_raises(tmp_path, out):
     assert owner_of_text(out, "second") == Owner.of("s", BOB)
 
 
-def test_each_owner_has_a_chain_and_a_close_ends_only_its_own(tmp_path):
+@pytest.mark.parametrize("group", [1, 2, 9])
+def test_each_owner_has_a_chain_and_a_close_ends_only_its_own(tmp_path, group):
     steps = [(ANN, "link"), (BOB, "link"), (ANN, "link"), (ANN, "end"), (ANN, "link"), (BOB, "link")]
     steps += [(None, "end"), (ANN, "link"), (BOB, "link")]
-    records = [Record("s", b"{}", 0, 1, direction="server", connection="c", labels=labels) for labels, _ in steps]
+    batch = [outgoing("s", role, labels, number) for number, (labels, role) in enumerate(steps)]
     with closing(Spool(tmp_path)) as spool:
-        for number, (record, (_, role)) in enumerate(zip(records, steps, strict=True)):
-            record.sequence = number
-            spool.append([record], role)
+        for start in range(0, len(batch), group):
+            spool.append(batch[start : start + group])
 
+    records = [each.record for each in batch]
     assert [record.previous for record in records] == ["none", "none", "0", "2", "none", "1", "none", "none", "none"]
 
 
@@ -179,7 +179,7 @@ def test_the_latest_releases_spool_keeps_its_records_and_chains(tmp_path, gate):
 
     folder = spool_folder(Connection(gate.address), tmp_path)
     with closing(Spool(folder)) as spool, closing(sqlite3.connect(folder / "spool.sqlite")) as database:
-        old, new, labelled = spool.head(10**6)[1]
+        old, new, labelled = spool.head(0, 10**6)[1]
         assert database.execute("PRAGMA user_version").fetchone() == (2,)
     assert (old.labels, new.previous, labelled.labels) == (None, f"0@{old.connection}", ANN)
 

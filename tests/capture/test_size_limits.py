@@ -2,7 +2,7 @@
 
 import threading
 
-from itemfold.capture import fitting
+from itemfold.capture import size_limits
 from tests.capture.support import line, raw_item
 
 
@@ -17,9 +17,9 @@ class SilentStore:
 
 
 def test_the_agent_goes_on_with_its_strings_in_place_unless_only_the_store_can_save_them(monkeypatch):
-    monkeypatch.setattr(fitting, "WAIT_SECONDS", 0)
+    monkeypatch.setattr(size_limits, "WAIT_SECONDS", 0)
     store, long, too_long = SilentStore(), line(raw_item("x" * 70_000)), line(raw_item("x" * 200_000))
-    limiter = fitting.SizeLimiter(100_000, store)
+    limiter = size_limits.SizeLimiter(100_000, store)
 
     assert [limiter.fit("s", None, long) for _ in range(3)] == [[long]] * 3
     store.wake.set()

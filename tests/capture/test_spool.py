@@ -10,15 +10,19 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from aiokafka.partitioner import murmur2
 
 from itemfold.capture.publisher import Connection, Publisher
 from itemfold.capture.spooling.batch_sender import BatchSender
 from itemfold.capture.spooling.spool import Spool, spool_folder
 from itemfold.errors import ItemfoldError
+from itemfold.kafka.client.writing import partition_of
 from itemfold.kafka.raw_topic import raw_topic
-from tests.capture.support import line, raw_item
+from tests.capture.support import line, outgoing, raw_item
+from tests.support.appserver import say
 from tests.support.broker import Broker
 from tests.support.deployment import ITEMFOLD, Deployment
+from tests.support.release import latest_release
 from tests.support.waiting import wait_until
 
 STORED_SPOOL = Path(__file__).parent / "spool-v1.sqlite"
@@ -28,10 +32,10 @@ def texts(records):
     return [json.loads(record.value())["params"]["item"]["content"][0]["text"] for record in records]
 
 
-def start_tap(connection, spool_dir):
+def start_tap(connection, spool_dir, program=(ITEMFOLD,)):
     """A tap on `cat`, so that each line that the test writes comes back as the server's."""
     options = ["--bootstrap-servers", connection.bootstrap_servers, "--prefix", connection.prefix]
-    command = [ITEMFOLD, "tap", "--session", "s", "--spool-dir", spool_dir, *options, "--flush-seconds", "60", "cat"]
+    command = [*program, "tap", "--session", "s", "--spool-dir", spool_dir, *options, "--flush-seconds", "60", "cat"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
 
@@ -41,12 +45,13 @@ def exchange(tap, names):
         assert tap.stdout.readline() == line(raw_item(name))
 
 
-def test_what_a_killed_tap_left_goes_before_what_the_next_one_captures(deployment, gate, tmp_path):
+@pytest.mark.parametrize("is_release", [False, True])
+def test_what_a_killed_tap_left_goes_before_what_the_next_one_captures(deployment, gate, tmp_path, is_release):
     deployment.create_topics()
     connection = Connection(gate.address, deployment.prefix)
     old, new = [f"old {number}" for number in range(200)], [f"new {number}" for number in range(200)]
 
-    with start_tap(connection, tmp_path) as killed:
+    with start_tap(connection, tmp_path, latest_release(tmp_path / "old") if is_release else [ITEMFOLD]) as killed:
         exchange(killed, old)
         killed.kill()
     with start_tap(connection, tmp_path) as successor:
@@ -59,6 +64,36 @@ def test_what_a_killed_tap_left_goes_before_what_the_next_one_captures(deploymen
     headers = [dict(record.headers()) for record in records]
     assert [int(header["sequence"]) for header in headers] == [*range(200), *range(200)]
     assert len({header["connection"] for header in headers}) == 2
+    assert headers[200]["previous"] == b"199@" + headers[0]["connection"]
+
+
+def test_each_session_is_numbered_on_its_own_and_goes_to_its_partition(deployment, tmp_path):
+    deployment.create_topics(4)
+    with Publisher(deployment.connection, spool_dir=tmp_path) as publisher:
+        for number in range(120):
+            publisher.item(f"session {number % 40}", say("hi"))
+        assert publisher.flush(60)
+
+    for record in deployment.read("raw"):
+        assert record.partition() == (murmur2(record.key()) & 0x7FFFFFFF) % 4
+    numbers = [(record.key(), int(dict(record.headers())["sequence"])) for record in deployment.read("raw")]
+    assert sorted(numbers) == sorted((f"session {n}".encode(), sequence) for n in range(40) for sequence in range(3))
+
+
+def test_a_partition_is_read_without_going_through_anothers_backlog(tmp_path):
+    def steps_to_read(backlog):
+        with closing(Spool(tmp_path / str(backlog))) as spool:
+            spool.append([outgoing("stuck") for _ in range(backlog)] + [outgoing("healthy")])
+            spool.use_partitions(32)
+            queue, _ = spool.head(partition_of("stuck", 32), 1)
+            steps = []
+            queue._reader.connection.set_progress_handler(lambda: steps.append(1), 1)
+            with queue._writer.lock, ThreadPoolExecutor() as pool:
+                assert len(pool.submit(spool.waiting_partitions).result(60)) == 2
+                assert len(pool.submit(spool.head, partition_of("healthy", 32), 10**6).result(60)[1]) == 1
+            return len(steps)
+
+    assert steps_to_read(10_000) == steps_to_read(10)
 
 
 def test_a_broker_that_dies_under_the_tap_costs_no_event(tmp_path):
@@ -129,8 +164,8 @@ async def test_a_close_is_sent_only_once_what_came_before_has_left_the_spool(dep
     left = []
     with closing(Spool(spool_folder(away, tmp_path))) as spool:
         async with raw_topic(deployment.connection) as topic:
-            batches = BatchSender(spool)
-            while await batches.send(topic):
+            batches = BatchSender(spool, deployment.connection, None)
+            while await batches.send_batch(topic, 0):
                 left.append(spool.count())
 
     assert left == [3, 2, 0], "the thread that goes on also marks its past as lost"

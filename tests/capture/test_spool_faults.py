@@ -27,7 +27,7 @@ def test_taps_go_on_past_one_that_is_suspended_with_every_lock(deployment, gate,
     first.close(0)
     folder = spool_folder(away, tmp_path)
 
-    with closing(Spool(folder)) as held, held.sending(), closing(sqlite3.connect(folder / "spool.sqlite")) as database:
+    with closing(Spool(folder)) as held, held.sending(0), closing(sqlite3.connect(folder / "spool.sqlite")) as database:
         database.execute("BEGIN IMMEDIATE")
         gate.open()
         with Publisher(away, session="s", spool_dir=tmp_path) as publisher:

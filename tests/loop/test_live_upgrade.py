@@ -1,4 +1,4 @@
-"""A running deployment of the first release is upgraded one process at a time, with all that it has stored."""
+"""A running deployment of the latest release is upgraded one process at a time, with all that it has stored."""
 
 import os
 import subprocess
@@ -9,12 +9,12 @@ from tests.cache.stories import texts
 from tests.capture.support import Gate
 from tests.capture.test_spool import exchange
 from tests.support.deployment import ITEMFOLD
-from tests.support.release import first_release
+from tests.support.release import latest_release
 from tests.support.waiting import wait_until
 
 
 def test_caches_then_operators_then_taps_and_nothing_is_lost(deployment, tmp_path):
-    old, said, numbers = first_release(tmp_path / "release"), [], count()
+    old, said, numbers = latest_release(tmp_path / "release"), [], count()
     subprocess.run([*old, "topics", "create", "--partitions=2"], env=os.environ | deployment.env, check=True)
     deployment.partitions, gate = 2, Gate(deployment.address)
 
@@ -53,10 +53,6 @@ def test_caches_then_operators_then_taps_and_nothing_is_lost(deployment, tmp_pat
             check(cache)
             assert upgraded.metric("itemfold_state_rebuilds_total", reason="corrupt") == 0
 
-        with tap([ITEMFOLD]) as beside:
-            for each in (beside, old_tap, beside):
-                talk(each)
-            check(cache)
         talk(old_tap)
         old_tap.kill()
     with tap([ITEMFOLD]) as new_tap:

@@ -16,6 +16,8 @@ from confluent_kafka import admin
 from itemfold.errors import ItemfoldError
 from itemfold.executor import Connection, Executor
 from itemfold.wire.events import OUTPUT_TOPICS, Activity, ResultAccepted
+from tests.capture.journey import Journey
+from tests.capture.support import request
 from tests.deploy.traffic import SAMPLE, SESSION, traffic
 from tests.support.deployment import ITEMFOLD
 from tests.support.waiting import wait_until
@@ -106,9 +108,13 @@ def publish(deployment, env):
 
 
 def tap(deployment, env):
-    options = ("--session", SESSION, "--spool-dir", deployment.directory, "--flush-seconds", 3)
-    done = deployment.itemfold("tap", *options, "--", "cat", SAMPLE, env=env, input="")
-    return None if deployment.read("raw") else done.stderr
+    """Resume a thread twice, with `cat` for a server. The second time, the tap asks whether the session is open."""
+    thread = Journey(deployment.directory, 0).run(steps=0).thread
+    reply = {"id": 1, "result": {"thread": {"id": thread.id, "path": str(thread.path)}}}
+    lines = "".join(json.dumps(each) + "\n" for each in (request(1, "thread/resume", threadId=thread.id), reply))
+    options = ("--spool-dir", deployment.directory, "--flush-seconds", 3)
+    said = "".join(deployment.itemfold("tap", *options, "cat", env=env, input=lines).stderr for _ in range(2))
+    return None if any(b"rollout/caughtUp" in record.value() for record in deployment.read("raw")) else said
 
 
 def tap_answering(deployment, env):

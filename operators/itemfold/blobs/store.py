@@ -6,7 +6,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from itemfold.blobs.backends import open_backend
 from itemfold.wire import references
 from itemfold.wire.jsontext import BadRecord, encode, parse
 from itemfold.wire.limits import excess
@@ -25,6 +24,8 @@ class Blobs:
     """
 
     def __init__(self, location: str | Path) -> None:
+        from itemfold.blobs.backends import open_backend  # Most taps have no store, and start without it.
+
         self._backend = open_backend(location)
 
     def offload(self, session: str, value: bytes) -> bytes:

@@ -7,13 +7,15 @@ from msgspec.json import encode
 from itemfold.wire.codex import methods
 from itemfold.wire.records import LOST_AS_TOO_LARGE, LOST_BY_PUBLISHER
 
+CLOSING_MESSAGE = encode({"method": methods.SESSION_CLOSED, "params": {}})
+
 _METHOD = re.compile(rb'"method"\s*:\s*"([^"]{1,100})"')
 _THREAD = re.compile(rb'"threadId"\s*:\s*"([\w-]{1,100})"')
 _REPLY = re.compile(rb'\{(?:\s*"(?:id|jsonrpc)"\s*:[^,]{1,100},)*\s*"(?:result|error)"')
 
 
 def methods_named_in(line: bytes) -> list[str]:
-    """The line could not be read, so its bytes are only searched. A tool's own data may name a method too."""
+    """Search an unreadable line for methods. A tool's own data may name one too."""
     return [found.replace(b"\\/", b"/").decode(errors="replace") for found in _METHOD.findall(line)]
 
 
@@ -23,14 +25,18 @@ def thread_named_in(line: bytes) -> str | None:
 
 
 def loss_marker(thread: str | None, why: str) -> bytes:
-    """It stands for an item, so the history is marked incomplete."""
+    """Return a marker that stands for an item, so that the history is marked incomplete."""
     return encode({"method": methods.RAW_ITEM, "params": {"threadId": thread, LOST_BY_PUBLISHER: why}})[:-2]
 
 
 def too_large_marker(value: bytes, size: int | None = None) -> bytes:
-    """It names the message's own method, so only a lost item marks the history. `value` may be only the start."""
+    """Return a marker with the message's own method, so only a lost item marks the history. `value` may be a start."""
     named = methods_named_in(value)
     is_harmless = _REPLY.match(value) or (named and methods.CHANGE_HISTORY.isdisjoint(named))
     method = methods.RAW_ITEM if not is_harmless else named[0] if named and not _REPLY.match(value) else None
     params = {"threadId": thread_named_in(value), LOST_BY_PUBLISHER: LOST_AS_TOO_LARGE, "size": size or len(value)}
     return encode({"method": method, "params": params})[:-2]
+
+
+def is_marker(value: bytes) -> bool:
+    return LOST_BY_PUBLISHER.encode() in value[-100:] and not value.endswith(b"}")

@@ -1,10 +1,5 @@
 """Publishing an App Server's traffic, and a harness's own messages, from Python."""
 
-import itertools
-import logging
-import sqlite3
-import threading
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,33 +9,24 @@ from msgspec.json import encode
 
 from itemfold.blobs.store import Blobs
 from itemfold.capture.bindings import checked_binding, checked_session
-from itemfold.capture.chains import Role, role_of
-from itemfold.capture.following.follower import Follower
-from itemfold.capture.following.open_turns import OpenTurnMarkers
-from itemfold.capture.homes import home_around
-from itemfold.capture.markers import loss_marker
+from itemfold.capture.chains import Role
+from itemfold.capture.holding import IsReady, wait_until
 from itemfold.capture.owners import Owner
-from itemfold.capture.registry import Registry
-from itemfold.capture.sessions import ThreadSessions
-from itemfold.capture.sinks import FileSink, KafkaSink
+from itemfold.capture.pipeline import Pipeline
+from itemfold.capture.recording import FileSink
 from itemfold.capture.size_limits import SizeLimiter
-from itemfold.capture.spooling.batch_sender import CLOSING_MESSAGE
+from itemfold.capture.spooling.sink import KafkaSink
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES
-from itemfold.capture.tiers import Tiers
-from itemfold.capture.traffic import Selected, Traffic
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.wire.codex import methods
 from itemfold.wire.labels import LabelValue, labels_message
 from itemfold.wire.limits import excess
-from itemfold.wire.records import MAX_RECORD_BYTES, Direction, Record
-
-log = logging.getLogger("itemfold")
+from itemfold.wire.records import MAX_RECORD_BYTES, Direction
 
 __all__ = ["Connection", "Publisher"]
 
 FLUSH_SECONDS = 5.0
-_GOING_ON = methods.TRACKED_REQUESTS | {methods.RAW_ITEM, methods.TURN_STARTED, methods.ITEM_STARTED}
 
 Item = Mapping[str, Any]
 
@@ -48,7 +34,7 @@ Item = Mapping[str, Any]
 class Publisher:
     """Publishes to the raw topic of a `Connection`, or records to a file. Use one for each server process.
 
-    It is safe for threads. Each call returns once its message is on disk; only `flush` and `close` wait for Kafka.
+    It is safe for threads, and a call that has to wait holds up no other.
     """
 
     def __init__(
@@ -72,27 +58,12 @@ class Publisher:
         """What `result.accepted` calls the observed server."""
         self._limiter = SizeLimiter(max_record_bytes, Blobs(blobs) if blobs else None)
         defaults = checked_binding(session, labels)
-        self._sequence = itertools.count()
-        self._pastless: set[str] = set()
-        """The threads whose session was closed, and has not been given their past again."""
-        self._tiers = Tiers()
-        self._lock = threading.Lock()
-        self._closed = False
-        self._dropped = 0
-        self._gaps: dict[tuple[Owner, str | None], bool] = {}
-        """The owners and threads that are losing messages, and whether the operator has been told."""
         self._sink = (
             KafkaSink(destination, Path(spool_dir) if spool_dir else None, max_spool_bytes, compression)
             if isinstance(destination, Connection)
             else FileSink(Path(destination))
         )
-        notes, limit = OpenTurnMarkers(self._sink.notes), self._limiter.read_limit
-        self._registry = Registry(defaults.session, defaults.labels, self._sink.owners, limit)
-        self._traffic, self._sessions = Traffic(self._registry.bind), ThreadSessions(self._registry)
-        self._follower = Follower(
-            self._store_or_mark, self._sessions.owner_of, self._tiers, notes, limit, reads_files=rollouts
-        )
-        self._follower.recover_open_turns()
+        self._pipeline = Pipeline(self._sink, self.connection, defaults, self._limiter, rollouts=rollouts)
 
     def observe(
         self,
@@ -104,54 +75,55 @@ class Publisher:
     ) -> None:
         """Publish what the operator uses of a line that the client or the server sent.
 
-        Call it before passing the line on. What cannot be stored is logged and marked as lost, never raised.
+        Call it before passing the line on. It returns once the message is on disk, unless that is a delta, and at the
+        end of a turn once Kafka has the turn. What cannot be stored is logged and marked as lost, never raised.
         With a request that starts, resumes or forks a thread, `session` and `labels` bind that thread. If a binding
         cannot be honoured, it raises ItemfoldError, and the request must not be passed on.
         """
-        binding = checked_binding(session, labels) if session is not None or labels else None
-        with self._lock:
-            if self._closed:
-                return
-            message = self._traffic.select(direction, line, binding)
-            if message is None or message.method is None:
-                self._note_home(message)
-            if message is None:
-                return
-            opening, is_binding = self._traffic.opening_thread, self._traffic.binding_thread
-            for placed in self._sessions.place(message, opening=opening, binding=is_binding):
-                self._publish(*placed)
+        wait_until(self.offer(direction, line, session=session, labels=labels))
 
-    def _note_home(self, message: Selected | None) -> None:
-        home = Path(self._traffic.codex_home) if self._traffic.codex_home else None
-        if home is None and message and message.opening and message.opening.path:
-            rollout = Path(message.opening.path)
-            home = home_around(rollout) or rollout.parent
-        if home:
-            self._tiers.note_server(home, self._traffic.version, self._traffic.catalogue)
-            self._registry.note_home(home)
-            self._follower.note_home(home)
+    def offer(
+        self,
+        direction: Direction,
+        line: bytes,
+        *,
+        session: str | int | None = None,
+        labels: Mapping[str, LabelValue] | None = None,
+    ) -> IsReady | None:
+        """Do what `observe` does without waiting, for a caller that serves many threads from one loop.
+
+        Return None if the line may be passed on now. Otherwise poll the returned function until it is true, and
+        hold back the line and its thread's later ones until then.
+        """
+        binding = checked_binding(session, labels) if session is not None or labels else None
+        return self._pipeline.offer(direction, line, binding)
 
     @property
     def needs_model_list(self) -> bool:
         """Whether a thread has a service tier, which only the server's model list can confirm."""
-        return self._tiers.is_in_play or self._traffic.was_asked_for_a_tier
+        return self._pipeline.tiers.is_in_play or self._pipeline.traffic.was_asked_for_a_tier
 
     def claim(self, rpc_id: int | str, thread_id: str, call_id: str) -> bool:
-        """Whether this request of the server's still waits for an answer about this call. It is true only once."""
-        with self._lock:
-            return self._traffic.claim(rpc_id, thread_id, call_id)
+        """Return whether this request of the server's still waits for an answer about this call, but only once."""
+        with self._pipeline.transaction():
+            return self._pipeline.traffic.claim(rpc_id, thread_id, call_id)
+
+    def is_settled(self, thread_id: str) -> bool:
+        """Return whether none of a thread's messages is held back."""
+        return self._pipeline.is_settled(thread_id)
 
     def mark_unobserved(self, thread_id: str) -> None:
         """Say that no more of a thread's messages will be observed until it is resumed."""
-        with self._lock:
-            self._follower.mark_unobserved(thread_id)
+        self._pipeline.mark_unobserved(thread_id)
 
     def labels(self, session: str, labels: Mapping[str, LabelValue], *, thread_id: str | None = None) -> None:
         """Label a session, and its threads for life. A label that is set cannot be changed."""
-        checked = checked_binding(None, labels).labels
-        with self._lock:
-            owner = self._registry.add_labels(self._owner(session, thread_id, may_be_closed=False), checked, thread_id)
-            self._store(owner, "client", [labels_message(checked)], "aside")
+        checked, pipeline = checked_binding(None, labels).labels, self._pipeline
+        with pipeline.transaction():
+            owner = self._owner(session, thread_id, may_be_closed=False)
+            pipeline.deltas.flush(owner.session)
+            owner = pipeline.registry.add_labels(owner, checked, thread_id)
+            pipeline.writer.write(owner, labels_message(checked), "aside")
 
     def item(self, session: str, item: Item, *, thread_id: str | None = None) -> None:
         """State an item, such as a tool's output. The provider's copies never override it."""
@@ -181,29 +153,24 @@ class Publisher:
 
     def session_closed(self, session: str, *, thread_id: str | None = None) -> None:
         """Have the operator and the cache forget the session."""
-        with self._lock:
-            owner = self._owner(session, thread_id)
-            self._store(owner, "client", [CLOSING_MESSAGE], "end")
-            threads = self._registry.close(owner) | self._sessions.guessed_for(owner)
-            self._follower.forget(threads)
-            self._pastless |= threads
+        self._pipeline.settle(checked_session(session))
+        with self._pipeline.transaction():
+            self._pipeline.close_session(self._owner(session, thread_id))
 
     def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
         """Wait until Kafka has what this publisher stored, and return whether it does."""
+        with self._pipeline.transaction():
+            self._pipeline.deltas.flush()
         return self._sink.flush(seconds)
 
-    def close(self, seconds: float = FLUSH_SECONDS) -> None:
-        """Flush and stop. What is still unsent stays in the spool."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            for placed in self._sessions.release_all():
-                self._publish(*placed)
-            self._follower.close()
-            self._end_gaps()
-        self.flush(seconds)
-        self._sink.close()
+    def close(self, seconds: float = FLUSH_SECONDS, *, through_outage: bool = True) -> None:
+        """Flush and stop. What is still unsent stays in the spool.
+
+        Without `through_outage`, the wait ends as soon as an attempt to reach Kafka has failed.
+        """
+        if self._pipeline.close():
+            self._sink.flush(seconds, through_outage=through_outage)
+            self._sink.close()
 
     def __enter__(self) -> Self:
         return self
@@ -212,92 +179,23 @@ class Publisher:
         self.close()
 
     def _owner(self, session: str, thread_id: str | None, *, may_be_closed: bool = True) -> Owner:
-        if self._closed:
+        if self._pipeline.is_closed:
             raise ItemfoldError("the publisher is closed")
-        return self._registry.for_harness(checked_session(session), thread_id, may_be_closed=may_be_closed)
+        return self._pipeline.registry.for_harness(checked_session(session), thread_id, may_be_closed=may_be_closed)
 
     def _state(self, session: str, thread_id: str | None, value: bytes, role: Role = "link") -> None:
         if too_much := excess(value):
             raise ItemfoldError(f"the message is too large: {too_much}")
         if len(value := self._limiter.by_reference(checked_session(session), value)) > self._limiter.limit:
             raise ItemfoldError(f"the message has {len(value)} bytes, past the limit of {self._limiter.limit}")
-        with self._lock:
+        pipeline = self._pipeline
+        with pipeline.transaction():
             owner = self._owner(session, thread_id)
-            if role == "link" and thread_id in self._pastless:
-                self._reopen(owner, thread_id)
-            self._store(owner, "client", [value], role)
-
-    def _reopen(self, owner: Owner, thread: str) -> None:
-        self._pastless.remove(thread)
-        self._registry.note_activity(thread)
-        self._follower.reopen(owner, thread)
-        if settings := self._tiers.settings_of(thread):
-            self._store_or_mark(owner, settings)
-
-    def _publish(self, owner: Owner, message: Selected) -> None:
-        if message.thread in self._pastless and (message.method in _GOING_ON or message.announced):
-            self._reopen(owner, message.thread)
-        self._tiers.note(owner, message)
-        if message.method is None and not message.announced:  # The reply to a sample has its usage.
-            self._tell_tiers(owner, message)
-        try:
-            self._follower.before(owner, message)
-        finally:
-            self._store_or_mark(owner, message)
-        self._tell_tiers(owner, message)
-        self._follower.after(message)
-
-    def _tell_tiers(self, owner: Owner, message: Selected) -> None:
-        if message.thread and (tiers := self._tiers.news(owner, message.thread)):
-            self._store_or_mark(owner, tiers)
-
-    def _store_or_mark(self, owner: Owner, message: Selected) -> None:
-        try:
-            self._store(
-                owner,
-                message.direction,
-                self._limiter.fit(owner.session, message.method, message.value),
-                role_of(message.method),
-            )
-        except ItemfoldError as error:
-            self._dropped += 1
-            if (owner, message.thread) not in self._gaps:
-                log.error("DROPPING EVENTS of session %r, whose history will be incomplete: %s", owner.session, error)
-                self._gaps[owner, message.thread] = False
-                self._mark_gaps()
-
-    def _store(self, owner: Owner, direction: Direction, values: list[bytes], role: Role) -> None:
-        try:
-            if self._sink.is_full():
-                raise ItemfoldError("the spool is full")
-            self._append(owner, direction, values, role)
-            self._end_gaps()
-        except (OSError, sqlite3.Error) as error:
-            raise ItemfoldError(f"cannot store the message: {error}") from None
-
-    def _append(self, owner: Owner, direction: Direction, values: list[bytes], role: Role = "link") -> None:
-        now = time.time_ns() // 1_000_000
-        shared: dict[str, Any] = {"timestamp_ms": now, "direction": direction, "connection": self.connection}
-        shared["labels"] = owner.labels or None
-        self._sink.append(
-            [Record(owner.session or None, value, sequence=next(self._sequence), **shared) for value in values], role
-        )
-
-    def _mark_gaps(self) -> None:
-        """Markers may pass the spool's bound. On a full disk they fail too, and the sink finds another way."""
-        for (owner, thread), marked in self._gaps.items():
-            try:
-                if not marked:
-                    self._append(owner, "server", [loss_marker(thread, "could not be stored")])
-            except (OSError, sqlite3.Error):
-                if owner.session:
-                    self._sink.note_loss(owner)
-            self._gaps[owner, thread] = True
-
-    def _end_gaps(self) -> None:
-        if self._gaps:
-            log.error("dropped %d events that could not be stored", self._dropped)
-            self._gaps, self._dropped = {}, 0
+        if role == "link":
+            pipeline.reopen_if_closed(owner, thread_id)
+        with pipeline.transaction():
+            pipeline.deltas.flush(owner.session)
+            pipeline.writer.write(self._owner(session, thread_id), value, role)
 
 
 def _harness(method: str, thread_id: str | None, **params: object) -> bytes:

@@ -12,6 +12,8 @@ from itemfold.wire.labels import conflicting_key
 
 
 class Registry:
+    """Finds, checks and remembers the owner of each thread."""
+
     def __init__(self, session: str | None, labels: dict[str, str], beside_spool: Path | None, limit: int) -> None:
         """`session` is only a default, and `labels` hold for every thread."""
         self._session, self._labels, self._limit = session, labels, limit

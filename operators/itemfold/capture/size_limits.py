@@ -1,10 +1,9 @@
 """Making a message fit in records: long strings go by reference, and an injection is split."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 
@@ -13,9 +12,11 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from itemfold.blobs.store import MAX_MESSAGE_BYTES, Blobs
+from itemfold.capture.background import in_background
 from itemfold.capture.markers import too_large_marker
-from itemfold.capture.traffic import UNREADABLE, RequestId
+from itemfold.capture.traffic import RequestId
 from itemfold.wire.codex import methods
+from itemfold.wire.codex.rollouts import UNREADABLE
 from itemfold.wire.limits import MAX_CONTAINERS, excess
 from itemfold.wire.references import LONG, PREFIX
 
@@ -49,22 +50,29 @@ class SizeLimiter:
         """The longest line that is worth reading."""
         self._paused_until = self._waited_in_vain = 0.0
 
+    def needs_upload(self, value: bytes) -> bool:
+        return self.blobs is not None and (len(value) > LONG or PREFIX.encode() in value)
+
     def by_reference(self, session: str | None, value: bytes) -> bytes:
-        """While the store fails or is slow, strings stay where they are."""
-        if not (self.blobs and session and (len(value) > LONG or PREFIX.encode() in value)):
+        """Replace long strings with references. While the store fails or is slow, strings stay where they are."""
+        if not (self.blobs and session and self.needs_upload(value)):
             return value
         seconds = WAIT_SECONDS if len(value) <= self.limit else LAST_RESORT_SECONDS
         if time.monotonic() < self._paused_until and seconds <= self._waited_in_vain:
             return value
         try:
             transfer = 0 if len(value) <= self.limit else len(value) / SLOWEST_BYTES_A_SECOND
-            return _within(seconds + transfer, partial(self.blobs.offload, session, value))
+            upload = in_background(partial(self.blobs.offload, session, value))
+            if not wait([upload], seconds + transfer).done:
+                raise TimeoutError(f"the store did not answer within {seconds + transfer:.0f} s")
+            return upload.result()
         except OSError as error:
             log.error("cannot store a blob, so long strings stay in their records: %s", error)
             self._paused_until, self._waited_in_vain = time.monotonic() + STORE_PAUSE_SECONDS, seconds
         return value
 
     def fit(self, session: str | None, method: str | None, value: bytes) -> list[bytes]:
+        """Return the message as values that each fit in a record. A marker stands for one that cannot."""
         parts = in_parts(value, len(value)) if method == methods.INJECT and excess(value) else [value]
         parts = [self.by_reference(session, part) for part in parts]
         if method == methods.INJECT:
@@ -77,24 +85,8 @@ class SizeLimiter:
         return parts
 
 
-def _within(seconds: float, upload: Callable[[], bytes]) -> bytes:
-    """Raises TimeoutError, and lets the upload go on. An executor's thread would hold up the exit."""
-    outcome = Future[bytes]()
-
-    def run() -> None:
-        try:
-            outcome.set_result(upload())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="itemfold-upload", daemon=True).start()
-    if not wait([outcome], seconds).done:
-        raise TimeoutError(f"the store did not answer within {seconds:.0f} s")
-    return outcome.result()
-
-
 def in_parts(value: bytes, limit: int) -> list[bytes]:
-    """An injection as several with its items and request id. Only a part of one item can pass the limit."""
+    """Split an injection into several with its items and request id. Only a part of one item can pass the limit."""
     with suppress(*UNREADABLE):
         if (injection := msgspec.json.decode(value, type=_Injection)).method == methods.INJECT:
             return list(_split(injection, limit))

@@ -1,4 +1,4 @@
-"""Telling a session which service tiers its models have, so that it is billed for no other."""
+"""Informing a session of which service tiers its models have, so that it is billed for no other."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -12,7 +12,7 @@ from itemfold.capture.catalogue import STANDARD, Catalogue, catalogue_in
 from itemfold.capture.owners import Owner
 from itemfold.capture.traffic import Selected
 from itemfold.wire.codex import methods, views
-from itemfold.wire.telling import Telling
+from itemfold.wire.positions import RolloutPosition
 
 _MAX_MODELS = 256
 _CHOOSING = (methods.START_TURN, methods.SAMPLE, methods.SETTINGS_UPDATED, methods.THREAD_STARTED)
@@ -43,7 +43,7 @@ class Tiers:
         self._settings: dict[str, tuple[str | None, str | None]] = {}
         """Each thread's model and tier."""
         self._with_tier: set[Owner] = set()
-        self._told: set[Owner] = set()
+        self._informed: set[Owner] = set()
         self._overridden: set[str] = set()
         """The threads whose latest turn has a tier of its own, which no rollout shows."""
         self._home: Path | None = None
@@ -58,7 +58,7 @@ class Tiers:
         self._home, self._version = home, version
         if catalogue and catalogue is not self._listed:
             self._listed = catalogue
-            self._told.clear()
+            self._informed.clear()
             catalogue.save(home)
 
     def note(self, owner: Owner, message: Selected) -> None:
@@ -82,28 +82,32 @@ class Tiers:
         self._models[owner].update(filter(None, [*models, known_model]))
         if any(each not in STANDARD for each in (tier, known_tier, *(c.service_tier_for_turn for c in choices))):
             self._with_tier.add(owner)
-        self._told.discard(owner)  # Said again with each turn, as the session may have expired.
+        self._informed.discard(owner)  # Said again with each turn, as the session may have expired.
 
-    def correct(self, owner: Owner, thread: str, told: Telling) -> None:
+    def correct(self, owner: Owner, thread: str, position: RolloutPosition) -> None:
         """Take the tier out of a rollout's message if the server has shown that it sent another."""
-        if told.service_tier in STANDARD:
+        if position.service_tier in STANDARD:
             return
         self._with_tier.add(owner)
-        is_live = told.by == "follower"
-        if self._listed and told.model and self._listed.speaks_for(told.model, self._version if is_live else ""):
-            was_sent = told.service_tier in self._listed.tiers_of(told.model)
+        is_live = position.by == "follower"
+        if (
+            self._listed
+            and position.model
+            and self._listed.speaks_for(position.model, self._version if is_live else "")
+        ):
+            was_sent = position.service_tier in self._listed.tiers_of(position.model)
         else:
-            was_sent = not (is_live and self._settings.get(thread) == (told.model, None))
+            was_sent = not (is_live and self._settings.get(thread) == (position.model, None))
         if not was_sent or (is_live and thread in self._overridden):
-            told.service_tier = None
+            position.service_tier = None
 
     def news(self, owner: Owner, thread: str) -> Selected | None:
         """Return the message that the owner's session needs now, if it needs one."""
-        if owner not in self._with_tier or owner in self._told:
+        if owner not in self._with_tier or owner in self._informed:
             return None
         if not (catalogue := self._listed or (catalogue_in(self._home) if self._home else None)):
             return None
-        self._told.add(owner)
+        self._informed.add(owner)
         names = sorted(self._models[owner])[:_MAX_MODELS]
         models = {name: catalogue.tiers_of(name) for name in names if catalogue.speaks_for(name, self._version)}
         return _notification(methods.SERVICE_TIERS, thread, models=models)

@@ -12,16 +12,17 @@ from itemfold.capture.bindings import Binding, binding_in
 from itemfold.capture.catalogue import STANDARD, Catalogue, asks_for_all_models
 from itemfold.capture.homes import thread_named_by
 from itemfold.capture.markers import loss_marker, methods_named_in, thread_named_in
+from itemfold.capture.sent import SentMark
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.messages import Sampled, spawned_by
 from itemfold.wire.codex.methods import NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
+from itemfold.wire.codex.rollouts import UNREADABLE
 from itemfold.wire.records import Direction
 
 log = logging.getLogger("itemfold")
 
 RequestId = int | str
 THREAD_OPENERS = OPENING_REQUESTS | {methods.FORK}
-UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 KEPT_PARAMS = {
     methods.START_TURN: ("threadId", "model", "serviceTier", "serviceTierForTurn"),
@@ -156,10 +157,11 @@ class Selected(Struct):
     """The id of that item, or of the call that a request is about."""
     opening: Opening | None = None
     binding: Binding | None = None
+    mark: SentMark | None = None
 
 
 class Traffic:
-    """Remembers each side's open requests, since only its request says what a reply is."""
+    """Selects what to publish. It remembers open requests, since only its request says what a reply is."""
 
     def __init__(self, bind: Callable[[str | None, Binding | None], None]) -> None:
         """`bind` is asked about each request that opens a thread, and may refuse it by raising."""
@@ -291,7 +293,7 @@ class Traffic:
 
 
 def _loss_of(direction: Direction, line: bytes) -> Selected | None:
-    """A marker in place of a line that cannot be read, unless its bytes show that no history needs it."""
+    """Return a marker for a line that cannot be read, unless its bytes show that no history needs it."""
     named = methods_named_in(line)
     needed = methods.NOTIFICATIONS | methods.TRACKED_REQUESTS | {methods.TURN_STARTED, methods.TURN_COMPLETED}
     if not (needed.intersection(named) if named else line.startswith(b"{")):
@@ -312,7 +314,7 @@ def _local(reply: Message) -> _Local:
 
 
 def _turn_options(request: Message) -> dict[str, Any]:
-    """The model of a collaboration mode, and the names under which the client gives context."""
+    """Return the model of a collaboration mode, and the names under which the client gives context."""
     try:
         options = msgspec.json.decode(request.params, type=_TurnOptions)
     except msgspec.ValidationError:

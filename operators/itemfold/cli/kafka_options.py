@@ -1,22 +1,22 @@
 """What the commands that talk to Kafka share: connection and log options, and an event loop."""
 
-import asyncio
 import functools
 import pkgutil
 import re
 import signal
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
-import uvloop
 
 from itemfold.cli.options import EXISTING_FILE, secret, setting
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.failures import KafkaError
 from itemfold.kafka.connection import Connection
-from itemfold.observe import logs
+from itemfold.observe import log_output
+
+if TYPE_CHECKING:
+    import asyncio
 
 Result = TypeVar("Result")
 
@@ -70,7 +70,7 @@ def kafka_options(command: Callable[..., Result]) -> Callable[..., Result]:
         log_format: str,
         **own: Any,
     ) -> Result:
-        logs.configure(log_level, log_format)
+        log_output.configure(log_level, log_format)
         connection = Connection(
             bootstrap_servers=bootstrap_servers,
             prefix=prefix,
@@ -121,14 +121,20 @@ def _check(connection: Connection) -> None:
 
 def run_async(work: Coroutine[Any, Any, Result]) -> Result:
     """Run a command's coroutine, and report what Kafka refused as one line."""
+    import uvloop  # A tap starts without these.
+
+    from itemfold.kafka.client.failures import KafkaError
+
     try:
         return uvloop.run(work)
     except KafkaError as error:
         raise ItemfoldError(f"Kafka: {error}") from None
 
 
-def stop_signal() -> asyncio.Event:
+def stop_signal() -> "asyncio.Event":
     """Return an event that SIGTERM and SIGINT set."""
+    import asyncio
+
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -1,5 +1,6 @@
 """The entry point. A subcommand's module is imported only when it is used, so each starts fast."""
 
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -42,7 +43,11 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         name = cmd_name.replace("-", "_")
-        command: click.Command = getattr(import_module(f"itemfold.cli.commands.{name}"), name)
+        gc.disable()  # Imports make many objects and no garbage.
+        try:
+            command: click.Command = getattr(import_module(f"itemfold.cli.commands.{name}"), name)
+        finally:
+            gc.enable()
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,12 +1,17 @@
 """How to reach a cluster."""
 
-import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from itemfold.errors import ItemfoldError
+
+if TYPE_CHECKING:
+    import ssl
+
+RAW = "raw"
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,11 @@ class Connection:
         return f"{self.prefix}.{name}"
 
     @cached_property
-    def ssl_context(self) -> ssl.SSLContext | None:
+    def ssl_context(self) -> "ssl.SSLContext | None":
         if not self.security_protocol.endswith("SSL"):
             return None
+        import ssl  # A tap without TLS starts without it.
+
         try:
             context = ssl.create_default_context(cafile=self.ssl_ca_file)
             if self.ssl_cert_file:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin, retry_transient
 from itemfold.kafka.client.failures import is_too_large
-from itemfold.kafka.client.writing import Batches, Writer, open_writer, partition_of
+from itemfold.kafka.client.writing import Writer, open_writer, partition_of
 from itemfold.kafka.connection import Connection, Unreachable
 from itemfold.kafka.topics import RAW, require_topics
 from itemfold.wire.jsontext import encode
@@ -22,32 +22,30 @@ class RawTopic:
     def __init__(self, writer: Writer, name: str, partitions: int) -> None:
         self._writer = writer
         self.name = name
-        self._partitions = partitions
+        self.partitions = partitions
 
     def partition_of(self, record: Record) -> int:
-        return partition_of(record.session or "", self._partitions) if record.partition is None else record.partition
+        return partition_of(record.session or "", self.partitions) if record.partition is None else record.partition
 
     async def send(self, records: Iterable[Record]) -> None:
         """Return when the brokers have every record. After an error, each partition has a prefix of its share."""
-        for failure in (await self.send_by_partition(records, SEND_SECONDS)).values():
+        shares: dict[int, list[Record]] = defaultdict(list)
+        for record in records:
+            shares[self.partition_of(record)].append(record)
+        sends = (self.send_to(partition, share, SEND_SECONDS) for partition, share in shares.items())
+        for failure in filter(None, await asyncio.gather(*sends, return_exceptions=True)):
             if is_too_large(failure):
                 advice = "raise its max.message.bytes above --max-record-bytes"
                 raise ItemfoldError(f"{self.name} refused a record as too large: {advice}")
             raise failure
 
-    async def send_by_partition(self, records: Iterable[Record], seconds: float) -> dict[int, BaseException]:
-        """Return what went wrong, by partition. After any failure this object must be thrown away."""
-        shares: dict[int, Batches] = defaultdict(self._writer.batches)
+    async def send_to(self, partition: int, records: Iterable[Record], seconds: float) -> None:
+        """Send records to one partition, in order. After any failure this object must be thrown away."""
+        batches = self._writer.batches()
         for record in records:
-            key = (record.session or "").encode() or None
-            shares[self.partition_of(record)].add(key, record.value, record.timestamp_ms, _headers(record))
-        sends = (self._send_share(partition, share, seconds) for partition, share in shares.items())
-        outcomes = await asyncio.gather(*sends, return_exceptions=True)
-        return {partition: failure for partition, failure in zip(shares, outcomes, strict=True) if failure}
-
-    async def _send_share(self, partition: int, share: Batches, seconds: float) -> None:
+            batches.add((record.session or "").encode() or None, record.value, record.timestamp_ms, _headers(record))
         try:
-            await self._writer.send_in_order((self.name, partition), share, seconds)
+            await self._writer.send_in_order((self.name, partition), batches, seconds)
         except TimeoutError:
             raise Unreachable(f"Kafka did not acknowledge a write to {self.name} within {seconds:.0f} s") from None
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import Admin
+from itemfold.kafka.connection import RAW as RAW
 from itemfold.kafka.connection import Connection
 from itemfold.wire.events import OUTPUT_TOPICS
 from itemfold.wire.records import MAX_RECORD_BYTES
 
-RAW = "raw"
 STATE = "state"
 ALL_TOPICS = (RAW, *OUTPUT_TOPICS, STATE)
 

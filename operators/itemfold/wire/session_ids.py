@@ -38,6 +38,14 @@ def owner_digest_in(session: str) -> str | None:
 
 
 @lru_cache(maxsize=4096)
+def partition_hash(session: str) -> int:
+    """Return the hash by which Java's producer would choose the session's partition."""
+    state = _mix(_SEED ^ len(session.encode()), session.encode())
+    state = (state ^ state >> 13) * _M % _WORD
+    return (state ^ state >> 15) & 0x7FFFFFFF
+
+
+@lru_cache(maxsize=4096)
 def _with_equal_hash(session: str, suffix: str) -> str:
     """The last four bytes undo what the rest do to the hash. About one filler in 300 makes them letters and digits."""
     start, wanted = (session + suffix).encode(), _mix(_SEED ^ len(session.encode()), session.encode())

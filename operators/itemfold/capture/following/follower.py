@@ -4,22 +4,25 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from msgspec import UNSET
 from msgspec.json import encode
 
-from itemfold.capture.following.home import Home
+from itemfold.capture.following.catch_up import CatchUp
+from itemfold.capture.following.digests import Digests
 from itemfold.capture.following.open_turns import OpenTurn, OpenTurnMarkers
-from itemfold.capture.following.past import Past, ToldMessages
+from itemfold.capture.following.reviewers import Reviewers
 from itemfold.capture.following.thread import FollowedThread, Mode
-from itemfold.capture.homes import thread_named_by
-from itemfold.capture.markers import loss_marker, too_large_marker
+from itemfold.capture.markers import loss_marker
 from itemfold.capture.owners import Owner
-from itemfold.capture.rollouts.entries import Header
-from itemfold.capture.rollouts.outbox import Told
-from itemfold.capture.rollouts.translation import Translation
+from itemfold.capture.rollouts.files import Home
+from itemfold.capture.rollouts.messages import RolloutMessage
+from itemfold.capture.rollouts.reader import RolloutReader
+from itemfold.capture.sent import SentBefore
 from itemfold.capture.tiers import Tiers
 from itemfold.capture.traffic import Opening, Selected
 from itemfold.errors import ItemfoldError
@@ -31,294 +34,296 @@ END_SECONDS = 2.0
 """How long a turn's end, or a compaction's, may wait for its line in the file."""
 ITEM_SECONDS = 0.1
 """The same for a prompt or a call. One that comes later is still taken."""
+SENT_BEFORE_SECONDS = 5.0
 
 _CALL_VIEWS = views.TOOLS | {views.SUB_AGENT}
 _CALLS_FROM_CODE = ("exec-", "subagent-")
 """These ids are of no call that the model made."""
 
-Publish = Callable[[Owner, Selected], None]
+Found = Iterator[tuple[Owner, Selected] | None]
+"""Messages to publish. None means that the thread has to wait."""
 
 
 class Follower:
-    """Call `before` and `after` around each message that is published. Neither raises for a file's sake."""
+    """Gives what to publish `before` and `after` each message of the wire. It never raises for a file's sake."""
 
     def __init__(
         self,
-        publish: Publish,
         owner_of: Callable[[str], Owner | None],
+        sent_before: Callable[[Owner, list[str]], Future[SentBefore]],
         tiers: Tiers,
-        notes: OpenTurnMarkers,
+        open_turns: OpenTurnMarkers,
         max_record_bytes: int,
         *,
         reads_files: bool,
     ) -> None:
-        self._publish, self._open_turns, self._max_record_bytes = publish, notes, max_record_bytes
-        self._owner_of, self._tiers, self._reads_files = owner_of, tiers, reads_files
+        self._owner_of, self._sent_before, self._tiers, self._open_turns = owner_of, sent_before, tiers, open_turns
+        self._limit, self._reads_files = max_record_bytes, reads_files
         self._home: Home | None = None
         self._threads: dict[str, FollowedThread] = {}
-        self._helpers: dict[str, FollowedThread] = {}
-        self._seen_files: set[Path] = set()
-        self._started = time.time()
+        self._reviewers = Reviewers(self._reader_of)
+        self._replaying: set[Owner] = set()
+        """Those whose past is going out. The live messages of an ancestor must not come in the middle of it."""
 
     def note_home(self, folder: Path) -> None:
         if self._home is None and self._reads_files:
-            self._home = Home(folder, self._max_record_bytes)
+            self._home = Home(folder, self._limit)
 
-    def before(self, owner: Owner, message: Selected) -> None:
+    def before(self, owner: Owner, message: Selected) -> Found:
         if message.thread is None or not methods.is_link(message.method):
             return
+        while owner in self._replaying:
+            yield None
         if thread := self._threads.get(message.thread):
             thread.owner = owner  # It may have gained labels.
         if message.opening and message.announced:
-            self._open(owner, message.thread, message.opening)
+            yield from self._open(owner, message.thread, message.opening)
         elif message.method == methods.FORK and thread is None:
-            self._catch_up(self._add(message.thread, owner, "followed"), has_ended=False).is_loaded = False
-        elif thread and thread.is_closed:
-            return
-        elif thread or (message.direction == "server" and self._home):
-            thread = thread or self._add_sub_agent(message.thread, owner, None)
-            with self._guarded(thread):
-                self._before(thread, message)
+            thread = self._add(message.thread, owner, "followed")
+            thread.is_loaded = False
+            yield from self._catch_up(thread, has_ended=False)
+        elif not thread.is_closed if thread else message.direction == "server" and self._home:
+            if thread is None:
+                yield from self._add_sub_agent(message.thread, owner, None)
+            with self._guarded(thread := self._threads[message.thread]):
+                yield from self._before(thread, message)
 
-    def after(self, message: Selected) -> None:
-        thread = self._threads.get(message.thread or "")
+    def after(self, message: Selected) -> Found:
+        thread, turn = self._threads.get(message.thread or ""), message.turn
         if thread is None:
             return
-        if message.method == methods.TURN_COMPLETED and message.turn:
-            thread.end_turn(message.turn)
+        is_compacted = message.view == views.COMPACTION and message.method == methods.ITEM_COMPLETED
+        if message.method == methods.TURN_COMPLETED and turn:
+            thread.end_turn(turn)
             self._open_turns.remove(thread.id)
         elif message.method == methods.THREAD_CLOSED:
-            self._finish(self._threads.pop(thread.id))
-        elif (
-            message.view == views.COMPACTION and message.method == methods.ITEM_COMPLETED and thread.mode != "followed"
-        ):
+            yield from self._finish(thread)
+            self._threads.pop(thread.id, None)
+        elif is_compacted and turn and thread.mode != "followed":
             with self._guarded(thread):
-                if self._locate(thread) and message.turn:
-                    thread.wait_for(message.turn, methods.COMPACTED, END_SECONDS)
-                    self._send(thread, thread.take())
+                if self._locate(thread):
+                    yield from thread.wait_for(turn, methods.COMPACTED, END_SECONDS)
+                    yield from self._due(thread)
+
+    # A thread's start
 
     def _add(self, thread_id: str, owner: Owner, mode: Mode) -> FollowedThread:
-        thread = self._threads[thread_id] = FollowedThread(thread_id, owner, mode, self._parent_of)
+        thread = self._threads[thread_id] = FollowedThread(thread_id, owner, mode, self._reader_of)
         return thread
 
-    def _open(self, owner: Owner, thread_id: str, opening: Opening) -> None:
-        known = self._threads.get(thread_id)
-        if opening.path is UNSET or (known and known.is_loaded and opening.method == methods.RESUME):
+    def _open(self, owner: Owner, thread_id: str, opening: Opening) -> Found:
+        known, is_resume = self._threads.get(thread_id), opening.method == methods.RESUME
+        if opening.path is UNSET or (known and known.is_loaded and is_resume):
             return
         thread = self._add(thread_id, owner, "undecided" if opening.wants_raw_events else "followed")
         thread.is_announced, thread.has_rollout = True, False
         if not (opening.path and self._home):
             return
-        self._home.recent_files()
         if not self._home.is_visible():
             log.warning("cannot read %s, so threads without raw events will be incomplete", self._home.folder)
-        elif opening.method == methods.RESUME:
-            self._catch_up(thread, has_ended=opening.is_idle)
-        if self._home.is_visible() and (opening.method != methods.RESUME or not Path(opening.path).exists()):
-            thread.has_rollout = True
-            thread.move_to(Path(opening.path), self._max_record_bytes)
-
-    def _catch_up(self, thread: FollowedThread, *, has_ended: bool) -> FollowedThread:
+            return
+        if is_resume:
+            yield from self._catch_up(thread, has_ended=opening.is_idle)
         with self._guarded(thread):
-            if self._home:
-                past = Past(self._home, thread.id, self._max_record_bytes)
-                self._tell(thread.owner, past.tell(has_ended=has_ended), thread.heard)
-                if past.translation and past.tail:
-                    thread.go_on_from(past.translation, past.tail)
-                    thread.has_rollout = True
-        return thread
+            if not is_resume or thread.reader or not Path(opening.path).exists():
+                thread.move_to(self._home, Path(opening.path))
 
-    def _add_sub_agent(self, thread_id: str, owner: Owner, parent: FollowedThread | None) -> FollowedThread:
-        """Only its rollout has its role and name."""
+    def _catch_up(self, thread: FollowedThread, *, has_ended: bool) -> Found:
+        with self._guarded(thread):
+            owner, rollouts = thread.owner, self._home.with_ancestors(thread.id) if self._home else []
+            if not rollouts:
+                return
+            past = CatchUp(rollouts, thread.id, partial(self._select, owner), has_ended=has_ended)
+            asked, deadline = self._sent_before(owner, past.threads), time.monotonic() + SENT_BEFORE_SECONDS
+            while owner in self._replaying or not (asked.done() or time.monotonic() > deadline):
+                yield None
+            self._replaying.add(owner)
+            try:
+                for news in past.news(asked.result() if asked.done() and not asked.exception() else SentBefore()):
+                    yield (owner, news) if news else None
+            finally:
+                self._replaying.remove(owner)
+            past.reader.keep_only(thread.id)
+            past.reader.by = "follower"
+            thread.has_rollout, thread.reader, thread.digests = True, past.reader, past.digests
+            thread.seen_live |= past.turns
+
+    def _add_sub_agent(self, thread_id: str, owner: Owner, parent: FollowedThread | None) -> Found:
+        """Follow a sub-agent, and announce it with the role and name that only its rollout has."""
         thread = self._add(thread_id, owner, "followed" if parent and parent.mode == "followed" else "undecided")
         thread.may_inherit = True
         if parent and parent.has_rollout is False:
             thread.has_rollout = False
+            return
         with self._guarded(thread):
-            header = (
-                self._home.header(thread.tail.path) if self._locate(thread) and self._home and thread.tail else None
-            )
-            if header and header.spawned_by:
+            rollouts = self._home.rollouts_of(thread_id, recent=True) if self._home else []
+            if rollouts and (header := rollouts[-1].header).spawned_by:
+                thread.is_announced = True
                 info = {"id": thread_id, "parentThreadId": header.spawned_by, **header.agent()}
                 started = {"method": methods.THREAD_STARTED, "params": {"thread": info}, "rollout": {"by": "follower"}}
-                self._publish(owner, Selected("server", encode(started), methods.THREAD_STARTED, thread_id))
-                thread.is_announced = True
-        return thread
+                yield owner, Selected("server", encode(started), methods.THREAD_STARTED, thread_id)
 
     def _locate(self, thread: FollowedThread, *, anywhere: bool = False) -> bool:
-        if thread.has_rollout is None and self._home:
-            files = [file for file in self._home.recent_files() if thread_named_by(file.name) == thread.id]
-            if files := files or (self._home.files_by_thread().get(thread.id, []) if anywhere else []):
-                thread.has_rollout = True
-                thread.move_to(files[-1], self._max_record_bytes)
+        """Find the rollout of a thread that no reply has named, and return whether the thread has one."""
+        if thread.has_rollout is None and (home := self._home):
+            found = home.rollouts_of(thread.id, recent=True) or (home.rollouts_of(thread.id) if anywhere else [])
+            if found:
+                thread.move_to(home, found[-1].path)
         return bool(thread.has_rollout)
 
-    def _parent_of(self, header: Header) -> Translation | None:
-        parent = self._threads.get(header.parent or "")
-        if parent and self._locate(parent):
-            parent.read()
-        return parent.translation if parent else None
+    def _reader_of(self, thread_id: str | None) -> RolloutReader | None:
+        """Return the reader of a parent, once it has read all that there is."""
+        thread = self._threads.get(thread_id or "")
+        if thread and self._locate(thread):
+            thread.read()
+        return thread.reader if thread else None
 
-    def _before(self, thread: FollowedThread, message: Selected) -> None:
+    # A running thread
+
+    def _before(self, thread: FollowedThread, message: Selected) -> Found:
         method, turn = message.method or "", message.turn
         for child in message.children:
             if child not in self._threads and self._home and (owner := self._owner_of(child)):
-                self._add_sub_agent(child, owner, thread)
+                yield from self._add_sub_agent(child, owner, thread)
         if method == methods.RAW_ITEM and thread.mode != "raw":
             thread.note_raw_item()
-        elif message.opening and message.opening.path and thread.has_rollout:
-            thread.move_to(Path(message.opening.path), self._max_record_bytes)
-        thread.has_helpers |= methods.is_approval_review(method) or message.view == views.REVIEW_ENTERED
-        is_new_turn = bool(turn and turn not in thread.heard and methods.is_part_of_a_turn(method))
-        if is_new_turn and turn and thread.mode != "raw" and thread.may_inherit:
-            self._send_opening(thread, turn)
+        elif message.opening and message.opening.path and thread.has_rollout and self._home:
+            thread.move_to(self._home, Path(message.opening.path))
+        thread.has_reviewers |= methods.is_approval_review(method) or message.view == views.REVIEW_ENTERED
+        new_turn = turn if turn not in thread.seen_live and methods.is_part_of_a_turn(method) else None
+        if new_turn and thread.mode != "raw" and thread.may_inherit:
+            yield from self._inherited_items(thread, new_turn)
         if thread.mode == "undecided" and (message.view in views.MESSAGES or method == methods.TURN_COMPLETED):
             thread.mode = "followed"
-            self._say_where_items_are(thread)
-        if thread.mode == "followed" and self._locate(thread, anywhere=is_new_turn):
-            self._read_up_to(thread, message, is_new_turn)
-        if turn and is_new_turn:
-            self._begin_turn(thread, turn, message)
-        if thread.has_helpers and (method == methods.TURN_COMPLETED or message.view == views.REVIEW_EXITED):
-            self._read_helpers()
+            yield self._following_notice(thread)
+        if thread.mode == "followed" and self._locate(thread, anywhere=bool(new_turn)):
+            yield from self._read_up_to(thread, message)
+            yield from self._due(thread, everything=bool(new_turn) and method == methods.TURN_COMPLETED)
+        if new_turn:
+            yield from self._begin_turn(thread, new_turn, message)
+        if method == methods.TURN_COMPLETED or message.view == views.REVIEW_EXITED:
+            yield from self._read_reviewers(thread)
 
-    def _send_opening(self, thread: FollowedThread, turn: str) -> None:
-        """Publish the parent's items that a sub-agent began with, ahead of its first turn."""
+    def _inherited_items(self, thread: FollowedThread, turn: str) -> Found:
+        """Give the parent's items that a sub-agent began with, ahead of its first turn."""
         thread.may_inherit = False
-        if self._locate(thread):
-            thread.read()
-            if thread.translation is None or thread.translation.header.forked_from_id:
-                thread.wait_for(turn, methods.TURN_STARTED, END_SECONDS)
-                self._send(thread, thread.take())
+        rollouts = self._home.rollouts_of(thread.id, recent=True) if self._home else []
+        if self._locate(thread) and (not rollouts or rollouts[0].header.forked_from_id):
+            yield from thread.wait_for(turn, methods.TURN_STARTED, END_SECONDS)
+            yield from self._due(thread)
 
-    def _begin_turn(self, thread: FollowedThread, turn: str, message: Selected) -> None:
-        thread.heard.add(turn)
+    def _begin_turn(self, thread: FollowedThread, turn: str, message: Selected) -> Found:
+        thread.seen_live.add(turn)
         if thread.is_reviewing:  # The reviewer's own turn.
             return
         thread.turn, thread.is_reviewing = turn, message.view == views.REVIEW_ENTERED
         if thread.mode == "followed":
-            self._say_where_items_are(thread)
-        if self._home and thread.has_rollout is not False:
-            self._open_turns.put(
-                OpenTurn(thread.owner.session, os.fsencode(self._home.folder), thread.id, turn, thread.owner.labels)
-            )
+            yield self._following_notice(thread)
+        if (home := self._home) and thread.has_rollout is not False:
+            owner = thread.owner
+            self._open_turns.put(OpenTurn(owner.session, os.fsencode(home.folder), thread.id, turn, owner.labels))
 
-    def _say_where_items_are(self, thread: FollowedThread) -> None:
+    def _following_notice(self, thread: FollowedThread) -> tuple[Owner, Selected]:
         found = thread.has_rollout is not False and self._home is not None and self._home.is_visible()
         value = encode({"method": methods.FOLLOWING, "params": {"threadId": thread.id, "found": found}})
-        self._publish(thread.owner, Selected("server", value, methods.FOLLOWING, thread.id))
+        return thread.owner, Selected("server", value, methods.FOLLOWING, thread.id)
 
-    def _read_up_to(self, thread: FollowedThread, message: Selected, is_new_turn: bool) -> None:
+    def _read_up_to(self, thread: FollowedThread, message: Selected) -> Iterator[None]:
         turn, is_start = message.turn or "", message.method == methods.ITEM_STARTED
         is_call = message.call and not message.call.startswith(_CALLS_FROM_CODE) and not thread.is_reviewing
         if message.method == methods.TURN_COMPLETED:
-            thread.wait_for(turn, "end", END_SECONDS)
+            yield from thread.wait_for(turn, methods.TURN_COMPLETED, END_SECONDS)
         elif message.view == views.COMPACTION and not is_start:
-            thread.wait_for(turn, methods.COMPACTED, END_SECONDS)
+            yield from thread.wait_for(turn, methods.COMPACTED, END_SECONDS)
         elif is_start and message.view == views.PROMPT and not thread.is_reviewing:
-            thread.wait_for(turn, "user", ITEM_SECONDS)
+            yield from thread.wait_for(turn, "user", ITEM_SECONDS)
         elif message.call and is_call and (message.view is None or (is_start and message.view in _CALL_VIEWS)):
-            thread.wait_for(turn, message.call, ITEM_SECONDS, is_another=is_start)
+            yield from thread.wait_for(turn, message.call, ITEM_SECONDS, is_another=is_start)
+        elif message.method == methods.FORK:  # The fork's model sees all that the file has.
+            thread.release()
         else:
             thread.read()
-        self._send(thread, thread.take(everything=is_new_turn and message.method == methods.TURN_COMPLETED))
 
-    def _read_helpers(self) -> None:
-        """A reviewer has no thread on the wire. Its file is a new one that names a known thread as its parent."""
-        for path in self._home.recent_files() if self._home else ():
-            if self._home and path not in self._seen_files and path.stat().st_mtime >= self._started - 1:
-                self._consider(path, self._home.header(path))
-        for helper in self._helpers.values():
-            with self._guarded(helper):
-                helper.read()
-                self._send(helper, helper.take(everything=True))
+    def _read_reviewers(self, parent: FollowedThread) -> Found:
+        for reviewer in self._reviewers.with_news(self._home, parent) if self._home and parent.has_reviewers else ():
+            with self._guarded(reviewer):
+                reviewer.read()
+                yield from self._due(reviewer, everything=True)
 
-    def _consider(self, path: Path, header: Header | None) -> None:
-        if header is None:
-            return
-        self._seen_files.add(path)
-        parent = self._threads.get(header.spawned_by or "")
-        if parent and header.is_helper and not (header.is_review and parent.mode == "raw"):
-            helper = self._helpers[header.id] = FollowedThread(header.id, parent.owner, "followed", self._parent_of)
-            helper.move_to(path, self._max_record_bytes)
+    def _due(self, thread: FollowedThread, *, everything: bool = False) -> Found:
+        for message in thread.take(everything=everything):
+            if selected := self._select(thread.owner, thread.digests, message):
+                yield thread.owner, selected
 
-    def mark_unobserved(self, thread_id: str) -> None:
-        """The server goes on unheard. Resuming the thread catches up with its rollout, if it has one."""
+    def _select(self, owner: Owner, digests: Digests, message: RolloutMessage) -> Selected | None:
+        if message.position:
+            self._tiers.correct(owner, message.thread, message.position)
+        return digests.select(message, self._limit)
+
+    # A thread's end
+
+    def mark_unobserved(self, thread_id: str) -> Found:
+        """Note that the server goes on unobserved. Resuming the thread catches up with its rollout, if it has one."""
         if thread := self._threads.get(thread_id):
             thread.is_loaded = False
             if thread.turn and thread.has_rollout is False:
-                marker = loss_marker(thread_id, "no client was listening")
-                self._publish(thread.owner, Selected("server", marker, methods.RAW_ITEM, thread_id))
+                yield _loss(thread, "no client was listening")
 
     def forget(self, thread_ids: Iterable[str]) -> None:
-        """Their session is closed, and nothing that is left of it may bring it back."""
+        """Note that these threads' session is closed. Nothing that is left of it may bring it back."""
         for thread in filter(None, map(self._threads.get, thread_ids)):
             thread.turn, thread.is_closed = None, True
+            thread.stop_reading()
+            self._reviewers.release(thread.id)
             self._open_turns.remove(thread.id)
 
-    def reopen(self, owner: Owner, thread_id: str) -> None:
-        """Publish the past of a thread that goes on after its session was closed, or else mark it as lost."""
+    def reopen(self, owner: Owner, thread_id: str) -> Found:
+        """Give the past of a thread that goes on after its session was closed, or else mark it as lost."""
         known = self._threads.get(thread_id)
         thread = self._add(thread_id, owner, known.mode if known else "undecided")
         thread.is_announced, thread.has_rollout, thread.is_loaded = True, False, bool(known and known.is_loaded)
-        if not self._catch_up(thread, has_ended=False).has_rollout:
-            marker = loss_marker(thread_id, "its session was closed")
-            self._publish(owner, Selected("server", marker, methods.RAW_ITEM, thread_id))
+        yield from self._catch_up(thread, has_ended=False)
+        if not thread.has_rollout:
+            yield _loss(thread, "its session was closed")
 
-    def close(self) -> None:
-        """The server has gone. What it wrote and never sent is in its files."""
+    def close(self) -> Found:
+        """Give what a server that has gone wrote to its files and never sent."""
         for thread in list(self._threads.values()):
-            self._finish(thread)
+            yield from self._finish(thread)
 
-    def _finish(self, thread: FollowedThread) -> None:
+    def _finish(self, thread: FollowedThread) -> Found:
         if thread.is_closed:
             return
         with self._guarded(thread):
             if thread.mode == "followed" and thread.is_loaded and self._locate(thread):
-                thread.finish()
-                self._send(thread, thread.take(everything=True))
-            if thread.has_helpers:
-                self._read_helpers()
+                thread.release()
+                yield from self._due(thread, everything=True)
+            yield from self._read_reviewers(thread)
             if thread.turn and self._home and thread.has_rollout is not False:
-                past = Past(self._home, thread.id, self._max_record_bytes, alone=True)
-                self._tell(thread.owner, past.tell_from(thread.turn))
+                yield from self._cut_off_turn(thread, self._home, thread.turn)
+        self._reviewers.release(thread.id)
         self._open_turns.remove(thread.id)
 
-    def recover_open_turns(self) -> None:
-        """Finish the turns of taps that were killed."""
-        for note in self._open_turns.abandoned() if self._reads_files else ():
-            owner = Owner.of(note.session or "", note.labels)
-            with self._guarded(FollowedThread(note.thread, owner, "followed", self._parent_of)):
-                home = Home(Path(os.fsdecode(note.home)), self._max_record_bytes)
-                self._tell(owner, Past(home, note.thread, self._max_record_bytes, alone=True).tell_from(note.turn))
+    def recover_open_turns(self) -> Found:
+        """Give the turns of taps that were killed."""
+        for left in self._open_turns.abandoned() if self._reads_files else ():
+            thread = FollowedThread(left.thread, Owner.of(left.session or "", left.labels), "followed", self._reader_of)
+            with self._guarded(thread):
+                yield from self._cut_off_turn(thread, Home(Path(os.fsdecode(left.home)), self._limit), left.turn)
+
+    def _cut_off_turn(self, thread: FollowedThread, home: Home, turn: str) -> Found:
+        past = CatchUp(home.rollouts_of(thread.id), thread.id, partial(self._select, thread.owner), has_ended=True)
+        return ((thread.owner, selected) for selected in past.from_turn(turn))
 
     @contextmanager
     def _guarded(self, thread: FollowedThread) -> Iterator[None]:
-        """Without its rollout, the operator finds that a thread's turns have no end, and marks them."""
+        """Give up a rollout that cannot be read. The operator then finds that the turns have no end, and marks them."""
         try:
             yield
         except (OSError, ItemfoldError) as error:
             log.warning("cannot read the rollout of the thread %r: %s", thread.id, error)
-            thread.has_rollout, thread.tail = False, None
+            thread.stop_reading()
 
-    def _tell(self, owner: Owner, telling: ToldMessages, turns: set[str] | None = None) -> None:
-        for translation, told in telling:
-            if turns is not None and told.place:
-                turns.add(told.place.turn)
-            self._publish_told(owner, translation.id, told)
 
-    def _send(self, thread: FollowedThread, messages: Iterable[Told]) -> None:
-        for told in messages:
-            self._publish_told(thread.owner, thread.id, told)
-
-    def _publish_told(self, owner: Owner, thread_id: str, told: Told) -> None:
-        # A line that cannot be read may hold configuration, so none of it leaves the machine.
-        if told.loses_item:
-            marker = loss_marker(thread_id, "unreadable in its rollout")
-            if told.defect and told.defect.reason == "too_large":
-                marker = too_large_marker(marker, told.defect.size)
-            self._publish(owner, Selected("server", marker, methods.RAW_ITEM, thread_id))
-        elif isinstance(told.message, dict):
-            if told.place:
-                self._tiers.correct(owner, thread_id, told.place)
-            self._publish(owner, Selected(told.direction, told.encoded(self._max_record_bytes), told.method, thread_id))
+def _loss(thread: FollowedThread, why: str) -> tuple[Owner, Selected]:
+    return thread.owner, Selected("server", loss_marker(thread.id, why), methods.RAW_ITEM, thread.id)

@@ -2,41 +2,34 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from itemfold.capture.following.home import Tail
+from itemfold.capture.following.digests import Digests
 from itemfold.capture.owners import Owner
-from itemfold.capture.rollouts.entries import Header, Rollout, read_header
-from itemfold.capture.rollouts.lines import Lines
-from itemfold.capture.rollouts.outbox import Told
-from itemfold.capture.rollouts.translation import Translation
+from itemfold.capture.rollouts.files import Home
+from itemfold.capture.rollouts.messages import RolloutMessage
+from itemfold.capture.rollouts.reader import RolloutReader
+from itemfold.capture.sent import CONTENT
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
 
-POLL_SECONDS = 0.002
-
 Mode = Literal["raw", "undecided", "followed"]
 """Whether the wire has its items. A server can accept a request for raw events, and then send none."""
+ReaderOf = Callable[[str | None], RolloutReader | None]
 
-_WANTED = frozenset(
-    {
-        methods.RAW_ITEM,
-        methods.RAW_RESPONSE,
-        methods.TURN_STARTED,
-        methods.TURN_COMPLETED,
-        methods.THREAD_STARTED,
-        methods.COMPACTED,
-    }
-)
+_WANTED = CONTENT | {methods.TURN_COMPLETED, methods.THREAD_STARTED}
 """The wire has the rest: cuts, models and views."""
+_LONGEST_HEADER = 64 * 1024 * 1024
 
 
 class FollowedThread:
-    def __init__(self, thread_id: str, owner: Owner, mode: Mode, parent_of: "ParentOf") -> None:
+    """What the wire and the rollout have each shown of a thread, and the rollout's messages that are not sent yet."""
+
+    def __init__(self, thread_id: str, owner: Owner, mode: Mode, reader_of: ReaderOf) -> None:
         self.id, self.owner, self.mode = thread_id, owner, mode
-        self._parent_of = parent_of
+        self._reader_of = reader_of
         self.has_rollout: bool | None = None
         """None until a reply names its file, or the file is found."""
         self.is_loaded = True
@@ -45,95 +38,88 @@ class FollowedThread:
         self.is_announced = False
         self.may_inherit = False
         """It is a sub-agent whose first turn is still to come."""
-        self.has_helpers = False
+        self.has_reviewers = False
         self.turn: str | None = None
         """The turn that is running, as the wire has it."""
         self.is_reviewing = False
-        self.heard: set[str] = {""}
-        self.read_so_far: Counter[str] = Counter()
-        self.shown_so_far: Counter[str] = Counter()
-        """What the running turn's file and wire have had: calls by id, prompts, compactions and its end."""
-        self.tail: Tail | None = None
-        self.translation: Translation | None = None
-        self._lines: Lines | None = None
-        self._pending: deque[Told] = deque()
+        self.seen_live: set[str] = {""}
+        """The turns that the wire has begun, or that a catch-up has covered."""
+        self.reader: RolloutReader | None = None
+        self.digests = Digests()
+        self._in_rollout: Counter[str] = Counter()
+        self._on_wire: Counter[str] = Counter()
+        """What each side has had of the running turn: calls by id, prompts, compactions and its end."""
+        self._next_file: tuple[Home, Path] | None = None
+        self._pending: deque[RolloutMessage] = deque()
 
-    def go_on_from(self, translation: Translation, tail: Tail) -> None:
-        """After a catch-up, which has read the file so far."""
-        translation.by = "follower"
-        self.translation, self.tail, self._lines = translation, tail, Lines(translation.header)
+    def move_to(self, home: Home, path: Path) -> None:
+        """Go on in this file, which is the thread's first or the one that a revert starts. It need not exist yet."""
+        self.release()
+        self.has_rollout, self._next_file = True, (home, path)
 
-    def move_to(self, path: Path, max_record_bytes: int) -> None:
-        """Its first file, or the one that a revert starts."""
-        if self.tail is None or self.tail.path != path:
-            self.finish()
-            self.tail, self._lines = Tail(path, max_record_bytes), None
+    def stop_reading(self) -> None:
+        self.has_rollout, self.reader, self._next_file = False, None, None
 
     def read(self) -> None:
-        for numbered in self.tail.lines() if self.tail else ():
-            if self._lines is None:
-                self._begin_file(read_header(numbered[1]))
-            assert self.translation and self._lines
-            for line in self._lines.take(numbered):
-                self.translation.translate(line)
-            self._keep(self.translation.out.take())
+        if self._next_file:
+            self._open(*self._next_file)
+        if self.reader:
+            self._keep(self.reader.read())
 
-    def _begin_file(self, header: Header | None) -> None:
-        if header is None or header.id != self.id:
+    def release(self) -> None:
+        """Read on, and keep nothing back to see what follows it."""
+        self.read()
+        if self.reader:
+            self._keep(self.reader.release())
+
+    def _open(self, home: Home, path: Path) -> None:
+        try:
+            with path.open("rb") as file:
+                if not file.readline(_LONGEST_HEADER).endswith(b"\n"):
+                    return
+        except FileNotFoundError:
+            return
+        if (rollout := home.open(path)) is None or rollout.header.id != self.id:
             raise ItemfoldError("the file does not begin with this thread's header")
-        if self.translation is None:
-            self.translation = Translation(header, self._parent_of(header), set(), "follower")
-        self.translation.begin_file(Rollout(header, self.id, tuple))
-        self._lines = Lines(header)
+        self._next_file = None
+        self.reader = self.reader or RolloutReader(by="follower", parent=self._reader_of(rollout.header.parent))
+        self.reader.add(rollout)
 
-    def _keep(self, messages: list[Told]) -> None:
-        for told in messages:
-            if told.place and (
-                name := "end" if told.method == methods.TURN_COMPLETED else told.awaited_as or told.method
-            ):
-                self.read_so_far[f"{told.place.turn} {name}"] += 1
-            is_wanted = told.loses_item or (
-                told.method in _WANTED and (told.method, self.is_announced) != (methods.THREAD_STARTED, True)
+    def _keep(self, messages: Iterable[RolloutMessage]) -> None:
+        for message in messages:
+            method = message.method
+            if message.position:
+                self._in_rollout[f"{message.position.turn} {message.awaited_as or method}"] += 1
+            is_wanted = message.loses_item or (
+                method in _WANTED and not (method == methods.THREAD_STARTED and self.is_announced)
             )
-            if told.method == methods.COMPACTED or (is_wanted and self.mode != "raw"):
-                self._pending.append(told)
+            if method == methods.COMPACTED or (is_wanted and self.mode != "raw"):
+                self._pending.append(message)
 
     def note_raw_item(self) -> None:
         self.mode = "raw"
-        self._pending = deque(told for told in self._pending if told.method == methods.COMPACTED)
+        self._pending = deque(message for message in self._pending if message.method == methods.COMPACTED)
 
-    def wait_for(self, turn: str, name: str, seconds: float, *, is_another: bool = True) -> None:
-        """Codex writes its file in the background, so the wire can be a moment ahead."""
+    def wait_for(self, turn: str, name: str, seconds: float, *, is_another: bool = True) -> Iterator[None]:
+        """Yield until the rollout has what the wire has just shown. Codex writes its file in the background."""
         key, deadline = f"{turn} {name}", time.monotonic() + seconds
-        self.shown_so_far[key] += is_another or not self.shown_so_far[key]
+        self._on_wire[key] += is_another or not self._on_wire[key]
         self.read()
-        while self.read_so_far[key] < self.shown_so_far[key] and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
+        while self._in_rollout[key] < self._on_wire[key] and time.monotonic() < deadline:
+            yield
             self.read()
 
     def end_turn(self, turn: str) -> None:
         self.turn, self.is_reviewing = None, False
-        self.shown_so_far.clear()
-        self.read_so_far = Counter({key: n for key, n in self.read_so_far.items() if not key.startswith(f"{turn} ")})
+        self._on_wire.clear()
+        self._in_rollout = Counter({key: n for key, n in self._in_rollout.items() if not key.startswith(f"{turn} ")})
 
-    def take(self, *, everything: bool = False) -> list[Told]:
-        """The file can be ahead too. A turn waits until the wire has begun it, or a later one."""
+    def take(self, *, everything: bool = False) -> list[RolloutMessage]:
+        """Return the messages that are due. The file can be ahead, so a turn waits until the wire has begun it."""
         pending, count = self._pending, len(self._pending)
-        while count and not everything and not self._is_heard(pending[count - 1], count):
+        while count and not everything and not self._is_due(pending[count - 1], count):
             count -= 1
         return [pending.popleft() for _ in range(count)]
 
-    def _is_heard(self, told: Told, count: int) -> bool:
-        return told.place.turn in self.heard if told.place else count == 1
-
-    def finish(self) -> None:
-        """Nothing more will be written for now, so nothing is kept back to see what follows it."""
-        self.read()
-        if self.translation and self._lines:
-            for line in self._lines.flush():
-                self.translation.translate(line)
-            self.translation.release()
-            self._keep(self.translation.out.take())
-
-
-ParentOf = Callable[[Header], Translation | None]
+    def _is_due(self, message: RolloutMessage, count: int) -> bool:
+        return message.position.turn in self.seen_live if message.position else count == 1

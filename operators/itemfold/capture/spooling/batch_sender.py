@@ -1,108 +1,194 @@
-"""Sending the head of the spool, so that no record and no partition holds up the others."""
+"""Sending the spool to Kafka with a task for each partition, so that none holds up another."""
 
+import asyncio
 import logging
+import math
 import time
+from contextlib import suppress
 from itertools import takewhile
 
-from msgspec.json import encode
-
-from itemfold.capture.markers import loss_marker, too_large_marker
-from itemfold.capture.spooling.queue import Queue
+from itemfold.capture.markers import CLOSING_MESSAGE, loss_marker, too_large_marker
 from itemfold.capture.spooling.spool import Spool
+from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.failures import is_invalid_timestamp, is_too_large
-from itemfold.kafka.connection import Unreachable
-from itemfold.kafka.raw_topic import RawTopic
-from itemfold.wire.codex import methods
+from itemfold.kafka.connection import Connection
+from itemfold.kafka.raw_topic import RawTopic, raw_topic
 from itemfold.wire.records import Record
+from itemfold.wire.session_ids import partition_hash
 
 log = logging.getLogger("itemfold")
 
-CLOSING_MESSAGE = encode({"method": methods.SESSION_CLOSED, "params": {}})
-
-ROUND_BYTES = 256 * 1024
+BATCH_BYTES = 256 * 1024
 SEND_SECONDS = 15
-SET_ASIDE_SECONDS = 20
+SCAN_SECONDS = 1.0
+"""How often to look for what other processes have left."""
+LOCK_POLL_SECONDS = 0.01
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
+REPEAT_WARNING_SECONDS = 60
 OLDEST_TIMESTAMP_MS = 24 * 3_600_000
+_LOSSES = -1
+"""In place of a partition, for the task that reports losses."""
 
 
 class Reconnect(Exception):
-    """A write has failed, and the next round knows what to do about it."""
+    """A write has failed, and the next attempt knows what to do about it."""
 
 
 class BatchSender:
-    """A crash between a send and its removal sends the records again, and the operator knows them by sequence."""
+    """Sends batches and removes them. A crash between the two sends one again, and the operator drops it."""
 
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
-        self._set_aside: dict[int, float] = {}
-        """Partitions that took no write, and until when the others go first."""
-        self._suspects: set[tuple[str | None, int | None]] = set()
-        """Records of which Kafka refused one. They go one at a time."""
-        self._refused: set[tuple[str | None, int | None]] = set()
+    def __init__(self, spool: Spool, connection: Connection, compression: str | None) -> None:
+        self._spool, self._connection, self._compression = spool, connection, compression
+        self.is_failing = False
+        """Whether the latest attempt to connect or to write has failed."""
+        self._warned_at = -math.inf
+        self._topic: RawTopic | None = None
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._failures: list[Exception] = []
+        self._failed = asyncio.Event()
+        self._suspects: set[tuple[int, int]] = set()
+        """The file and position of records of which Kafka refused one. They go one at a time."""
+        self._refused: set[tuple[int, int]] = set()
         self._restamp = False
-        self._next_look = 0.0
 
-    async def send(self, topic: RawTopic) -> bool:
-        """Return whether this process had anything to send."""
-        await self._send_losses(topic)
-        with self._spool.sending() as allowed:
-            if not allowed or not (found := self._next(topic)):
-                return False
-            queue, records = found
-            failures = await topic.send_by_partition(map(self._as_sent, records), SEND_SECONDS)
-            sent = [record for record in records if topic.partition_of(record) not in failures]
-            self._spool.remove(queue, sent)
-        self._suspects -= set(map(_name, sent))
-        self._refused -= set(map(_name, sent))
-        mended = [
-            self._mend(why, [r for r in records if topic.partition_of(r) == at], at) for at, why in failures.items()
-        ]
-        if failures:
-            raise Reconnect if all(mended) else next(iter(failures.values()))
-        return True
+    async def run(self) -> None:
+        """Send until cancelled, through any outage. The records are safe, and each new producer starts afresh."""
+        delay, task = FIRST_RETRY_SECONDS, asyncio.current_task()
+        while task and not task.cancelling():
+            started = time.monotonic()
+            try:
+                await self._connect_and_send(until_empty=False)
+            except Reconnect:
+                pass
+            except Exception as error:
+                is_fresh = not self.is_failing or time.monotonic() - started > LONGEST_RETRY_SECONDS
+                delay = FIRST_RETRY_SECONDS if is_fresh else min(2 * delay, LONGEST_RETRY_SECONDS)
+                self._report(error)
+                self._spool.scrub()
+                await asyncio.sleep(0 if task.cancelling() else delay)
 
-    def _next(self, topic: RawTopic) -> tuple[Queue, list[Record]] | None:
-        self._set_aside = {at: until for at, until in self._set_aside.items() if until > time.monotonic()}
-        found = self._spool.head(ROUND_BYTES, lambda record: topic.partition_of(record) in self._set_aside)
-        if found is None:
-            return None
+    async def drain(self) -> None:
+        """Empty the spool, or raise what stands in the way."""
+        while True:
+            with suppress(Reconnect):
+                return await self._connect_and_send(until_empty=True)
+
+    def wake(self, sessions: set[str]) -> None:
+        """Start to send the partitions of these sessions, unless that is under way."""
+        if topic := self._topic:
+            self._start({partition_hash(session) % topic.partitions for session in sessions})
+
+    async def _connect_and_send(self, *, until_empty: bool) -> None:
+        async with raw_topic(self._connection, self._compression) as topic:
+            self._spool.use_partitions(topic.partitions)
+            self._topic, self._failures, self._failed = topic, [], asyncio.Event()
+            try:
+                await self._scan(until_empty=until_empty)
+                if self._tasks:  # What is in flight would otherwise be sent twice.
+                    await asyncio.wait(self._tasks.values(), timeout=SCAN_SECONDS)
+            finally:
+                self._topic = None
+                for task in self._tasks.values():
+                    task.cancel()
+                await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+                self._tasks.clear()
+            if self._failures:
+                raise self._failures[0]
+
+    async def _scan(self, *, until_empty: bool) -> None:
+        while not self._failures:
+            self._start(self._spool.waiting_partitions() | ({_LOSSES} if self._spool.losses.owners() else set()))
+            if until_empty:
+                if self._tasks:
+                    await asyncio.wait(self._tasks.values())
+                return
+            self._spool.scrub()
+            self._spool.tidy()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SCAN_SECONDS):
+                    await self._failed.wait()
+
+    def _start(self, partitions: set[int]) -> None:
+        for partition in partitions - self._tasks.keys():
+            self._tasks[partition] = asyncio.create_task(self._work_on(partition))
+
+    async def _work_on(self, partition: int) -> None:
+        try:
+            if topic := self._topic:
+                await (self._send_losses(topic) if partition == _LOSSES else self._send_partition(topic, partition))
+        except Exception as error:
+            self._failures.append(error)
+            self._failed.set()
+        finally:
+            del self._tasks[partition]
+
+    async def _send_partition(self, topic: RawTopic, partition: int) -> None:
+        while not self._failures:
+            with self._spool.sending(partition) as allowed:
+                while allowed and not self._failures:
+                    if not await self.send_batch(topic, partition):
+                        return
+            if not self._spool.head(partition, 1):
+                return
+            await asyncio.sleep(LOCK_POLL_SECONDS)
+
+    async def send_batch(self, topic: RawTopic, partition: int) -> bool:
+        """Send a partition's oldest records, and return whether it had any."""
+        if not (found := self._spool.head(partition, BATCH_BYTES)):
+            return False
         queue, records = found
         # A closed session forgets its sequences, so what came before the close must never be sent again after it.
-        together = takewhile(lambda r: r.value != CLOSING_MESSAGE and _name(r) not in self._suspects, records)
-        return queue, list(together) or records[:1]
+        together = takewhile(
+            lambda r: r.value != CLOSING_MESSAGE and (id(queue), r.offset) not in self._suspects, records
+        )
+        batch = {(id(queue), record.offset): record for record in list(together) or records[:1]}
+        try:
+            await topic.send_to(partition, [self._as_sent(*each) for each in batch.items()], SEND_SECONDS)
+        except Exception as error:
+            if self._adapt_to(error, batch):
+                raise Reconnect from None
+            raise
+        queue.remove(partition, max(batch)[1])
+        self._suspects.difference_update(batch)
+        self._refused.difference_update(batch)
+        if self._warned_at > -math.inf:
+            log.info("Kafka is taking events again")
+        self.is_failing, self._warned_at = False, -math.inf
+        return True
 
-    def _mend(self, failure: BaseException, share: list[Record], partition: int) -> bool:
+    def _adapt_to(self, failure: Exception, batch: dict[tuple[int, int], Record]) -> bool:
+        """Change how the batch goes next time, and return whether that can help."""
         if is_invalid_timestamp(failure) and not self._restamp:
             self._restamp = True
-        elif is_too_large(failure) and len(share) > 1:
-            self._suspects.update(map(_name, share))
-        elif is_too_large(failure) and _name(share[0]) not in self._refused:
+        elif is_too_large(failure) and len(batch) > 1:
+            self._suspects.update(batch)
+        elif is_too_large(failure) and self._refused.isdisjoint(batch):
+            (record,) = batch.values()
             advice = "Raise the topic's max.message.bytes, or lower --max-record-bytes"
-            log.error("DROPPING a record of session %r that Kafka refuses as too large. %s", share[0].session, advice)
-            self._refused.add(_name(share[0]))
+            log.error("DROPPING a record of session %r that Kafka refuses as too large. %s", record.session, advice)
+            self._refused.update(batch)
+            self._spool.void_marks(record.session or "")
         else:
-            if isinstance(failure, Unreachable):
-                self._set_aside[partition] = time.monotonic() + SET_ASIDE_SECONDS
             return False
         return True
 
-    def _as_sent(self, record: Record) -> Record:
-        """Kafka deletes by timestamp, so a record that waited for long is stamped as it is sent."""
+    def _as_sent(self, key: tuple[int, int], record: Record) -> Record:
+        # Kafka deletes by timestamp, so a record that waited for long is stamped as it is sent.
         if self._restamp or (record.timestamp_ms or 0) < time.time() * 1000 - OLDEST_TIMESTAMP_MS:
             record.timestamp_ms = None
-        if _name(record) in self._refused:
+        if key in self._refused:
             record.value = too_large_marker(record.value or b"")
         return record
 
     async def _send_losses(self, topic: RawTopic) -> None:
-        """These need no room in the spool, and may overtake what is in it."""
-        if time.monotonic() < self._next_look and not self._spool.losses.has_news:
-            return
-        self._next_look = time.monotonic() + 1
+        """Report the losses for which the spool had no room. They may overtake what is in it."""
         for owner in self._spool.losses.owners():
             await topic.send([owner.record(loss_marker(None, "could not be stored"))])
             self._spool.losses.forget(owner)
 
-
-def _name(record: Record) -> tuple[str | None, int | None]:
-    return record.connection, record.sequence
+    def _report(self, error: Exception) -> None:
+        self.is_failing = True
+        if time.monotonic() - self._warned_at > REPEAT_WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            cause = error if isinstance(error, ItemfoldError) else type(error).__name__
+            log.warning("events are waiting in %s: %s", self._spool.folder, cause)

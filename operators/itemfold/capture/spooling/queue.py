@@ -3,168 +3,191 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from itemfold.capture.chains import Link, Role, chain
+from itemfold.capture.chains import Link, Outgoing, chain
 from itemfold.capture.owners import Owner
-from itemfold.errors import ItemfoldError
+from itemfold.capture.sent import OpenSince, SentMark
+from itemfold.capture.spooling.schema import BUSY_SECONDS, prepare
 from itemfold.wire.records import Record
+from itemfold.wire.session_ids import partition_hash
 
-FORMAT = 2
-
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS records (
-    place INTEGER PRIMARY KEY,
-    connection TEXT NOT NULL,
-    sequence INTEGER NOT NULL,
-    session TEXT,
-    direction TEXT NOT NULL,
-    timestamp_ms INTEGER NOT NULL,
-    value BLOB NOT NULL
-)"""
-_CHAINS = (
-    "CREATE TABLE chains (session BLOB PRIMARY KEY, connection TEXT, sequence INTEGER, at_ms INTEGER) WITHOUT ROWID"
-)
-_COLUMNS = "connection, sequence, session, direction, timestamp_ms, value, previous, labels"
-_SAME_RECORD = "place = ? AND connection = ? AND sequence = ?"
-CHAIN_DAYS = 400
-
-BUSY_SECONDS = 1.0
+REMEMBERED_DAYS = 400
+_WHOLE_SESSION = ""
+"""In place of a thread: the marks that began before this row's time no longer hold."""
 
 
-def is_busy(error: sqlite3.Error) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+class _Database:
+    """A connection that threads take turns on."""
+
+    def __init__(self, file: Path | None) -> None:
+        self.lock = threading.RLock()
+        self.connection = sqlite3.connect(file or ":memory:", timeout=BUSY_SECONDS, check_same_thread=False)
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with self.lock:
+            return self.connection.execute(query, values).fetchall()
+
+    def change(self, statement: str, *values: object) -> None:
+        with self.lock, self.connection:
+            self.connection.execute(statement, values)
 
 
 class Queue:
-    """Safe for threads and processes. With no file it is in memory."""
+    """Records in the order of their capture. It is safe for threads and processes, and in memory with no file.
+
+    The sender reads through a connection of its own, which never waits for an append nor makes one wait.
+    """
 
     def __init__(self, file: Path | None) -> None:
-        self._file, self._lock = file, threading.RLock()
-        self._database = sqlite3.connect(file or ":memory:", timeout=BUSY_SECONDS, check_same_thread=False)
+        self._file, self._writer = file, _Database(file)
         try:
-            self._prepare(file)
+            prepare(self._writer.connection, file)
+            self._reader = _Database(file) if file else self._writer
         except BaseException:
-            self._database.close()
+            self._writer.connection.close()
             raise
-        self._page_bytes = self._number("PRAGMA page_size")
-
-    def _prepare(self, file: Path | None) -> None:
-        if (version := self._number("PRAGMA user_version")) > FORMAT:
-            raise ItemfoldError(
-                f"the spool in {file and file.parent} has format {version}: upgrade itemfold to send it"
-            )
-        if version < FORMAT:
-            self._migrate()
-        # No fsync for each record, the log shrinks again after a large one, and what is deleted is overwritten.
-        self._database.executescript(
-            "PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 8388608; PRAGMA secure_delete = ON;"
-        )
-
-    def _has_chains(self) -> bool:
-        return bool(self._number("SELECT count(*) FROM sqlite_schema WHERE name = 'chains'"))
-
-    def _migrate(self) -> None:
-        deadline = time.monotonic() + BUSY_SECONDS
-        while True:  # SQLite does not wait its turn to change the journal mode.
-            try:
-                self._database.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;")
-                break
-            except sqlite3.OperationalError as error:
-                if not is_busy(error) or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.005)
-        with self._database:
-            self._database.execute("BEGIN IMMEDIATE")
-            if not self._has_chains():
-                for statement in (_SCHEMA, "ALTER TABLE records ADD previous TEXT", _CHAINS):
-                    self._database.execute(statement)
-            if self._number("PRAGMA user_version") < FORMAT:
-                self._database.execute("ALTER TABLE records ADD labels BLOB")
-                self._database.execute(f"PRAGMA user_version = {FORMAT}")
-
-    def _number(self, query: str, *values: object) -> int:
-        with self._lock:
-            return int(self._database.execute(query, values).fetchall()[0][0])
+        ((self._page_bytes,),) = self._writer.rows("PRAGMA page_size")
+        self._partitions = 1
+        self._unremoved: dict[int, int] = {}
+        """By partition, the position up to which Kafka has records that could not be removed yet."""
 
     def size_bytes(self) -> int:
-        return self._number("PRAGMA page_count") * self._page_bytes
+        return int(self._writer.rows("PRAGMA page_count")[0][0] * self._page_bytes)
 
     def count(self) -> int:
-        return self._number("SELECT count(*) FROM records")
+        return int(self._reader.rows("SELECT count(*) FROM queue")[0][0])
 
-    def holds(self, record: Record) -> bool:
-        return bool(self._number(f"SELECT count(*) FROM records WHERE {_SAME_RECORD}", *_key(record)))
+    # Appending
 
-    def latest_link(self, owner: Owner) -> tuple[Link | None] | None:
-        """None if this file knows nothing of the owner. Inside, None means that its session was closed."""
-        with self._lock:
-            query = "SELECT connection, sequence FROM chains WHERE session = ?"
-            row = self._database.execute(query, (_chain_key(owner),)).fetchall()
-        return (row[0] if row[0][0] else None,) if row else None
-
-    def owners_of(self, session: str) -> set[Owner]:
-        """Those that have a chain under this id."""
-        start = _chain_key(Owner(session))
-        with self._lock:
-            query = "SELECT session FROM chains WHERE session BETWEEN ? AND ?"
-            keys = self._database.execute(query, (start, start + b"\xff")).fetchall()
-        return {Owner.of(session, msgspec.json.decode(key[len(start) :] or b"{}")) for (key,) in keys}
-
-    def append(self, records: list[Record], role: Role, older: "list[Queue]") -> None:
-        """Append all of one owner's records or none, and set their `offset` and `previous`.
+    def append(self, batch: list[Outgoing], older: "list[Queue]") -> None:
+        """Append all of the records or none, and set their `offset` and `previous`.
 
         A chain may have begun in one of the `older` files, which come newest first.
         """
-        execute, owner, queues = self._database.execute, Owner.of_record(records[0]), [self, *older]
-        labels = msgspec.json.encode(owner.labels) if owner.pairs else None
-        with self._lock, self._database:
-            execute("BEGIN IMMEDIATE")
-            known = next(filter(None, (queue.latest_link(owner) for queue in queues)), (None,))
-            link = chain(records, role, known[0])
-            for r in records:
-                row = r.connection, r.sequence, r.session, r.direction, r.timestamp_ms, r.value, r.previous, labels
-                r.offset = execute(f"INSERT INTO records ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?)", row).lastrowid or 0
-            others = (other for queue in queues for other in queue.owners_of(owner.session)) if role == "end" else ()
-            for each in (
-                {owner, *filter(owner.shares_session_with, others)} if owner.session and role != "aside" else ()
-            ):
-                values = _chain_key(each), *(link or (None, None)), records[-1].timestamp_ms
-                execute("INSERT OR REPLACE INTO chains VALUES (?, ?, ?, ?)", values)
+        database, queues = self._writer.connection, [self, *older]
+        links: dict[Owner, Link | None] = {}
+        with self._writer.lock, database:
+            database.execute("BEGIN IMMEDIATE")
+            for each in batch:
+                owner, r = each.owner, each.record
+                if owner not in links:
+                    links[owner] = next(filter(None, (queue._latest_link(owner) for queue in queues)), (None,))[0]
+                links[owner] = chain(r, each.role, links[owner])
+                row = r.connection, r.sequence, r.previous, r.direction, r.timestamp_ms, r.value
+                where = partition_hash(owner.session), r.session, msgspec.json.encode(r.labels) if r.labels else None
+                inserted = database.execute("INSERT INTO queue VALUES (NULL,?,?,?,?,?,?,?,?,?)", (*where, *row))
+                r.offset = inserted.lastrowid or 0
+                if each.mark and each.thread:
+                    self._put_mark(owner, each.thread, each.mark)
+                if each.role == "end":
+                    known = {*links, *(other for queue in queues for other in queue._owners_of(owner.session))}
+                    links |= dict.fromkeys(filter(owner.shares_session_with, known))
+                    self._put_mark(Owner(owner.session), _WHOLE_SESSION, SentMark(0, OpenSince()))
+            if any(each.role != "aside" for each in batch):
+                now = batch[-1].record.timestamp_ms
+                rows = [(_key(owner), *(link or (None, None)), now) for owner, link in links.items() if owner.session]
+                database.executemany("INSERT OR REPLACE INTO chains VALUES (?, ?, ?, ?)", rows)
 
-    def forget_old_chains(self) -> None:
-        with self._lock, self._database:
-            self._database.execute("DELETE FROM chains WHERE at_ms < ?", ((time.time() - CHAIN_DAYS * 86_400) * 1000,))
+    def _latest_link(self, owner: Owner) -> tuple[Link | None] | None:
+        """Return None if this file knows nothing of the owner. Inside, None means that its session was closed."""
+        row = self._writer.rows("SELECT connection, sequence FROM chains WHERE session = ?", _key(owner))
+        return (row[0] if row[0][0] else None,) if row else None
 
-    def head(self, enough_bytes: int, skips: Callable[[Record], bool]) -> list[Record]:
-        """The oldest records. Each one's `offset` is its place."""
+    def _owners_of(self, session: str) -> set[Owner]:
+        start = _key(Owner(session))
+        keys = self._writer.rows("SELECT session FROM chains WHERE session BETWEEN ? AND ?", start, start + b"\xff")
+        return {Owner.of(session, msgspec.json.decode(key[len(start) :] or b"{}")) for (key,) in keys}
+
+    def last_link_ms(self, owner: Owner) -> int | None:
+        rows = self._reader.rows("SELECT at_ms FROM chains WHERE session = ? AND connection NOT NULL", _key(owner))
+        return int(rows[0][0]) if rows else None
+
+    def end_chain(self, owner: Owner, last_ms: int) -> None:
+        self._writer.change("UPDATE chains SET connection = NULL WHERE session = ? AND at_ms = ?", _key(owner), last_ms)
+
+    # What was sent of each rollout
+
+    def _put_mark(self, owner: Owner, thread: str, mark: SentMark) -> None:
+        row = _key(owner), thread, mark.digest.to_bytes(16), mark.since.time_ms, mark.since.offset
+        self._writer.rows("INSERT OR REPLACE INTO marks VALUES (?, ?, ?, ?, ?)", *row)
+
+    def mark(self, owner: Owner, thread: str) -> SentMark | None:
+        query = "SELECT digest, since_ms, since_offset FROM marks WHERE owner = ? AND thread = ?"
+        voided = self._reader.rows(query, _key(Owner(owner.session)), _WHOLE_SESSION)
+        for digest, since_ms, offset in self._reader.rows(query, _key(owner), thread):
+            if not voided or voided[0][1] < since_ms:
+                return SentMark(int.from_bytes(digest), OpenSince(since_ms, offset))
+        return None
+
+    def void_marks(self, session: str) -> None:
+        with self._writer.lock, self._writer.connection:
+            self._put_mark(Owner(session), _WHOLE_SESSION, SentMark(0, OpenSince()))
+
+    # Sending
+
+    def index_by_partition(self, partitions: int) -> None:
+        """Say how many partitions there are. Only the sender learns that, so it is the sender that adds the index."""
+        if partitions != self._partitions:
+            self._partitions, self._unremoved = partitions, {}
+            with suppress(sqlite3.OperationalError):  # Reading is only slower without it.
+                self._writer.change(f"CREATE INDEX IF NOT EXISTS by_{partitions} ON queue (hash % {partitions})")
+
+    @property
+    def _partition(self) -> str:
+        return f"hash % {self._partitions}" if self._partitions > 1 else "0"
+
+    def waiting_partitions(self) -> set[int]:
+        found, query = [-1], f"SELECT min({self._partition}) FROM queue WHERE {self._partition} > ?"
+        while (partition := self._reader.rows(query, found[-1])[0][0]) is not None:
+            found.append(partition)
+        return set(found[1:])
+
+    def head(self, partition: int, enough_bytes: int) -> list[Record]:
+        """Return a partition's oldest records. Each one's `offset` is its position."""
         records = []
-        columns = "place, connection, sequence, session, direction, timestamp_ms, previous, labels"
-        query = f"SELECT {columns} FROM records ORDER BY place"
-        with self._lock, closing(self._database.execute(query)) as rows:
-            for place, connection, sequence, session, direction, timestamp_ms, previous, labels in rows:
-                record = Record(session, None, place, timestamp_ms, direction=direction, connection=connection)
-                record.sequence, record.previous = sequence, previous
-                if skips(record):
-                    continue
-                record.labels = msgspec.json.decode(labels) if labels else None
-                (record.value,) = self._database.execute(
-                    "SELECT value FROM records WHERE place = ?", (place,)
-                ).fetchone()
-                records.append(record)
+        columns = "session, value, position, timestamp_ms, direction, connection, sequence, previous, labels"
+        values = partition, self._unremoved.get(partition, 0)
+        with self._reader.lock, closing(self._reader.connection.execute(self._oldest(columns), values)) as rows:
+            for *start, direction, connection, sequence, previous, labels in rows:
+                records.append(record := Record(*start))
+                record.direction, record.connection, record.sequence = direction, connection, sequence
+                record.previous, record.labels = previous, msgspec.json.decode(labels) if labels else None
                 if (enough_bytes := enough_bytes - len(record.value or b"")) <= 0:
                     break
         return records
 
-    def remove(self, records: Iterable[Record]) -> None:
-        """Places come again once the file is empty, and another sender may have emptied it."""
-        with self._lock, self._database:
-            self._database.executemany(f"DELETE FROM records WHERE {_SAME_RECORD}", map(_key, records))
+    def oldest(self, key_hash: int) -> tuple[int, int] | None:
+        """Return the position and the time of the oldest record in the partition that has this hash."""
+        partition = key_hash % self._partitions
+        query = self._oldest("position, timestamp_ms") + " LIMIT 1"
+        return next(iter(self._reader.rows(query, partition, self._unremoved.get(partition, 0))), None)
+
+    def _oldest(self, columns: str) -> str:
+        return f"SELECT {columns} FROM queue WHERE {self._partition} = ? AND position > ? ORDER BY position"
+
+    def holds(self, session: str, position: int) -> bool:
+        is_sent = position <= self._unremoved.get(partition_hash(session) % self._partitions, 0)
+        return not is_sent and bool(self._reader.rows("SELECT 1 FROM queue WHERE position = ?", position))
+
+    def remove(self, partition: int, last: int) -> None:
+        """Remove a partition's records up to this position. If the file is locked or full, `tidy` does it later."""
+        self._unremoved[partition] = last
+        with suppress(sqlite3.OperationalError):
+            self._writer.change(f"DELETE FROM queue WHERE {self._partition} = ? AND position <= ?", partition, last)
+            del self._unremoved[partition]
+
+    def tidy(self) -> None:
+        for partition, last in list(self._unremoved.items()):
+            self.remove(partition, last)
+        too_old = (time.time() - REMEMBERED_DAYS * 86_400) * 1000
+        self._writer.change("DELETE FROM chains WHERE at_ms < ?", too_old)
+        self._writer.change("DELETE FROM marks WHERE since_ms < ?", too_old)
 
     def empty_log(self) -> None:
         """Empty the write-ahead log, which still has the text of removed records. It waits for no lock."""
@@ -174,13 +197,10 @@ class Queue:
                 database.executescript("PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(TRUNCATE);")
 
     def close(self) -> None:
-        with self._lock:
-            self._database.close()
+        for database in (self._reader, self._writer):
+            with database.lock:
+                database.connection.close()
 
 
-def _key(record: Record) -> tuple[int, str | None, int | None]:
-    return record.offset, record.connection, record.sequence
-
-
-def _chain_key(owner: Owner) -> bytes:
+def _key(owner: Owner) -> bytes:
     return sha256(owner.session.encode()).digest()[:16] + (msgspec.json.encode(owner.labels) if owner.pairs else b"")

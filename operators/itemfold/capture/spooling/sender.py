@@ -1,101 +1,103 @@
-"""Carrying the spool to Kafka, in a thread of its own, for as long as it takes."""
+"""The thread that talks to Kafka for a publisher.
 
-import asyncio
-import logging
-import math
+Loading the client costs more than all the rest of a tap's start, so that waits until there is something to do.
+"""
+
+import sqlite3
 import threading
-import time
+from concurrent.futures import Future
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-import uvloop
-
-from itemfold.capture.spooling.batch_sender import BatchSender, Reconnect
+from itemfold.capture.owners import Owner
+from itemfold.capture.sent import SentBefore, SentMark
 from itemfold.capture.spooling.spool import Spool
-from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
-from itemfold.kafka.raw_topic import RawTopic, raw_topic
 
-log = logging.getLogger("itemfold")
+if TYPE_CHECKING:
+    import asyncio
+    from collections.abc import Callable
 
-LINGER_SECONDS = 0.005
+    from itemfold.capture.spooling.batch_sender import BatchSender
+
+
 IDLE_SECONDS = 1.0
-"""How often to look for what other processes have left."""
-FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
-REPEAT_WARNING_SECONDS = 60
-
-
-async def drain(spool: Spool, connection: Connection, compression: str | None) -> None:
-    """Empty the spool, or raise what stands in the way."""
-    batches = BatchSender(spool)
-    while True:
-        with suppress(Reconnect):
-            async with raw_topic(connection, compression) as topic:
-                while await batches.send(topic) or not spool.is_empty():
-                    await asyncio.sleep(LINGER_SECONDS)
-            return
 
 
 class Sender:
-    """No method waits for Kafka."""
+    """Runs a BatchSender in a thread of its own. No method waits for Kafka."""
 
     def __init__(self, spool: Spool, connection: Connection, compression: str | None) -> None:
-        self._spool, self._batches, self._compression = spool, BatchSender(spool), compression
-        self._connection = connection
-        self._retry_seconds = FIRST_RETRY_SECONDS
-        self._warned_at = -math.inf
-        self._news = asyncio.Event()
-        self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-        self._loop = self._runner.get_loop()
-        self._task = self._loop.create_task(self._carry_for_ever())
+        self._spool, self._connection, self._compression = spool, connection, compression
+        self._batches: BatchSender | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._lock, self._has_work, self._is_stopped = threading.Lock(), threading.Event(), False
+        self._early_calls: list[Callable[[], object]] = []
+        self._checks: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(target=self._run, name="itemfold-sender", daemon=True)
         self._thread.start()
 
-    def wake(self) -> None:
-        if not self._news.is_set():
-            self._loop.call_soon_threadsafe(self._news.set)
+    @property
+    def is_failing(self) -> bool:
+        return self._batches is not None and self._batches.is_failing
+
+    def wake(self, sessions: set[str]) -> None:
+        """Have the records of these sessions sent now."""
+        if self._task is None:
+            self._has_work.set()  # It begins with all that the spool has.
+        if batches := self._batches:
+            self._call(lambda: batches.wake(sessions))
+
+    def confirm(self, owner: Owner, marks: dict[str, SentMark], last_ms: int | None) -> Future[SentBefore]:
+        """Find out whether the owner's session still has what these marks cover, and its record of `last_ms`."""
+        outcome = Future[SentBefore]()
+
+        async def check() -> None:
+            from itemfold.capture.spooling.closures import confirm_marks
+
+            sent = await confirm_marks(self._connection, owner.session, marks, last_ms)
+            if sent.is_closed and last_ms:
+                self._spool.end_chain(owner, last_ms)
+            outcome.set_result(sent)
+
+        def start() -> None:
+            assert self._task
+            self._checks.add(task := self._task.get_loop().create_task(check()))
+            task.add_done_callback(self._checks.discard)
+
+        self._call(start)
+        return outcome
 
     def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._task.cancel)
+        with self._lock:
+            self._is_stopped = True
+        self._call(lambda: self._task and self._task.cancel())
         self._thread.join()
 
+    def _call(self, function: "Callable[[], object]") -> None:
+        with self._lock, suppress(RuntimeError):  # The loop has closed.
+            if self._task:
+                self._task.get_loop().call_soon_threadsafe(function)
+            else:
+                self._early_calls.append(function)
+                self._has_work.set()
+
     def _run(self) -> None:
-        with self._runner, suppress(asyncio.CancelledError):
-            self._loop.run_until_complete(self._task)
+        with suppress(OSError, sqlite3.Error):  # The BatchSender reports it, and tries again.
+            while not (self._has_work.is_set() or self._spool.waiting_partitions() or self._spool.losses.owners()):
+                self._has_work.wait(IDLE_SECONDS)
+        if self._is_stopped:
+            return
+        import asyncio
 
-    async def _carry_for_ever(self) -> None:
-        while not self._task.cancelling():
-            try:
-                async with raw_topic(self._connection, self._compression) as topic:
-                    await self._carry(topic)
-            except Reconnect:
-                pass
-            except Exception as error:  # Whatever it was, the records are safe, and a new producer starts afresh.
-                self._report(error)
-                self._spool.scrub()
-                await asyncio.sleep(self._retry_seconds)
-                self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
+        import uvloop
 
-    async def _carry(self, topic: RawTopic) -> None:
-        while not self._task.cancelling():
-            self._news.clear()
-            while await self._batches.send(topic):
-                self._report_recovery()
-                self._spool.scrub()
-            self._spool.scrub()
-            if self._spool.is_empty():
-                self._spool.tidy()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(IDLE_SECONDS):
-                        await self._news.wait()
-            await asyncio.sleep(LINGER_SECONDS)
+        from itemfold.capture.spooling.batch_sender import BatchSender
 
-    def _report(self, error: Exception) -> None:
-        if time.monotonic() - self._warned_at > REPEAT_WARNING_SECONDS:
-            self._warned_at = time.monotonic()
-            cause = error if isinstance(error, ItemfoldError) else type(error).__name__
-            log.warning("events are waiting in %s: %s", self._spool.folder, cause)
-
-    def _report_recovery(self) -> None:
-        if self._warned_at > -math.inf:
-            log.info("Kafka is taking events again")
-        self._warned_at, self._retry_seconds = -math.inf, FIRST_RETRY_SECONDS
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner, suppress(asyncio.CancelledError):
+            loop, self._batches = runner.get_loop(), BatchSender(self._spool, self._connection, self._compression)
+            with self._lock:
+                self._task = loop.create_task(self._batches.run())
+                for function in self._early_calls:
+                    loop.call_soon(function)
+            loop.run_until_complete(self._task)

@@ -12,41 +12,41 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from itemfold.capture.chains import Role
+from itemfold.capture.chains import Outgoing
 from itemfold.capture.losses import Losses
 from itemfold.capture.owners import Owner
-from itemfold.capture.spooling.queue import Queue, is_busy
+from itemfold.capture.sent import SentMark
+from itemfold.capture.spooling.queue import Queue
+from itemfold.capture.spooling.schema import is_busy
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.connection import Connection
-from itemfold.kafka.topics import RAW
+from itemfold.kafka.connection import RAW, Connection
 from itemfold.wire.records import Record
+from itemfold.wire.session_ids import partition_hash
 
 MAX_SPOOL_BYTES = 1024 * 1024 * 1024
 MAX_BYTES_IN_MEMORY = 64 * 1024 * 1024
 MAX_FILES = 64
 STALLED_SECONDS = 2.0
 OPEN_TURNS = "turns"
-"""The folder, beside the queue, with a note for each turn that is running."""
+"""The folder, beside the queue, with a marker for each turn that is running."""
 
 log = logging.getLogger("itemfold")
 
 
 def spool_folder(connection: Connection, root: Path | None) -> Path:
-    """Where the records for this cluster and prefix wait. They can never be sent anywhere else."""
+    """Return where the records for this cluster and prefix wait. They can go nowhere else."""
     root = root or Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "itemfold/spool"
     servers = ",".join(sorted(server.strip() for server in connection.bootstrap_servers.split(",")))
     return root / f"{connection.topic(RAW)}-{hashlib.sha256(servers.encode()).hexdigest()[:16]}"
 
 
 class Spool:
-    """Safe for threads and processes. What `append` has returned from survives the death of the process."""
+    """The files of one queue. It is safe for threads and processes, and an append survives the process."""
 
     def __init__(self, folder: Path, max_bytes: int = MAX_SPOOL_BYTES) -> None:
         self.folder, self.losses = folder, Losses(folder, "lost.")
@@ -54,13 +54,13 @@ class Spool:
         self._opening = threading.RLock()
         self._queues: list[Queue | None] = []
         """Oldest first. None for one that a suspended process has kept this one from opening."""
-        self._own: dict[Owner, tuple[Queue, Record]] = {}
-        self._sent: dict[tuple[str | None, int | None], tuple[Queue, Record]] = {}
-        """Those that Kafka has, and that could not be removed yet."""
-        self._waiting_since: tuple[object, float] = None, 0.0
-        self._stalled_levels = 0
+        self._own: dict[Owner, tuple[Queue, int]] = {}
+        """The position of each owner's latest record that was appended through this object."""
+        self._partitions = 1
+        self._waiting_since: dict[int, tuple[object, float]] = {}
+        self._stalled_levels: dict[int, int] = {}
         self._next_tidying = time.monotonic() + 60
-        self._next_scrub = 0.0
+        self._next_scrub = self._timed_out_at = 0.0
         self.is_in_memory = False
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -103,79 +103,114 @@ class Spool:
     def is_full(self) -> bool:
         return sum(queue.size_bytes() for queue in self._queues if queue) >= self._max_bytes
 
-    def append(self, records: list[Record], role: Role) -> None:
-        """Append all of one session's records or none."""
+    def append(self, batch: list[Outgoing]) -> None:
+        """Append all of the records or none."""
         queue = self._newest()
         while True:
             try:
-                queue.append(records, role, [older for older in reversed(self._queues) if older and older is not queue])
+                queue.append(batch, [older for older in reversed(self._queues) if older and older is not queue])
                 break
             except sqlite3.OperationalError as error:
                 if not is_busy(error) or len(self._queues) >= MAX_FILES:
                     raise
                 queue = self._newest(after=queue)
-        self._own[Owner.of_record(records[-1])] = queue, replace(records[-1], value=None)
+        with self._opening:
+            self._own.update((each.owner, (queue, each.record.offset)) for each in batch)
+
+    def mark(self, owner: Owner, thread: str) -> SentMark | None:
+        """Return how much of a thread's rollout has gone through this spool to its owner."""
+        return self._newest().mark(owner, thread)
+
+    def last_link_ms(self, owner: Owner) -> int | None:
+        """Return when the record was captured that the owner's next one will name."""
+        return self._newest().last_link_ms(owner)
+
+    def end_chain(self, owner: Owner, last_ms: int) -> None:
+        """Have the owner's next record name none, unless there has been one since `last_ms`."""
+        with suppress(sqlite3.OperationalError):
+            self._newest().end_chain(owner, last_ms)
+
+    def void_marks(self, session: str) -> None:
+        """Note that a session has not had all that was appended for it."""
+        with suppress(sqlite3.OperationalError):
+            self._newest().void_marks(session)
 
     def count(self) -> int:
-        return sum(queue.count() for queue in self._all()) - sum(
-            queue.holds(r) for queue, r in list(self._sent.values())
-        )
+        return sum(queue.count() for queue in self._all())
 
-    def is_empty(self) -> bool:
-        return self.head(1) is None
+    def has_unsent(self, owner: Owner) -> bool:
+        """Return whether Kafka lacks something that was appended for the owner through this object."""
+        own = self._own.get(owner)
+        return own is not None and own[0].holds(owner.session, own[1])
 
-    def unsent_sessions(self) -> list[Owner]:
-        """Those of which something that was appended through this object has not reached Kafka."""
-        for owner, own in list(self._own.items()):
-            if (self._was_sent(own[1]) or not own[0].holds(own[1])) and self._own.get(owner) is own:
-                del self._own[owner]
-        return list(self._own)
+    def unsent_owners(self) -> list[Owner]:
+        with self._opening:
+            self._own = {owner: own for owner, own in self._own.items() if self.has_unsent(owner)}
+            return list(self._own)
 
-    def _was_sent(self, record: Record) -> bool:
-        return (record.connection, record.sequence) in self._sent
+    def note_timeout(self) -> None:
+        """Tell every process on the spool that a wait for Kafka has been in vain, so that they need not wait too."""
+        self._timed_out_at = time.time()
+        with suppress(OSError):
+            (self.folder / "timed-out").touch()
+
+    def is_overdue(self, session: str) -> bool:
+        """Return whether the session's partition still has a record from before the latest such wait ended."""
+        with suppress(OSError):
+            self._timed_out_at = max(self._timed_out_at, (self.folder / "timed-out").stat().st_mtime)
+        oldest = self._oldest(partition_hash(session)) if self._timed_out_at else None
+        return oldest is not None and oldest[1] / 1000 < self._timed_out_at
+
+    def _oldest(self, key_hash: int) -> tuple[int, int] | None:
+        return next(filter(None, (queue.oldest(key_hash) for queue in self._all())), None)
+
+    def use_partitions(self, partitions: int) -> None:
+        """Say how many partitions the topic has. Until then, all records count as those of partition 0."""
+        self._partitions = partitions
+
+    def _indexed(self) -> list[Queue]:
+        for queue in (queues := self._all()):
+            queue.index_by_partition(self._partitions)
+        return queues
+
+    def waiting_partitions(self) -> set[int]:
+        return {partition for queue in self._indexed() for partition in queue.waiting_partitions()}
+
+    def head(self, partition: int, enough_bytes: int) -> tuple[Queue, list[Record]] | None:
+        """Return a partition's oldest records, and the file that they are in."""
+        for queue in self._indexed():
+            if records := queue.head(partition, enough_bytes):
+                return queue, records
+        return None
 
     @contextmanager
-    def sending(self) -> Iterator[bool]:
-        """Try for the turn to send. Two senders would do no harm, but would send everything twice."""
+    def sending(self, partition: int) -> Iterator[bool]:
+        """Try for the turn to send a partition. Two senders would do no harm, but would send everything twice."""
         for level in count() if not self.is_in_memory else ():
-            with (self.folder / (f"sending-{level}.lock" if level else "sending.lock")).open("a") as lock:
+            with (self.folder / f"sending-{partition}.{level}.lock").open("ab", buffering=0) as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    if self._has_stalled(level):
+                    if self._has_stalled(partition, level):
                         continue
                     yield False
                     return
-                self._stalled_levels = level
+                self._stalled_levels[partition] = level
                 yield True
                 return
         yield True
 
-    def _has_stalled(self, level: int) -> bool:
-        """Whether the holder of this lock has sent nothing for a while."""
-        if level < self._stalled_levels:
+    def _has_stalled(self, partition: int, level: int) -> bool:
+        """Return whether the holder of this lock has sent nothing for a while."""
+        if level < self._stalled_levels.get(partition, 0):
             return True
-        found = self.head(1)
-        oldest, now = (level, found and (found[1][0].connection, found[1][0].sequence)), time.monotonic()
-        if not found or oldest != self._waiting_since[0]:
-            self._waiting_since = oldest, now
-        if now - self._waiting_since[1] > STALLED_SECONDS:
-            self._stalled_levels = level + 1
-        return level < self._stalled_levels
-
-    def head(
-        self, enough_bytes: int, skips: Callable[[Record], bool] = lambda _: False
-    ) -> tuple[Queue, list[Record]] | None:
-        for queue in self._all():
-            if records := queue.head(enough_bytes, lambda record: self._was_sent(record) or skips(record)):
-                return queue, records
-        return None
-
-    def remove(self, queue: Queue, records: list[Record]) -> None:
-        try:
-            queue.remove(records)
-        except sqlite3.OperationalError:  # Its lock is held, or the disk is full.
-            self._sent |= {(r.connection, r.sequence): (queue, replace(r, value=None)) for r in records}
+        oldest, now = self._oldest(partition), time.monotonic()
+        state = level, oldest
+        if not oldest or state != self._waiting_since.get(partition, (None,))[0]:
+            self._waiting_since[partition] = state, now
+        if has_stalled := now - self._waiting_since[partition][1] > STALLED_SECONDS:
+            self._stalled_levels[partition] = level + 1
+        return has_stalled
 
     def scrub(self) -> None:
         """Clear delivered text from the files, at most once a second."""
@@ -186,18 +221,16 @@ class Spool:
                     queue.empty_log()
 
     def tidy(self) -> None:
-        """Call this when there is nothing to send."""
+        """Retry what was locked and forget what is old, at most once a minute."""
         if time.monotonic() < self._next_tidying:
             return
         self._next_tidying = time.monotonic() + 60
-        self.unsent_sessions()
-        with suppress(sqlite3.OperationalError):
-            for number in [number for number, queue in enumerate(self._queues) if queue is None]:
-                self._queues[number] = self._open(number)
-            for key, (queue, record) in list(self._sent.items()):
-                queue.remove([record])
-                del self._sent[key]
-            self._newest().forget_old_chains()
+        self.unsent_owners()
+        for number, queue in enumerate(self._queues):
+            with suppress(sqlite3.OperationalError):
+                self._queues[number] = opened = queue or self._open(number)
+                if opened:
+                    opened.tidy()
 
     def close(self) -> None:
         for queue in filter(None, self._queues):

@@ -4,77 +4,60 @@ Their request ids overlap, so each gets a prefix. Every subscriber hears a threa
 """
 
 import threading
+import time
 from collections import defaultdict, deque
 from contextlib import suppress
-from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
 from msgspec.json import encode
 
+from itemfold.capture.holding import IsReady
 from itemfold.capture.publisher import Publisher
-from itemfold.capture.traffic import THREAD_OPENERS, UNREADABLE, Message, RequestId
+from itemfold.capture.traffic import THREAD_OPENERS, Message, RequestId
+from itemfold.capture.transports.outlet import about
 from itemfold.wire.codex import methods
+from itemfold.wire.codex.rollouts import UNREADABLE
 
+SOURCE_SECONDS = 2.0
 _TO_EVERYONE = (methods.THREAD_STARTED, methods.THREAD_CLOSED)
 
 
-class _Named(Struct):
-    id: Any = None
-
-
-class _About(Struct, rename="camel"):
-    thread_id: str | None = None
-    turn_id: Any = None
-    thread: _Named | None = None
-    turn: _Named | None = None
-
-
-def _about(part: Raw) -> tuple[str | None, object]:
-    """The thread and the turn."""
-    with suppress(*UNREADABLE):
-        about = msgspec.json.decode(part, type=_About)
-        thread = about.thread_id or (about.thread and about.thread.id)
-        return thread if type(thread) is str else None, about.turn_id or (about.turn and about.turn.id)
-    return None, None
-
-
 class Clients:
-    """Safe for threads. A client is any number that is its own."""
+    """Passes each client's lines to the publisher. It is safe for threads, and a client is any number of its own."""
 
     def __init__(self, publisher: Publisher) -> None:
         self._publisher, self._lock = publisher, threading.Lock()
         self._asked: dict[tuple[int, RequestId], tuple[str, str | None]] = {}
         self._source: dict[str, int] = {}
-        """The client through which each thread is heard."""
+        """The client through which each thread is observed."""
         self._running: set[str] = set()
         self._ended: defaultdict[str, deque[tuple[object, int]]] = defaultdict(lambda: deque(maxlen=4))
-        """A thread's latest turns, and through whom they were heard. Its next source may still be reading those."""
+        """A thread's latest turns, and through whom they were observed. Its next source may still be reading those."""
 
     def source_of(self, thread: str) -> int | None:
         return self._source.get(thread)
 
     def is_needed(self, client: int) -> bool:
-        """Whether a running turn is heard through it."""
+        """Return whether a running turn is observed through this client."""
         with self._lock:
             return any(self._source.get(thread) == client for thread in self._running)
 
-    def from_client(self, client: int, line: bytes) -> None:
-        """Raises OwnerError for a request that must not reach the server."""
+    def from_client(self, client: int, line: bytes) -> IsReady | None:
+        """Offer a client's line. Raises OwnerError for a request that must not reach the server."""
         message = Message()
         with suppress(*UNREADABLE):
             message = msgspec.json.decode(line, type=Message)
         with self._lock:
             if not message.method or message.id is None:
-                self._publisher.observe("client", line)
-                return
-            self._publisher.observe("client", _as_own(client, message))
-            thread, _ = _about(message.params)
+                return self._publisher.offer("client", line)
+            is_ready = self._publisher.offer("client", _as_own(client, message))
+            thread, _ = about(message.params)
             self._asked[client, message.id] = message.method, thread
             if thread and message.method == methods.START_TURN:
                 self._running.add(thread)
+            return is_ready
 
-    def from_server(self, client: int, line: bytes) -> None:
+    def from_server(self, client: int, line: bytes) -> IsReady | None:
         with self._lock:
             with suppress(*UNREADABLE):
                 message = msgspec.json.decode(line, type=Message)
@@ -82,12 +65,22 @@ class Clients:
                     self._note_reply(client, message)
                     line = _as_own(client, message)
                 elif not self._is_news(client, message):
-                    return
-            self._publisher.observe("server", line)
+                    return self._behind_source(message) if message.method == methods.TURN_COMPLETED else None
+            return self._publisher.offer("server", line)
+
+    def _behind_source(self, end: Message) -> IsReady | None:
+        """Make another subscriber's copy of a turn's end wait for the one that is published."""
+        (thread, turn), deadline = about(end.params), time.monotonic() + SOURCE_SECONDS
+
+        def is_ready() -> bool:
+            has_ended = any(turn == ended for ended, _ in self._ended.get(thread or "", ()))
+            return (has_ended or time.monotonic() > deadline) and self._publisher.is_settled(thread or "")
+
+        return is_ready
 
     def _note_reply(self, client: int, reply: Message) -> None:
         method, thread = self._asked.pop((client, reply.id), (None, None)) if reply.id is not None else (None, None)
-        if method in THREAD_OPENERS and (opened := _about(reply.result)[0]):
+        if method in THREAD_OPENERS and (opened := about(reply.result)[0]):
             self._source.setdefault(opened, client)
         elif thread and method == methods.START_TURN and reply.error:
             self._running.discard(thread)
@@ -95,7 +88,7 @@ class Clients:
             self._release(thread)
 
     def _is_news(self, client: int, message: Message) -> bool:
-        thread, turn = _about(message.params)
+        thread, turn = about(message.params)
         if thread is None:
             return False
         if message.method == methods.THREAD_DELETED:  # Hearing it twice does no harm, and it may have no source.

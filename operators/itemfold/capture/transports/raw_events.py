@@ -1,4 +1,4 @@
-"""Raw events are what the operator reads items from. A client has to ask for them, twice."""
+"""Asking for raw events on a client's behalf, which takes a change to two of its requests."""
 
 import logging
 from contextlib import suppress
@@ -6,14 +6,15 @@ from typing import Any
 
 from msgspec.json import decode, encode
 
-from itemfold.capture.traffic import UNREADABLE, Message
+from itemfold.capture.traffic import Message
 from itemfold.wire.codex import methods
+from itemfold.wire.codex.rollouts import UNREADABLE
 
 log = logging.getLogger("itemfold")
 
 
 def with_raw_events(line: bytes) -> bytes:
-    """A client's line, changed only if it would leave raw events off."""
+    """Return a client's line, changed only if it would leave raw events off."""
     with suppress(*UNREADABLE, AttributeError, TypeError):  # A request of the wrong shape is the server's to refuse.
         method = decode(line, type=Message).method
         if method in (methods.INITIALIZE, methods.START_THREAD):

@@ -16,10 +16,12 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
+from itemfold.capture.holding import POLL_SECONDS, IsReady
 from itemfold.capture.homes import default_home
 from itemfold.capture.transports.clients import Clients
 from itemfold.capture.transports.model_list import ModelListRequest
-from itemfold.capture.transports.stdio import MAX_LINE_BYTES, Editor, show
+from itemfold.capture.transports.outlet import Outlet, ThreadNames, ThreadOf
+from itemfold.capture.transports.stdio import MAX_LINE_BYTES, Editor, Refusal, show
 from itemfold.errors import ItemfoldError
 from itemfold.observe.http import quiet_runner
 
@@ -49,7 +51,7 @@ class Address:
 
 
 class SocketRelay:
-    """The server does all authentication: each client's headers go to it, and its refusal comes back."""
+    """Passes clients to the server, which does all authentication: it gets their headers, and they its refusal."""
 
     def __init__(self, upstream: Address, clients: Clients, edit: Editor | None, model_list: ModelListRequest) -> None:
         self._upstream, self._clients, self._edit, self._model_list = upstream, clients, edit, model_list
@@ -73,7 +75,7 @@ class SocketRelay:
 
     async def inject_reply(self, thread: str, line: bytes, may: Callable[[], bool]) -> None:
         source = self._clients.source_of(thread)
-        if source is not None and (link := self._links.get(source)) and await asyncio.to_thread(may):
+        if source is not None and (link := self._links.get(source)) and may():
             with suppress(ConnectionError):
                 await link.send_frame(line, WSMsgType.TEXT)
 
@@ -103,42 +105,77 @@ class SocketRelay:
         finally:
             del self._links[number]
             await link.close()
-            await asyncio.to_thread(self._clients.leave, number)
+            self._clients.leave(number)
         return client
 
     async def _relay(self, number: int, client: web.WebSocketResponse[bool], link: Upstream) -> None:
-        """A turn goes on when its client leaves, so the link stays until that turn has been heard."""
-        watch = partial(self._clients.from_client, number)
+        """Pass messages both ways. A turn goes on when its client leaves, so the link stays until that turn ends."""
+        names = ThreadNames()
+        to_server, to_client = _FrameWriter(link, names.of_client_line), _FrameWriter(client, names.of_server_line)
 
         async def requests() -> None:
-            with suppress(ConnectionError):
-                async for message in client:
-                    if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                        line = self._edit(message.data) if self._edit else message.data
-                        if refusal := await asyncio.to_thread(show, watch, line):
-                            await client.send_frame(refusal, WSMsgType.TEXT)
-                            continue
-                        if model_list := self._model_list.before(line):
-                            await asyncio.to_thread(show, watch, model_list)
-                            await link.send_frame(model_list, WSMsgType.TEXT)
-                            await asyncio.to_thread(self._model_list.wait)
-                        await link.send_frame(line, message.type)
-            if not await asyncio.to_thread(self._clients.is_needed, number):
+            watch = partial(self._clients.from_client, number)
+            async for message in client:
+                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    line = self._edit(message.data) if self._edit else message.data
+                    names.note_request(line)
+                    try:
+                        is_ready = show(watch, line)
+                    except Refusal as refusal:
+                        await to_client.write(refusal.reply, WSMsgType.TEXT, None)
+                        continue
+                    if request := self._model_list.before(line):
+                        show(watch, request)
+                        await to_server.write(request, WSMsgType.TEXT, None)
+                        is_ready = self._model_list.hold(is_ready)
+                    await to_server.write(line, message.type, is_ready)
+            await to_server.drain()
+            if not self._clients.is_needed(number):
                 await link.close()
 
-        sending = asyncio.create_task(requests())
+        sending, watch = asyncio.create_task(requests()), partial(self._clients.from_server, number)
         try:
             async for message in link:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    await asyncio.to_thread(show, partial(self._clients.from_server, number), message.data)
-                    with suppress(ConnectionError):
-                        if not self._model_list.take_answer(message.data):
-                            await client.send_frame(message.data, message.type)
-                if client.closed and not await asyncio.to_thread(self._clients.is_needed, number):
+                    is_ready = show(watch, message.data)
+                    if not self._model_list.take_answer(message.data):
+                        await to_client.write(message.data, message.type, is_ready)
+                if client.closed and not self._clients.is_needed(number):
                     break
+            await to_client.drain()
         finally:
             sending.cancel()
             await client.close(code=WSCloseCode.OK if link.close_code == WSCloseCode.OK else WSCloseCode.GOING_AWAY)
+
+
+class _FrameWriter:
+    """Writes frames to one side, each as soon as its thread lets it go."""
+
+    def __init__(self, target: Upstream | web.WebSocketResponse[bool], thread_of: ThreadOf) -> None:
+        self._target, self._outlet = target, Outlet[WSMsgType](thread_of)
+        self._releasing: asyncio.Task[None] | None = None
+        self._writing = asyncio.Lock()
+
+    async def write(self, line: bytes, kind: WSMsgType, is_ready: IsReady | None) -> None:
+        if not self._outlet.holds(line, kind, is_ready):
+            await self._send([(line, kind)])
+        elif self._releasing is None or self._releasing.done():
+            self._releasing = asyncio.create_task(self._release())
+
+    async def drain(self) -> None:
+        if self._releasing:
+            await self._releasing
+
+    async def _release(self) -> None:
+        while self._outlet.is_holding:
+            await asyncio.sleep(POLL_SECONDS)
+            await self._send(self._outlet.due())
+
+    async def _send(self, frames: list[tuple[bytes, WSMsgType]]) -> None:
+        async with self._writing:
+            with suppress(ConnectionError):
+                for line, kind in frames:
+                    await self._target.send_frame(line, kind)
 
 
 async def _listen(runner: web.AppRunner, address: Address) -> None:
@@ -150,7 +187,7 @@ async def _listen(runner: web.AppRunner, address: Address) -> None:
 
 
 def _private_socket(path: str) -> socket.socket:
-    """Nobody can connect before it listens, and by then only its owner may."""
+    """Bind a socket that only its owner may connect to. Nobody can connect before it listens."""
     if Path(path).is_symlink() and not Path(path).exists():  # A server that has gone left it.
         Path(path).unlink()
     if Path(path).is_socket():

@@ -12,9 +12,11 @@ from itertools import chain
 
 from msgspec.json import decode, encode
 
+from itemfold.capture.holding import POLL_SECONDS, IsReady, wait_until
 from itemfold.capture.owners import OwnerError
 from itemfold.capture.traffic import Message
 from itemfold.capture.transports.model_list import ModelListRequest
+from itemfold.capture.transports.outlet import Outlet, ThreadNames, ThreadOf
 from itemfold.capture.transports.transport_check import check_command, is_other_protocol
 
 log = logging.getLogger("itemfold")
@@ -22,15 +24,24 @@ log = logging.getLogger("itemfold")
 STDIN, STDOUT = 0, 1
 INVALID_PARAMS = -32602
 CHUNK_BYTES = 256 * 1024
+REST_SECONDS = 0.02
+"""How long the start of a line waits for its rest. Only a whole line can be held back without the others."""
 MAX_LINE_BYTES = 1024 * 1024 * 1024
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 OWN_SECRETS = ("ITEMFOLD_SASL_PASSWORD", "ITEMFOLD_SSL_KEY_PASSWORD", "ITEMFOLD_SIGNING_KEY")
 """The agent runs commands, which would inherit them."""
 
-Watcher = Callable[[bytes], None]
+Watcher = Callable[[bytes], IsReady | None]
 Editor = Callable[[bytes], bytes]
 Piece = tuple[bytes, bytes | None]
 """Bytes to pass on, and the line that they complete, if they do."""
+
+
+class Refusal(Exception):
+    """A request must not reach the server, and the client gets this reply in its place."""
+
+    def __init__(self, reply: bytes) -> None:
+        self.reply = reply
 
 
 class Relay:
@@ -47,15 +58,18 @@ class Relay:
         )
         assert self._server.stdin and self._server.stdout
         self._input, self._output, self._model_list = self._server.stdin, self._server.stdout, model_list
-        self._to_server, self._to_client = _LineWriter(self._input.fileno()), _LineWriter(STDOUT)
+        self._names = ThreadNames()
+        self._to_server = _LineWriter(self._input.fileno(), self._names.of_client_line)
+        self._to_client = _LineWriter(STDOUT, self._names.of_server_line)
+        self.was_terminated = False
         self._writing = threading.Lock()
         self._is_other_protocol = False
 
     def run(self, from_client: Watcher, from_server: Watcher, edit: Editor | None = None) -> int:
-        """Return the status as `Popen` gives it. The client's lines go whole, and `edit` may change them."""
+        """Relay until the server ends, and return its status. `edit` may change the client's lines."""
         server = self._server
         for number in FORWARDED:
-            signal.signal(number, lambda number, _: server.send_signal(number))
+            signal.signal(number, self._forward)
         exited, announce_exit = os.pipe()
         threading.Thread(target=self._pass_requests, args=[from_client, edit], daemon=True).start()
         output = threading.Thread(target=self._pass_replies, args=[from_server, exited], daemon=True)
@@ -67,6 +81,10 @@ class Relay:
         output.join()
         return status
 
+    def _forward(self, number: int, _frame: object) -> None:
+        self.was_terminated |= number == signal.SIGTERM
+        self._server.send_signal(number)
+
     def inject_reply(self, line: bytes, may: Callable[[], bool]) -> None:
         """Write a line between two of the client's, if `may` says so then."""
         with self._writing, suppress(ConnectionError):
@@ -74,8 +92,9 @@ class Relay:
                 self._to_server.insert(line)
 
     def _pass_requests(self, watch: Watcher, edit: Editor | None) -> None:
+        writer = self._to_server
         try:
-            chunks = _chunks(STDIN)
+            chunks = _chunks([STDIN], writer.outlet)
             first = next(chunks, b"")
             self._is_other_protocol = is_other_protocol(first)
             chunks = chain([first], chunks)
@@ -85,42 +104,77 @@ class Relay:
                     with self._writing:
                         if line is not None and len(data) == len(line):
                             self._pass_request(watch, edit(line) if edit else line)
-                            continue
-                        if line is not None:
-                            show(watch, line)
-                        self._to_server.write(data)
+                        else:
+                            writer.pass_part(data, None if line is None else show(watch, line))
+                writer.drain()
         finally:
             with self._writing:  # Closing the server's pipe shows it what the client did: end the input.
                 self._input.close()
 
     def _pass_request(self, watch: Watcher, line: bytes) -> None:
-        if refusal := show(watch, line):
-            self._to_client.insert(refusal)
+        self._names.note_request(line)
+        try:
+            is_ready = show(watch, line)
+        except Refusal as refusal:
+            self._to_client.insert(refusal.reply)
             return
-        if model_list := self._model_list.before(line):
-            show(watch, model_list)
-            self._to_server.insert(model_list)
-            self._model_list.wait()
-        self._to_server.write(line)
+        if request := self._model_list.before(line):
+            show(watch, request)
+            self._to_server.insert(request)
+            is_ready = self._model_list.hold(is_ready)
+        self._to_server.pass_line(line, is_ready)
 
     def _pass_replies(self, watch: Watcher, exited: int) -> None:
+        writer, source = self._to_client, self._output.fileno()
+
+        def holds() -> bool:
+            if self._is_other_protocol:
+                return False
+            is_due = writer.outlet.is_holding or self._model_list.is_open
+            return is_due or bool(select.select([source], [], [], REST_SECONDS)[0])
+
         # The pipe is closed here too, which shows the server that the client has stopped reading.
         with self._output, suppress(ConnectionError):
-            for data, line in _pieces(_chunks(self._output.fileno(), exited), lambda: self._model_list.is_open):
-                if line is not None and not self._is_other_protocol:
-                    show(watch, line)
-                if line is None or not self._model_list.take_answer(line):
-                    self._to_client.write(data)
+            for data, line in _pieces(_chunks([source, exited], writer.outlet), holds):
+                is_ready = None if line is None or self._is_other_protocol else show(watch, line)
+                if line is None or len(data) < len(line) or not data.endswith(b"\n"):
+                    writer.pass_part(data, is_ready)
+                elif not self._model_list.take_answer(line):
+                    writer.pass_line(line, is_ready)
+            writer.drain()
 
 
 class _LineWriter:
-    """Writes one side's bytes, and puts the tap's own lines between that side's."""
+    """Writes one side's bytes as their threads let them go, and puts the tap's own lines between that side's."""
 
-    def __init__(self, target: int) -> None:
-        self._target, self._lock = target, threading.RLock()
+    def __init__(self, target: int, thread_of: ThreadOf) -> None:
+        self._target, self._lock, self.outlet = target, threading.RLock(), Outlet[None](thread_of)
         self._is_mid_line, self._waiting = False, b""
 
-    def write(self, data: bytes) -> None:
+    def pass_line(self, line: bytes, is_ready: IsReady | None) -> None:
+        if not self.outlet.holds(line, None, is_ready):
+            self._write(line)
+        if self.outlet.is_holding:
+            self._release()
+
+    def pass_part(self, data: bytes, is_ready: IsReady | None) -> None:
+        """Write part of a line, which nothing can overtake. With no data, write the lines that have become due."""
+        if data:
+            self.drain()
+        else:
+            self._release()
+        wait_until(is_ready)
+        self._write(data)
+
+    def drain(self) -> None:
+        wait_until(self._release)
+
+    def _release(self) -> bool:
+        for line, _ in self.outlet.due():
+            self._write(line)
+        return not self.outlet.is_holding
+
+    def _write(self, data: bytes) -> None:
         with self._lock:
             _write(self._target, data)
             self._is_mid_line = not data.endswith(b"\n") if data else self._is_mid_line
@@ -131,7 +185,7 @@ class _LineWriter:
     def insert(self, line: bytes) -> None:
         with self._lock:
             self._waiting += line + b"\n"
-            self.write(b"")
+            self._write(b"")
 
 
 def exit_as(status: int) -> None:
@@ -143,28 +197,35 @@ def exit_as(status: int) -> None:
     raise SystemExit(status)
 
 
-def show(watch: Watcher, line: bytes) -> bytes | None:
-    """Show a line to its watcher. Return the reply for the client if it is a request that must not be passed on."""
+def show(watch: Watcher, line: bytes) -> IsReady | None:
+    """Show a line to its watcher. Raises Refusal for a request that must not be passed on."""
     try:
-        watch(line)
+        return watch(line)
     except OwnerError as error:
         log.error("refusing a request: %s", error)
         refusal = {"code": INVALID_PARAMS, "message": f"itemfold refused the request: {error}"}
-        return encode({"id": decode(line, type=Message).id, "error": refusal})
+        raise Refusal(encode({"id": decode(line, type=Message).id, "error": refusal})) from None
     except Exception as error:  # The agent goes on, whatever happens to its recording.
         log.error("could not capture a line of %d bytes: %s", len(line), type(error).__name__)
     return None
 
 
-def _chunks(source: int, exited: int | None = None) -> Iterator[bytes]:
-    """What arrives until the end, or until the server has gone: a child of its own may keep the pipe open."""
-    watched = [source] if exited is None else [source, exited]
-    while source in select.select(watched, [], [])[0] and (chunk := os.read(source, CHUNK_BYTES)):
-        yield chunk
+def _chunks(watched: list[int], outlet: Outlet[None]) -> Iterator[bytes]:
+    """Yield what the first descriptor gives until it ends or the second does, and nothing as a tick for the outlet.
+
+    The second says that the server has gone. A child of its own may keep the pipe open.
+    """
+    while True:
+        if not (ready := select.select(watched, [], [], POLL_SECONDS if outlet.is_holding else None)[0]):
+            yield b""
+        elif watched[0] in ready and (chunk := os.read(watched[0], CHUNK_BYTES)):
+            yield chunk
+        else:
+            return
 
 
 def _pieces(chunks: Iterator[bytes], holds: Callable[[], bool]) -> Iterator[Piece]:
-    """An unfinished line is passed on at once, unless `holds` says that it may have to be changed or left out."""
+    """Split chunks into lines. An unfinished line is passed on, unless `holds` says that it has to stay whole."""
     pending, passed, overlong = bytearray(), 0, False
     for chunk in chunks:
         *endings, rest = chunk.split(b"\n")
@@ -181,9 +242,11 @@ def _pieces(chunks: Iterator[bytes], holds: Callable[[], bool]) -> Iterator[Piec
             yield bytes(pending[passed:]), None
             yield b"", bytes(pending[:1024])  # Its start tells the operator of the loss.
             pending, passed, overlong = bytearray(), 0, True
-        elif rest and not holds():
+        elif len(pending) > passed and (passed or not holds()):
             yield bytes(pending[passed:]), None
             passed = len(pending)
+        elif not endings:
+            yield b"", None
     if pending:
         yield bytes(pending[passed:]), bytes(pending)
 

@@ -16,7 +16,7 @@ from itemfold.cli.options import bearer_token, blobs_option, token_file_option
 from itemfold.cli.ordering import newest_first
 from itemfold.cli.outputs import EventFiles
 from itemfold.cli.progress import ReadProgress, showing
-from itemfold.observe import logs
+from itemfold.observe import log_output
 from itemfold.observe.http import serving
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.decoding import WITH_ACTIVITY
@@ -35,7 +35,7 @@ def inspect(paths: tuple[Path, ...], sample: bool, http_port: int, token_file: P
     """Serve the inspector on loopback, for the output of `fold`, recordings or rollouts."""
     if bool(paths) == sample:
         raise click.UsageError("give the output of `fold`, a recording, a Codex home, or --sample")
-    logs.configure("warning")
+    log_output.configure("warning")
     access = Access(bearer_token(token_file))
     with as_file(SAMPLE) as bundled, open_database() as database:
         files, lag = EventFiles.at(paths or [bundled], WITH_ACTIVITY), LagTracker()

@@ -1,4 +1,4 @@
-import asyncio
+import gc
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
@@ -9,11 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from itemfold.blobs.store import Blobs
-from itemfold.capture.answers import InjectReply, deliver_answers
+from itemfold.capture.holding import IsReady
 from itemfold.capture.publisher import FLUSH_SECONDS, Publisher
-from itemfold.capture.spooling.sender import drain as drain_spool
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES, OPEN_TURNS, Spool, spool_folder
-from itemfold.capture.transports.clients import Clients
 from itemfold.capture.transports.model_list import ModelListRequest
 from itemfold.capture.transports.raw_events import RawEventsWarning, with_raw_events
 from itemfold.capture.transports.stdio import Editor, Relay, exit_as
@@ -23,10 +21,15 @@ from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.wire.printing import printable
 
+# What only some taps use is imported where it is used, since a worker may start a tap for every turn.
 if TYPE_CHECKING:
+    from itemfold.capture.answers import InjectReply
     from itemfold.capture.transports.sockets import Address
 
-Answers = Callable[[InjectReply], Coroutine[Any, Any, None]]
+Answers = Callable[["InjectReply"], Coroutine[Any, Any, None]]
+
+TERMINATED_FLUSH_SECONDS = 1.5
+"""OpenAI's SDK sends SIGKILL 2 s after SIGTERM."""
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -44,7 +47,11 @@ Answers = Callable[[InjectReply], Coroutine[Any, Any, None]]
 @setting(
     "--max-spool-bytes", type=click.IntRange(min=65536), default=MAX_SPOOL_BYTES, help="Past it, events are dropped."
 )
-@setting("--flush-seconds", type=click.FloatRange(min=0), default=FLUSH_SECONDS, help="The wait for Kafka at exit.")
+@setting(
+    "--flush-seconds",
+    type=click.FloatRange(min=0),
+    help=f"The wait for Kafka at exit. By default, up to {FLUSH_SECONDS:.0f}.",
+)
 @click.option("--drain", is_flag=True, help="Run no command: send what is in the spool, and exit.")
 @blobs_option
 @compression_option
@@ -60,7 +67,7 @@ def tap(
     listen: str | None,
     upstream: str | None,
     beyond_loopback: bool,
-    flush_seconds: float,
+    flush_seconds: float | None,
     drain: bool,
     **publishing: Any,
 ) -> None:
@@ -80,41 +87,45 @@ def tap(
         return
     sockets = _addresses(listen, upstream, beyond_loopback) if listen and upstream else None
     publisher, edit = start(), with_raw_events if raw_events else None
-    blobs = Blobs(publishing["blobs"]) if answer and publishing["blobs"] else None
-    answers = partial(deliver_answers, connection, publisher, blobs) if answer else None
+    answers = _answers(connection, publisher, publishing["blobs"]) if answer else None
     try:
         if sockets:
             status = run_async(_serve(publisher, *sockets, edit, answers))
         else:
-            status = _run(publisher, command, edit, answers, RawEventsWarning() if no_rollouts else None)
+            relay = Relay(command, ModelListRequest(publisher))
+            status = _run(publisher, relay, edit, answers, RawEventsWarning() if no_rollouts else None)
+            if relay.was_terminated and flush_seconds is None:
+                publisher.close(TERMINATED_FLUSH_SECONDS, through_outage=False)
     finally:
-        publisher.close(flush_seconds)
+        publisher.close(FLUSH_SECONDS if flush_seconds is None else flush_seconds, through_outage=bool(flush_seconds))
+    gc.freeze()  # The exit need not search the heap for garbage.
     exit_as(status)
 
 
+def _answers(connection: Connection, publisher: Publisher, blobs: str | None) -> Answers:
+    from itemfold.capture.answers import deliver_answers
+
+    return partial(deliver_answers, connection, publisher, Blobs(blobs) if blobs else None)
+
+
 def _run(
-    publisher: Publisher,
-    command: tuple[str, ...],
-    edit: Editor | None,
-    answers: Answers | None,
-    warning: RawEventsWarning | None,
+    publisher: Publisher, relay: Relay, edit: Editor | None, answers: Answers | None, warning: RawEventsWarning | None
 ) -> int:
-    def from_client(line: bytes) -> None:
-        publisher.observe("client", line)
+    def from_client(line: bytes) -> IsReady | None:
         if warning:
             warning.check(line)
+        return publisher.offer("client", line)
 
     async def inject_reply(_thread: str, line: bytes, may: Callable[[], bool]) -> None:
         relay.inject_reply(line, may)
 
-    relay = Relay(command, ModelListRequest(publisher))
     if answers:
         threading.Thread(target=run_async, args=[answers(inject_reply)], daemon=True).start()
-    return relay.run(from_client, partial(publisher.observe, "server"), edit)
+    return relay.run(from_client, partial(publisher.offer, "server"), edit)
 
 
 def _addresses(listen: str, upstream: str, beyond_loopback: bool) -> tuple["Address", "Address"]:
-    from itemfold.capture.transports.sockets import Address  # aiohttp would slow the start of every other tap.
+    from itemfold.capture.transports.sockets import Address
     from itemfold.observe.http import is_loopback
 
     address = Address.parse(listen)
@@ -132,6 +143,9 @@ def _addresses(listen: str, upstream: str, beyond_loopback: bool) -> tuple["Addr
 async def _serve(
     publisher: Publisher, listen: "Address", upstream: "Address", edit: Editor | None, answers: Answers | None
 ) -> int:
+    import asyncio
+
+    from itemfold.capture.transports.clients import Clients
     from itemfold.capture.transports.sockets import SocketRelay
 
     stop, relay = stop_signal(), SocketRelay(upstream, Clients(publisher), edit, ModelListRequest(publisher))
@@ -145,12 +159,14 @@ async def _serve(
 def _drain(
     connection: Connection, spool_dir: Path | None, compression: str | None, start: Callable[[], Publisher] | None
 ) -> None:
+    from itemfold.capture.spooling.batch_sender import BatchSender
+
     spool = Spool(spool_folder(connection, spool_dir))
     try:
         waiting = spool.count()
         if start and any((spool.folder / OPEN_TURNS).glob("*.json")):
             start().close()  # It begins by finishing the turns of killed taps.
-        run_async(drain_spool(spool, connection, compression))
+        run_async(BatchSender(spool, connection, compression).drain())
     finally:
         spool.close()
     click.echo(printable(f"sent {waiting:,} events from {spool.folder}"))

@@ -3,27 +3,26 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from functools import lru_cache, partial
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 import aiokafka
 from aiokafka import AIOKafkaProducer, errors
-from aiokafka.partitioner import murmur2
 from aiokafka.structs import OffsetAndMetadata
 
 from itemfold.kafka.client.connecting import client_options, connected
 from itemfold.kafka.client.internals.producing import Batch
 from itemfold.kafka.client.reading import TopicPartition
 from itemfold.kafka.connection import Connection
+from itemfold.wire.session_ids import partition_hash
 
 Headers = list[tuple[str, bytes]]
 
 
-@lru_cache(maxsize=4096)
 def partition_of(key: str, partitions: int) -> int:
     """Return the partition that Java's producer would choose."""
-    return int(murmur2(key.encode()) & 0x7FFFFFFF) % partitions
+    return partition_hash(key) % partitions
 
 
 class Batches:

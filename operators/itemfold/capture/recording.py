@@ -1,10 +1,10 @@
-"""Where a publisher's records go: through the spool to Kafka, or to a file."""
+"""The sink that records to a file."""
 
-import logging
 import mmap
 import os
-import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -13,62 +13,20 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from itemfold.capture.chains import Link, Role, chain, role_of
+from itemfold.capture.background import in_background
+from itemfold.capture.chains import Link, Outgoing, chain, role_of
 from itemfold.capture.losses import Losses
 from itemfold.capture.markers import loss_marker
-from itemfold.capture.owners import OWNERS, Owner
-from itemfold.capture.spooling.sender import LINGER_SECONDS, Sender
-from itemfold.capture.spooling.spool import OPEN_TURNS, Spool, spool_folder
-from itemfold.kafka.connection import Connection
+from itemfold.capture.owners import Owner
+from itemfold.capture.sent import CONTENT, SentBefore, ends_a_turn_for_good, fingerprint
+from itemfold.wire.codex import methods
 from itemfold.wire.records import Record
-
-log = logging.getLogger("itemfold")
-
-
-class KafkaSink:
-    def __init__(self, connection: Connection, spool_dir: Path | None, max_bytes: int, compression: str | None) -> None:
-        _ = connection.ssl_context  # Bad TLS files should fail now, not in the background.
-        self._spool = Spool(spool_folder(connection, spool_dir), max_bytes)
-        self._sender = Sender(self._spool, connection, compression)
-        self.notes: Path | None = self._spool.folder / OPEN_TURNS
-        self.owners: Path | None = None if self._spool.is_in_memory else self._spool.folder / OWNERS
-
-    def is_full(self) -> bool:
-        return self._spool.is_full()
-
-    def append(self, records: list[Record], role: Role) -> None:
-        self._spool.append(records, role)
-        self._sender.wake()
-
-    def note_loss(self, owner: Owner) -> None:
-        """For when not even a marker could be stored."""
-        self._spool.losses.note(owner)
-        self._sender.wake()
-
-    def flush(self, seconds: float) -> bool:
-        spool, deadline = self._spool, time.monotonic() + seconds
-        while (waiting := spool.unsent_sessions() or spool.losses.has_news) and time.monotonic() < deadline:
-            time.sleep(LINGER_SECONDS)
-        return not waiting
-
-    def close(self) -> None:
-        self._sender.stop()
-        spool, unsent = self._spool, self._spool.unsent_sessions()
-        if unsent and spool.is_in_memory:
-            log.error("DROPPING %d events that waited in memory", spool.count())
-            for owner in unsent:
-                if owner.session:
-                    spool.losses.note(owner)
-        elif unsent:
-            advice = "the next tap sends them, and so does `itemfold tap --drain`"
-            log.warning("%d events are still in %s: %s", spool.count(), spool.folder, advice)
-        spool.close()
 
 
 class FileSink:
-    """Appends, so that a session's taps can share one recording."""
+    """Appends records to a file, so that a session's taps can share one recording."""
 
-    notes: Path | None = None
+    open_turns: Path | None = None
     owners: Path | None = None
 
     def __init__(self, path: Path) -> None:
@@ -93,14 +51,25 @@ class FileSink:
     def is_full(self) -> bool:
         return False
 
-    def append(self, records: list[Record], role: Role) -> None:
-        owner = Owner.of_record(records[0])
-        link = chain(records, role, self._links[owner] if owner in self._links else self._earlier_link(owner))
-        self._write(records)
-        self._links[owner] = link
-        if role == "end":
-            self._closers.append(owner)
-            self._links |= dict.fromkeys(filter(owner.shares_session_with, self._links))
+    def append(self, batch: list[Outgoing]) -> None:
+        links: dict[Owner, Link | None] = {}
+        for each in batch:
+            owner = each.owner
+            if owner not in links:
+                links[owner] = self._links[owner] if owner in self._links else self._earlier_link(owner)
+            links[owner] = chain(each.record, each.role, links[owner])
+            if each.role == "end":
+                self._closers.append(owner)
+                links |= dict.fromkeys(filter(owner.shares_session_with, self._links | links))
+        self._write([each.record for each in batch])
+        self._links |= links
+
+    def sent_before(self, owner: Owner, threads: list[str]) -> Future[SentBefore]:
+        """Work out from the recording itself how much of each thread's rollout it has."""
+        return in_background(lambda: SentBefore(_digests_in(self._path, owner) if self._path.is_file() else {}))
+
+    def delivery(self, owner: Owner) -> Callable[[], bool]:
+        return lambda: True
 
     def _earlier_link(self, owner: Owner) -> Link | None:
         if not (owner.session and self._earlier_bytes) or any(map(owner.shares_session_with, self._closers)):
@@ -145,7 +114,7 @@ class FileSink:
                 self._write([owner.record(loss_marker(None, "could not be stored"))])
                 self._losses.forget(owner)
 
-    def flush(self, seconds: float) -> bool:
+    def flush(self, seconds: float, *, through_outage: bool = True) -> bool:
         return True
 
     def close(self) -> None:
@@ -153,8 +122,31 @@ class FileSink:
         self._file.close()
 
 
+class _Thread(Struct):
+    id: str
+
+
+class _Subject(Struct, rename="camel"):
+    thread_id: str = ""
+    thread: _Thread | None = None
+
+
+class _Source(Struct):
+    by: str
+
+
 class _Method(Struct):
     method: str | None = None
+
+
+class _Message(_Method):
+    params: _Subject | None = None
+    rollout: _Source | None = None
+
+
+class _Envelope(Struct):
+    message: Raw
+    labels: dict[str, str] = {}
 
 
 class _Written(Struct):
@@ -171,3 +163,32 @@ def _link_after(written: _Written) -> Link | None:
         return written.connection, written.sequence
     sequence, _, connection = written.previous.partition("@")
     return None if role == "end" else (connection or written.connection, int(sequence))
+
+
+def _digests_in(path: Path, owner: Owner) -> dict[str, int]:
+    """Return each thread's digest at the end of its last whole turn since the session was last closed."""
+    start = encode({"session": owner.session})[:-1] + b","
+    seen: dict[str, set[int]] = defaultdict(set)
+    running: dict[str, int] = defaultdict(int)
+    digests: dict[str, int] = {}
+    with path.open("rb") as file:
+        for line in file:
+            if not line.startswith(start) or not (b'"rollout"' in line or methods.SESSION_CLOSED.encode() in line):
+                continue
+            with suppress(ValueError, RecursionError):
+                envelope = msgspec.json.decode(line, type=_Envelope)
+                value, writer = bytes(envelope.message), Owner.of(owner.session, envelope.labels)
+                message = msgspec.json.decode(value, type=_Message)
+                if message.method == methods.SESSION_CLOSED and writer.shares_session_with(owner):
+                    seen, running, digests = defaultdict(set), defaultdict(int), {}
+                if writer != owner or not (message.rollout and (about := message.params)):
+                    continue
+                thread = about.thread_id
+                if about.thread and message.rollout.by == "catch_up":  # Its whole past follows.
+                    seen[about.thread.id], running[about.thread.id] = set(), 0
+                elif message.method in CONTENT and (found := fingerprint(value)) not in seen[thread]:
+                    seen[thread].add(found)
+                    running[thread] ^= found
+                elif message.method == methods.TURN_COMPLETED and ends_a_turn_for_good(value):
+                    digests[thread] = running[thread]
+    return digests
