@@ -103,6 +103,8 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
         return session.thread_at[turn.thread]
     if method in _WRITE_NOTHING or incoming.is_backfill:
         return _row_without_a_write(session, incoming, writer)
+    if is_start and not told and (reviewed := _under_review(session, own, thread)):
+        return reviewed  # The turn is its reviewer's.
     if told and is_start and _is_another_servers(session, writer):
         after = writers.find_turn(session, thread, told.after or "")
         return takeovers.branch_after(session, thread, moves.end_of_turn(session, after) if after else None)
@@ -123,6 +125,12 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
     if turn_id:
         takeovers.begin_turn(session, writer)
     return session.thread_at[writer.writes_as]
+
+
+def _under_review(session: Session, *rows: ThreadRow) -> ThreadRow | None:
+    threads = filter(None, (session.active.get(row.name) for row in rows))
+    entered = (t.row for t in threads for turn in (t.state.turn, t.state.aside) if turn and turn.review == "entered")
+    return next(entered, None)
 
 
 def _items_loaded(writer: WriterRow) -> int | None:
