@@ -107,8 +107,10 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
         if method in _USAGE and turn.presumed_dead and turn.writer == writer.row:
             turns.expect_usage(session, threads.use_thread(session, session.thread_at[turn.thread].name), turn, own)
         return session.thread_at[turn.thread]
-    if method in _WRITE_NOTHING or incoming.is_backfill:
+    if method in _WRITE_NOTHING:
         return _row_without_a_write(session, incoming, writer)
+    if is_start and not rollout and (reviewed := _under_review(session, own, thread)):
+        return reviewed  # The turn is its reviewer's.
     if rollout and is_start and _is_another_servers(session, writer):
         after = writers.find_turn(session, thread, rollout.after or "")
         return takeovers.branch_after(session, thread, moves.end_of_turn(session, after) if after else None)
@@ -129,6 +131,12 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
     if turn_id:
         takeovers.begin_turn(session, writer)
     return session.thread_at[writer.writes_as]
+
+
+def _under_review(session: Session, *rows: ThreadRow) -> ThreadRow | None:
+    threads = filter(None, (session.active.get(row.name) for row in rows))
+    entered = (t.row for t in threads for turn in (t.state.turn, t.state.aside) if turn and turn.review == "entered")
+    return next(entered, None)
 
 
 def _items_loaded(writer: WriterRow) -> int | None:
