@@ -18,7 +18,7 @@ STUB_BYTES = 512
 
 
 def by_reference(records: Iterable[Record], limiter: SizeLimiter) -> Iterator[Record]:
-    """Raises OSError: a file can be read again when the store is back."""
+    """Move long strings to the blob store. Raises OSError, as a file can be read again when the store is back."""
     for record in records:
         if limiter.blobs and record.session and record.value and not record.defect:
             record.value = limiter.blobs.offload(record.session, record.value)
@@ -26,7 +26,10 @@ def by_reference(records: Iterable[Record], limiter: SizeLimiter) -> Iterator[Re
 
 
 def _split_by_count(record: Record) -> list[Record]:
-    """An injection with too many items, as several records. The later ones count on a connection of their own."""
+    """Split an injection with too many items into several records.
+
+    The later ones count on a connection of their own.
+    """
     if record.defect or not record.value or not excess(record.value):
         return [record]
     first, *rest = in_parts(record.value, len(record.value))

@@ -54,7 +54,10 @@ def is_loss_marker(record: Record) -> bool:
 
 
 def as_publisher_says(record: Record) -> Defect | None:
-    """A marker is no JSON, which is not what was wrong with the message that it stands for."""
+    """Return the reason that a publisher's loss marker gives.
+
+    A marker is no JSON, which is not what was wrong with the message that it stands for.
+    """
     found = _TOO_LARGE.search(record.value or b"", 0, 2048)
     return Defect("too_large", f"the publisher left out a message of {int(found[1]):,} bytes") if found else None
 

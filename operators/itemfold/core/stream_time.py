@@ -22,7 +22,10 @@ class StreamTime(Struct, array_like=True, gc=False):
             self.now_ms, self.witnesses = self.earliest_ms, 0
 
     def last_seen(self, previous_ms: int, timestamp_ms: int) -> int:
-        """When a session was last seen, given its new record. A timestamp long past, or none, makes it no older."""
+        """Return when a session was last seen, given its new record.
+
+        A timestamp long past, or none, makes it no older.
+        """
         if timestamp_ms >= previous_ms:
             return timestamp_ms if timestamp_ms > self.now_ms else self.now_ms
         # Going back corrects a timestamp far in the future, but only to a time that other records bear out.

@@ -117,7 +117,7 @@ def check_format(value: bytes) -> None:
 
 
 def last_seen(key: bytes, value: bytes) -> int | None:
-    """When the session was last seen, if this is a session's head."""
+    """Return when the session was last seen, if this is a session's head."""
     return _decode_seen(value[_FRAME.size :]).seen_ms if key.endswith(_HEAD_ADDRESS) else None
 
 
@@ -144,7 +144,7 @@ def decode_erasure(key: bytes, value: bytes) -> tuple[int, Tombstone]:
 
 
 def save_session(session: Session) -> Changes:
-    """The session's head, and the pages that have changed since it was last saved."""
+    """Return the session's head, and the pages that have changed since it was last saved."""
     prefix = session_prefix(session.id)
     changes = _deletions(prefix, session.dropped_tables) if session.dropped_tables else {}
     session.dropped_tables.clear()

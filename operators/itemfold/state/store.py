@@ -96,7 +96,7 @@ class LocalStore:
         self._buffered_sessions.clear()
 
     def records(self, prefix: bytes) -> list[tuple[bytes, bytes]]:
-        """The records of the session with this key prefix, in key order."""
+        """Return the records of the session with this key prefix, in key order."""
         if prefix in self._buffered_sessions:
             self.flush()
         query = "SELECT key, CAST(value AS BLOB) FROM records WHERE key >= ? AND key < ? ORDER BY key"
@@ -112,7 +112,7 @@ class LocalStore:
         return found[0][1] if found else None
 
     def least_recently_seen(self, count: int) -> list[tuple[int, str]]:
-        """When each was last seen, and its id."""
+        """List the sessions that have been idle longest, each with when it was last seen."""
         self.flush()
         query = "SELECT key, value FROM records WHERE seen_ms IS NOT NULL ORDER BY seen_ms, key LIMIT ?"
         with self._reporting_damage():
@@ -121,7 +121,7 @@ class LocalStore:
             return [(last_seen(key, value) or 0, session_of(key)) for key, value in heads if unframe(key, value)]
 
     def session_ids(self, after: bytes, count: int) -> list[tuple[bytes, str]]:
-        """A page of sessions, each with the key to pass as `after` for the next."""
+        """Return a page of sessions, each with the key to pass as `after` for the next."""
         self.flush()
         query = "SELECT key FROM records WHERE key > ? AND seen_ms IS NOT NULL ORDER BY key LIMIT ?"
         with self._reporting_damage():
@@ -133,7 +133,9 @@ class LocalStore:
             return msgspec.json.decode(found[0], type=Provenance) if found else None
 
     def commit(self, provenance: Provenance) -> None:
-        """It waits for the disk, so it may run in another thread. Only `close` may be called meanwhile.
+        """Commit what has been written.
+
+        It waits for the disk, so it may run in another thread. Only `close` may be called meanwhile.
 
         Then `flush` first: in a thread, every row would wait its turn for the interpreter.
         """
@@ -153,6 +155,6 @@ class LocalStore:
             return int(self._db.execute(query).fetchone()[0])
 
     def close(self) -> None:
-        """What was written since the last commit is lost."""
+        """Close the file. What was written since the last commit is lost."""
         with self._committing:
             self._db.close()

@@ -61,7 +61,7 @@ class StoredFolder(Folder):
 
     @classmethod
     def restored(cls, saved: Mapping[bytes, bytes | None], settings: Settings | None = None) -> Self:
-        """A folder that carries on from the latest value of every key that `take_changes` has returned."""
+        """Return a folder that carries on from the latest value of every key that `take_changes` has returned."""
         for value in filter(None, saved.values()):
             check_format(value)
         store = LocalStore()
@@ -69,13 +69,13 @@ class StoredFolder(Folder):
         return cls(settings, store=store)
 
     def take_changes(self) -> Changes:
-        """The keys that have changed since the last call, with their values. None means that a key is gone."""
+        """Return the keys that have changed since the last call, with their values. None means that a key is gone."""
         checkpoint: Changes = {CHECKPOINT_KEY: encode_checkpoint(self.checkpoint)}
         self._store.write(checkpoint)
         return self.cache.take_changes() | checkpoint
 
     def advance_time(self, timestamp_ms: int) -> Events:
-        """Call this after each record, with its timestamp. It returns the events of the sessions that expire."""
+        """Advance the time to a record's timestamp, and return the events of the sessions that expire."""
         self._time.advance(timestamp_ms)
         if self._tombstones.any:
             self._tombstones.expire(self._time.now_ms, self._erased_retention_ms)

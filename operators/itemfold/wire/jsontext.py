@@ -53,7 +53,7 @@ def parse(data: bytes) -> dict[str, Any]:
 
 
 def is_too_deep(value: Any, depth: int = 0) -> bool:
-    """`depth` is how many levels are around the value."""
+    """Whether a value is nested past the limit. `depth` is how many levels are around the value."""
     level = _inside(*_inside(*_inside(value)))
     depth += 3
     while level and depth < MAX_DEPTH:

@@ -35,12 +35,12 @@ def checked_labels(labels: Mapping[str, LabelValue]) -> dict[str, str]:
 
 
 def conflicting_key(labels: Mapping[str, str], others: Mapping[str, str]) -> str | None:
-    """The first key to which the two give different values, which makes them two owners."""
+    """Return the first key to which the two give different values, which makes them two owners."""
     return next((key for key, value in labels.items() if others.get(key, value) != value), None)
 
 
 def labels_from_pairs(pairs: Iterable[str]) -> dict[str, str]:
-    """Raises ValueError."""
+    """Parse `KEY=VALUE` pairs. Raises ValueError."""
     labels: dict[str, str] = {}
     for key, is_pair, value in (pair.partition("=") for pair in pairs):
         if not is_pair or labels.setdefault(key, value) != value:

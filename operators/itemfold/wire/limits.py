@@ -27,7 +27,7 @@ _decode_items = Decoder(_WithItems).decode
 
 
 def excess(value: bytes) -> str | None:
-    """Which limit a message is past, found without building it."""
+    """Name the limit that a message is past, without building the message."""
     if len(value) <= ALWAYS_WITHIN_BYTES:
         return None
     if _has_too_many_values(value) and _has_too_many_values(_without_strings(value)):
@@ -45,6 +45,6 @@ def _has_too_many_values(text: bytes) -> bool:
 
 
 def _without_strings(value: bytes) -> bytes:
-    """Escapes go first, so that every quote that is left begins or ends a string."""
+    """Remove the strings from JSON text. Escapes go first, so that every quote that is left begins or ends a string."""
     plain = value.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
     return _STRINGS.sub(b"", plain.replace(b'""', b""))

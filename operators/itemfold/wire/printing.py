@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """With control characters escaped, so that it cannot drive one."""
+    """Escape control characters, so that the text cannot drive a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

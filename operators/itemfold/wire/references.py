@@ -46,7 +46,10 @@ def as_with_blobs(item: dict[str, Any]) -> dict[str, Any]:
 
 
 def mark(item: dict[str, Any]) -> None:
-    """The metadata goes wherever the item waits, counts for no digest, and is never emitted."""
+    """Mark an item as having blob references.
+
+    The metadata goes wherever the item waits, counts for no digest, and is never emitted.
+    """
     metadata = item.get(METADATA)
     item[METADATA] = (metadata if type(metadata) is dict else {}) | {_MARK: True}
 

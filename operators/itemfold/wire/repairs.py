@@ -9,7 +9,7 @@ ABORTED = "aborted: the call was never answered [repaired by itemfold]"
 
 
 def aborted_output(call_type: str, call_id: str) -> dict[str, Any]:
-    """The output that stands in for the missing answer to a call of this type."""
+    """Return the output that stands in for the missing answer to a call of this type."""
     if call_type == "tool_search_call":
         # This type has no text to carry the mark.
         return {

@@ -47,7 +47,10 @@ def partition_hash(session: str) -> int:
 
 @lru_cache(maxsize=4096)
 def _with_equal_hash(session: str, suffix: str) -> str:
-    """The last four bytes undo what the rest do to the hash. About one filler in 300 makes them letters and digits."""
+    """Extend a suffix so that it leaves the hash unchanged.
+
+    The last four bytes undo what the rest do to the hash. About one filler in 300 makes them letters and digits.
+    """
     start, wanted = (session + suffix).encode(), _mix(_SEED ^ len(session.encode()), session.encode())
     start += b"0" * (-len(start) % 4)
     state = _mix(_SEED ^ len(start) + 8, start)
@@ -57,7 +60,7 @@ def _with_equal_hash(session: str, suffix: str) -> str:
 
 
 def _mix(state: int, data: bytes) -> int:
-    """The hash before its last step, which keeps equal states equal."""
+    """Return the hash before its last step, which keeps equal states equal."""
     whole = len(data) // 4 * 4
     for at in range(0, whole, 4):
         word = int.from_bytes(data[at : at + 4], "little") * _M % _WORD

@@ -67,7 +67,10 @@ def fork(session: Session, incoming: Incoming) -> None:
 
 
 def open_thread(session: Session, incoming: Incoming, *, is_new: bool) -> ThreadRow:
-    """`is_new` says that the wire begins the thread, which a backfill may have told already."""
+    """Open a thread, and put it on a timeline.
+
+    `is_new` says that the wire begins the thread, which a backfill may have given already.
+    """
     opened: ThreadOpened = incoming.params
     info = opened.thread
     note_opening(session, incoming)
@@ -123,5 +126,8 @@ def _thread_loaded(session: Session, incoming: Incoming, thread: dict[str, Any])
 
 
 def _may_confirm_a_cut(result: Any) -> bool:
-    """The server sends the thread back, and a tap leaves that out."""
+    """Whether this may be the reply to a revert or a rollback.
+
+    The server sends the thread back, and a tap leaves that out.
+    """
     return not result or (type(result) is dict and "thread" in result and "model" not in result)

@@ -1,6 +1,6 @@
 """A shortcut for most of the traffic: a delta that differs from its session's previous record only in its text.
 
-Folding such a delta in full would change no state and find the same public ids, so those are used again. A streak
+Folding such a delta in full would change no state and find the same public ids, so those are used again. The cache
 is never stored, and with or without one the output is the same.
 """
 
@@ -43,7 +43,7 @@ class DeltaCache(msgspec.Struct, gc=False):
     previous: str | None
 
     def next_delta(self, record: Record) -> Delta | None:
-        """The message under public ids, if it goes on with this streak."""
+        """Return the message under public ids, if it goes on with the cached delta."""
         if record.previous != self.previous or record.connection != self.connection:
             return None
         try:
@@ -59,13 +59,13 @@ class DeltaCache(msgspec.Struct, gc=False):
 
 
 def is_short_delta(record: Record) -> bool:
-    """Guess, from its first bytes, whether a record is a delta that is small enough for a streak."""
+    """Guess, from its first bytes, whether a record is a delta that is small enough to cache."""
     value = record.value
     return value is not None and len(value) <= MAX_DELTA_BYTES and value.find(_MARK, 0, METHOD_WITHIN) >= 0
 
 
 def cache_delta(record: Record, folded: Message) -> DeltaCache | None:
-    """Call this once what may be a delta has been folded in full, which has put public ids in its params."""
+    """Cache the public ids of a message that has just been folded in full, if it is a delta."""
     if not is_fragment(folded.method or ""):
         return None
     public_params = folded.params or {}

@@ -58,7 +58,7 @@ def _raw_item(session: Session, incoming: Incoming) -> None:
 
 
 def drop_if_due_echo(session: Session, incoming: Incoming) -> bool:
-    """A short way through `_raw_item`. If it says no, nothing has changed."""
+    """Drop a raw item that is plainly the next echo. If this returns False, nothing has changed."""
     params = incoming.params
     if not params.turn_id.startswith(REPLAY_TURN_PREFIX) or incoming.message.rollout:
         return False
@@ -125,7 +125,7 @@ def _request_resolved(session: Session, incoming: Incoming) -> None:
 
 
 def _settings_updated(session: Session, incoming: Incoming) -> None:
-    """A turn that is running keeps what it began with."""
+    """Take a thread's new model and tier. A turn that is running keeps what it began with."""
     if row := session.thread_rows.get(incoming.params.thread_id):
         settings = incoming.params.thread_settings
         session.change(row, model=settings.model or row.model, service_tier=settings.service_tier)

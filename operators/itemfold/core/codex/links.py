@@ -48,7 +48,7 @@ class Linker:
         return self._advance(link, "completed") if link else self._new_link(view_type, view_id, view, "completed")
 
     def mentioned(self, view_type: str, view_id: str, view: dict[str, Any]) -> Link:
-        """For a fragment, or any other reference to something that has been shown."""
+        """Return the link for a fragment, or for any other reference to a view."""
         if link := self._running(view_type, view_id, view):
             return link
         if call := self._call_without_view(view_type, view_id, view):
@@ -56,7 +56,7 @@ class Linker:
         return self._latest(view_type, view_id) or self._new_link(view_type, view_id, view, "mentioned")
 
     def requested(self, view_type: str, view_id: str, params: dict[str, Any]) -> str | None:
-        """The public id of the call that a server request is about, if that call is known."""
+        """Return the public id of the call that a server request is about, if that call is known."""
         link = self._running(view_type, view_id, params, prefer="unasked")
         # A command can need several approvals, but a tool is called once.
         if link and view_type == views.DYNAMIC_CALL == link.type and self._asking(link) != "unasked":
@@ -75,7 +75,10 @@ class Linker:
         return self._new_link(view_type, view_id, params, "mentioned", is_call=True).public_id
 
     def eliciting_call(self, params: dict[str, Any]) -> Link:
-        """An elicitation names no call. It is from an MCP tool that is running, or else from its server alone."""
+        """Find the call that an elicitation is about.
+
+        An elicitation names no call. It is from an MCP tool that is running, or else from its server alone.
+        """
         session, meta = self.session, params.get("_meta")
         meta = meta if type(meta) is dict else {}
         wanted = _signature({"tool": meta.get("tool_name"), "arguments": meta.get("tool_params", {})})
@@ -85,7 +88,7 @@ class Linker:
         return running[0] if running else self.apart("call", "elicitation", "")
 
     def apart(self, kind: Literal["call", "item"], view_type: str, view_id: str) -> Link:
-        """For what has an id of its own, but is no item."""
+        """Return the link for something that has an id of its own, but is no item."""
         links = self.session.links.get((self.turn.row, view_id), ()) if view_id else ()
         if known := next((link for link in links if link.type == view_type), None):
             return known
@@ -191,7 +194,10 @@ class Linker:
         return self.session.entry_at[prompt[0]].public_id
 
     def _keep_if_taken_for_context(self, parts: list[Any]) -> None:
-        """Before 0.169, only its view shows that a person typed what reads like context."""
+        """Add a prompt that was taken for context.
+
+        Before 0.169, only its view shows that a person typed what reads like context.
+        """
         content = [{"type": "input_text", "text": text_of([part])} for part in parts]
         copy = IncomingItem({"type": "message", "role": "user", "content": content})
         known = (
@@ -211,7 +217,7 @@ class Linker:
 
 
 def _signature(view: dict[str, Any]) -> bytes | None:
-    """What a tool was asked to do. For a function, it is the digest that its raw call has."""
+    """Return a digest of what a tool was asked to do. For a function, it is the digest that its raw call has."""
     if type(command := view.get("command")) is str:
         return digest_of(command.encode())
     if "arguments" not in view or type(view.get("tool")) is not str:

@@ -65,7 +65,10 @@ def hand_over(erased: Session, running: list[Turn], meter: Session) -> None:
 
 
 def end_counted_responses(meter: Session) -> None:
-    """A meter can emit only while it folds a record, so no response waits for what follows it."""
+    """End each response whose usage is known.
+
+    A meter can emit only while it folds a record, so no response waits for what follows it.
+    """
     for thread in meter.active.running(lambda _, turn: turn.response_usage):
         assert thread.state.turn is not None
         end_response(meter, thread, thread.state.turn)

@@ -119,7 +119,7 @@ def _read(record: Record, value: bytes, settings: Settings) -> Incoming | Unused
 
 
 def _plain_raw_item(value: bytes) -> PlainRawItem | None:
-    """One decode in place of a parse and two conversions. `_read_any` names whatever is wrong with the rest."""
+    """Decode an ordinary raw item in one step. `_read_any` names whatever is wrong with any other."""
     try:
         message = _decode_raw_item(value)
     except (ValueError, RecursionError):

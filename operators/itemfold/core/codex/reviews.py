@@ -9,7 +9,10 @@ from itemfold.wire.codex.context import opening_tag
 
 
 def start_review(session: Session, parent: Thread, turn: Turn, own_turn_id: str) -> tuple[Thread, Turn]:
-    """The reviewer's `turn/started` is all that names it, so that id stands for its thread too."""
+    """Start the branch of an inline review.
+
+    The reviewer's `turn/started` is all that names it, so that id stands for its thread too.
+    """
     rollout = session.turn_rows.get((None, own_turn_id))
     row = session.thread_at[rollout.thread] if rollout and rollout.thread != parent.row.row else None
     row = row or threads.thread_row(session, own_turn_id)
@@ -31,7 +34,7 @@ def speaker(session: Session, thread: Thread, turn: Turn) -> tuple[Thread, Turn]
 
 
 def is_result(copy: IncomingItem) -> bool:
-    """The parent's first item after a review."""
+    """Whether this is the parent's first item after a review."""
     return copy.kind is USER and opening_tag(copy.item) == "user_action"
 
 

@@ -1,4 +1,4 @@
-"""Messages that were made from a rollout. Each says its place there, so telling it again changes nothing."""
+"""Messages that were made from a rollout. Each has its position there, so a repeat changes nothing."""
 
 from itemfold.core.codex import client
 from itemfold.core.codex.activity import pass_on
@@ -20,7 +20,7 @@ from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
 from itemfold.wire.positions import RolloutPosition
 
-_KNOWN = "rollout: known from another telling"
+_KNOWN = "rollout: the session has it already"
 
 
 def fold_from_rollout(session: Session, incoming: Incoming, rollout: RolloutPosition) -> None:
@@ -114,7 +114,10 @@ class RolloutRules:
             reconciler.fold(None if in_pause else self._turn(row))
 
     def view(self) -> None:
-        """A backfill shows a compaction, and an item whose id is not new. The wire has views of its own."""
+        """Pass on a backfill's view of a compaction, or of an item whose id is not new.
+
+        The wire has views of its own.
+        """
         row, view, is_start = self._row(), self.incoming.params.item, self.incoming.method == methods.ITEM_STARTED
         links = self.session.links.get((row.row, view.id), []) if view.type == views.COMPACTION else []
         is_repeat = any(is_start or link.stage == "completed" for link in links)

@@ -11,7 +11,7 @@ from itemfold.wire.shapes import MAX_ID_LENGTH
 
 
 def check_previous(session: Session, record: Record, sensitivity: Callable[[], OrderSensitivity]) -> None:
-    """Call this before the record is folded."""
+    """Check, before a record is folded, that the one which it names has come."""
     assert record.previous is not None and record.connection is not None and record.sequence is not None
     previous, own = _parse(record.previous, record.connection), (record.connection, record.sequence)
     is_unseen = previous is not None and not redelivery.has_seen(session, *previous)
@@ -43,7 +43,7 @@ def _check_order(session: Session, missing: MissingRecords, matters: OrderSensit
 
 
 def note_arrival(session: Session, missing: MissingRecords, record: Record) -> None:
-    """Call this once it has been folded."""
+    """Note a record that has been folded, and announce it if no more are missing."""
     if (own := (record.connection or "", record.sequence or 0)) in missing.awaited:
         missing.awaited.remove(own)
     if not missing.awaited and not missing.is_lasting:
@@ -54,7 +54,7 @@ def note_arrival(session: Session, missing: MissingRecords, record: Record) -> N
 
 
 def _parse(previous: str, own_connection: str) -> tuple[str, int] | None:
-    """What cannot be read names a record that never comes."""
+    """Parse a `previous` header. What cannot be read names a record that never comes."""
     if previous == NO_PREVIOUS:
         return None
     sequence, _, connection = previous.partition("@")

@@ -18,7 +18,7 @@ def was_missing(session: Session, row: ConnectionRow, sequence: int) -> bool:
 
 
 def note_sequence(session: Session, connection: str, sequence: int) -> None:
-    """Call this last for a record, as it cannot be undone."""
+    """Note that a sequence has been seen. Call this last for a record, as it cannot be undone."""
     row = session.connections.get(connection) or session.add(ConnectionRow(len(session.rows), connection, -1, ()))
     if sequence == row.highest + 1:
         session.set_field(row.row, "highest", sequence)

@@ -25,7 +25,10 @@ class Tombstone(Struct, frozen=True, array_like=True):
         return not (self.labels or self.diverted_owner)
 
     def refuses(self, session_id: str, labels: dict[str, str], *, is_open: bool) -> bool:
-        """Labels that neither match nor conflict are refused, unless another owner has the session open."""
+        """Whether it refuses a record with these labels.
+
+        Labels that neither match nor conflict are refused, unless another owner has the session open.
+        """
         if self.diverted_owner:
             return self.diverted_owner == owner_digest(session_id, labels)
         given = dict(_label_digests(session_id, labels))

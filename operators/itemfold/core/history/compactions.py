@@ -19,7 +19,10 @@ from itemfold.wire.references import is_marked
 
 
 def note_compaction_view(session: Session, thread: Thread, turn: Turn) -> None:
-    """The wire never has the result. Until a rollout gives it, what the model sees is not known."""
+    """Note a compaction that the wire has shown.
+
+    The wire never has the result. Until a rollout gives it, what the model sees is not known.
+    """
     number = turn.compactions or 0
     turn.compactions = number + 1
     row = session.turn_at[turn.row]
@@ -28,7 +31,7 @@ def note_compaction_view(session: Session, thread: Thread, turn: Turn) -> None:
 
 
 def note_foreign_compaction(at: FoldContext) -> None:
-    """A harness gave the model the result of a compaction that this session never saw."""
+    """Note that a harness gave the model the result of a compaction that this session never saw."""
     compaction_id = derive_id(at.session.head.epoch, 0, f"{len(at.session.rows)} compaction")
     event = TimelineCompacted(
         timeline=at.timeline.name,
@@ -57,7 +60,7 @@ def capture(at: FoldContext, number: int, position: int | None, copies: list[Inc
 
 
 def position_at_view(session: Session, timeline: Timeline, row: TurnRow, number: int) -> int | None:
-    """How long the timeline was when the turn showed this compaction."""
+    """Return how long the timeline was when the turn showed this compaction."""
     shown = [link for link in session.by_turn().links[row.row] if link.shows_a_compaction and link.stage == "completed"]
     if number >= len(shown):
         return None
@@ -110,7 +113,7 @@ def _retained(timeline: Timeline, copy: IncomingItem, after: int, before: int) -
 
 
 def _add_summary(at: FoldContext, copy: IncomingItem, stands_for: int, public_call_id: str | None) -> ItemRow:
-    """A summary, or a prompt that was cut short. It is remembered so that injecting it adds and revises nothing."""
+    """Remember a summary, or a prompt that was cut short, so that injecting it adds and revises nothing."""
     session = at.session
     if copy.call_id is not None and public_call_id is None:
         public_call_id = session.assign_in_turn("call", copy.call_id, at.turn)
@@ -156,6 +159,6 @@ def take_summary(at: FoldContext, cursor: Cursor, copy: IncomingItem) -> ItemRow
 
 
 def undone_by(timeline: Timeline, turns: list[TurnRow]) -> list[str]:
-    """The compactions that these turns made."""
+    """Return the compactions that these turns made."""
     rows = {turn.row for turn in turns}
     return [link.public_id for link in timeline.compactions if link.turn in rows]

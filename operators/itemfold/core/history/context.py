@@ -1,4 +1,4 @@
-"""Telling Codex's own context from history. Context is what a new thread would add again by itself."""
+"""Separating Codex's own context from history. Context is what a new thread would add again by itself."""
 
 from itemfold.core.history.write import FoldContext, add, drop
 from itemfold.core.item.incoming import IncomingItem
@@ -14,7 +14,10 @@ from itemfold.wire.vocabulary import ITEM_TYPES
 def is_context(
     session: Session, copy: IncomingItem, *, supplied: bool, opening: bool = False, turn: Turn | None = None
 ) -> bool:
-    """`supplied` says that the harness gave the item, and `opening` that its thread has had no prompt yet."""
+    """Whether an item is context that Codex added.
+
+    `supplied` says that the harness gave the item, and `opening` that its thread has had no prompt yet.
+    """
     if copy.type != "message":
         if copy.type in ITEM_TYPES:
             return copy.type in CONTEXT_TYPES
@@ -37,7 +40,10 @@ def is_context(
 
 
 def _are_context_kinds(session: Session, kinds: list[str], opening: bool) -> bool:
-    """A kind that nobody has listed is context if it opens a thread, and from then on."""
+    """Whether these content kinds are context.
+
+    A kind that nobody has listed is context if it opens a thread, and from then on.
+    """
     learned = session.head.context_kinds
     unlisted = [kind for kind in dict.fromkeys(kinds) if not context.is_context_kind(kind) and kind not in learned]
     for kind in unlisted if opening else ():
@@ -53,7 +59,10 @@ def _take_hook_note(turn: Turn | None, copy: IncomingItem) -> bool:
 
 
 def _follows_start_hook(turn: Turn | None) -> bool:
-    """A rollout shows no hooks, but the notes of all others come after the turn's prompt."""
+    """Whether a hook's note is from the start of a session.
+
+    A rollout shows no hooks, but the notes of all others come after the turn's prompt.
+    """
     if turn is None:
         return True
     return not turn.prompted if turn.after_start_hook is None else turn.after_start_hook
@@ -83,7 +92,7 @@ def is_known_context(at: FoldContext, copy: IncomingItem) -> bool:
 
 
 def is_supplied_context(at: FoldContext, copy: IncomingItem) -> bool:
-    """For what a harness gives. It may be a typed prompt, come back without the metadata that said so."""
+    """Whether an item from a harness is context. It may be a typed prompt, come back without its metadata."""
     if is_known_context(at, copy):
         return True
     if not is_context(at.session, copy, supplied=True):
@@ -92,7 +101,7 @@ def is_supplied_context(at: FoldContext, copy: IncomingItem) -> bool:
 
 
 def fold_context(at: FoldContext, copy: IncomingItem) -> None:
-    """Each distinct context is emitted once in a session."""
+    """Emit a context item, unless the session has had an equal one."""
     if known := at.session.unplaced.get(copy.digest):
         drop(at.session, copy, "context", "known context", known)
     else:

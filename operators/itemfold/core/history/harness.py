@@ -33,7 +33,10 @@ def fold_harness_item(at: FoldContext, turn: Turn | None, copy: IncomingItem) ->
 
 
 def _is_copy_of(at: FoldContext, known: ItemRow, copy: IncomingItem) -> bool:
-    """A known id makes a copy, unless it may be a reused one that begins or answers another exchange."""
+    """Whether an item repeats a known one.
+
+    A known id makes a copy, unless it may be a reused one that begins or answers another exchange.
+    """
     if known.call_id != copy.call_id or not (is_equal(known, copy) or has_same_role(known, copy)):
         return False
     if is_equal(known, copy) and not at.session.head.reuses_ids:
@@ -74,7 +77,7 @@ def _fold_output(at: FoldContext, turn: Turn | None, copy: IncomingItem, call: I
 
 
 def _fold_output_of_unseen_call(at: FoldContext, turn: Turn | None, copy: IncomingItem, public_call_id: str) -> None:
-    """An earlier call with the same id has nothing to do with it."""
+    """Add an output whose call never came raw. An earlier call with the same id has nothing to do with it."""
     if known := at.timeline.latest(by_public_call_id, public_call_id):
         restate(at, known, copy, "harness: restates an output")
     else:

@@ -47,7 +47,7 @@ def inject(
             fold_replayed(at, thread.cursor, copy)
             continue
         if is_taken_back:
-            drop(session, copy, "identical", "a rollout has told this item, and taken it back")
+            drop(session, copy, "identical", "this item came from a rollout, which took it back")
         elif index in inherited:
             row = inherited[index].row
             drop_echo(session, inherited[index], copy, "replay: its branch inherits this item")
@@ -90,7 +90,7 @@ def take_expected_echo(session: Session, thread: Thread, copy: IncomingItem, *, 
 
 
 def drop_if_plainly_due(session: Session, thread: Thread, copy: IncomingItem) -> bool:
-    """What `take_expected_echo` does in a replay for nearly every copy: one step, which cannot fail half done."""
+    """Drop an echo that is plainly the next one due. It is one step, which cannot fail half done."""
     index, expected = thread.state.next_expected, session.injected(thread.row.row)
     if index + 1 >= len(expected) or (due := expected[index]).entry is None or due.cancelled or not _agrees(due, copy):
         return False
@@ -108,7 +108,10 @@ def _agrees(due: Expected, copy: IncomingItem) -> bool:
 
 
 def _has_other_attachments(session: Session, due: Expected, copy: IncomingItem) -> bool:
-    """Under a live turn's id, the same words with another image may be a new prompt."""
+    """Whether a message has other attachments than the injected one.
+
+    Under a live turn's id, the same words with another image may be a new prompt.
+    """
     if due.entry is None or (copy.id and copy.id == due.id) or not copy.attachments():
         return False
     return bool(session.entry_at[due.entry].digest != copy.digest)
@@ -134,7 +137,10 @@ def _place(session: Session, thread: Thread, injected: IncomingItem) -> None:
 
 
 def _give_up_on(session: Session, thread: Thread, unechoed: Sequence[Expected]) -> None:
-    """Items that still wait for their place are kept, though where the model saw them is not known."""
+    """Stop waiting for these echoes.
+
+    Items that still wait for their place are kept, though where the model saw them is not known.
+    """
     parked = [due.parked for due in unechoed if due.parked is not None and not due.cancelled]
     for number in parked:
         _place(session, thread, unpark(session, number))
@@ -169,7 +175,7 @@ def note_turn_end(session: Session, thread: Thread) -> None:
 
 
 def cancel(session: Session, thread: Thread, request: ClientRequest) -> None:
-    """The server refused the injection. What it added stays, but a second attempt has to find it again."""
+    """Cancel an injection that the server refused. What it added stays, but a second attempt has to find it again."""
     pages = session.expected(thread.row)
     first = max(request.first_expected, thread.state.next_expected)
     for index in range(first, request.first_expected + (request.count or 0)):

@@ -19,7 +19,7 @@ from itemfold.wire.positions import RolloutPosition
 
 
 class Live:
-    """One turn of one thread, taking raw items. One that a rollout `told` is a line of its own, so never a copy."""
+    """One turn of one thread, taking raw items. One from a rollout is a line of its own, so never a copy."""
 
     __slots__ = ("at", "rollout", "session", "thread", "timeline", "turn")
 
@@ -155,7 +155,7 @@ class Live:
         call.response_id = None if self.turn.after_output else self.turn.response_id
 
     def add_held(self, call: OpenCall) -> None:
-        """The server is running a held call, so it was a call of its own."""
+        """Add a held call that the server is running, which shows that it was no echo."""
         assert call.parked is not None
         copy = unpark(self.session, call.parked)
         entry = self._add(copy, "live: the server ran a held call", response_id=call.response_id)
@@ -191,7 +191,10 @@ class Live:
         turn.after_output = True
 
     def _is_copy_of(self, known: ItemRow, copy: IncomingItem, waiting: OpenCall | None) -> bool:
-        """A known id makes an output a copy, unless it can only be a reused id on the answer to another call."""
+        """Whether an output repeats a known one.
+
+        A known id makes an output a copy, unless it can only be a reused id on the answer to another call.
+        """
         if known.call_id != copy.call_id:
             return False
         if waiting is None or waiting.parked is not None:

@@ -34,7 +34,10 @@ def take_public_call_id(timeline: Timeline, copy: IncomingItem) -> ItemRow | Non
 
 
 def find_original(cursor: Cursor, copy: IncomingItem, *, reuses_ids: bool) -> Match | None:
-    """For an output this tries only the id: beyond that, an output is found through its call."""
+    """Find the item that a replayed one repeats.
+
+    For an output this tries only the id: beyond that, an output is found through its call.
+    """
     if entry := _with_same_id(cursor, copy, reuses_ids):
         return entry, "same id"
     if copy.kind is CALL and copy.call_id:
@@ -80,7 +83,7 @@ def common_start(timeline: Timeline, copies: list[IncomingItem]) -> dict[int, It
 
 
 def next_output(cursor: Cursor, call: ItemRow, copy: IncomingItem) -> ItemRow | None:
-    """The first of a call's outputs that the replay does not hold, preferring an equal one."""
+    """Return the first of a call's outputs that the replay does not hold, preferring an equal one."""
     outputs = [output for output in cursor.timeline.outputs_of(call) if not cursor.holds(output)]
     outputs = [
         o for o in outputs if o.harness_supplied or (o.type == copy.type and not ids_conflict(o.provider_id, copy.id))
@@ -92,7 +95,10 @@ def next_output(cursor: Cursor, call: ItemRow, copy: IncomingItem) -> ItemRow | 
 
 
 def _output_of_a_twin(cursor: Cursor, call: ItemRow, copy: IncomingItem) -> ItemRow | None:
-    """A truncated replay can take a call for an earlier, equal one. Its output shows which it really was."""
+    """Find this output under an equal call.
+
+    A truncated replay can take a call for an earlier, equal one. Its output shows which it really was.
+    """
     timeline = cursor.timeline
     positions = timeline.positions(by_content, (copy.digest, copy.call_id))
     start = bisect_right(positions, call.position or 0)
@@ -106,7 +112,7 @@ def _output_of_a_twin(cursor: Cursor, call: ItemRow, copy: IncomingItem) -> Item
 
 
 def earlier_copy(cursor: Cursor, copy: IncomingItem) -> ItemRow | None:
-    """An item that this replay has had already, with equal content under the same id or call id."""
+    """Return an item that this replay has had already, with equal content under the same id or call id."""
     timeline = cursor.timeline
     known_id = copy.id and timeline.positions(by_id, (copy.type, copy.id))
     entry = timeline.latest(by_id_and_content, (copy.id, copy.digest, copy.call_id)) if known_id else None
@@ -119,7 +125,7 @@ def earlier_copy(cursor: Cursor, copy: IncomingItem) -> ItemRow | None:
 
 
 def earlier_exchange(timeline: Timeline, call: ItemRow, output: IncomingItem) -> ItemRow | None:
-    """An output equal to this one, that answers a call equal to this one."""
+    """Return an output equal to this one, that answers a call equal to this one."""
     calls = timeline.positions(by_content, (call.digest, call.call_id))
     outputs = timeline.positions(by_content, (output.digest, output.call_id))
     if len(calls) < len(outputs):

@@ -17,7 +17,7 @@ from itemfold.core.model.timeline import Timeline, by_call_id
 
 
 def oldest_waiting(calls: Iterable[OpenCall], call_id: str | None) -> OpenCall | None:
-    """A held call comes after any that is certain."""
+    """Return the oldest open call with this id. A held call comes after any that is certain."""
     held = None
     for call in calls:
         if call.call_id == call_id:
@@ -39,12 +39,12 @@ def oldest_unanswered(timeline: Timeline, call_id: str | None) -> ItemRow | None
 
 
 def unanswered_call(at: FoldContext, waiting: OpenCall | None, output: IncomingItem) -> ItemRow | None:
-    """The one that is waiting in the turn, or else one that the turn has lost track of."""
+    """Find an output's call: the one that is waiting in the turn, or else one that the turn has lost track of."""
     return at.session.entry_at[waiting.entry] if waiting else oldest_unanswered(at.timeline, output.call_id)
 
 
 def latest_calls(timeline: Timeline, call_id: str | None) -> list[ItemRow]:
-    """The last call with this id, and before it any others with the id in the same response."""
+    """Return the last call with this id, and before it any others with the id in the same response."""
     calls: list[ItemRow] = []
     for position in reversed(timeline.positions(by_call_id, call_id) if call_id else ()):
         call = timeline.entries[position]
@@ -55,7 +55,9 @@ def latest_calls(timeline: Timeline, call_id: str | None) -> list[ItemRow]:
 
 
 def waiting_in_replay(at: FoldContext, cursor: Cursor, output: IncomingItem) -> OpenCall | None:
-    """The oldest, unless it has no output and a later one is known to have had this one."""
+    """Find an output's call in a replay: the oldest, unless it has no output and a later one is known to have had this
+    one.
+    """
     calls, entry_at = cursor.calls, at.session.entry_at
     oldest = oldest_waiting(calls, output.call_id)
     if oldest and len(calls) > 1 and not at.timeline.is_answered(entry_at[oldest.entry]):
@@ -68,7 +70,7 @@ def waiting_in_replay(at: FoldContext, cursor: Cursor, output: IncomingItem) -> 
 
 
 def latest_in_replay(cursor: Cursor, call_id: str | None) -> ItemRow | None:
-    """The call with this id that the replay passed last."""
+    """Return the call with this id that the replay passed last."""
     positions = cursor.timeline.positions(by_call_id, call_id)
     passed = len(positions) if cursor.after_new else bisect_right(positions, cursor.last_match)
     call = cursor.timeline.entries[positions[passed - 1]] if passed else None
@@ -76,7 +78,7 @@ def latest_in_replay(cursor: Cursor, call_id: str | None) -> ItemRow | None:
 
 
 def pair_up(history: list[IncomingItem]) -> dict[int, int]:
-    """For each output, the index of the call that it answers."""
+    """Map each output to the index of the call that it answers."""
     call_of: dict[int, int] = {}
     latest: dict[str | None, int] = {}
     unanswered: defaultdict[str | None, deque[int]] = defaultdict(deque)

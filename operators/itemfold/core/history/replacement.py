@@ -74,7 +74,10 @@ def _put_back(at: FoldContext, entry: ItemRow, copy: IncomingItem) -> ItemRow:
 
 
 def _move_threads_to_the_end(at: FoldContext) -> None:
-    """A thread that was running before has all this behind it: a prompt injected next is a new one."""
+    """Move each thread's cursor to the end of the history.
+
+    A thread that was running before has all this behind it: a prompt injected next is a new one.
+    """
     session, last = at.session, len(at.timeline.entries) - 1
     for row in session.thread_rows.values():
         if row.timeline == at.timeline.name and not row.fresh:

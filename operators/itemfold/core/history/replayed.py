@@ -38,7 +38,10 @@ def fold_replayed(at: FoldContext, cursor: Cursor, copy: IncomingItem) -> ItemRo
 
 
 def _is_opening(at: FoldContext, cursor: Cursor) -> bool:
-    """The server adds its context ahead of the echoes. Without the request, only that order tells them apart."""
+    """Whether the replay has not begun yet.
+
+    The server adds its context ahead of the echoes. Without the request, only that order tells them apart.
+    """
     if at.origin == "harness" or cursor.thread is None or not at.session.thread_at[cursor.thread].opening:
         return False
     return at.session.is_expecting(cursor.thread) or not cursor.has_replayed
@@ -124,7 +127,10 @@ def _fold_output(at: FoldContext, cursor: Cursor, copy: IncomingItem, named_call
 def _fold_held_exchange(
     at: FoldContext, cursor: Cursor, original: ItemRow, held: IncomingItem, output: IncomingItem
 ) -> ItemRow:
-    """A held call was an echo if its output is one too. Otherwise both are new."""
+    """Fold a held call together with its output.
+
+    A held call was an echo if its output is one too. Otherwise both are new.
+    """
     earlier = matching.earlier_exchange(at.timeline, original, output)
     if earlier and not ids_conflict(earlier.provider_id, output.id):
         return _repeated(at, cursor, output, earlier)
@@ -149,7 +155,10 @@ def _fold_output_of(at: FoldContext, cursor: Cursor, call: ItemRow, copy: Incomi
 
 
 def _fold_output_without_its_call(at: FoldContext, cursor: Cursor, copy: IncomingItem) -> ItemRow:
-    """The call, if there is one, was in an earlier snapshot or in a part that the replay leaves out."""
+    """Fold a replayed output whose call the replay has not had.
+
+    The call, if there is one, was in an earlier snapshot or in a part that the replay leaves out.
+    """
     timeline = at.timeline
     unanswered = pairing.oldest_unanswered(timeline, copy.call_id)
     if unanswered and cursor.is_snapshot:

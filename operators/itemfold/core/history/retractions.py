@@ -12,7 +12,10 @@ from itemfold.wire.events import ItemsRetracted, RetractReason
 
 
 def note_revert_confirmed(session: Session, thread: Thread) -> None:
-    """The reply comes before `thread/reverted`, and a client can act on the shorter history at once."""
+    """Apply a revert at its reply.
+
+    The reply comes before `thread/reverted`, and a client can act on the shorter history at once.
+    """
     if thread.state.revert_before:
         _revert(session, thread)
         session.change(thread.row, reverted_early=True)
@@ -39,7 +42,7 @@ def _came_from_rollout(session: Session, earliest: TurnRow | None) -> bool:
     if earliest is None or not earliest.rollout_only_cut:
         return False
     session.change(earliest, rollout_only_cut=False)
-    session.output.rules.append("a rollout has told this cut")
+    session.output.rules.append("this cut came from a rollout already")
     return True
 
 
@@ -50,7 +53,10 @@ def is_in_backfilled_cut(thread: Thread) -> bool:
 
 
 def roll_back(session: Session, thread: Thread, count: int) -> None:
-    """Only the thread's own turns count: where an injected turn began is not known."""
+    """Take back the last so many turns.
+
+    Only the thread's own turns count: where an injected turn began is not known.
+    """
     own = [turn for turn in thread.timeline.turns if turn.thread == thread.row.row]
     if count == 0 or _came_from_rollout(session, next((turn for turn in own if turn.rollout_only_cut), None)):
         return
@@ -60,7 +66,10 @@ def roll_back(session: Session, thread: Thread, count: int) -> None:
 
 
 def _counts_otherwise(session: Session, timeline: Timeline, turns: list[TurnRow]) -> bool:
-    """The server counts prompts: one that steered or was injected too, and none for a compaction or a command."""
+    """Whether the server may count these turns otherwise.
+
+    The server counts prompts: one that steered or was injected too, and none for a compaction or a command.
+    """
     rows = {turn.row for turn in turns}
     links = [row for row in session.rows[min(rows) :] if type(row) is Link and row.turn in rows]
     prompted = [link.turn for link in links if link.shows_a_prompt]
@@ -76,7 +85,7 @@ def _counts_otherwise(session: Session, timeline: Timeline, turns: list[TurnRow]
 
 
 def start_of(session: Session, timeline: Timeline, turn: TurnRow) -> int | None:
-    """Where a turn's items begin. While it has none, a backfill may add those of earlier turns."""
+    """Return where a turn's items begin. While it has none, a backfill may add those of earlier turns."""
     position, entries = turn.position, timeline.entries
     if position is None or not turn.gap or turn.rollout_items:
         return position
@@ -93,7 +102,7 @@ def _in_order(session: Session, timeline: Timeline, turns: list[TurnRow]) -> lis
 
 
 def turns_from(session: Session, timeline: Timeline, earliest: TurnRow) -> list[TurnRow]:
-    """A turn that still stands, and all that follow it."""
+    """Return a turn that still stands, and all that follow it."""
     turns = _in_order(session, timeline, timeline.turns)
     return turns[next(index for index, turn in enumerate(turns) if turn is earliest) :]
 

@@ -94,12 +94,12 @@ def is_equal(entry: ItemRow, copy: IncomingItem) -> bool:
 
 
 def has_same_role(entry: ItemRow, copy: IncomingItem) -> bool:
-    """A question and its answer are two items, even under one id."""
+    """Whether the two have the same role. A question and its answer are two items, even under one id."""
     return entry.kind is copy.kind and entry.instructs == copy.instructs()
 
 
 def is_same(entry: ItemRow, copy: IncomingItem) -> bool:
-    """Equal, and with nothing in the strippable fields that the item lacks."""
+    """Whether the two are equal, with nothing in the strippable fields that the item lacks."""
     strippable = copy.content.strippable
     return is_equal(entry, copy) and (not strippable or set(strippable).issubset(entry.strippable))
 
@@ -126,7 +126,7 @@ def take_content(at: FoldContext, entry: ItemRow, copy: IncomingItem) -> None:
 
 
 def difference(entry: ItemRow, copy: IncomingItem) -> EchoReason:
-    """The most telling way in which an echo's encoding differs from its item's."""
+    """Name the main way in which an echo's encoding differs from its item's."""
     content = copy.content
     if len(content.strippable) < len(entry.strippable) or copy.type != entry.type:
         return "stripped_fields"
@@ -177,7 +177,7 @@ def emit_item(
     *,
     has_call: bool = False,
 ) -> None:
-    """`has_call` says that an output answers a call which its branch inherits."""
+    """Emit an item's event. `has_call` says that an output answers a call which its branch inherits."""
     session = at.session
     event = event_type(
         timeline=entry.timeline,

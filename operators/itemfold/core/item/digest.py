@@ -68,7 +68,10 @@ class Content:
         return cleaned
 
     def _part(self, part: Any) -> Any:
-        """A part's own fields are optional. Anything deeper is a tool's data, where a null counts."""
+        """Normalize a content part.
+
+        A part's own fields are optional. Anything deeper is a tool's data, where a null counts.
+        """
         if type(part) is not dict:
             return _tool_data(part)
         cleaned = {}
@@ -88,7 +91,7 @@ class Content:
 
 
 def _plain_number(text: str) -> int | msgspec.Raw:
-    """One spelling for each value: 1.10 is 1.1, and 1e2 is 100."""
+    """Give a number one spelling: 1.10 is 1.1, and 1e2 is 100."""
     with suppress(ArithmeticError):
         number = _EXACT.create_decimal(text).normalize(_EXACT)
         if number.adjusted() < 64 and number == number.to_integral_value():

@@ -76,7 +76,7 @@ class IncomingItem:
 
     @property
     def digest(self) -> bytes:
-        """Equal for equal content, whatever the ids and the strippable fields, and whether or not it uses blobs."""
+        """A digest that is equal for equal content, whatever the ids, the strippable fields and the use of blobs."""
         if not self._digest:
             encoded, arguments = self.content.encoded(), self.item.get("arguments")
             self._size = self._size or len(encoded)
@@ -101,7 +101,7 @@ class IncomingItem:
         return crc32(encode_sorted(metadata)) if metadata else 0
 
     def echo_checksum(self) -> int:
-        """A checksum of what survives any server's echo, even one that drops the fields it does not know."""
+        """Return a checksum of what survives any server's echo, even one that drops the fields it does not know."""
         item = self.item
         if len(text_of(item.get("content") or item.get("encrypted_content"))) > LONG:
             item = as_with_blobs(item)
@@ -113,7 +113,7 @@ class IncomingItem:
         return crc32(self.digest)
 
     def attachments(self) -> int:
-        """How many parts of a message are not text, such as images."""
+        """Return how many parts of a message are not text, such as images."""
         parts = self.item.get("content")
         return len([p for p in parts if type(p) is dict and "text" not in p]) if type(parts) is list else 0
 

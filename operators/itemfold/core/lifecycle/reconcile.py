@@ -1,7 +1,6 @@
-"""An item that both the wire and a rollout tell, in either order, and a rollout any number of times.
+"""Emitting an item once when it is both seen live and read from a rollout, in either order and however often.
 
-Each telling of a turn has the same items in the same order, so an item is the first equal one of its turn
-that this kind of telling has not had yet.
+The wire and the rollout have a turn's items in the same order, so the two copies are paired in that order.
 """
 
 from bisect import bisect_left
@@ -25,7 +24,7 @@ from itemfold.wire.positions import RolloutPosition
 
 
 def drop_if_from_rollout(session: Session, thread: Thread, turn: Turn, copy: IncomingItem) -> bool:
-    """Drop a raw item from the wire if a rollout has told it, and say whether one had."""
+    """Drop a raw item from the wire if it has come from a rollout already, and return whether it had."""
     by_turn = session.by_turn()
     entry = by_turn.first_rollout_only(turn.row, lambda entry: is_equal(entry, copy))
     # The wire's copy can lack an image.
@@ -33,7 +32,7 @@ def drop_if_from_rollout(session: Session, thread: Thread, turn: Turn, copy: Inc
     if entry is None:
         return False
     session.change(entry, rollout_only=False)
-    drop_echo(session, entry, copy, "a rollout has told this item")
+    drop_echo(session, entry, copy, "this item came from a rollout already")
     take_view(session, turn, copy)
     if copy.kind is USER and entry.row in turn.awaiting_views:
         turn.awaiting_views.remove(entry.row)
@@ -83,7 +82,7 @@ class Reconciler:
     def fold_unnumbered(self) -> None:
         """Keep an item that no model sees, and that is known again by its content alone."""
         if self.copy.digest in self.session.unplaced:
-            drop(self.session, self.copy, "identical", "rollout: known from another telling")
+            drop(self.session, self.copy, "identical", "rollout: the session has it already")
         else:
             self.at.turn = self.row if self.row.provider_id else None
             add(self.at, self.copy, "rollout: no model sees it", item_class="trajectory")
@@ -99,7 +98,7 @@ class Reconciler:
         else:
             is_same = is_known or self.row.injected or copy.is_repair() or is_context(session, copy, supplied=False)
         if is_same or self.row.gone or self.thread.row.replaced:
-            drop(session, copy, "identical", "rollout: known from another telling")
+            drop(session, copy, "identical", "rollout: the session has it already")
             return
         if not is_known:
             add(self.at, copy, "rollout: another item was at its position")
@@ -149,7 +148,10 @@ class Reconciler:
         return [timeline.entries[at] for at in timeline.positions(by_content, (self.copy.digest, self.copy.call_id))]
 
     def _known_in_pause(self) -> ItemRow | None:
-        """If the wire showed a replay in this pause, all that it held is in the history."""
+        """Find the known item that one between turns repeats.
+
+        If the wire showed a replay in this pause, all that it held is in the history.
+        """
         session, own, key = self.session, self.thread.row, (self.copy.digest, self.copy.call_id)
         if not (self.row.injected if self.row.provider_id else own.injected):
             return None
@@ -167,14 +169,17 @@ class Reconciler:
         if self._take_expected_echo():
             pass
         elif is_equal(entry, self.copy) or entry.position is None:
-            drop_echo(self.session, entry, self.copy, "rollout: known from another telling")
+            drop_echo(self.session, entry, self.copy, "rollout: the session has it already")
         else:
             restate(self.at, entry, self.copy, "rollout: known id")
         if entry.step is None and entry.turn in (None, self.row.row):
             self.session.change(entry, step=self.rollout.index)
 
     def _take_expected_echo(self) -> bool:
-        """Where there are no raw events, the rollout's line is the only echo that an injection gets."""
+        """Take the item as an injection's echo, if one is due.
+
+        Where there are no raw events, the rollout's line is the only echo that an injection gets.
+        """
         if self.rollout.by != "follower" or not (
             self._is_in_pause or injections.awaits_its_place(self.session, self.thread)
         ):
@@ -200,7 +205,7 @@ class Reconciler:
         summaries = self.thread.timeline.summaries
         is_opening = not (self.row.provider_id or self.thread.row.injected or self.thread.cursor.has_replayed)
         if self.thread.row.injected and (copy.is_repair() or copy.digest in summaries):
-            drop(session, copy, "identical", "rollout: known from another telling")
+            drop(session, copy, "identical", "rollout: the session has it already")
         elif is_opening and is_context(session, copy, supplied=False, opening=True):
             fold_context(self.at, copy)  # The wire leaves out what a sub-agent is given before its first turn.
         else:

@@ -36,7 +36,7 @@ def thread_row(session: Session, provider_id: str) -> ThreadRow:
 
 
 def use_thread(session: Session, provider_id: str) -> Thread:
-    """The thread that a message is about. One that nothing has shown to be a branch belongs to `main`."""
+    """Return the thread that a message is about. One that nothing has shown to be a branch belongs to `main`."""
     if thread := session.active.get(provider_id):
         return thread
     row = thread_row(session, provider_id)
@@ -81,7 +81,7 @@ def place_thread(session: Session, row: ThreadRow, opening: Opening) -> None:
 
 
 def note_loaded(session: Session, row: ThreadRow, connection: str | None, *, is_idle: bool) -> None:
-    """A server has loaded the thread. If it is idle, what is still open died with an earlier one."""
+    """Note that a server has loaded the thread. If it is idle, what is still open died with an earlier one."""
     checksum = crc32(connection.encode()) if connection else None
     is_elsewhere = checksum != row.connection and None not in (checksum, row.connection)
     if checksum != row.connection:
@@ -100,7 +100,7 @@ def note_loaded(session: Session, row: ThreadRow, connection: str | None, *, is_
 
 
 def rewind(session: Session, provider_id: str) -> None:
-    """The wire starts a thread that a backfill has told, so what it injects is there to be found again."""
+    """Rewind a backfilled thread that the wire now starts, so that what it injects is found again."""
     row = session.thread_rows.get(provider_id)
     if row and row.has_rollout and not row.injected and row.timeline:
         session.change(row, injected=True)
@@ -113,7 +113,9 @@ def rewind(session: Session, provider_id: str) -> None:
 def fork_point(
     session: Session, source: ThreadRow, before_turn: str | None, last_turn: str | None
 ) -> tuple[int | None, list[str]]:
-    """How many of its source's items a fork begins with, if that is known, and the compactions that it leaves out."""
+    """Return how many of its source's items a fork begins with, if that is known, and the compactions that it leaves
+    out.
+    """
     timeline = session.timeline(source.timeline or MAIN)
     named = before_turn or last_turn
     if named is None:
@@ -177,14 +179,20 @@ def start_branch(
 
 
 def branch_if_concurrent(session: Session, provider_id: str) -> None:
-    """A thread that starts a turn unannounced, while another's is open, is a sub-agent not yet named."""
+    """Give a thread a branch if it runs beside another.
+
+    A thread that starts a turn unannounced, while another's is open, is a sub-agent not yet named.
+    """
     row = thread_row(session, provider_id)
     if row.timeline is None and session.active.has_announced_turn():
         start_branch(session, row, "concurrent", None)
 
 
 def note_replay(session: Session, thread: Thread) -> None:
-    """A replay into a fresh thread rebuilds its timeline, which ends the threads that it replaces."""
+    """Note that a thread is given a replay.
+
+    A replay into a fresh thread rebuilds its timeline, which ends the threads that it replaces.
+    """
     if not thread.row.fresh:
         return
     session.change(thread.row, fresh=False, rebuilt=True)
@@ -197,7 +205,7 @@ def note_replay(session: Session, thread: Thread) -> None:
 
 
 def note_live_replay(session: Session, thread: Thread) -> None:
-    """The rollout has the same items, after the same turn."""
+    """Note a replay that was seen live. The rollout has the same items, after the same turn."""
     note_replay(session, thread)
     row = latest_turn(thread.row, thread.timeline, lambda turn: turn.position is not None) or thread.row
     for each in (row, session.thread_rows[thread.row.provider_id]) if row is thread.row else (row,):
@@ -206,7 +214,10 @@ def note_live_replay(session: Session, thread: Thread) -> None:
 
 
 def release_if_idle(session: Session, thread: Thread) -> None:
-    """Between turns, a thread that has had no replay needs nothing but its row in the index."""
+    """Release a thread that has nothing under way.
+
+    Between turns, a thread that has had no replay needs nothing but its row in the index.
+    """
     state = thread.state
     busy = state.turn or state.aside or state.revert_before or thread.cursor.has_replayed
     if not busy and not session.is_expecting(thread.row.row):

@@ -62,11 +62,11 @@ class ActiveThreads:
         return self._got(t for t in self._by_timeline.get(timeline, {}).values() if t.row.timeline == timeline)
 
     def on_or_under(self, timeline: str) -> list[Thread]:
-        """With those of the branches that began from it."""
+        """List the threads of a timeline, and of the branches that began from it."""
         return self._got(self._by_timeline.get(timeline, {}).values())
 
     def running(self, wanted: Callable[[Thread, Turn], object]) -> list[Thread]:
-        """Those with an open turn, the newest first."""
+        """List the threads with an open turn, the newest first."""
         found = [thread for thread in self._running.values() if thread.state.turn and wanted(thread, thread.state.turn)]
         return self._got(sorted(found, key=lambda thread: -thread.row.row))
 

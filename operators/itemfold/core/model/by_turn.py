@@ -1,4 +1,4 @@
-"""A session's rows by the turn that they belong to, for a turn that is told a second time."""
+"""A session's rows by the turn that they belong to, to match a turn's live items with its rollout's."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -48,7 +48,10 @@ class ByTurn:
 def _first(
     entries: deque[ItemRow], is_open: Callable[[ItemRow], bool], fits: Callable[[ItemRow], bool]
 ) -> ItemRow | None:
-    """Both tellings have one order, so the match is nearly always at the front."""
+    """Find the first open item that fits.
+
+    The wire and the rollout have one order, so it is nearly always at the front.
+    """
     while entries and not is_open(entries[0]):
         entries.popleft()
     return next((entry for entry in entries if is_open(entry) and fits(entry)), None)

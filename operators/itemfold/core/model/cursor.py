@@ -85,7 +85,7 @@ class Cursor:
         self._place.after_new = False
 
     def pass_live(self, position: int) -> None:
-        """The thread has all up to here behind it."""
+        """Note that the thread has seen everything up to this position."""
         self._place.last_match = self._place.last_live = position
 
     def skip_to(self, position: int) -> None:
@@ -99,7 +99,10 @@ class Cursor:
         place.last_match, place.last_live = min(place.last_match, length - 1), min(place.last_live, length - 1)
 
     def count_replay_as_live(self) -> None:
-        """If the thread is resumed, it still has all that was injected: the same words again are a new item."""
+        """Count what was replayed as seen.
+
+        If the thread is resumed, it still has all that was injected: the same words again are a new item.
+        """
         place = self._place
         place.last_live = len(self.timeline.entries) - 1 if place.after_new else max(place.last_live, place.last_match)
 
@@ -114,7 +117,7 @@ class Cursor:
         return entry.position == self._place.last_match + 1 and not self._place.after_new
 
     def find(self, key_of: KeyOf, key: Hashable, *, anywhere: bool) -> ItemRow | None:
-        """The first entry with this key that is not held: after the last match, or failing that `anywhere`."""
+        """Return the first entry with this key that is not held: after the last match, or failing that `anywhere`."""
         entries, last_match = self.timeline.entries, self._place.last_match
         if last_match + 1 < len(entries):
             following = entries[last_match + 1]

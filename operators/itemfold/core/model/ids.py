@@ -14,10 +14,10 @@ def derive_epoch(namespace: str, session: str, first: Record) -> str:
 
 
 def derive_id(epoch: str, counter: int, names: str) -> str:
-    """A version 8 UUID.
+    """Return a version 8 UUID.
 
-    The counter alone makes it unique in its epoch. What it names is mixed in as well, so that two inputs
-    that begin alike and then part do not give one id to different things.
+    The counter alone makes it unique in its epoch. What it names is mixed in as well, so that two inputs that begin
+    alike and then part do not give one id to different things.
     """
     h = sha256(f"{epoch} {counter} {names}".encode()).hexdigest()
     return f"{h[:8]}-{h[8:12]}-8{h[13:16]}-{_VARIANT[h[16]]}{h[17:20]}-{h[20:32]}"

@@ -111,7 +111,7 @@ class ThreadState(Stored):
     reverted_early: bool = False
     """These two only keep their places in the stored form. state/migrations.py clears them."""
     aside: Turn | None = None
-    """A turn other than the open one, while it is being told again."""
+    """A turn other than the open one, while a rollout or a late record adds to it."""
 
 
 class ClientRequest(Stored, eq=False):

@@ -60,7 +60,7 @@ class Pages(Generic[Value]):
         self._changed.add(index // PAGE_SIZE)
 
     def set_field(self, index: int, name: str, value: object) -> None:
-        """The same for one field, at a fraction of the cost. It cannot be undone."""
+        """Set one field, at a fraction of the cost of `change`. It cannot be undone."""
         force_setattr(self._values[index], name, value)  # type: ignore[arg-type]
         self._changed.add(index // PAGE_SIZE)
 

@@ -33,7 +33,10 @@ class PendingRequests:
         return push(self._requests, request)
 
     def note_id_in_use(self, key: RequestKey, ask: Ask) -> None:
-        """An id that comes again belongs to a new server. Only the parts of a split injection share one."""
+        """Forget the requests that had this id.
+
+        An id that comes again belongs to a new server. Only the parts of a split injection share one.
+        """
         if key[0] is not None:
             self._forget(lambda r: (r.rpc_id, r.connection) == key and not (r.method == ask == Ask.INJECTION))
 

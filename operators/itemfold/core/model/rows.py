@@ -43,9 +43,9 @@ class ItemRow(Row, tag=0, frozen=True):
     """Whether `harness/item` gave it."""
     revision: int = 0
     step: int | None = None
-    """Its index in its turn, once a rollout has told it."""
+    """Its index in its turn, once it has come from a rollout."""
     rollout_only: bool = False
-    """A rollout told it, and the wire has not."""
+    """It came from a rollout, and has not been seen live."""
     instructs: bool = False
     """It is a developer or system message."""
     typed: bool = False
@@ -53,7 +53,7 @@ class ItemRow(Row, tag=0, frozen=True):
     stands_for: int | None = None
     """Set if only a compaction's result holds it: how many of the timeline's items a replay has passed with it."""
     pause: int | None = None
-    """Outside any turn: the turn after which a rollout first told it, or the thread that was rebuilt with it."""
+    """Outside any turn: the turn after which a rollout first had it, or the thread that was rebuilt with it."""
 
 
 Source = Literal["wire", "rollout", "nowhere"]
@@ -81,7 +81,7 @@ class ThreadRow(Row, tag=1, frozen=True):
     tier_for_next_turn: str | None = None
     source: Source = "wire"
     has_rollout: bool = False
-    """A rollout has told something of it."""
+    """Something of it has come from a rollout."""
     replaced: bool = False
     """Its timeline was replaced after it had begun."""
     reverted_early: bool = False
@@ -96,7 +96,7 @@ class ThreadRow(Row, tag=1, frozen=True):
     writer: int | None = None
     """The writer whose settings the row has."""
     is_ahead: bool = False
-    """A backfill has told more of it than the wire, which may yet come to the same injections and cuts."""
+    """A backfill has given more of it than the wire, which may yet come to the same injections and cuts."""
     opening_end: int | None = None
     """The last entry that it had before its first turn."""
     lacks_past: str | None = None
@@ -130,11 +130,11 @@ class TurnRow(Row, tag=2, frozen=True):
     usage: Usage | None = None
     """What it had used when it was let go without an end."""
     rollout_only: bool = False
-    """A rollout told of it, and the wire has not."""
+    """It came from a rollout, and has not been seen live."""
     rollout_items: int = 0
-    """How many items a rollout has told, with none left out, of it and of the pause after it."""
+    """How many items have come from a rollout, with none left out, of it and of the pause after it."""
     whole: bool = False
-    """A rollout has told all of it."""
+    """All of it has come from a rollout."""
     rollout_only_responses: bytes = b""
     counted_unmarked: int = 0
     """How many of its first responses were counted with no mark."""

@@ -111,7 +111,7 @@ class Session:
         return bool(self.head.epoch) and not self.id.startswith(RESERVED_SESSIONS)
 
     def begin_record(self) -> Head:
-        """What `undo` needs besides the journal."""
+        """Begin a record, and return what `undo` needs besides the journal."""
         self.active.begin_record()
         before = replace(self.head)
         before.seq, before.requests = before.seq.copy(), before.requests.copy()
@@ -124,7 +124,10 @@ class Session:
         self._derive_from(before)
 
     def derive_again(self) -> None:
-        """Call this after rows have changed timelines. Every Thread and Timeline got before it is out of date."""
+        """Rebuild the lookups after rows have changed timelines.
+
+        Every Thread and Timeline got before is out of date.
+        """
         self._derive_from(self.head)
 
     def add(self, row: SomeRow) -> SomeRow:
@@ -134,7 +137,7 @@ class Session:
         return row
 
     def change(self, row: Row, **fields: object) -> None:
-        """The only way to change a row. It is saved with the session's next changes."""
+        """Change a row, so that it is saved with the session's next changes. There is no other way."""
         self._index.change(row.row, fields)
 
     def await_reply(self, key: RequestKey, ask: Ask, thread: ThreadRow, count: int | None = None) -> ClientRequest:
@@ -185,7 +188,7 @@ class Session:
         )
 
     def by_turn(self) -> ByTurn:
-        """Built on first use, as only a session with rollouts needs it."""
+        """Return the rows by turn. They are indexed on first use, as only a session with rollouts needs that."""
         self._by_turn = self._by_turn or ByTurn(self.rows)
         return self._by_turn.up_to_date()
 
@@ -209,7 +212,7 @@ class Session:
         return self._table(Table.EXPECTED, thread.row)
 
     def injected(self, thread: int) -> Sequence[Expected]:
-        """What the thread expects to be echoed, or has just had echoed."""
+        """Return what the thread expects to be echoed, or has just had echoed."""
         pages = self.tables.get((_EXPECTED, thread))
         return pages.values if pages else ()
 
@@ -259,7 +262,7 @@ class Session:
         output.events.append((topic, event))
 
     def mint(self, names: str) -> str:
-        """A new public id. The caller owes it one `announce`."""
+        """Return a new public id. The caller owes it one `announce`."""
         head = self.head
         head.ids_assigned += 1
         return derive_id(head.epoch, head.ids_assigned, names)
@@ -290,7 +293,7 @@ class Session:
             self.turn_rows[turn.thread, alias] = turn
 
     def thread_id(self, row: ThreadRow) -> str:
-        """A thread's public id, assigned when an event first needs it."""
+        """Return a thread's public id, assigned when an event first needs it."""
         return row.public_id or self._name(row, self.assign("thread", row.provider_id, row.provider_id, None))
 
     def turn_id(self, row: TurnRow) -> str:

@@ -63,7 +63,7 @@ class Timeline:
         self._lookups: dict[KeyOf, _Lookup] = {}
 
     def positions(self, key_of: KeyOf, key: Hashable) -> Sequence[int]:
-        """The positions of the entries with this key, in order."""
+        """Return the positions of the entries with this key, in order."""
         lookup = self._lookups.get(key_of)
         if lookup is None:
             lookup = self._lookups[key_of] = _Lookup()

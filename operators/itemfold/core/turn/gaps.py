@@ -24,26 +24,32 @@ def expects_raw_items(session: Session, thread: Thread, turn: Turn) -> bool:
 
 
 def check_views(session: Session, thread: Thread, turn: Turn) -> None:
-    """For a moment at which all that has been shown should have come raw."""
+    """Check that every view has had its raw item by now."""
     if turn.awaiting_items and expects_raw_items(session, thread, turn) and lacks_raw_items(session, turn):
         mark_gap(session, thread, turn)
 
 
 def check_response(session: Session, thread: Thread, turn: Turn) -> None:
-    """Tokens were used, so the model had a prompt. A client that mutes `item/*` shows no more than that."""
+    """Check that a turn which used tokens has had raw items.
+
+    Tokens were used, so the model had a prompt. A client that mutes `item/*` shows no more than that.
+    """
     if not turn.has_raw_items and turn.compactions is None and expects_raw_items(session, thread, turn):
         mark_gap(session, thread, turn)
 
 
 def check_media(session: Session, thread: Thread, turn: Turn, prompt: IncomingItem) -> None:
-    """A server can be set to leave images out of its notifications. The metadata still lists them."""
+    """Check that a prompt has come with its images.
+
+    A server can be set to leave images out of its notifications. The metadata still lists them.
+    """
     if any(kind in _MEDIA_KINDS for kind in kinds_of(prompt.item)) and not prompt.attachments():
         turn.stays_incomplete = True
         mark_gap(session, thread, turn)
 
 
 def note_forgotten_view(session: Session, thread: Thread, turn: Turn, view: Link) -> None:
-    """So many wait for their items that the oldest has had to go."""
+    """Note that a view was dropped because too many wait for their items."""
     if view.stage == "completed" and not view.shows_a_tool:
         turn.stays_incomplete = True
         mark_gap(session, thread, turn)

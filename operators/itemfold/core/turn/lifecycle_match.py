@@ -10,7 +10,7 @@ from itemfold.wire.codex.context import is_one_off, text_of, was_typed
 
 
 def take_view(session: Session, turn: Turn, copy: IncomingItem, *, late: bool = False) -> str | None:
-    """The public id under which the turn has shown this item or call. From a rollout, it can come `late`."""
+    """Return the public id under which the turn has shown this item or call. From a rollout, it can come `late`."""
     if not turn.awaiting_items:
         return None
     shown = [session.link_at[row] for row in turn.awaiting_items]
@@ -50,13 +50,13 @@ def _may_show(link: Link, copy: IncomingItem) -> bool:
 
 
 def call_known_by_view(session: Session, turn: Turn | None, call_id: str | None) -> str | None:
-    """The public id of a call that the turn has shown, and that never came raw."""
+    """Return the public id of a call that the turn has shown, and that never came raw."""
     shown = (session.link_at[row] for row in reversed(turn.awaiting_items if turn else ()))
     return next((link.public_id for link in shown if link.provider_id == call_id and link.shows_a_tool), None)
 
 
 def take_awaiting_view(session: Session, turn: Turn, item_type: str | None, *, is_prompt: bool = False) -> str | None:
-    """The public id of an item that came ahead of its view, and has no id to be found by."""
+    """Return the public id of an item that came ahead of its view, and has no id to be found by."""
     for row in turn.awaiting_views:
         entry = session.entry_at[row]
         if (entry.type, entry.kind is USER) == (item_type, is_prompt):
@@ -66,7 +66,7 @@ def take_awaiting_view(session: Session, turn: Turn, item_type: str | None, *, i
 
 
 def views_without_items(session: Session, turn_row: int) -> list[Link]:
-    """What `Turn.awaiting_items` held, for a turn that has been let go."""
+    """Return what `Turn.awaiting_items` held, for a turn that has been let go."""
     by_turn = session.by_turn()
     entries = by_turn.entries[turn_row]
     taken = {entry.public_id for entry in entries} | {entry.public_call_id for entry in entries}
@@ -78,7 +78,7 @@ def text_checksum(parts: object) -> int:
 
 
 def await_view(turn: Turn, entry: ItemRow, copy: IncomingItem) -> None:
-    """A user message comes raw first, and is then shown under an unrelated id."""
+    """Keep a user message until its view comes. It comes raw first, and is then shown under an unrelated id."""
     push(turn.prompts, (entry.row, text_checksum(copy.item.get("content"))))
 
 

@@ -1,4 +1,4 @@
-"""Where a model reply begins and ends, and its usage, counted once however often it is told."""
+"""Where a model reply begins and ends, and its usage, counted once however often it is reported."""
 
 from hashlib import sha256
 
@@ -18,7 +18,7 @@ _MOST_TOKENS = 2**63 - 1
 
 
 def current_response(session: Session, thread: Thread, turn: Turn) -> str | None:
-    """The response that a new model item belongs to. One that comes after its turn belongs to none."""
+    """Return the response that a new model item belongs to. One that comes after its turn belongs to none."""
     if turn is not thread.state.turn and turn is not thread.state.aside:
         return None
     if turn.after_output:
@@ -92,7 +92,7 @@ def count_sample(
 
 
 def _mark(usage: Usage | None) -> bytes:
-    """Usage is all that every teller knows of a response: most rollouts, and threads without raw events, have no id."""
+    """Return what a response is known again by. Most rollouts, and threads without raw events, have no id for it."""
     counts = f"{usage.input_tokens} {usage.output_tokens} {usage.total_tokens}" if usage else ""
     return sha256(counts.encode()).digest()[:_MARK_BYTES]
 
@@ -114,7 +114,7 @@ def _count(session: Session, row: TurnRow, usage: Usage | None) -> int:
 
 
 def has_counted(row: TurnRow, rollout: RolloutPosition) -> bool:
-    """Whether the response that a rollout has reached has been counted from another telling."""
+    """Whether the response that a rollout has reached has been counted already."""
     marks = row.responses or b""
     return rollout.response < row.counted_unmarked + len(marks) // _MARK_BYTES - marks.count(_NO_USAGE)
 
@@ -131,7 +131,7 @@ def _came_from_rollout(session: Session, turn: Turn, usage: Usage) -> bool:
     if not (row.rollout_only_responses and _mark(usage) in row.rollout_only_responses):
         return False
     session.change(row, rollout_only_responses=row.rollout_only_responses.replace(_mark(usage), b"", 1))
-    session.output.rules.append("a rollout has told this response")
+    session.output.rules.append("this response came from a rollout already")
     return True
 
 
@@ -179,7 +179,7 @@ def complete_rollout_response(
 
 
 def note_token_usage(session: Session, thread: Thread, turn: Turn, total_tokens: int | None, last: Usage) -> bool:
-    """The only word on usage from a thread that does not say when a response ends. True if it is news."""
+    """Take usage from a thread that does not say when a response ends, and return whether it is news."""
     if total_tokens == turn.total_tokens:
         return False
     turn.total_tokens = total_tokens
@@ -200,7 +200,7 @@ def _take_reported(session: Session, thread: Thread, turn: Turn, usage: Usage) -
 
 
 def end_responses(session: Session, thread: Thread, turn: Turn, *, confirmed: bool = False) -> None:
-    """At a turn's end. Where its rollout fell short, the wire's word on usage has to do."""
+    """End a turn's responses. Where its rollout fell short, the usage on the wire has to do."""
     reported, turn.reported_usage = turn.reported_usage, []
     for usage in () if session.turn_at[turn.row].whole else reported:
         _take_reported(session, thread, turn, usage)

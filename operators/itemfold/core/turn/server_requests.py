@@ -42,7 +42,7 @@ def _close(session: Session, request: Request, state: RequestState) -> None:
 
 
 def note_output(session: Session, turn: Turn, public_call_id: str | None, state: RequestState) -> None:
-    """An output answers a tool request. An approval can outlast it, as for a command that runs on."""
+    """Settle the tool request that an output answers. An approval can outlast it, as for a command that runs on."""
     if turn.waiting:
         settle(session, turn, state, lambda r: r.public_call_id == public_call_id and r.asks_for_an_output)
 

@@ -71,7 +71,7 @@ _SHAPES: dict[str, type[Shape]] = {
 
 
 def fits(method: str, result: Any) -> bool:
-    """A request of a later Codex takes any object."""
+    """Whether a result has the shape that this request asks for. A request of a later Codex takes any object."""
     try:
         msgspec.convert(result, _SHAPES.get(method, dict))
     except msgspec.ValidationError:

@@ -39,7 +39,7 @@ def text_of(parts: Any) -> str:
 
 
 def kinds_of(item: dict[str, Any]) -> list[str]:
-    """What Codex 0.169 and later say each part of a message is."""
+    """Return what Codex 0.169 and later say each part of a message is."""
     metadata = item.get(METADATA)
     kinds = metadata.get("content_item_kinds") if type(metadata) is dict else None
     return [kind for kind in kinds if type(kind) is str] if type(kinds) is list else []

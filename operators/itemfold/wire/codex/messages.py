@@ -90,7 +90,7 @@ class TokenUsageUpdated(AboutThread, kw_only=True):
 
 
 def spawned_by(source: Any) -> str | None:
-    """The parent that a sub-agent's `source` names, as the wire or a rollout spells it."""
+    """Return the parent that a sub-agent's `source` names, as the wire or a rollout spells it."""
     match source:
         case {"subAgent": {"thread_spawn": spawn}} | {"subagent": {"thread_spawn": spawn}} if type(spawn) is dict:
             parent = spawn.get("parent_thread_id")
@@ -339,5 +339,8 @@ _ANSWER_FIELDS = frozenset({"contentItems", "success", "decision", "answers", "p
 
 
 def looks_like_an_answer(result: Any) -> bool:
-    """The two sides' request ids overlap, so without a direction only its shape says whose reply this is."""
+    """Whether a result is a client's answer.
+
+    The two sides' request ids overlap, so without a direction only its shape says whose reply this is.
+    """
     return type(result) is dict and not _ANSWER_FIELDS.isdisjoint(result)

@@ -71,7 +71,7 @@ REPLAY_TURN_PREFIX = "auto-compact-"
 
 
 def is_activity(method: str, *, has_id: bool) -> bool:
-    """Every `item/*` message, elicitations, and the turn and hook notifications, but no request of a client."""
+    """Whether a method is `item/*`, an elicitation, or a turn or hook notification, and no request of a client."""
     return method.startswith("item/") or (method == ELICITATION if has_id else method.startswith(("turn/", "hook/")))
 
 

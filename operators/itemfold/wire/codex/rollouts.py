@@ -63,7 +63,7 @@ class Header(Struct):
     cli_version: Any = None
 
     def agent(self) -> dict[str, str]:
-        """A sub-agent's role and name, as `thread/started` gives them."""
+        """Return a sub-agent's role and name, as `thread/started` gives them."""
         role, name = self.agent_role, self.agent_nickname or self.agent_path
         match self.source:
             case {"subagent": {"thread_spawn": dict(spawn)}}:
@@ -175,7 +175,7 @@ class BetweenAgents(Struct):
     id: str | None = None
 
     def as_item(self) -> dict[str, Any]:
-        """What Codex makes of it for the model."""
+        """Return what Codex makes of it for the model."""
         parts = [{"type": "input_text", "text": self.content}]
         if self.encrypted_content is not None:
             kind = "NEW_TASK" if self.trigger_turn else "MESSAGE"
@@ -212,7 +212,10 @@ class ItemHead(Struct):
 
     @property
     def view(self) -> str | None:
-        """What `item/started` calls it, if it is the model's text or reasoning."""
+        """Pass on a backfill's view of a compaction, or of an item whose id is not new.
+
+        The wire has views of its own.
+        """
         if self.type == "message" and self.role == "assistant":
             return views.ANSWER
         return "reasoning" if self.type == "reasoning" else None

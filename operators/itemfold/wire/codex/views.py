@@ -49,5 +49,5 @@ STREAMED_FIELDS: dict[str, tuple[str, str | None]] = {
 
 
 def view_named_by(method: str) -> str:
-    """`item/commandExecution/outputDelta` is about a `commandExecution`."""
+    """Name the view that a method is about. `item/commandExecution/outputDelta` is about a `commandExecution`."""
     return DYNAMIC_CALL if method == methods.TOOL_CALL else method.split("/")[1]
