@@ -9,7 +9,7 @@ import pytest
 from itemfold import Record
 from itemfold.capture.files import expand, read_records
 from itemfold.capture.rollouts.files import Home, open_rollout
-from itemfold.capture.rollouts.reader import FileRewritten, RolloutReader
+from itemfold.capture.rollouts.reader import FileRewritten, Report, RolloutReader
 from tests.capture.oracle import Folded, text_of
 from tests.support.deployment import RECORDINGS
 
@@ -258,6 +258,16 @@ def test_a_saved_position_leaves_out_only_what_the_file_still_has(file):
     assert items(reader(write(file, start, second, turn("3")), first.position).read()) == exchange("3")
     assert items(reader(write(file, start, turn("4"), turn("5")), first.position).read()) == exchange("1", "4", "5")
     assert items(reader(write(file, start), first.position).read()) == exchange("1")
+
+
+def test_nothing_is_read_of_another_thread_that_is_appended_to_a_growing_file(file):
+    joined = [*header(), *turn("1"), *header(FORK), *turn("theirs")]
+    growing = RolloutReader([open_rollout(write(file, joined), 10_000)], position={}, report=Report())
+    assert list(growing.read())[-1].loses_item
+
+    write(file, joined, turn("theirs too"))
+
+    assert list(growing.read()) == []
 
 
 def test_a_growing_file_is_read_by_whole_lines_until_it_is_rewritten(file):

@@ -128,6 +128,26 @@ def test_files_that_are_cut_back_or_migrated_under_a_follower_lose_and_double_no
     assert of_type("timeline.incomplete", deployment.events("items")) == []
 
 
+def test_a_fork_stays_in_its_session_when_its_parents_file_is_deleted(deployment, tmp_path):
+    deployment.create_topics()
+    (home := tmp_path / "sessions").mkdir()
+    start = [*header("parent"), *turn("1")]
+    fork = [*header("fork", forked_from_id="parent"), *start, *turn("2")]
+    parent = write(home / "rollout-parent.jsonl", start)
+
+    def has_sent(text):
+        return any(text in record.value() for record in deployment.read("raw"))
+
+    with following(deployment, tmp_path):
+        write(home / "rollout-fork.jsonl", fork)
+        wait_until(lambda: has_sent(b"re: 2"), "the fork")
+        parent.unlink()
+        write(home / "rollout-fork.jsonl", fork, turn("3"))
+        wait_until(lambda: has_sent(b"re: 3"), "its next turn")
+
+    assert {record.key() for record in deployment.read("raw")} == {b"parent"}
+
+
 def add_old_rollout(home, number):
     meta = {"id": f"thread-{number}", "timestamp": "2026-01-01T00:00:00Z"}
     path = home.parent / f"rollout-{number}.jsonl"

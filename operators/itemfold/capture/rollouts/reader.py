@@ -54,10 +54,13 @@ class _ThreadFile:
         self.rollout, self.translator, self.parser = rollout, translator, LineParser(rollout, root)
         self._lines = LineReader(rollout.limit)
         self._seen: tuple[int, int] | None = None
+        self.is_given_up = False
         translator.begin_file(rollout)
 
     def new_lines(self, *, is_growing: bool) -> Iterator[NumberedLine]:
         rollout = self.rollout
+        if self.is_given_up:
+            return
         if rollout.stream:
             yield from rollout.stream
             return
@@ -233,8 +236,10 @@ class RolloutReader:
                 translator.translate(parsed)
                 yield from translator.take()
         except (OSError, JoinedRollouts) as error:
-            if self._report is None:
+            # Whoever keeps a position comes back, and the file may be readable then.
+            if self._report is None or (self._saved is not None and isinstance(error, OSError)):
                 raise
+            file.is_given_up = True
             self._report.bad_files.append(str(error))
             translator.report_loss(b"", Defect("wrong_shape", "the rest of this rollout was not read"))
         if ends:

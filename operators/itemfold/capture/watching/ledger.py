@@ -77,15 +77,16 @@ class Ledger:
         """Note a file as one that has news."""
         self._execute("REPLACE INTO files VALUES (?, ?, ?, NULL, NULL)", (os.fsencode(path), thread, parent))
 
-    def remove(self, path: Path) -> None:
-        self._execute("DELETE FROM files WHERE name = ?", (os.fsencode(path),))
-
     def note_published(self, files: dict[Path, os.stat_result]) -> None:
         rows = [(stat.st_size, stat.st_mtime_ns, os.fsencode(path)) for path, stat in files.items()]
         self.database.executemany("UPDATE files SET size = ?, modified = ? WHERE name = ?", rows)
 
     def root_of(self, thread: str) -> str:
         return str(self._execute(_ROOT, (thread,)).fetchone()[0])
+
+    def parent_of(self, thread: str) -> str | None:
+        parent: str | None = self._execute("SELECT max(parent) FROM files WHERE thread = ?", (thread,)).fetchone()[0]
+        return parent
 
     def family(self, root: str) -> list[Path]:
         return [Path(os.fsdecode(name)) for (name,) in self._execute(_FAMILY, (root,))]

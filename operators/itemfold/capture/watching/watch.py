@@ -20,8 +20,8 @@ from itemfold.capture.homes import thread_named_by
 from itemfold.capture.lines import FileRewritten
 from itemfold.capture.owners import Owner, OwnerError
 from itemfold.capture.rollouts.copies import distinct_copies
-from itemfold.capture.rollouts.families import Family, as_record, read_families
-from itemfold.capture.rollouts.files import open_rollout
+from itemfold.capture.rollouts.families import Family, as_record
+from itemfold.capture.rollouts.files import home_of, open_rollout
 from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.capture.rollouts.reader import Report, RolloutReader
 from itemfold.capture.watching.changes import changes
@@ -133,43 +133,34 @@ class Watch:
     def _files_of(self, root: str) -> Files:
         files = {}
         for path in self._ledger.family(root):
-            try:
+            with suppress(FileNotFoundError):
                 files[path] = path.stat()
-            except FileNotFoundError:
-                self._ledger.remove(path)
         return files
 
     def _read(self, root: str, files: Files, known: _OpenFamily | None) -> Iterator[Record]:
-        options, limit, report = self._options, self._limit, self._report
-        opened = {path: open_rollout(path, limit) for path in files}
-        family, is_whole = Family(sorted(filter(None, opened.values()), key=lambda rollout: rollout.key)), True
-        if family.rollouts and distinct_copies(family.rollouts)[1]:
-            yield from read_families([family], options, report, limit)
-        elif family.rollouts and (known := self._reader_for(root, family, known)):
+        opened = {path: open_rollout(path, self._limit) for path in files}
+        family = Family(sorted(filter(None, opened.values()), key=lambda rollout: rollout.key))
+        # The family stays with its first thread's owner, even if that thread's file has gone.
+        homes = dict.fromkeys(filter(None, map(home_of, files)))
+        owner = self._options.owner_of([root, *family.threads], self._ledger.parent_of(root), homes)
+        by_backfill = [path for path in files if not (opened[path] or self._ledger.is_published(path, files[path]))]
+        is_whole = True
+        if distinct_copies(family.rollouts)[1]:
+            by_backfill = list(files)
+        elif family.rollouts and (known := self._reader_for(root, family, owner, known)):
             stays_open = _is_in_use(files) and len(self._open) < MOST_IN_MEMORY
-            yield from known.records(limit, finish=not stays_open)
-            self._ledger.save(root, known.owner, known.progress)
+            yield from known.records(self._limit, finish=not stays_open)
+            self._ledger.save(root, owner, known.progress)
             known.files, is_whole = files, known.progress.is_whole
             if stays_open:
                 self._open[root] = known
-        headless = [
-            path for path, rollout in opened.items() if not (rollout or self._ledger.is_published(path, files[path]))
-        ]
-        yield from read_records(
-            headless,
-            options.session,
-            limit,
-            sessions=options.sessions,
-            labels=options.labels,
-            beside_spool=options.beside_spool,
-            report=report,
-        )
+        yield from read_records(by_backfill, owner.session, self._limit, labels=owner.labels, report=self._report)
         if is_whole:
             self._ledger.note_published(files)
 
-    def _reader_for(self, root: str, family: Family, known: _OpenFamily | None) -> _OpenFamily | None:
+    def _reader_for(self, root: str, family: Family, owner: Owner, known: _OpenFamily | None) -> _OpenFamily | None:
         """Go on with the open reader, or from the saved position. Return None if old files were only moved."""
-        owner, has_copies = family.owner(self._options), len({r.key for r in family.rollouts}) < len(family.rollouts)
+        has_copies = len({rollout.key for rollout in family.rollouts}) < len(family.rollouts)
         if known and known.owner == owner and not has_copies:
             for rollout in family.rollouts:
                 known.reader.add(rollout)
