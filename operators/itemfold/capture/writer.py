@@ -54,10 +54,11 @@ class Writer:
         self._group_bytes += sum(map(len, values))
 
     def commit(self) -> None:
+        if not self._group:
+            return
         group, self._group, self._group_bytes = self._group, [], 0
         try:
-            if group:
-                self._store(group)
+            self._store(group)
         except ItemfoldError as error:
             self._dropped += len(group)
             for each in group:

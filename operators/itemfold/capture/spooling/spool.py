@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 from itertools import count
 from pathlib import Path
 
@@ -76,6 +77,10 @@ class Spool:
     def _file(self, number: int) -> Path:
         return self.folder / (f"spool-{number}.sqlite" if number else "spool.sqlite")
 
+    def _has_file(self, number: int) -> bool:
+        """Return whether a later file has been begun. Every append and send asks, so it builds no Path."""
+        return not self.is_in_memory and os.access(f"{self.folder}/spool-{number}.sqlite", os.F_OK)
+
     def _open(self, number: int) -> Queue | None:
         try:
             return Queue(self._file(number))
@@ -87,11 +92,7 @@ class Spool:
     def _newest(self, after: Queue | None = None) -> Queue:
         with self._opening:
             queues = self._queues
-            while (
-                not queues
-                or queues[-1] in (None, after)
-                or (not self.is_in_memory and self._file(len(queues)).exists())
-            ):
+            while not queues or queues[-1] in (None, after) or self._has_file(len(queues)):
                 queues.append(self._open(len(queues)))
             assert queues[-1] is not None
             return queues[-1]
@@ -187,7 +188,7 @@ class Spool:
     def sending(self, partition: int) -> Iterator[bool]:
         """Try for the turn to send a partition. Two senders would do no harm, but would send everything twice."""
         for level in count() if not self.is_in_memory else ():
-            with (self.folder / f"sending-{partition}.{level}.lock").open("ab", buffering=0) as lock:
+            with FileIO(f"{self.folder}/sending-{partition}.{level}.lock", "a") as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:

@@ -76,10 +76,7 @@ class Outlet(Generic[Extra]):
         self._thread_of, self._next_poll = thread_of, 0.0
         self._held: list[tuple[str | None, bytes, Extra, IsReady | None]] = []
         self._threads: set[str | None] = set()
-
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
+        self.is_holding = False
 
     def holds(self, line: bytes, extra: Extra, is_ready: IsReady | None) -> bool:
         """Keep the line if it has to wait, or if an earlier one of its thread does. Return whether it was kept."""
@@ -89,6 +86,7 @@ class Outlet(Generic[Extra]):
         if must_wait := bool(is_ready) or self._is_behind(thread):
             self._held.append((thread, line, extra, is_ready))
             self._threads.add(thread)
+            self.is_holding = True
         return must_wait
 
     def due(self) -> list[tuple[bytes, Extra]]:
@@ -103,7 +101,7 @@ class Outlet(Generic[Extra]):
                 self._threads.add(thread)
             else:
                 due.append((line, extra))
-        self._next_poll = time.monotonic() + POLL_SECONDS / 2
+        self._next_poll, self.is_holding = time.monotonic() + POLL_SECONDS / 2, bool(self._held)
         return due
 
     def _is_behind(self, thread: str | None) -> bool:

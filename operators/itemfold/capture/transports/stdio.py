@@ -152,10 +152,12 @@ class _LineWriter:
         self._is_mid_line, self._waiting = False, b""
 
     def pass_line(self, line: bytes, is_ready: IsReady | None) -> None:
+        if not (is_ready or self.outlet.is_holding):
+            self._write(line)
+            return
         if not self.outlet.holds(line, None, is_ready):
             self._write(line)
-        if self.outlet.is_holding:
-            self._release()
+        self._release()
 
     def pass_part(self, data: bytes, is_ready: IsReady | None) -> None:
         """Write part of a line, which nothing can overtake. With no data, write the lines that have become due."""
@@ -252,9 +254,11 @@ def _pieces(chunks: Iterator[bytes], holds: Callable[[], bool]) -> Iterator[Piec
 
 
 def _write(target: int, data: bytes) -> None:
-    rest = memoryview(data)
+    rest: bytes | memoryview = data
     while rest:
         try:
-            rest = rest[os.write(target, rest) :]
+            if (written := os.write(target, rest)) == len(rest):
+                return
+            rest = memoryview(rest)[written:]
         except BlockingIOError:
             select.select([], [target], [])
