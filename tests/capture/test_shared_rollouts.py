@@ -1,0 +1,84 @@
+"""Real servers that fork a rollout in mid-turn, or write one together."""
+
+import pytest
+
+from tests.capture.oracle import Agent, Folded, as_shown, text_of
+from tests.capture.test_following import Bench, each_server
+from tests.support.appserver import OLDEST, say
+from tests.support.appserver.model import OLD_MODEL
+from tests.support.waiting import wait_until
+
+
+class Hesitant(Agent):
+    """A model that can stall after it has said something."""
+
+    def _script(self, shown):
+        if text_of(shown[-1]) == "hesitate":
+            yield say("looking")
+            self.go_on.wait(60)
+        yield say("ok")
+
+
+@pytest.fixture
+def bench(tmp_path, version, model_name):
+    with Hesitant(model_name) as model:
+        yield Bench(tmp_path, model, version)
+
+
+def hesitate(bench, server):
+    thread = server.start_thread()
+    server.turn(thread, "one")
+    server.start_turn(thread, "hesitate")
+    item = b'"response_item","payload":{"type":"message"'
+
+    def is_written():
+        lines = (line for file in bench.home.rglob("rollout-*") for line in file.read_bytes().splitlines())
+        return any(item in line and b"looking" in line for line in lines)
+
+    wait_until(is_written, "the model's first words")
+    return thread
+
+
+def fork(server, thread):
+    server.turn(server.request("thread/fork", threadId=thread)["thread"]["id"], "aside")
+
+
+@each_server
+@pytest.mark.parametrize("is_killed", [False, True], ids=["in mid-turn", "after a kill"])
+def test_a_fork_has_its_parents_last_words(bench, is_killed):
+    with bench.server() as server:
+        thread = hesitate(bench, server)
+        if is_killed:
+            server.kill_behind_wrapper()
+        else:
+            fork(server, thread)
+            start = len(server.received)
+            bench.model.go_on.set()
+            server.wait_for(lambda message: message.get("method") == "turn/completed", start)
+            server.stop()
+    if is_killed:
+        with bench.server() as server:
+            fork(server, thread)
+            server.stop()
+
+    for source in (bench.tapped, bench.home):
+        folded = Folded(source)
+        history = folded.served(folded.branch(reason="fork"))
+        assert (as_shown(history), history["verdict"]) == (bench.model.last_conversation(), "complete")
+
+
+@pytest.mark.codex
+@pytest.mark.parametrize(("version", "model_name"), [(OLDEST, OLD_MODEL)])
+def test_two_servers_that_reach_equal_totals_are_both_billed(bench):
+    """Later versions refuse a second writer on one machine."""
+    with bench.server() as one, bench.server() as other:
+        thread = one.start_thread()
+        one.turn(thread, "first")
+        other.request("thread/resume", threadId=thread)
+        for server in (one, other, one, other):
+            server.turn(thread, "again")
+        one.stop()
+        other.stop()
+
+    for sources in ([bench.tapped], [bench.home], [bench.tapped, bench.home]):
+        assert Folded(*sources).tokens == 15 * 5
