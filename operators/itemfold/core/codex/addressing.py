@@ -198,7 +198,10 @@ def _is_another_servers(session: Session, writer: WriterRow) -> bool:
 
 
 def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, rollout: RolloutPosition) -> ThreadRow:
-    """A backfill speaks for the thread's latest writer. A tap that catches up shows what its server has loaded."""
+    """Find the row for a rollout's message.
+
+    A backfill speaks for the thread's latest writer. A tap that catches up shows what its server has loaded.
+    """
     method, is_backfill = incoming.method, rollout.by == "backfill"
     if is_backfill:
         writer = writers.writer_of(session, thread, incoming.connection, None)
@@ -244,7 +247,7 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
 
 
 def _address_for_harness(session: Session, incoming: Incoming) -> None:
-    """What the harness of a server that has lost `main` states goes to that server's branch."""
+    """Send a harness's message to its server's branch, if that server has lost `main`."""
     thread = session.thread_rows.get(incoming.params.thread_id or "")
     connection, holder = incoming.connection, session.holders.get(MAIN)
     if thread:

@@ -147,7 +147,10 @@ def move(session: Session, source: str, position: int, target: str, moved: list[
 
 
 def _let_go(session: Session, timeline: str, *, position: int, ends_turns: bool) -> None:
-    """Whoever writes a branch that loses its tail goes on from its last item, wherever that is then."""
+    """Release the threads and the writer of a timeline whose tail is about to move.
+
+    Whoever writes a branch that loses its tail goes on from its last item, wherever that is then.
+    """
     if (holder := session.holders.get(timeline)) and holder.lost:
         session.change(holder, holds=None, last_entry=last_entry(session, timeline), writes_as=holder.thread)
         del session.holders[timeline]
@@ -214,7 +217,7 @@ def follow_rollout(session: Session, timeline: str, last: TurnRow, items: int | 
 
 def _entries_of(session: Session, turn: TurnRow, items: int | None) -> list[ItemRow]:
     by_turn = session.by_turn()
-    if items is not None and items > turn.rollout_items:  # No rollout has told that far, so its items have no steps.
+    if items is not None and items > turn.rollout_items:  # No rollout has come that far, so its items have no steps.
         items = None
     own = (entry for entry in (*by_turn.entries[turn.row], *by_turn.pauses[turn.row]) if entry.position is not None)
     return [entry for entry in own if items is None or (entry.step is not None and entry.step < items)]

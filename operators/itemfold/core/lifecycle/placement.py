@@ -1,4 +1,4 @@
-"""Where a turn belongs when it comes out of its order: told before it is seen live, or going on after a takeover."""
+"""Where a turn belongs when it comes out of its order: read before it is seen live, or going on after a takeover."""
 
 from itemfold.core.lifecycle import moves, threads, turns
 from itemfold.core.lifecycle.seen import differs, has_seen, last_seen, note_what_it_saw
@@ -10,7 +10,7 @@ from itemfold.wire.events import MAIN
 
 
 def see_turn_live(session: Session, writer: WriterRow, turn: TurnRow) -> None:
-    """Note that a server comes to a turn that a rollout has told already. It knows better what came before the turn."""
+    """Note that a server comes to a turn that came from a rollout first. It knows better what came before the turn."""
     if turn.position is None:
         return
     own, timeline = session.thread_at[writer.thread], timeline_of(session, writer)

@@ -16,7 +16,10 @@ def last_seen(session: Session, writer: WriterRow) -> int | None:
 
 
 def note_what_it_saw(session: Session, holder: WriterRow) -> None:
-    """Call this before anyone else adds to the holder's timeline."""
+    """Note the last item that a timeline's writer has seen.
+
+    Call this before anyone else adds to the holder's timeline.
+    """
     if holder.last_entry is None and holder.holds:
         thread = rebuilding(session, holder)
         unseen = unseen_by_replay(thread) if thread else range(0)

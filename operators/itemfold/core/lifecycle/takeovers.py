@@ -54,7 +54,7 @@ def begin_write(
 
 
 def begin_turn(session: Session, writer: WriterRow) -> None:
-    """A rebuild is over at its first turn. What it stopped short of goes to a branch."""
+    """End a rebuild at its first turn, and move what it stopped short of to a branch."""
     thread = rebuilding(session, writer) if not writer.lost else None
     if thread and (unseen := unseen_by_replay(thread)):
         row, timeline, length = thread.row, thread.timeline.name, len(thread.timeline.entries)

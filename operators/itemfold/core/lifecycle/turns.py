@@ -45,7 +45,7 @@ def new_turn_row(session: Session, thread: ThreadRow, provider_id: str, run: int
 
 
 def turn_for(session: Session, thread: Thread, provider_id: str) -> Turn:
-    """The turn that an event on the wire names. Where `turn/started` was missed, the event opens it."""
+    """Return the turn that an event on the wire names. Where `turn/started` was missed, the event opens it."""
     turn = thread.state.turn
     if turn and (row := session.turn_at[turn.row]).provider_id == provider_id and not row.rollout_only:
         return turn
@@ -76,7 +76,7 @@ def start_turn(session: Session, thread: Thread, provider_id: str) -> Turn:
 
 
 def _see_live(session: Session, thread: Thread, row: TurnRow) -> Turn:
-    """The wire comes to a turn that a rollout told first."""
+    """Take up live a turn that came from a rollout first."""
     session.change(row, rollout_only=False)
     turn = thread.state.turn
     if turn is None or turn.row != row.row:
@@ -107,7 +107,10 @@ def open_turn(session: Session, thread: Thread, row: TurnRow) -> Turn:
 
 
 def _note_if_unrelated(session: Session, thread: Thread) -> None:
-    """A new thread that was given none of the history does not go on with it."""
+    """Count a thread that seems unrelated to its session.
+
+    A new thread that was given none of the history does not go on with it.
+    """
     others = (turn for turn in thread.timeline.turns if turn.thread != thread.row.row and turn.position is not None)
     if thread.timeline.entries and any(others):
         session.output.counts["unrelated_threads",] += 1

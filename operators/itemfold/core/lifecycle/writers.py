@@ -53,7 +53,7 @@ def lost_main(session: Session, connection: str | None) -> WriterRow | None:
 
 
 def use_settings_of(session: Session, writer: WriterRow) -> None:
-    """Two servers can have one thread under different models."""
+    """Give the thread this writer's settings. Two servers can have one thread under different models."""
     row = session.thread_at[writer.thread]
     if row.writer == writer.row or writer.writes_as != row.row:
         return
