@@ -78,7 +78,7 @@ async def test_what_is_not_whole_yet_is_neither_complete_nor_unknown(tmp_path):
 
 
 def test_in_the_end_it_lists_what_sessions_does(tmp_path):
-    write_home(tmp_path, 7, turns=4)  # More events than are loaded before it serves.
+    write_home(tmp_path, 5, turns=4)  # More events than are loaded before it serves.
 
     def is_ready():
         try:

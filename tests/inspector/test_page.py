@@ -180,11 +180,12 @@ def test_the_list_says_that_it_is_loading_and_gains_the_older_sessions(page, tmp
     write_home(tmp_path, 3, turns=1)
     with inspecting(tmp_path) as url:
         whole = page.request.get(f"{url}v1/sessions").json()
-        answer = {"sessions": whole["sessions"][:1], "next": None, "loading": {"file": 1, "files": 3}}
+        half = whole["sessions"][0] | {"verdict": "incomplete", "reasons": ["cache_behind"]}
+        answer = {"sessions": [half], "next": None, "loading": {"file": 1, "files": 3}}
         page.route("**/v1/sessions?*", lambda route: route.fulfill(json=answer))
         page.goto(url)
         expect(page.get_by_text("Loading older sessions: file 1 of 3")).to_be_visible()
-        expect(page.locator("tbody tr")).to_have_count(1)
+        expect(page.locator("tbody .badge")).to_have_text(["loading"])
         page.get_by_label("Search").fill("half typed")
 
         answer = {"sessions": whole["sessions"], "next": None}

@@ -25,7 +25,8 @@ function filters(params) {
   return form;
 }
 
-function row(summary) {
+function row(summary, isLoading) {
+  const verdict = isLoading && summary.reasons.includes("cache_behind") ? "loading" : summary.verdict;
   const name = h("a.name", { href: sessionLink(summary.session, "transcript") }, summary.session);
   const conflict = summary.requested_id && h("div.muted", null, `Kept apart: another owner had the id ${summary.requested_id}`);
   const number = (title, value) => h("td.number", { "data-title": title }, count(value));
@@ -33,7 +34,7 @@ function row(summary) {
     "tr",
     null,
     h("td.grow", null, name, labelChips(summary.labels), conflict, h("div.muted.clip", null, summary.first_prompt)),
-    h("td", null, badge(summary.verdict)),
+    h("td", null, badge(verdict)),
     h("td.muted", null, moment(summary.last_activity_ms)),
     [number("items", summary.items), number("tokens", summary.tokens), number("echoes", summary.echoes)],
   );
@@ -64,10 +65,10 @@ export async function showList(main, params, signal) {
       found.push(...pages.at(-1).sessions);
       after = pages.at(-1).next;
     } while (after && found.length < enough);
-    // Rows that have not changed are left alone, so that they keep the focus.
-    if (JSON.stringify(found) !== JSON.stringify(shown)) fill(body, found.map(row));
-    [shown, next] = [found, after];
     if (!kept.length) loading = pages[0].loading;
+    // Rows that have not changed are left alone, so that they keep the focus.
+    if (JSON.stringify(found) !== JSON.stringify(shown)) fill(body, found.map((summary) => row(summary, loading)));
+    [shown, next] = [found, after];
     Object.assign(more, { hidden: !next, disabled: false });
     status.hidden = !loading;
     fill(status, loading && `Loading older sessions: file ${count(loading.file)} of ${count(loading.files)}. They join this list as they come.`);

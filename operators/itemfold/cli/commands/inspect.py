@@ -21,7 +21,7 @@ from itemfold.observe.http import serving
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.decoding import WITH_ACTIVITY
 
-FIRST_EVENTS = 2000
+FIRST_EVENTS = 1000
 """How many are loaded before the page is served."""
 
 
