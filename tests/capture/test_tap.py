@@ -107,3 +107,11 @@ def test_with_neither_raw_events_nor_rollouts_the_tap_warns_once(tmp_path, tap):
     _, raw, warnings = converse(tmp_path, NEWEST, None, *tap, "--no-rollouts")
 
     assert (raw, warnings) == ([], 1)
+
+
+def test_a_tap_with_nothing_to_send_loads_nothing_that_is_slow_to_load(tmp_path):
+    done = itemfold("tap", "--spool-dir", tmp_path, "true", input="", env={"PYTHONPROFILEIMPORTTIME": "1"})
+
+    loaded = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
+    assert "sqlite3" in loaded
+    assert loaded.isdisjoint({"aiohttp", "aiokafka", "asyncio", "itemfold.core", "ssl", "structlog"})

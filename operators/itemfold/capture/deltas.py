@@ -9,7 +9,7 @@ from itemfold.capture.owners import Owner
 from itemfold.capture.traffic import Selected
 from itemfold.wire.codex.rollouts import UNREADABLE
 
-JOIN_SECONDS = 0.1
+JOIN_SECONDS = 0.125
 MAX_JOINED_BYTES = 2048
 """The operator folds a delta of up to this size the short way."""
 _METHOD_WITHIN = 96
