@@ -6,7 +6,7 @@ import pytest
 
 from itemfold import Folder, Record, encode
 from itemfold.capture.files import read_records
-from itemfold.core import folder as folder_module
+from itemfold.core.folder import applying
 from itemfold.core.model.open_work import MAX_OPEN
 from itemfold.core.model.session import Session
 from itemfold.wire.limits import MAX_ITEMS, MAX_VALUES
@@ -36,7 +36,7 @@ def test_a_rule_that_fails_costs_one_record_and_marks_its_session():
 def test_a_rule_that_fails_at_its_very_end_leaves_no_trace_but_its_marks(tmp_path, monkeypatch, seed):
     """One folder fails on a record before its rule, and the other after it. They must go on alike."""
     records, chance = list(read_records([Journey(tmp_path, seed).run(steps=8).tapped])), random.Random(seed)
-    early, late, route = Folder(), Folder(), folder_module.route
+    early, late, route = Folder(), Folder(), applying.route
 
     def fail(session, incoming):
         if folder is late:
@@ -48,7 +48,7 @@ def test_a_rule_that_fails_at_its_very_end_leaves_no_trace_but_its_marks(tmp_pat
         for folder in (early, late):
             with monkeypatch.context() as patch:
                 if fails:
-                    patch.setattr(folder_module, "route", fail)
+                    patch.setattr(applying, "route", fail)
                 outputs.append((as_bytes(folder.fold(record).events), folder.gauges))
         assert outputs[0] == outputs[1]
 

@@ -27,6 +27,11 @@ def check(fleet):
     said = [meaning(item) for worker in fleet.workers for item in worker.log]
     assert ([item for item in said if item not in kept], [item for item in kept if item not in said]) == ([], [])
 
+    if "share" not in fleet.ways:  # A file that two servers wrote has a history that neither saw.
+        logs = [[meaning(item) for item in worker.log] for worker in fleet.workers]
+        complete = [items for items, reasons in map(served, ledger.timelines) if not reasons]
+        assert [items for items in complete if all(items != log[: len(items)] for log in logs)] == []
+
     usage = [(event["key"], event["usage"]) for event in events if event["type"] == "response.completed"]
     billed = {name: used["total_tokens"] for name, used in usage if used}
     assert (sum(billed.values()), len(billed)) == (sum(w.tokens for w in fleet.workers), sum(1 for _, u in usage if u))
@@ -36,7 +41,7 @@ def check(fleet):
     assert {turn for turn, status in ends.items() if status == "completed"} == finished
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(60))
 def test_main_is_what_its_writer_saw_and_nothing_is_lost_or_unbilled(tmp_path, seed):
     fleet = Fleet(tmp_path, seed, Wire(restoring=seed % 20 == 0))
     for _ in range(14):

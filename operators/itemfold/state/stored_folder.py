@@ -44,9 +44,11 @@ class StoredFolder(Folder):
     ) -> None:
         super().__init__(settings)
         self._store = store or LocalStore()
-        self._sessions = self.cache = ResidentSessions(self._store, self._output, cache_rows, log_changes=log_changes)
+        self._state.sessions = self.cache = ResidentSessions(
+            self._store, self._state.output, cache_rows, log_changes=log_changes
+        )
         self._idle_retention_ms = idle_retention_ms
-        self._is_misplaced = is_misplaced
+        self._state.is_misplaced = is_misplaced
         self._none_seen_before_ms = 0
         stored = self._store.get(CHECKPOINT_KEY)
         self.checkpoint = Checkpoint(namespace=self.settings.namespace) if stored is None else decode_checkpoint(stored)
@@ -55,8 +57,8 @@ class StoredFolder(Folder):
                 f"the state was made under the namespace {self.checkpoint.namespace!r}, not "
                 f"{self.settings.namespace!r}. Keep that namespace, or start afresh under a new --prefix"
             )
-        self._time, self._output.gauges = self.checkpoint.time, self.checkpoint.gauges
-        self._tombstones: StoredTombstones = StoredTombstones(self._store, self.cache.write, self.checkpoint)
+        self._state.time, self._state.output.gauges = self.checkpoint.time, self.checkpoint.gauges
+        self._state.tombstones = self._tombstones = StoredTombstones(self._store, self.cache.write, self.checkpoint)
         self._erased_retention_ms = erased_retention_ms
 
     @classmethod
@@ -76,35 +78,35 @@ class StoredFolder(Folder):
 
     def advance_time(self, timestamp_ms: int) -> Events:
         """Advance the time to a record's timestamp, and return the events of the sessions that expire."""
-        self._time.advance(timestamp_ms)
+        self._state.time.advance(timestamp_ms)
         if self._tombstones.any:
-            self._tombstones.expire(self._time.now_ms, self._erased_retention_ms)
-        cutoff_ms = self._time.now_ms - self._idle_retention_ms
+            self._tombstones.expire(self._state.time.now_ms, self._erased_retention_ms)
+        cutoff_ms = self._state.time.now_ms - self._idle_retention_ms
         if cutoff_ms <= self._none_seen_before_ms:
             return []
         self.cache.save()
-        self._output.begin(self._time.now_ms)
-        self._none_seen_before_ms = self._time.now_ms
+        self._state.output.begin(self._state.time.now_ms)
+        self._none_seen_before_ms = self._state.time.now_ms
         for index, (seen_ms, session_id) in enumerate(self._store.least_recently_seen(SESSIONS_AT_ONCE + 1)):
             if seen_ms >= cutoff_ms or index == SESSIONS_AT_ONCE:
-                self._none_seen_before_ms = min(seen_ms, self._time.now_ms)
+                self._none_seen_before_ms = min(seen_ms, self._state.time.now_ms)
                 break
             if seen_ms:
-                self._close(self._stored_session(session_id), "expired")
+                self._state.close(self._stored_session(session_id), "expired")
             else:  # It came with no timestamp, before there was a time. Its idleness begins now.
-                self._stored_session(session_id).head.seen_ms = self._time.now_ms
-        return self._output.events
+                self._stored_session(session_id).head.seen_ms = self._state.time.now_ms
+        return self._state.output.events
 
     def mark_input_gap(self) -> Iterator[Events]:
         """Mark every open session incomplete, a few at a time."""
         self.cache.save()
         after = b""
         while page := self._store.session_ids(after, SESSIONS_AT_ONCE):
-            self._output.begin(None)
+            self._state.output.begin(None)
             for _, session_id in page:
                 if (session := self._stored_session(session_id)).is_open:
                     session.mark_all_incomplete("input_gap")
-            yield self._output.events
+            yield self._state.output.events
             after = page[-1][0]
 
     def close(self) -> None:
@@ -114,8 +116,3 @@ class StoredFolder(Folder):
         session = self.cache.get(session_id)
         assert session is not None
         return session
-
-    def _opened(self, session: Session) -> None:
-        super()._opened(session)
-        if self._is_misplaced and self._is_misplaced(session.id):
-            self._output.counts["misplaced_sessions",] += 1

@@ -111,3 +111,9 @@ def test_without_any_run_of_records_a_history_is_right_or_incomplete(tmp_path, s
 
         is_right = list(map(meaning, history["items"])) == list(map(meaning, journey.log))
         assert is_right or history["verdict"] == "incomplete", (start, end, overtaken, bool(late))
+
+
+def test_a_closed_session_is_whole_again_once_a_tap_has_told_its_thread_from_the_start(chat):
+    started = {"method": "thread/started", "params": {"thread": {"id": "t"}}, "rollout": {"by": "catch_up"}}
+    chat.fold(started, connection="next", sequence=0, previous="17@before-the-close")
+    assert (chat.gauges["sessions"], chat.of("timeline.incomplete")) == (1, [])

@@ -12,7 +12,8 @@ from itemfold.wire.shapes import MAX_ID_LENGTH
 
 def check_previous(session: Session, record: Record, sensitivity: Callable[[], OrderSensitivity]) -> None:
     """Check, before a record is folded, that the one which it names has come."""
-    assert record.previous is not None and record.connection is not None and record.sequence is not None
+    if record.previous is None or record.connection is None or record.sequence is None:
+        return
     previous, own = _parse(record.previous, record.connection), (record.connection, record.sequence)
     is_unseen = previous is not None and not redelivery.has_seen(session, *previous)
     missing = session.head.missing
