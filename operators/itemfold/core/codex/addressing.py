@@ -5,7 +5,7 @@ The message's thread id is replaced by that row's name, so no rule needs to know
 
 from itemfold.core.codex.reading import REPLY, Incoming
 from itemfold.core.history.write import is_equal
-from itemfold.core.lifecycle import beginnings, moves, placement, takeovers, threads, turns, writers
+from itemfold.core.lifecycle import beginnings, moves, placement, seen, takeovers, threads, turns, writers
 from itemfold.core.model.rows import CUT, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.wire.codex import methods
@@ -125,6 +125,12 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
         return own
     if thread.is_ahead:
         session.change(thread, is_ahead=False)
+    is_echo = is_replay and method == methods.RAW_ITEM and not rollout
+    if is_echo and writer.lost and (original := seen.take_late_echo(session, writer, incoming.copies[0])):
+        incoming.inherited = {0: original}
+        return own
+    if method == methods.INJECT and not writer.has_injected:
+        session.change(writer, has_injected=True)
     incoming.items_before = _items_loaded(writer)
     copies = incoming.copies if method == methods.INJECT else []
     incoming.inherited = takeovers.begin_write(session, writer, is_replay=is_replay, copies=copies)

@@ -14,7 +14,7 @@ from itemfold.core.history.live import Live
 from itemfold.core.history.open_calls import close_calls
 from itemfold.core.history.replacement import replace_history
 from itemfold.core.history.replayed import fold_replayed
-from itemfold.core.history.write import FoldContext
+from itemfold.core.history.write import FoldContext, drop_echo
 from itemfold.core.lifecycle import threads, turns
 from itemfold.core.lifecycle.reconcile import drop_if_from_rollout
 from itemfold.core.model.cursor import Cursor
@@ -33,6 +33,9 @@ Rule = Callable[[Session, Incoming], None]
 
 def _raw_item(session: Session, incoming: Incoming) -> None:
     params, copy = incoming.params, incoming.copies[0]
+    if incoming.inherited:
+        drop_echo(session, incoming.inherited[0], copy, "replay: its writer had this item")
+        return
     thread = threads.use_thread(session, params.thread_id)
     if thread.row.source != "wire":
         session.change(thread.row, source="wire")

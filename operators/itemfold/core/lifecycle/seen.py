@@ -1,18 +1,39 @@
 """What a writer's model has seen, from the rollout that it loaded, its replay or its own turns."""
 
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import moves
 from itemfold.core.lifecycle.writers import has_had_turns, loaded_turn
 from itemfold.core.model.active import Thread
-from itemfold.core.model.rows import CUT, NOTHING, ThreadRow, TurnRow, WriterRow
+from itemfold.core.model.rows import CUT, NOTHING, ItemRow, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
+from itemfold.core.model.timeline import by_content
 
 
 def last_seen(session: Session, writer: WriterRow) -> int | None:
     """Return the last entry that the writer's model saw, if that may not be the last of its timeline."""
     if writer.loaded and (turn := loaded_turn(session, writer)):
         return moves.end_of_turn(session, turn, None if writer.loaded[2] == CUT else writer.loaded[2])
-    opening_end = session.thread_at[writer.thread].opening_end
-    return opening_end if writer.loaded and not writer.loaded[0] and opening_end is not None else writer.last_entry
+    if writer.loaded and not writer.loaded[0]:  # Its rollout ends before the first turn.
+        if (opening_end := session.thread_at[writer.thread].opening_end) is not None:
+            return opening_end
+        if (first := session.writers_of[writer.thread][0]).lost and first.holds:
+            return moves.last_entry(session, first.holds)
+    return writer.last_entry
+
+
+def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> ItemRow | None:
+    """Find the item that an echo repeats, if its writer lost the timeline before its rebuild was over."""
+    own = session.thread_at[writer.writes_as]
+    seen = own.origin if writer.holds else writer.last_entry
+    if seen is None or seen == NOTHING or session.is_expecting(own.row) or has_had_turns(session, own):
+        return None
+    last = session.entry_at[seen]
+    timeline, end = session.timeline(last.timeline), (last.position or 0) + 1
+    positions = timeline.positions(by_content, (copy.digest, copy.call_id))
+    if end in positions and not (writer.holds or writer.has_injected):
+        session.change(writer, last_entry=timeline.entries[end].row)
+        return timeline.entries[end]
+    return timeline.entries[positions[0]] if positions and positions[0] < end else None
 
 
 def note_what_it_saw(session: Session, holder: WriterRow) -> None:

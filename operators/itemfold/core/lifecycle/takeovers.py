@@ -45,6 +45,7 @@ def begin_write(
         elif not is_later:
             if is_fresh:
                 session.change(writer, last_entry=max(known.items())[1].row if known else NOTHING)
+                session.change(session.thread_at[writer.thread], rebuilt=is_replay)
             give_branch(session, writer)
             return known
     if holder is not writer:

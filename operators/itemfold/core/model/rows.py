@@ -258,6 +258,8 @@ class WriterRow(Row, tag=6, frozen=True):
     """Where the rollout that it loaded ends: a turn's id, its run, and a number of its items, None for all, or CUT."""
     settings: ThreadSettings | None = None
     """Its own, while the thread's row has another writer's."""
+    has_injected: bool = False
+    """Its requests to inject are captured, so their echoes say nothing new."""
 
     @property
     def is_rollout(self) -> bool:
