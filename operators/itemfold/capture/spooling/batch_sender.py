@@ -23,6 +23,8 @@ SEND_SECONDS = 15
 SCAN_SECONDS = 1.0
 """How often to look for what other processes have left."""
 LOCK_POLL_SECONDS = 0.01
+IN_FLIGHT_SECONDS = 0.4
+"""How long a sender that stops or reconnects waits for the batches that it has begun."""
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
 REPEAT_WARNING_SECONDS = 60
 OLDEST_TIMESTAMP_MS = 24 * 3_600_000
@@ -84,10 +86,10 @@ class BatchSender:
             self._topic, self._failures, self._failed = topic, [], asyncio.Event()
             try:
                 await self._scan(until_empty=until_empty)
-                if self._tasks:  # What is in flight would otherwise be sent twice.
-                    await asyncio.wait(self._tasks.values(), timeout=SCAN_SECONDS)
             finally:
                 self._topic = None
+                if self._tasks:  # What is in flight would otherwise be sent twice.
+                    await asyncio.wait(self._tasks.values(), timeout=IN_FLIGHT_SECONDS)
                 for task in self._tasks.values():
                     task.cancel()
                 await asyncio.gather(*self._tasks.values(), return_exceptions=True)
@@ -123,9 +125,9 @@ class BatchSender:
             del self._tasks[partition]
 
     async def _send_partition(self, topic: RawTopic, partition: int) -> None:
-        while not self._failures:
+        while self._topic:
             with self._spool.sending(partition) as allowed:
-                while allowed and not self._failures:
+                while allowed and self._topic:
                     if not await self.send_batch(topic, partition):
                         return
             if not self._spool.head(partition, 1):
