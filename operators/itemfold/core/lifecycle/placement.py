@@ -3,8 +3,8 @@
 from itemfold.core.lifecycle import moves, threads, turns
 from itemfold.core.lifecycle.seen import differs, has_seen, last_seen, note_what_it_saw
 from itemfold.core.lifecycle.takeovers import begin_write, branch_after, go_on_as
-from itemfold.core.lifecycle.writers import is_outranked, loaded_turn, timeline_of
-from itemfold.core.model.rows import ThreadRow, TurnRow, WriterRow
+from itemfold.core.lifecycle.writers import is_from_disk, is_outranked, loaded_turn, timeline_of
+from itemfold.core.model.rows import NOTHING, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
 
@@ -19,6 +19,8 @@ def see_turn_live(session: Session, writer: WriterRow, turn: TurnRow) -> None:
         seen = moves.last_entry(session, writer.holds)
     if own.replaced or turn.out_of_order or session.head.missing or loaded_turn(session, writer) is turn:
         seen = None
+    if seen is not None and seen != NOTHING and session.entry_at[seen].turn == turn.row:
+        seen = None
     is_misplaced = seen is not None and differs(session, own, seen, placed, turn.position)
     if writer.lost or is_outranked(session, writer):
         if placed == timeline:  # It stays only if the timeline's writer has seen it.
@@ -28,7 +30,7 @@ def see_turn_live(session: Session, writer: WriterRow, turn: TurnRow) -> None:
         if writer.holds:
             del session.holders[writer.holds]
             session.change(writer, holds=None, writes_as=writer.thread)
-    elif is_misplaced or placed != timeline:
+    elif is_misplaced or placed != timeline or (session.stand_ins and seen is not None and is_from_disk(writer)):
         if placed == timeline:
             moves.move_away(session, timeline, turn.position)
         elif seen is None:

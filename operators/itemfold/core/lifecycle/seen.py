@@ -2,7 +2,7 @@
 
 from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import moves
-from itemfold.core.lifecycle.writers import has_had_turns, loaded_turn
+from itemfold.core.lifecycle.writers import has_had_turns, loaded_turn, timeline_of
 from itemfold.core.model.active import Thread
 from itemfold.core.model.rows import CUT, NOTHING, ItemRow, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
@@ -25,7 +25,9 @@ def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> I
     """Find the item that an echo repeats, if its writer lost the timeline before its rebuild was over."""
     own = session.thread_at[writer.writes_as]
     seen = own.origin if writer.holds else writer.last_entry
-    if seen is None or seen == NOTHING or session.is_expecting(own.row) or has_had_turns(session, own):
+    if seen is None or seen == NOTHING or session.is_expecting(own.row):
+        return None
+    if not writer.has_injected and has_had_turns(session, own):
         return None
     last = session.entry_at[seen]
     timeline, end = session.timeline(last.timeline), (last.position or 0) + 1
@@ -33,7 +35,10 @@ def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> I
     if end in positions and not (writer.holds or writer.has_injected):
         session.change(writer, last_entry=timeline.entries[end].row)
         return timeline.entries[end]
-    return timeline.entries[positions[0]] if positions and positions[0] < end else None
+    if positions and positions[0] < end:
+        return timeline.entries[positions[0]]
+    original = session.timeline(timeline_of(session, writer)).latest(by_content, (copy.digest, copy.call_id))
+    return original if writer.has_injected else None
 
 
 def note_what_it_saw(session: Session, holder: WriterRow) -> None:

@@ -92,6 +92,11 @@ def note_loaded(session: Session, writer: WriterRow, place: tuple[str, int, int 
         session.change(writer, loaded=place)
 
 
+def is_from_disk(writer: WriterRow) -> bool:
+    """Whether all that the writer's model has seen is in the rollout that its server loaded."""
+    return writer.loaded is not None and writer.loaded[2] is not None
+
+
 def loaded_turn(session: Session, writer: WriterRow) -> TurnRow | None:
     """Find the last turn of the rollout that the writer's server loaded."""
     if writer.loaded is None:
