@@ -34,7 +34,7 @@ def percentile(values, percent):
 
 
 def measure_latency(contender, workload, rate, window_seconds, repeats):
-    """Every contender gives an output its input's timestamp, so the reader parses nothing."""
+    """Measure from input to output. A peer's output has its input's timestamp, and itemfold's its trace header."""
     stage = contender.stage
     # A further second at the end keeps the load on until the last window's outputs are in.
     lines = list(workload.take(int(rate * (SETTLE_SECONDS + window_seconds * repeats + 1))))
@@ -43,12 +43,12 @@ def measure_latency(contender, workload, rate, window_seconds, repeats):
 
         def read():
             records, now = reader.consume(10_000, TICK_SECONDS), time.time()
-            seen.append((now, [record.timestamp()[1] for record in records if not record.error()]))
+            seen.append((now, [_sent_ms(record) for record in records if not record.error()]))
             return len(records)
 
         while sent < len(lines):
             due = min(int((time.time() - start) * rate), sent + LARGEST_BURST, len(lines))
-            stage.send(lines[sent:due])
+            stage.send(lines[sent:due], traced=True)
             sent = due
             read()
         seconds = time.time() - start
@@ -59,6 +59,11 @@ def measure_latency(contender, workload, rate, window_seconds, repeats):
         while read():
             pass
     return Latency(sent / seconds, cores, _windows(seen, start + SETTLE_SECONDS, window_seconds, repeats))
+
+
+def _sent_ms(record):
+    trace = dict(record.headers() or ()).get("tracestate")
+    return int(trace.removeprefix(b"sent=")) if trace else record.timestamp()[1]
 
 
 def _windows(seen, start, seconds, repeats):

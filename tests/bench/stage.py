@@ -65,8 +65,8 @@ class Stage(Deployment):
             for deleted in self._admin.delete_topics(topics).values():
                 deleted.result()
 
-    def send(self, lines):
-        """Queue lines for the raw topic, with the headers that the tap gives them."""
+    def send(self, lines, *, traced=False):
+        """Queue lines for the raw topic, with the headers that the tap gives them, and if `traced` with the time."""
         topic, produce = self.topic("raw"), self._feeder.produce
         for line in lines:
             headers = line.connection and [
@@ -74,6 +74,8 @@ class Stage(Deployment):
                 ("connection", line.connection),
                 ("sequence", str(line.sequence)),
             ]
+            if traced:
+                headers = [*(headers or ()), ("tracestate", f"sent={time.time() * 1000:.0f}")]
             produce(topic, bytes(line.message), line.session, headers=headers)
             self.fed += 1
             if self.fed % 20_000 == 0:
