@@ -17,6 +17,7 @@ from itemfold.capture.watching.watch import Watch
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions, unknown_lines
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
 from itemfold.cli.options import DIRECTORY, blobs_option, label_option, max_record_bytes_option, setting
+from itemfold.cli.progress import ReadProgress, showing
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.raw_topic import RawTopic, raw_topic
 from itemfold.kafka.topics import RAW
@@ -65,17 +66,21 @@ def publish(
         tally["published"] += await load(topic, records, limiter, reject)
 
     async def once() -> None:
+        paths = expand(files)
+        progress = ReadProgress(paths)
         records = read_records(
-            expand(files),
+            paths,
             session,
             limiter.read_limit,
+            progress.open,
             sessions=sessions,
             labels=labels,
             beside_spool=state / OWNERS,
             report=report,
         )
         async with open_topic() as topic:
-            await send(topic, records)
+            with showing("Publishing", progress):
+                await send(topic, records)
 
     async def for_ever() -> None:
         watch = Watch(files[0], state, OwnerOptions(session, sessions, labels, state / OWNERS), limiter.read_limit)
