@@ -17,13 +17,26 @@ from pathlib import Path
 from tests.bench.contenders import CONTENDERS
 from tests.bench.meter import BenchmarkError
 from tests.bench.report import Report
-from tests.bench.sections import export, extremes, fold, heap, peers, plain_job, scaling, state, stores, tap
+from tests.bench.sections import (
+    export,
+    extremes,
+    fold,
+    heap,
+    home,
+    peers,
+    plain_job,
+    replay,
+    scaling,
+    state,
+    stores,
+    tap,
+)
 from tests.bench.workload import MIXES
 from tests.support.broker import CACHE, Broker, MissingTool
 
 SECTIONS = {
     section.__name__.rpartition(".")[2]: section
-    for section in (peers, heap, plain_job, fold, scaling, state, stores, export, extremes, tap)
+    for section in (peers, heap, plain_job, fold, scaling, replay, state, stores, export, extremes, tap, home)
 }
 
 
