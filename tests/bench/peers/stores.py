@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from itemfold.state.format import session_prefix
-from itemfold.state.store import LocalStore, Provenance
+from itemfold.state.store import LocalStore, StoreCheckpoint
 
 VISITS = 4
 VISITS_A_COMMIT = 2000
@@ -23,7 +23,7 @@ class SQLite:
 
     def commit(self, changes):
         self.store.write(changes)
-        self.store.commit(Provenance("", 0, 0, 0))
+        self.store.commit(StoreCheckpoint("", 0, 0, 0))
 
 
 class LMDB:

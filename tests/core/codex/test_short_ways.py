@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from itemfold import Record, StoredFolder
-from itemfold.core import folder
 from itemfold.core.codex import reading
+from itemfold.core.folder import applying
 from itemfold.wire.jsontext import MAX_DEPTH
 from tests.bench.workload import Shape, Workload
 from tests.core.chat import Chat, as_bytes
@@ -17,7 +17,7 @@ from tests.core.mutation import fold_damaged
 from tests.core.simulation import Simulation
 from tests.core.test_recordings import CASES, messages_of
 
-SHORT_WAYS = [(folder, "cache_delta"), (folder, "drop_if_due_echo"), (reading, "_plain_raw_item")]
+SHORT_WAYS = [(applying, "cache_delta"), (applying, "drop_if_due_echo"), (reading, "_plain_raw_item")]
 RAW_ITEM = '{"method":"rawResponseItem/completed",%s"params":{"threadId":"t","turnId":"u","item":%s}}'
 
 
