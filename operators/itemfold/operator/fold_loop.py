@@ -17,7 +17,7 @@ from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.operator.restore import wall_clock_ms
 from itemfold.operator.transactions import Transactions
-from itemfold.state.store import LocalStore, Provenance
+from itemfold.state.store import LocalStore, StoreCheckpoint
 from itemfold.state.stored_folder import StoredFolder
 
 RECORDS_AT_ONCE = 150
@@ -37,13 +37,13 @@ class FoldLoop:
         self,
         folder: StoredFolder,
         store: LocalStore,
-        provenance: Provenance,
+        store_checkpoint: StoreCheckpoint,
         transactions: Transactions,
         metrics: OperatorMetrics,
     ) -> None:
         self._folder, self._store, self._transactions, self._metrics = folder, store, transactions, metrics
-        self._provenance = self._stored_provenance = provenance
-        self._partition = provenance.partition
+        self._store_checkpoint = self._saved_checkpoint = store_checkpoint
+        self._partition = store_checkpoint.partition
         self._committed = self._folded = folder.checkpoint.next_offset or 0
         self._due_at = self._stored_at = self._scrub_at = 0.0
         self._busy_seconds = 0.0
@@ -96,7 +96,7 @@ class FoldLoop:
                 await asyncio.sleep(min(max(due_in, 0), CAUGHT_UP_PAUSE_SECONDS) if caught_up else 0)
             lag.set(max(end - self._committed, 0))
             await self._commit_locally_if_due()
-            if self._folder.checkpoint.erasures > self._provenance.scrubbed:
+            if self._folder.checkpoint.erasures > self._store_checkpoint.scrubbed:
                 await self._scrub_if_due(alive)
         if self._folded > self._committed:
             await self.commit()
@@ -147,7 +147,9 @@ class FoldLoop:
         started = time.monotonic()
         self._folder.checkpoint.next_offset = self._folded
         state_offset = await self._transactions.commit(self._folder.take_changes(), self._folded)
-        self._provenance = replace(self._provenance, next_offset=state_offset, current_at_ms=wall_clock_ms())
+        self._store_checkpoint = replace(
+            self._store_checkpoint, next_offset=state_offset, current_at_ms=wall_clock_ms()
+        )
         self._committed, self._busy_seconds = self._folded, 0.0
         self._metrics.commit_duration.observe(time.monotonic() - started)
         if self._first_timestamp_ms is not None:
@@ -167,10 +169,10 @@ class FoldLoop:
 
     async def _commit_locally(self) -> None:
         """Commit the local store. The local store may trail Kafka, but must never hold what Kafka has not committed."""
-        if self._folded == self._committed and self._provenance != self._stored_provenance:
+        if self._folded == self._committed and self._store_checkpoint != self._saved_checkpoint:
             self._store.flush()
-            await asyncio.to_thread(self._store.commit, self._provenance)
-            self._stored_provenance, self._stored_at = self._provenance, time.monotonic()
+            await asyncio.to_thread(self._store.commit, self._store_checkpoint)
+            self._saved_checkpoint, self._stored_at = self._store_checkpoint, time.monotonic()
             self._metrics.state_bytes.labels(self._partition).set(self._store.size_bytes())
 
     async def _scrub_if_due(self, alive: Callable[[], None]) -> None:
@@ -187,7 +189,7 @@ class FoldLoop:
         self._scrub_at = started + (time.monotonic() - started) / SCRUBBING_SHARE
         try:
             scrubbing.result()
-            self._provenance = replace(self._provenance, scrubbed=self._folder.checkpoint.erasures)
+            self._store_checkpoint = replace(self._store_checkpoint, scrubbed=self._folder.checkpoint.erasures)
         except ItemfoldError as error:
             log.error("cannot rewrite the local store after an erasure", partition=self._partition, cause=str(error))
             self._scrub_at += 60

@@ -72,7 +72,7 @@ class Partition:
         async with transactions(config, metadata, number) as producer:
             restore = Restore(config, self._metrics, self._cluster, metadata, number)
             known_corrupt, self._store_is_corrupt = self._store_is_corrupt, False
-            store, provenance = await restore.run(known_corrupt=known_corrupt, alive=self._alive)
+            store, store_checkpoint = await restore.run(known_corrupt=known_corrupt, alive=self._alive)
             with closing(store):
                 folder = self._make_folder(store, metadata)
                 checkpoint, available = folder.checkpoint, await self._cluster.bounds(RAW, number)
@@ -84,7 +84,7 @@ class Partition:
                     checkpoint.partitions = metadata.partitions
                 self._metrics.lag.labels(number).set(max(available.stop - checkpoint.next_offset, 0))
                 self._metrics.state_bytes.labels(number).set(store.size_bytes())
-                loop = FoldLoop(folder, store, provenance, producer, self._metrics)
+                loop = FoldLoop(folder, store, store_checkpoint, producer, self._metrics)
                 if gap:
                     self._log.warning("accepting a gap in the input", gap=gap)
                     await loop.skip_gap(available.start, metadata.raw_topic_id)

@@ -13,7 +13,7 @@ from itemfold.observe.metrics import OperatorMetrics
 from itemfold.operator.cluster import Cluster
 from itemfold.operator.config import OperatorConfig
 from itemfold.state.format import Changes, CorruptState, check_format, unframe
-from itemfold.state.store import LocalStore, Provenance
+from itemfold.state.store import LocalStore, StoreCheckpoint
 from itemfold.wire.vocabulary import RebuildReason
 
 RECORDS_AT_ONCE = 2000
@@ -40,59 +40,61 @@ class Restore:
         self._path = config.store_path(partition)
         self._log = log.bind(partition=partition)
 
-    async def run(self, *, known_corrupt: bool, alive: Callable[[], None]) -> tuple[LocalStore, Provenance]:
+    async def run(self, *, known_corrupt: bool, alive: Callable[[], None]) -> tuple[LocalStore, StoreCheckpoint]:
         bounds = await self._cluster.bounds(STATE, self._partition)
-        store, provenance = self._open(bounds, known_corrupt)
+        store, store_checkpoint = self._open(bounds, known_corrupt)
         try:
-            started, first = time.monotonic(), provenance.next_offset
-            records = await self._read(store, provenance, bounds.stop, alive) if first < bounds.stop else 0
-            provenance = replace(provenance, next_offset=bounds.stop, current_at_ms=wall_clock_ms())
-            store.commit(provenance)
+            started, first = time.monotonic(), store_checkpoint.next_offset
+            records = await self._read(store, store_checkpoint, bounds.stop, alive) if first < bounds.stop else 0
+            store_checkpoint = replace(store_checkpoint, next_offset=bounds.stop, current_at_ms=wall_clock_ms())
+            store.commit(store_checkpoint)
         except BaseException:
             store.close()
             raise
         self._log.info("restored", records=records, from_offset=first, seconds=round(time.monotonic() - started, 3))
-        return store, provenance
+        return store, store_checkpoint
 
-    def _open(self, bounds: range, known_corrupt: bool) -> tuple[LocalStore, Provenance]:
+    def _open(self, bounds: range, known_corrupt: bool) -> tuple[LocalStore, StoreCheckpoint]:
         reason: RebuildReason | None = "corrupt" if known_corrupt else None if self._path.exists() else "missing"
         if reason is None:
             try:
-                provenance = self._stored_provenance()
-                reason = self._why_unusable(provenance, bounds) if provenance else "missing"
-                if provenance and reason is None:
-                    return LocalStore(self._path), provenance
+                store_checkpoint = self._read_store_checkpoint()
+                reason = self._why_unusable(store_checkpoint, bounds) if store_checkpoint else "missing"
+                if store_checkpoint and reason is None:
+                    return LocalStore(self._path), store_checkpoint
             except CorruptState:
                 reason = "corrupt"
         self._log.info("rebuilding the local store", reason=reason)
         self._metrics.state_rebuilds.labels(reason).inc()
         LocalStore.delete(self._path)
         metadata = self._metadata
-        return LocalStore(self._path), Provenance(
+        return LocalStore(self._path), StoreCheckpoint(
             metadata.state_topic_id, self._partition, bounds.start, wall_clock_ms()
         )
 
-    def _stored_provenance(self) -> Provenance | None:
+    def _read_store_checkpoint(self) -> StoreCheckpoint | None:
         store = LocalStore(self._path)
         try:
-            return store.provenance()
+            return store.checkpoint()
         finally:
             store.close()
 
-    def _why_unusable(self, provenance: Provenance, bounds: range) -> RebuildReason | None:
-        if (provenance.topic_id, provenance.partition) != (self._metadata.state_topic_id, self._partition):
+    def _why_unusable(self, store_checkpoint: StoreCheckpoint, bounds: range) -> RebuildReason | None:
+        if (store_checkpoint.topic_id, store_checkpoint.partition) != (self._metadata.state_topic_id, self._partition):
             return "foreign"
-        if not bounds.start <= provenance.next_offset <= bounds.stop:
+        if not bounds.start <= store_checkpoint.next_offset <= bounds.stop:
             return "stale"
         # A tail of one offset is only the last commit's marker. In a longer one, the cleaner may have removed
         # deletions that this store has not seen. Half the retention leaves room for clocks and for the restore.
-        has_tail = bounds.stop - provenance.next_offset > 1
-        away_ms = wall_clock_ms() - provenance.current_at_ms
+        has_tail = bounds.stop - store_checkpoint.next_offset > 1
+        away_ms = wall_clock_ms() - store_checkpoint.current_at_ms
         return "stale" if has_tail and away_ms > self._metadata.tombstone_retention_ms / 2 else None
 
-    async def _read(self, store: LocalStore, provenance: Provenance, end: int, alive: Callable[[], None]) -> int:
+    async def _read(
+        self, store: LocalStore, store_checkpoint: StoreCheckpoint, end: int, alive: Callable[[], None]
+    ) -> int:
         remaining = self._metrics.restore_remaining.labels(self._partition)
-        position, records = provenance.next_offset, 0
+        position, records = store_checkpoint.next_offset, 0
         reported = moved = time.monotonic()
         async with self._cluster.reader(STATE, self._partition, position) as (reader, tp):
             # By position, not by records: markers and aborted records take up offsets too.
@@ -111,7 +113,7 @@ class Restore:
                     raise TimeoutError("the restore is not moving")
                 if now - reported > REPORT_SECONDS:
                     reported = now
-                    store.commit(replace(provenance, next_offset=position))
+                    store.commit(replace(store_checkpoint, next_offset=position))
                     self._log.info("restoring", records=records, offsets_remaining=end - position)
                 alive()
                 await asyncio.sleep(0)

@@ -35,7 +35,7 @@ INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE SET seen_ms = e
 """
 
 
-class Provenance(msgspec.Struct, frozen=True):
+class StoreCheckpoint(msgspec.Struct, frozen=True):
     """Which log the store copies, and how far."""
 
     topic_id: str
@@ -127,12 +127,12 @@ class LocalStore:
         with self._reporting_damage():
             return [(key, session_of(key)) for (key,) in self._db.execute(query, (after, count))]
 
-    def provenance(self) -> Provenance | None:
+    def checkpoint(self) -> StoreCheckpoint | None:
         with self._reporting_damage():
             found = self._db.execute("SELECT json FROM provenance").fetchone()
-            return msgspec.json.decode(found[0], type=Provenance) if found else None
+            return msgspec.json.decode(found[0], type=StoreCheckpoint) if found else None
 
-    def commit(self, provenance: Provenance) -> None:
+    def commit(self, checkpoint: StoreCheckpoint) -> None:
         """Commit what has been written.
 
         It waits for the disk, so it may run in another thread. Only `close` may be called meanwhile.
@@ -141,7 +141,7 @@ class LocalStore:
         """
         with self._committing, self._reporting_damage():
             self.flush()
-            self._db.execute("INSERT OR REPLACE INTO provenance VALUES (0, ?)", (msgspec.json.encode(provenance),))
+            self._db.execute("INSERT OR REPLACE INTO provenance VALUES (0, ?)", (msgspec.json.encode(checkpoint),))
             self._db.commit()
 
     def scrub(self) -> None:
