@@ -4,7 +4,6 @@ A session with anything out of the ordinary is folded instead, so that the core 
 """
 
 from collections.abc import Iterator
-from hashlib import sha256
 
 from msgspec.structs import astuple
 
@@ -17,13 +16,12 @@ from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.capture.rollouts.reader import RolloutReader
 from itemfold.cli.ordering import by_session, rollouts_of
 from itemfold.cli.outputs import EventFiles, Events
+from itemfold.core.turn.responses import response_key
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
 from itemfold.wire.events import Usage
-from itemfold.wire.positions import RolloutPosition
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
-_UUID_LENGTH = 36
 _MOST_TOKENS = 2**40
 _WIRE_NAMES = [
     first + "".join(map(str.title, rest)) for first, *rest in (n.split("_") for n in Usage.__struct_fields__)
@@ -75,12 +73,5 @@ def _record(owner: Owner, message: RolloutMessage, response_id: str | None, usag
     names = owner.session, message.thread, at.turn, at.model, at.service_tier or "", response_id or ""
     if max(map(len, names)) > MAX_ID_LENGTH:
         raise _NeedsFolding
-    key = _key(message.thread, at, usage)
+    key = response_key(message.thread, at.turn, at.run, at.repeat, usage)
     return UsageRecord(key, owner.session, message.time_ms, at.model, at.service_tier, owner.labels, usage)
-
-
-def _key(thread: str, at: RolloutPosition, usage: Usage) -> str:
-    """Return the key that the core gives the response, so that it counts once beside tables and folded events."""
-    mark = sha256(f"{usage.input_tokens} {usage.output_tokens} {usage.total_tokens}".encode()).digest()[:6]
-    scope = "" if len(at.turn) >= _UUID_LENGTH else thread
-    return sha256(f"{scope} {at.turn} {at.run} {at.repeat} ".encode() + mark).hexdigest()[:32]

@@ -52,7 +52,7 @@ def end_response(
         model=turn.served_by or turn.model or thread.row.model,
         usage=usage,
         service_tier=sent_tier(session, turn.model or thread.row.model, turn.service_tier),
-        key=_key(thread, turn_row, usage, repeat),
+        key=response_key(thread.row.provider_id, turn_row.provider_id, turn_row.run, repeat, usage),
         labels=session.head.labels,
     )
     session.emit("items", event)
@@ -100,10 +100,11 @@ def _mark(usage: Usage | None) -> bytes:
 _NO_USAGE = _mark(None)
 
 
-def _key(thread: Thread, turn: TurnRow, usage: Usage | None, repeat: int) -> str:
+def response_key(thread: str, turn: str, run: int, repeat: int, usage: Usage | None) -> str:
+    """Return the key by which a response is billed once, in whichever session and however often it is folded."""
     # A fork's rollout repeats its parent's turns, so a turn id that is unique by itself stands alone.
-    scope = "" if len(turn.provider_id) >= _UUID_LENGTH else thread.row.provider_id
-    return sha256(f"{scope} {turn.provider_id} {turn.run} {repeat} ".encode() + _mark(usage)).hexdigest()[:32]
+    scope = "" if len(turn) >= _UUID_LENGTH else thread
+    return sha256(f"{scope} {turn} {run} {repeat} ".encode() + _mark(usage)).hexdigest()[:32]
 
 
 def _count(session: Session, row: TurnRow, usage: Usage | None) -> int:
