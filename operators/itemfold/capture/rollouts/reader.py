@@ -142,7 +142,7 @@ class RolloutReader:
     def interrupt(self, thread: str) -> Iterator[RolloutMessage]:
         """End the turn that a thread's file leaves open, since its server has gone."""
         if file := self._threads.get(thread):
-            file.translator.end_turn()
+            file.translator.interrupt()
             yield from self._counted(file.translator.take())
 
     # The position

@@ -280,9 +280,7 @@ class Translator:
     def _start_turn(self, new: RolloutTurn) -> None:
         if self._turn and new.id == self._turn.id:
             return
-        if (running := self._own_turn) and not running.implied:
-            self._overtaken[running.id] = running
-        self.end_turn()
+        self.interrupt()
         self._overtaken.pop(new.id, None)
         self._usage.start_turn()
         after, before = self._lineage.last_turn_id(), self._lineage.latest_own()
@@ -303,6 +301,12 @@ class Translator:
             self._send_end(turn, status, error)
         else:
             self.end_turn(status, error)
+
+    def interrupt(self) -> None:
+        """End the open turn for now. Its server may prove to be alive, and what it then writes is still that turn's."""
+        if (running := self._own_turn) and not running.implied:
+            self._overtaken[running.id] = running
+        self.end_turn()
 
     def end_turn(self, status: str | None = None, error: Any = None) -> None:
         """End the open turn. With no status, the file has no end for it."""
