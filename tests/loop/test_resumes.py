@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from confluent_kafka import TopicPartition
 
 from itemfold.capture.publisher import Publisher
 from tests.capture.oracle import Agent, text_of
@@ -45,3 +46,12 @@ def test_a_turn_is_sent_once_until_the_session_is_closed_elsewhere_or_the_spool_
         shutil.rmtree(user.spool)
         assert copies_of_the_first_prompt_after("on a new disk") == 3
         assert copies_of_the_first_prompt_after("and on again") == 3
+
+        # After a month, a session has expired and retention has taken the event that said so.
+        with Publisher(deployment.connection, spool_dir=tmp_path / "another machine") as elsewhere:
+            elsewhere.session_closed(SESSION)
+        deployment.drain()
+        everything = [TopicPartition(deployment.topic("identities"), partition, -1) for partition in range(2)]
+        for trimming in deployment.admin.delete_records(everything).values():
+            trimming.result(30)
+        assert copies_of_the_first_prompt_after("after a close that cannot be seen") == 4
