@@ -1,13 +1,14 @@
 """Creating a deployment's topics, also on a cluster that allows less than itemfold would ask for."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import Admin, open_admin, retry_transient
 from itemfold.kafka.connection import Connection
-from itemfold.kafka.topics import ALL_TOPICS, MESSAGE_HEADROOM, STATE, inspect_topics, topic_settings
+from itemfold.kafka.topics import ALL_TOPICS, MESSAGE_HEADROOM, STATE, MissingTopics, inspect_topics, topic_settings
 from itemfold.observe.logs import log
 from itemfold.wire.records import MAX_RECORD_BYTES
 
@@ -48,8 +49,7 @@ async def create_topics(
             plan = await _allowed_plan(plan, refusal, connection.topic(STATE), set(TUNING) - chosen)
             if refused := await refusal(plan, dry_run=False):
                 raise ItemfoldError(f"cannot create {refused}")
-            await retry_transient(lambda: _wait_to_appear(admin, list(plan)))
-        await retry_transient(lambda: inspect_topics(admin, connection))
+        await retry_transient(lambda: _inspect_new_topics(admin, connection))
     return list(plan)
 
 
@@ -86,9 +86,12 @@ def _flags_for(cap: int) -> str:
     return f"{here}, and give run, tap and publish {limit} too"
 
 
-async def _wait_to_appear(admin: Admin, topics: list[str]) -> None:
-    """Wait for new topics to show in the metadata. If they never do, the check that follows says so."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(APPEAR_SECONDS):
-            while len(await admin.partition_counts(topics)) < len(topics):
-                await asyncio.sleep(0.05)
+async def _inspect_new_topics(admin: Admin, connection: Connection) -> None:
+    """Check the topics once they show. Each question may go to another broker, which may not know of them yet."""
+    deadline = time.monotonic() + APPEAR_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(MissingTopics):
+            await inspect_topics(admin, connection)
+            return
+        await asyncio.sleep(0.05)
+    await inspect_topics(admin, connection)

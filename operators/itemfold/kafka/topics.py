@@ -75,12 +75,16 @@ async def message_limit(admin: Admin, connection: Connection) -> tuple[int, str]
     return min((int(settings["max.message.bytes"]), topic) for topic, settings in written.items())
 
 
+class MissingTopics(ItemfoldError):
+    """The broker that was asked does not list some of the topics."""
+
+
 async def require_topics(admin: Admin, topics: Iterable[str]) -> dict[str, int]:
     """Return the partition count of each topic, or an error that names the missing ones."""
     wanted = list(topics)
     counts = await admin.partition_counts(wanted)
     if missing := [topic for topic in wanted if topic not in counts]:
-        raise ItemfoldError(
+        raise MissingTopics(
             f"missing topics: {', '.join(missing)}. Run `itemfold topics create`, or allow this user to describe them"
         )
     return counts
