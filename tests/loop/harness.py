@@ -8,6 +8,7 @@ import psutil
 
 from tests.support.appserver import AppServer, call, reasoning, say
 from tests.support.deployment import ITEMFOLD
+from tests.support.waiting import wait_until
 
 MINTED_ID = re.compile(r"\w+_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -31,7 +32,12 @@ def forgetful_model(shown):
 
 def fetch_history(cache, session, after_turn, **more):
     query = urllib.parse.urlencode({"after_turn": after_turn, "wait_ms": 30_000, **more})
-    status, body, _ = cache.get(f"/v1/sessions/{session}/history?{query}")
+
+    def answer():  # A cache that is starting or catching up is asked again, as the manual tells clients to.
+        response = cache.get(f"/v1/sessions/{session}/history?{query}")
+        return response[0] not in (None, 503) and response
+
+    status, body, _ = wait_until(answer, "the cache")
     assert status == 200, body
     return json.loads(body)
 

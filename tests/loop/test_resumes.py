@@ -17,7 +17,6 @@ def test_a_turn_is_sent_once_until_the_session_is_closed_elsewhere_or_the_spool_
     deployment.create_topics(2).start_operator().ready()
     with Agent(DEFAULT_MODEL) as model:
         user, prompts = User(deployment, model, tmp_path), []
-        user.cache.ready()
         with user.codex() as codex:
             thread = codex.thread_start()
             thread.run("run at the start")

@@ -21,7 +21,7 @@ SESSION = "sdk"
 class User:
     def __init__(self, deployment, model, folder):
         self.deployment, self.model, self.folder = deployment, model, folder
-        self.cache = deployment.start("cache", "--state-dir", folder / "cache")
+        self.cache = deployment.start("cache", "--state-dir", folder / "cache").ready()
         self.home, self.spool = folder / "home", folder / "spool"
         self.home.mkdir()
         (self.home / "config.toml").write_text(model.config)
