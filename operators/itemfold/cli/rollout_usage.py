@@ -5,6 +5,7 @@ A session with anything out of the ordinary is folded instead, so that the core 
 
 from collections.abc import Iterator
 
+from msgspec import ValidationError, convert
 from msgspec.structs import astuple
 
 from itemfold.analytics.usage import UsageRecord, usage_in_events
@@ -19,13 +20,11 @@ from itemfold.cli.outputs import EventFiles, Events
 from itemfold.core.turn.responses import response_key
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
+from itemfold.wire.codex.messages import TokenCounts
 from itemfold.wire.events import Usage
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
 _MOST_TOKENS = 2**40
-_WIRE_NAMES = [
-    first + "".join(map(str.title, rest)) for first, *rest in (n.split("_") for n in Usage.__struct_fields__)
-]
 
 
 class _NeedsFolding(Exception):
@@ -44,7 +43,7 @@ def usage_in_files(files: EventFiles) -> list[UsageRecord]:
             rollout.opener = files.progress.open
         try:
             found += list(_in_families(families))
-        except (_NeedsFolding, ItemfoldError, OSError):
+        except (_NeedsFolding, ValidationError, ItemfoldError, OSError):
             found += _in_events(files.fold([[rollout.path for rollout in rollouts]]))
     return found + _in_events(files.fold([others]))
 
@@ -62,7 +61,7 @@ def _in_families(families: list[Family]) -> Iterator[UsageRecord]:
             if isinstance(body := message.body, bytes):
                 raise _NeedsFolding
             if body["method"] == methods.RAW_RESPONSE and (counts := body["params"]["usage"]):
-                usage = Usage(*map(counts.__getitem__, _WIRE_NAMES))
+                usage = convert(counts, TokenCounts).as_usage()
                 yield _record(owner, message, body["params"]["responseId"], usage)
 
 

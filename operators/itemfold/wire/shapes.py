@@ -5,6 +5,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 MAX_ID_LENGTH = 1024
+UUID_LENGTH = 36
+"""A turn id of this length is unique across threads. Old servers number each thread's turns."""
 
 Id = Annotated[str, Meta(max_length=MAX_ID_LENGTH)]
 Count = Annotated[int, Meta(ge=0, lt=2**53)]

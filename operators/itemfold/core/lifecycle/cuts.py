@@ -8,8 +8,7 @@ from itemfold.core.model.rows import NOTHING, ItemRow, ThreadRow, TurnRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
 from itemfold.wire.positions import RolloutPosition
-
-_UUID_LENGTH = 36
+from itemfold.wire.shapes import UUID_LENGTH
 
 
 def last_item_seen(session: Session, thread: ThreadRow, position: RolloutPosition) -> ItemRow | None:
@@ -55,7 +54,7 @@ def _start_again(session: Session, thread: ThreadRow, timeline: str) -> None:
 def is_parents_turn(session: Session, thread_id: str | None, position: RolloutPosition) -> bool:
     """Whether this is a copy of a turn that a branch inherited. A reader that lacks the original takes it for new."""
     thread = session.thread_rows.get(thread_id or "")
-    if not (thread and thread.parent_timeline) or thread.stands_in or len(position.turn) < _UUID_LENGTH:
+    if not (thread and thread.parent_timeline) or thread.stands_in or len(position.turn) < UUID_LENGTH:
         return False
     original = session.turn_rows.get((None, position.turn))
     if original is None or original.row > thread.row or find_turn(session, thread, position.turn):

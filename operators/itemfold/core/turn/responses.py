@@ -10,10 +10,10 @@ from itemfold.core.model.rows import TurnRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN, ResponseCompleted, Usage
 from itemfold.wire.positions import RolloutPosition
+from itemfold.wire.shapes import UUID_LENGTH
 
 _STANDARD_TIER = "default"
 _MARK_BYTES = 6
-_UUID_LENGTH = 36
 _MOST_TOKENS = 2**63 - 1
 
 
@@ -103,7 +103,7 @@ _NO_USAGE = _mark(None)
 def response_key(thread: str, turn: str, run: int, repeat: int, usage: Usage | None) -> str:
     """Return the key by which a response is billed once, in whichever session and however often it is folded."""
     # A fork's rollout repeats its parent's turns, so a turn id that is unique by itself stands alone.
-    scope = "" if len(turn) >= _UUID_LENGTH else thread
+    scope = "" if len(turn) >= UUID_LENGTH else thread
     return sha256(f"{scope} {turn} {run} {repeat} ".encode() + _mark(usage)).hexdigest()[:32]
 
 
