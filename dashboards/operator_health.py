@@ -206,9 +206,12 @@ CACHE = [
     ),
     graph(
         "Live feeds",
-        "Those that are open.",
+        "Those that are open. A cache that may not read activity has none.",
         "short",
-        {"{{instance}}": now("itemfold_cache_feeds", by="instance")},
+        {
+            "{{instance}}": now("itemfold_cache_feeds", by="instance"),
+            "{{instance}} may not read activity": now("itemfold_cache_activity_unreadable", by="instance"),
+        },
     ),
     graph(
         "Feeds that ended",

@@ -80,7 +80,6 @@ services:
     environment:
       <<: *environment
       ITEMFOLD_HTTP_PORT: "8464"
-      ITEMFOLD_ACTIVITY: "true"
       ITEMFOLD_TOKEN: ${ITEMFOLD_TOKEN:?set it to a secret for the cache API, such as the output of openssl rand -hex 32}
 
   prometheus:

@@ -45,7 +45,7 @@ async def measure(deployment, feeds, rounds):
         story.says("hi")
         story.activity = []
     Publisher(deployment).send([record for story in stories for record in story.records()])
-    cache = start_cache(deployment, "--activity").ready()
+    cache = start_cache(deployment).ready()
 
     async def listen(story):
         reader, writer = await asyncio.open_connection("127.0.0.1", cache.port)

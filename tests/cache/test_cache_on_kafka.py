@@ -29,7 +29,7 @@ def test_committed_events_are_served_and_a_killed_cache_goes_on_where_it_was(dep
 
     eventually(cache, "chat", items=[user("one")], verdict="complete")
     assert fetch(cache, "aborted")["error"] == "unknown_session"
-    assert len(cache.samples("itemfold_cache_lag_records")) == 4
+    assert len(cache.samples("itemfold_cache_lag_records")) == 6
     wait_until(lambda: cache.metric("itemfold_cache_lag_records") == 0, "no lag, though markers end the log")
     assert cache.metric("itemfold_cache_sessions") == 1
 

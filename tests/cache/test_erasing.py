@@ -181,12 +181,12 @@ def test_a_cache_that_is_catching_up_never_serves_an_erased_session(deployment, 
     publisher, story, filler = Publisher(deployment.create_topics()), owner("a"), Story("other", "other")
     publisher.send(story.records())
     if is_restarted:
-        eventually(first := start_cache(deployment, "--activity"), "chat", verdict="complete")
+        eventually(first := start_cache(deployment), "chat", verdict="complete")
         first.kill()
     filler.says(*map(str, range(10_000)))
     publisher.send(filler.records())
     publisher.send([("items", end(story, "erased").items[-1])])
-    cache, statuses = start_cache(deployment, "--activity"), set()
+    cache, statuses = start_cache(deployment), set()
 
     def has_caught_up():
         assert "said by a" not in str(cache.get("/v1/sessions")[1])

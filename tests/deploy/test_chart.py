@@ -176,7 +176,7 @@ def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
                 "token": {"name": "api"},
                 "signingKey": {"name": "api"},
                 "previousSigningKey": {"name": "api"},
-                "activity": True,
+                "activity": False,
                 "allowOrigins": ["https://app.invalid"],
                 "kafka": {
                     "bootstrapServers": cluster.broker.addresses["SASLTLS"],

@@ -46,7 +46,7 @@ def page(browser):
 
 def test_a_turn_streams_in_through_a_cut_connection(deployment, page):
     deployment.create_topics().start_operator()
-    cache = start_cache(deployment, "--activity", env={"ITEMFOLD_TOKEN": "sesame"}).ready()
+    cache = start_cache(deployment, env={"ITEMFOLD_TOKEN": "sesame"}).ready()
     pieces, script = queue.Queue(), iter([say("ready"), None])
 
     def transcript():

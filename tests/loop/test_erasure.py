@@ -31,7 +31,7 @@ def test_after_an_erasure_and_a_backfill_the_address_is_nowhere(tmp_path):
     with Broker(tmp_path / "kafka", settings=settings) as broker, Deployment(broker.address, tmp_path) as deployment:
         operator, cache = (
             deployment.create_topics().start_operator(),
-            start_cache(deployment, "--activity", "--blobs", blobs),
+            start_cache(deployment, "--blobs", blobs),
         )
         deployment.start("export", "--tables", tables, "--text", "--keep-label", "tenant", "--commit-seconds", 0.1)
         folders = [deployment.state_dir(), deployment.state_dir("cache"), blobs, tables]
@@ -130,7 +130,7 @@ def test_erasing_by_label_leaves_the_other_owner_of_the_id_whole(deployment, tmp
     """A has the id first. B then reuses it or, while A has it open, is diverted."""
     blobs, tables, kept = tmp_path / "blobs", tmp_path / "tables", "b" if erased == "a" else "a"
     deployment.create_topics(2).start_operator()
-    cache = start_cache(deployment, "--activity", "--blobs", blobs, env={"ITEMFOLD_SIGNING_KEY": KEY, **TOKEN})
+    cache = start_cache(deployment, "--blobs", blobs, env={"ITEMFOLD_SIGNING_KEY": KEY, **TOKEN})
     deployment.start("export", "--tables", tables, "--text", "--commit-seconds", 0.1)
     folders, shared = (deployment.state_dir("cache"), blobs, tables), "both say this " * 5000
 

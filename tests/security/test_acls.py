@@ -16,6 +16,8 @@ from confluent_kafka import admin
 from itemfold.errors import ItemfoldError
 from itemfold.executor import Connection, Executor
 from itemfold.wire.events import OUTPUT_TOPICS, Activity, ResultAccepted
+from tests.cache.service import Publisher, eventually
+from tests.cache.stories import Story
 from tests.capture.journey import Journey
 from tests.capture.support import request
 from tests.deploy.traffic import SAMPLE, SESSION, traffic
@@ -52,6 +54,11 @@ def documented():
 def user_with(acls, cluster, deployment):
     """The environment of a new user who has these ACLs and no others."""
     user, settings = cluster.new_restricted_user()
+    allow_only(user, acls, cluster, deployment)
+    return settings
+
+
+def allow_only(user, acls, cluster, deployment):
     allow, patterns = admin.AclPermissionType.ALLOW, admin.ResourcePatternType
     bindings = [
         admin.AclBinding(
@@ -65,13 +72,16 @@ def user_with(acls, cluster, deployment):
         )
         for acl in acls
     ]
+    anything = (admin.ResourceType.ANY, None, patterns.ANY, f"User:{user}", None, admin.AclOperation.ANY, allow)
+    granted = admin.AclBindingFilter(*anything)
+    for had in set(cluster.admin.describe_acls(granted).result(30)).difference(bindings):
+        exactly = had.restype, had.name, had.resource_pattern_type, had.principal, had.host, had.operation, allow
+        (deleted,) = cluster.admin.delete_acls([admin.AclBindingFilter(*exactly)]).values()
+        deleted.result(30)
     if bindings:
         for created in cluster.admin.create_acls(bindings).values():
             created.result(30)
-    anything = (admin.ResourceType.ANY, None, patterns.ANY, f"User:{user}", None, admin.AclOperation.ANY, allow)
-    granted = admin.AclBindingFilter(*anything)
     wait_until(lambda: len(cluster.admin.describe_acls(granted).result(30)) == len(acls), "the ACLs to apply")
-    return settings
 
 
 # Each of these uses one command for its whole job, and returns None or else what it complained of.
@@ -161,7 +171,7 @@ def send(deployment, topic, event):
 def cache(deployment, env, *flags):
     service = deployment.start("cache", *flags, "--state-dir", deployment.state_dir(), env=env)
     wait_until(lambda: service.process.poll() or "cut off" in service.output() or ready(service), service.output, 30)
-    return None if ready(service) else service.output()
+    return None if ready(service) and "allow this" not in service.output() else service.output()
 
 
 def ready(service):
@@ -205,7 +215,7 @@ USES = {
     "tap --answer": tap_answering,
     "Executor": executor,
     "cache": cache,
-    "cache --activity": lambda deployment, env: cache(deployment, env, "--activity"),
+    "cache --no-activity": lambda deployment, env: cache(deployment, env, "--no-activity"),
     "explain": explain,
     "export": export,
     "erase": erase,
@@ -231,3 +241,26 @@ def test_without_any_one_the_command_says_that_it_is_not_allowed(command, withhe
 
     assert re.search("Authorization|allow this user|may not", said or "it worked"), said
     assert not re.search("^Traceback", said, re.M)
+
+
+@pytest.mark.parametrize("besides", [[], [Acl("Describe", "Topic", "PREFIX.activity")]], ids=["hidden", "described"])
+def test_a_cache_does_without_activity_for_as_long_as_it_may_not_read_it(besides, cluster, deployment):
+    (user, env), story = cluster.new_restricted_user(), Story("chat")
+    story.says("hello")
+    Publisher(deployment).send(story.records())
+    allow_only(user, fewer := TABLE["cache --no-activity"] + besides, cluster, deployment)
+    service = deployment.start("cache", "--state-dir", deployment.state_dir(), env=env)
+
+    def does_without():
+        wait_until(lambda: service.metric("itemfold_cache_activity_unreadable") == 1, service.output)
+        eventually(service, "chat", verdict="complete")
+        status, problem, *_ = service.get("/v1/sessions/chat/activity")
+        assert status == 404
+        assert f"allow this user to read {deployment.topic('activity')}" in problem.decode()
+
+    eventually(service, "chat", verdict="complete")
+    does_without()
+    allow_only(user, TABLE["cache"] + besides, cluster, deployment)
+    wait_until(lambda: service.get("/v1/sessions/chat/activity?after=other:0")[0] == 200, service.output)
+    allow_only(user, fewer, cluster, deployment)
+    does_without()

@@ -64,7 +64,7 @@ cache:
   signingKey: {name: "", key: key} # For tokens that are limited to a tenant.
   previousSigningKey: {name: "", key: key} # During a rotation: its tokens still count.
   allowOrigins: []
-  activity: false # For live feeds and fuller transcripts. The cache's user must then read that topic too.
+  activity: true # For live feeds and fuller transcripts. A cache whose user may not read that topic does without.
   blobs: "" # s3://BUCKET/PREFIX, as the taps have it. Give the AWS_* variables in extraEnv.
   kafka: {} # Laid over `kafka`, to give the cache a user of its own.
   extraArgs: []

@@ -16,6 +16,8 @@ class ActivityBuffer:
         self._epochs: dict[tuple[str, str], dict[int, bytes]] = {}
         self._order: deque[tuple[float, tuple[str, str], int, int]] = deque()
         self._bytes = 0
+        self.lack: str | None = None
+        """What the cache lacks to read `activity`, while it does."""
 
     def add(self, event: SessionEvent) -> None:
         if isinstance(event, Activity) and (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased"):

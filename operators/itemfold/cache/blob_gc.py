@@ -45,7 +45,7 @@ class BlobCollector:
         self, database: sqlite3.Connection, blobs: Blobs, metrics: CacheMetrics, *, reads_activity: bool = False
     ) -> None:
         self._database, self._blobs, self._metrics = database, blobs, metrics
-        self._references, self._reads_activity = BlobReferences(database), reads_activity
+        self._references, self.reads_activity = BlobReferences(database), reads_activity
 
     def schedule(self, close: SessionClosed) -> None:
         """Plan a sweep, within the transaction that stores the close."""
@@ -100,6 +100,6 @@ class BlobCollector:
         for started_ms, ending in self._database.execute(_TURNS, (session,)):
             if ending is None:
                 yield started_ms / 1000 - SKEW_SECONDS, math.inf
-            elif not self._reads_activity:
+            elif not self.reads_activity:
                 ended_ms = decode_object(ending)["time_ms"] or started_ms
                 yield started_ms / 1000 - SKEW_SECONDS, ended_ms / 1000 + SKEW_SECONDS

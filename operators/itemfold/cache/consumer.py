@@ -9,6 +9,7 @@ from typing import Any
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ORPHAN_SECONDS
+from itemfold.cache.activity_access import RECHECK_SECONDS, why_unreadable
 from itemfold.cache.activity_buffer import ActivityBuffer
 from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.database import size_bytes
@@ -44,7 +45,7 @@ class CacheConsumer:
         blobs: Blobs | None = None,
         buffer: ActivityBuffer | None = None,
     ) -> None:
-        """Prepare to follow `items` and `identities` and, with a `buffer`, `activity` too."""
+        """Prepare to follow `items` and `identities` and, with a `buffer`, `activity` too whenever Kafka allows it."""
         self._buffer = buffer
         self._connection = connection
         self._database = database
@@ -100,7 +101,8 @@ class CacheConsumer:
             except (ItemfoldError, KafkaError, OSError) as error:
                 cause = str(error) if isinstance(error, ItemfoldError) else f"Kafka: {error!r}"
                 is_new = not self._database.execute("SELECT 1 FROM offsets").fetchone()
-                if is_new or is_fatal(error):
+                may_do_without = is_fatal(error) and self._connection.topic("activity") in error.args
+                if (is_new or is_fatal(error)) and not may_do_without:
                     raise ItemfoldError(cause) from None
                 self._lag.problem = "cut off from Kafka"
                 log.warning("cut off from Kafka", cause=cause)
@@ -108,6 +110,7 @@ class CacheConsumer:
 
     async def _connect_and_follow(self) -> None:
         async with open_admin(self._connection) as admin:
+            await self._choose_topics(admin)
             await retry_transient(lambda: require_topics(admin, self._names))
             self._topics = await retry_transient(lambda: admin.describe(self._names))
             if len(self._topics) < len(self._names):
@@ -115,9 +118,28 @@ class CacheConsumer:
             async with open_reader(self._connection, wait_ms=POLL_MS) as reader:
                 try:
                     self._resume(reader)
-                    await _first_to_end(self._consume(reader), self._watch(admin))
+                    await _first_to_end(self._consume(reader), self._watch(admin), self._await_activity(admin))
                 finally:
                     self._lag.problem = "cut off from Kafka"  # Closing the clients can take a while.
+
+    async def _choose_topics(self, admin: Admin) -> None:
+        """Leave `activity` out while it cannot be read, and say so."""
+        if not self._buffer:
+            return
+        self._buffer.lack = lack = await why_unreadable(self._connection, admin)
+        self._names = {self._connection.topic(name): name for name in (CACHED_TOPICS if lack else WITH_ACTIVITY)}
+        self._metrics.activity_unreadable.set(bool(lack))
+        if self._collector:
+            self._collector.reads_activity = not lack
+        if lack:
+            log.warning("no live feeds, and transcripts are made from items", fix=lack)
+
+    async def _await_activity(self, admin: Admin) -> None:
+        """Return once `activity`, having been left out, can be read."""
+        while True:
+            await asyncio.sleep(RECHECK_SECONDS)
+            if self._buffer and self._buffer.lack and not await why_unreadable(self._connection, admin):
+                return
 
     def _resume(self, reader: Reader) -> None:
         """Seek to the stored offsets, except where they belong to another topic of the same name."""
@@ -129,16 +151,18 @@ class CacheConsumer:
         self._lag.half_stored.clear()  # Catching up covers them.
         self._stored, self._catch_up_to = dict.fromkeys(partitions, 0), dict.fromkeys(partitions)
         self._answered_at = dict.fromkeys(partitions, time.monotonic())
+        is_left_out = bool(self._buffer and self._buffer.lack)
         with self._database:
             for name, number, topic_id, offset in self._database.execute("SELECT * FROM offsets").fetchall():
                 tp = self._connection.topic(name), number
-                if tp[0] not in self._topics:  # It once had --activity.
-                    self._database.execute("DELETE FROM streams")
+                if tp[0] not in self._topics:
+                    if not self._buffer:  # It once read `activity`, and has been told not to.
+                        self._database.execute("DELETE FROM streams")
                 elif self._topics[tp[0]].id == topic_id:
                     self._stored[tp] = offset
                 else:
                     self._note_loss(tp, "the topic was recreated, or this is another cluster")
-            self._database.execute("DELETE FROM offsets")
+            self._database.execute("DELETE FROM offsets WHERE topic != 'activity' OR ?", (not is_left_out,))
             self._save(self._stored)
         reader.read_from(self._stored)
 

@@ -19,7 +19,7 @@ DIRECTORY = click.Path(file_okay=False, path_type=Path)
 
 def setting(flag: str, *names: str, **attributes: Any) -> Callable[[Function], Function]:
     """Make an option that also reads its variable: `--state-dir` reads ITEMFOLD_STATE_DIR."""
-    variable = "ITEMFOLD_" + flag.removeprefix("--").replace("-", "_").upper()
+    variable = "ITEMFOLD_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, show_envvar=True, show_default=True, **attributes)
 
 

@@ -2,7 +2,7 @@
 {{- if $cache.enabled }}
 {{- $_ := required "cache.token.name is required: the cache serves conversations" $cache.token.name }}
 {{- $command := list "cache" }}
-{{- if $cache.activity }}{{ $command = append $command "--activity" }}{{ end }}
+{{- if not $cache.activity }}{{ $command = append $command "--no-activity" }}{{ end }}
 {{- range $cache.allowOrigins }}{{ $command = append $command (print "--allow-origin=" .) }}{{ end }}
 {{- with $cache.blobs }}{{ $command = append $command (print "--blobs=" .) }}{{ end }}
 {{ include "itemfold.workload" (dict

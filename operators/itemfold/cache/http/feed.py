@@ -45,7 +45,9 @@ class FeedRoute:
         session = own_session(self._database, request.match_info["id"], scope.labels)
         after = Query(request, "after").get("after")
         if self._buffer is None:
-            raise Refusal(404, "no_feed", "this cache runs without --activity")
+            raise Refusal(404, "no_feed", "this cache runs with --no-activity")
+        if self._buffer.lack:
+            raise Refusal(404, "no_feed", f"this cache cannot read activity: {self._buffer.lack}")
         refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
         _, epoch = current_epoch(self._database, session, scope)
         stream = self._log.stream(session, epoch)
@@ -76,7 +78,7 @@ class FeedRoute:
         sent_at, gone_at, name = time.monotonic(), None, epoch.encode()
         histories = Histories(self._database, scope=scope)
         while (left := scope.expires - time.time()) > 0:
-            if self._lag.backlog.has(session, histories):
+            if self._buffer.lack or self._lag.backlog.has(session, histories):
                 return "behind"
             if (events := self._buffer.after(session, epoch, seq, CHUNK_BYTES)) is None:
                 if self._is_gone(session, epoch, scope):

@@ -41,7 +41,7 @@ from itemfold.observe.metrics import CacheMetrics
     help="Has a key whose tokens still count. Or set ITEMFOLD_PREVIOUS_SIGNING_KEY.",
 )
 @setting("--allow-origin", "origins", multiple=True, metavar="URL", help="Let its pages call the routes. Repeat it.")
-@setting("--activity", is_flag=True, help="Read `activity` too, for live feeds and fuller transcripts.")
+@setting("--activity/--no-activity", default=True, help="Read `activity` too, for live feeds and fuller transcripts.")
 @blobs_option
 @kafka_options
 def cache(
