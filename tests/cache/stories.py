@@ -118,9 +118,9 @@ class Story:
         self.emit("items", events.TurnCompleted(turn_id=turn_id, **rest))
         return turn_id
 
-    def close(self):
+    def close(self, reason="closed"):
         for topic in ("items", "identities"):
-            self.emit(topic, events.SessionClosed(reason="closed"))
+            self.emit(topic, events.SessionClosed(reason=reason))
 
     def records(self):
         return [(topic, event) for topic in ("items", "identities") for event in getattr(self, topic)]

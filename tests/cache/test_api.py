@@ -123,7 +123,7 @@ async def test_a_cache_that_is_behind_vouches_for_nothing(cache, story):
     assert judgement(await patient) == ("complete",)
 
 
-async def test_an_identity_maps_back_until_its_session_closes(cache, story):
+async def test_an_identity_maps_back_until_its_session_is_erased(cache, story):
     cache.receive(story.records())
     path = f"/v1/identities/{story.items[0].item_id}"
 
@@ -135,7 +135,7 @@ async def test_an_identity_maps_back_until_its_session_closes(cache, story):
         "provider_thread_id": "thread-1",
         "provider_turn_id": None,
     }
-    story.close()
+    story.close("erased")
     cache.receive([("items", story.items[-1])])
     assert (await (await cache.get(path)).json())["error"] == "unknown_identity"
 

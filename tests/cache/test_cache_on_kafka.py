@@ -53,7 +53,7 @@ def test_an_item_as_large_as_an_image_is_served_whole(deployment):
     assert texts(eventually(start_cache(deployment), "chat", verdict="complete")) == [image, "after"]
 
 
-def test_a_closed_session_leaves_no_text_on_disk_or_in_the_log(deployment):
+def test_an_erased_session_leaves_no_text_on_disk_or_in_the_log(deployment):
     publisher = Publisher(deployment.create_topics())
     story = said("chat", "my secret recipe")
     publisher.send(story.records())
@@ -64,7 +64,7 @@ def test_a_closed_session_leaves_no_text_on_disk_or_in_the_log(deployment):
         return files_with("secret recipe", deployment.state_dir("cache"))
 
     assert on_disk()
-    story.close()
+    story.close("erased")
     publisher.send([("items", story.items[-1]), ("identities", story.identities[-1])])
 
     eventually(cache, "chat", error="unknown_session")

@@ -15,7 +15,7 @@ from itemfold.errors import ItemfoldError
 from tests.cache.stories import Story, apply, call, output, user
 
 
-def test_no_fragment_of_a_closed_session_stays_among_the_open_ones(tmp_path):
+def test_no_fragment_of_an_erased_session_stays_among_the_open_ones(tmp_path):
     rng = random.Random(3)  # With this seed, secure_delete alone leaves text of three sessions behind.
     stories = [Story(str(number), str(number)) for number in range(400)]
     with open_database(tmp_path) as database:
@@ -26,7 +26,7 @@ def test_no_fragment_of_a_closed_session_stays_among_the_open_ones(tmp_path):
                     added = story.add({"type": f"<said by {story.session}>" * rng.choice([1, 2, 3, 8, 40])})
                     apply(store, [("items", added)])
                 if oldest % 4:
-                    stories[oldest].close()
+                    stories[oldest].close("erased")
                     apply(store, [("items", stories[oldest].items[-1])])
         store.erase_deleted_text()
 

@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import sqlite3
 import time
+from contextlib import closing
 
 import msgspec
 import pytest
@@ -11,9 +13,10 @@ from confluent_kafka.admin import NewTopic
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.blob_gc import BlobCollector
-from itemfold.cache.database import open_database
+from itemfold.cache.database import FILE_NAME, open_database
 from itemfold.cache.history import Histories
 from itemfold.cache.lag import Backlog
+from itemfold.cache.migrations import STEPS
 from itemfold.cache.store import Store
 from itemfold.erasure.receipt import Receipt
 from itemfold.erasure.targets import Erased, Selection
@@ -64,7 +67,7 @@ def test_in_any_interleaving_one_owner_goes_and_the_other_stays_whole(has_closed
     for seed in range(40):
         with open_database() as database:
             apply(store := Store(database), interleaved(seed, a, b, erasure, again))
-            if not (has_closed or epochs):  # Only `items` can tell whose its activity was.
+            if not epochs:  # Only `items` can tell whose its activity was.
                 database.execute("UPDATE streams SET stored_at = 0")
                 store.forget_orphans()
             history = Histories(database).history("chat")
@@ -102,20 +105,22 @@ async def swept(database, collector, folder):
     return "".join(sorted(path.read_text()[0] for path in folder.glob("*/*")))
 
 
-@pytest.mark.parametrize("reason", ["closed", "erased"])
+@pytest.mark.parametrize("has_closed", [True, False])
 @pytest.mark.parametrize("leaving", ["a", "b"])
-async def test_a_session_and_one_diverted_from_it_keep_their_own_blobs(tmp_path, reason, leaving):
+async def test_a_session_and_one_diverted_from_it_keep_their_own_blobs(tmp_path, has_closed, leaving):
     blobs, stories = Blobs(tmp_path), {"a": owner("a"), "b": owner("b", diverted_id("chat", {"tenant": "b"}))}
     for tenant, story in stories.items():
         say_at_length(story, blobs, tenant + "s")
     with open_database() as database:
         store = Store(database, collector := BlobCollector(database, blobs, CacheMetrics()))
-        end(stories[leaving], reason)
-        apply(store, interleaved(0, *stories.values()))
+        apply(store, interleaved(0, *(end(story) if has_closed else story for story in stories.values())))
+        assert await swept(database, collector, tmp_path) == "abs"
+
+        apply(store, interleaved(0, end(Story(stories.pop(leaving).session, "erasure"), "erased")))
         store.forget_orphans()
         assert await swept(database, collector, tmp_path) == "abs".replace(leaving, "")
 
-        apply(store, interleaved(0, end(stories["b" if leaving == "a" else "a"], reason)))
+        apply(store, interleaved(0, end(Story(stories.popitem()[1].session, "another"), "erased")))
         assert await swept(database, collector, tmp_path) == ""
 
 
@@ -138,14 +143,23 @@ async def test_a_blob_that_nothing_names_stays_while_it_may_be_the_other_owners(
         assert await swept(database, collector, tmp_path) == left
 
 
+def copy_to_format_2(source, target):
+    target.mkdir()
+    with closing(sqlite3.connect(target / FILE_NAME)) as old, old:
+        old.executescript(f"{''.join(STEPS[:2])} PRAGMA user_version = 2; ATTACH '{source / FILE_NAME}' AS today")
+        for (table,) in old.execute("SELECT name FROM main.sqlite_schema WHERE type = 'table'").fetchall():
+            columns = ", ".join(row[1] for row in old.execute(f"PRAGMA main.table_info({table})"))
+            old.execute(f"INSERT INTO main.{table} SELECT {columns} FROM today.{table}")
+
+
 async def test_the_blobs_of_a_session_in_format_2_survive_anothers_erasure(tmp_path):
     blobs, b = Blobs(folder := tmp_path / "blobs"), owner("b")
     say_at_length(b, blobs, "b")
     b.emit("activity", Activity(method="turn/plan/updated", params={"plan": stored(blobs, "c")}, blobs=True))
     stored(blobs, "a")
-    with open_database(tmp_path / "cache") as database:
+    with open_database(tmp_path / "today") as database, database:
         apply(Store(database), interleaved(0, b))
-        database.executescript("DROP TABLE blob_references; PRAGMA user_version = 2")
+    copy_to_format_2(tmp_path / "today", tmp_path / "cache")
 
     with open_database(tmp_path / "cache") as database:
         store = Store(database, collector := BlobCollector(database, blobs, CacheMetrics()))

@@ -50,7 +50,8 @@ async def test_one_that_keeps_up_gets_every_fragment_and_the_end_before_the_clos
     methods = [(await feed.next())["method"] for _ in range(4)]
     assert methods == [*["item/agentMessage/delta"] * 2, "item/completed", "harness/sessionClosed"]
     assert await feed.next() == "closed"
-    assert served.database.execute("SELECT count(*) FROM activity").fetchone() == (0,)
+    late = await served.follow((await served.transcript(streaming))["cursor"])
+    assert await late.next() == "closed"
 
 
 async def test_a_cursor_that_is_too_old_is_told_to_reload(served, chat, monkeypatch):

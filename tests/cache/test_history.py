@@ -8,7 +8,6 @@ import pytest
 
 from itemfold.cache.database import open_database
 from itemfold.cache.history import Histories
-from itemfold.cache.scope import NotFound
 from itemfold.cache.store import Store
 from tests.cache.stories import (
     Story,
@@ -181,7 +180,7 @@ def test_events_read_twice_count_once(story):
 
 def test_a_session_that_comes_back_is_the_same_however_the_topics_interleave():
     old, new = Story(epoch="old"), Story(epoch="new")
-    old.says("forgotten")
+    old.says("fresh")
     old.close()
     new.add(user("fresh", id="msg_1"))
     new.says("start")
@@ -194,8 +193,7 @@ def test_a_session_that_comes_back_is_the_same_however_the_topics_interleave():
 
             assert reader.history("chat").items == [user("fresh", id="msg_1"), user("start")], turns
             assert reader.history("chat").verdict == "complete"
-            with pytest.raises(NotFound):
-                reader.identity(old.items[0].item_id)
+            assert reader.identity(old.items[0].item_id).session == "chat"
             assert database.execute("SELECT * FROM closing").fetchall() == []
 
 

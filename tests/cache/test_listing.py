@@ -52,7 +52,7 @@ async def test_filters_follow_what_changes(served, chats):
     chats["b"].harness("sessionClosed")
     for chat in chats.values():
         served.read(chat)
-    assert [await names(served, verdict=verdict) for verdict in ("complete", "incomplete")] == ["d", "a"]
+    assert [await names(served, verdict=verdict) for verdict in ("complete", "incomplete")] == ["db", "a"]
 
 
 @pytest.mark.parametrize(

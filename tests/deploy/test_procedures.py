@@ -34,7 +34,7 @@ def test_reprocessing_gives_the_same_events(deployment):
     assert fold_everything(deployment) == before
 
 
-def test_closing_a_session_removes_it_from_the_state_and_the_cache(deployment):
+def test_closing_frees_the_state_and_erasing_empties_the_cache(deployment):
     def keys_in_state():
         latest = {record.key(): record.value() for record in deployment.read("state")}
         return [key for key, value in latest.items() if value is not None and SESSION.encode() in key]
@@ -53,5 +53,8 @@ def test_closing_a_session_removes_it_from_the_state_and_the_cache(deployment):
     deployment.drain()
 
     assert keys_in_state() == []
+    assert cache.get(f"/v1/sessions/{SESSION}/history")[0] == 200
+
+    assert deployment.itemfold("erase", "--session", SESSION, "--yes").returncode == 0
     wait_until(lambda: not text_in_cache(), "the cache to erase the text")
     assert cache.get(f"/v1/sessions/{SESSION}/history")[0] == 404

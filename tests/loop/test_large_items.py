@@ -67,7 +67,7 @@ def rebuild_with_a_screenshot(deployment, location, stored):
     assert (is_exact, later["verdict"], later["items"][:-2] == history["items"]) == (True, "complete", True)
     assert deployment.events("dead-letters") == []
     assert 1 <= len(stored()) <= 2  # The server may scale it down for the model.
-    deployment.produce([("s", {"method": "harness/sessionClosed"})])
+    deployment.produce([("s", {"method": "harness/sessionErased"})])
     wait_until(lambda: not stored(), "the blobs to go with their session")
 
 

@@ -10,7 +10,7 @@ from itemfold.blobs.store import Blobs
 from itemfold.cache.forks import FROM_THE_START, Forks
 from itemfold.cache.migrations import is_stored_context
 from itemfold.cache.repairs import HistoryItem, RepairReason, repair
-from itemfold.cache.scope import EVERYTHING, NotFound, Scope
+from itemfold.cache.scope import EVERYTHING, Epoch, NotFound, Scope, conversation
 from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
 from itemfold.wire.jsontext import decode_object, decoder, encode
 
@@ -89,7 +89,7 @@ class Identity(Struct):
 class Histories:
     def __init__(self, database: sqlite3.Connection, blobs: Blobs | None = None, scope: Scope = EVERYTHING) -> None:
         self.scope = scope
-        self._execute, self.blobs = database.execute, blobs
+        self._database, self._execute, self.blobs = database, database.execute, blobs
         self._forks = Forks(database)
 
     def history(
@@ -166,7 +166,7 @@ class Histories:
         epochs = self._epochs(session)
         if not epochs:
             raise NotFound("session")
-        epoch, in_doubt, identities_gap, _ = epochs[0]
+        epoch, *_, in_doubt, identities_gap = epochs[-1]
         query = "SELECT id, replaced FROM timelines WHERE epoch = ? AND name = ?"
         if not (found := self._execute(query, (epoch, timeline)).fetchone()):
             raise NotFound("timeline")
@@ -177,7 +177,7 @@ class Histories:
         )
         if in_doubt:
             incomplete_reasons.add("events_lost")
-        if len(epochs) > 1:
+        if not replaced and not all(each.closed for each in epochs[:-1]):
             incomplete_reasons.add("overlapping_epochs")
         if identities_gap and not replaced:
             incomplete_reasons.add("sequence_gap")
@@ -222,7 +222,7 @@ class Histories:
     def has_completed(self, session: str, turn: str) -> bool:
         """Return whether the end of the turn with this id, public or the provider's, has been stored."""
         epochs = self._epochs(session)
-        return bool(epochs and self._execute(_TURN_COMPLETED, {"epoch": epochs[0][0], "turn": turn}).fetchone())
+        return any(self._execute(_TURN_COMPLETED, {"epoch": each.id, "turn": turn}).fetchone() for each in epochs)
 
     def identity(self, public_id: str) -> Identity:
         in_scope, values = self.scope.condition()
@@ -236,7 +236,7 @@ class Histories:
         return Identity(*row)
 
     def partitions(self, session: str) -> list[int]:
-        return [partition for *_, partition in self._epochs(session) if partition is not None]
+        return [epoch.partition for epoch in self._epochs(session) if epoch.partition is not None]
 
     def knows(self, session: str) -> bool:
         return bool(self._epochs(session))
@@ -244,18 +244,8 @@ class Histories:
     def session_count(self) -> int:
         return int(self._execute("SELECT count(DISTINCT session) FROM epochs").fetchone()[0])
 
-    def _epochs(self, session: str) -> list[tuple[int, int, int, int | None]]:
-        """Return the session's epochs that have begun on `items`, newest first.
-
-        None of them, if that one is out of scope.
-        """
-        in_scope, values = self.scope.condition()
-        rows = self._execute(
-            f"SELECT {in_scope}, id, in_doubt, identities_gap, partition FROM epochs"
-            " WHERE session = ? AND next_items_seq > 0 ORDER BY id DESC",
-            (*values, session),
-        ).fetchall()
-        return [row[1:] for row in rows] if rows and rows[0][0] else []
+    def _epochs(self, session: str) -> list[Epoch]:
+        return [epoch for epoch in conversation(self._database, session, self.scope) if epoch.ordinal]
 
 
 def _verdict_of(incomplete_reasons: set[Reason], repaired: list[RepairReason]) -> tuple[HistoryVerdict, list[Reason]]:

@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason
 from itemfold.cache.lag import Loading
-from itemfold.cache.scope import IS_CURRENT, Scope, diverted_from, labels_of
+from itemfold.cache.scope import Scope, diverted_from, labels_of
 from itemfold.cache.transcript.building import first_prompt
 
 DEFAULT_LIMIT, MAX_LIMIT = 50, 500
@@ -80,11 +80,12 @@ class Listing:
         is_behind: Callable[[str], bool],
         is_withheld: Callable[[str], bool] = lambda _: False,
     ) -> Page:
-        (in_scope, own), (is_wanted, given) = scope.condition(), Scope(wanted.session, wanted.labels).condition()
+        in_scope, own = scope.latest(wanted.labels)
+        is_wanted, given = ("1", []) if wanted.session is None else ("session = ?", [wanted.session])
         rows = database.execute(
             "SELECT id, session, last_ms, tokens, echoes, saved_bytes,"
             " name, next_items_seq, next_identities_seq, in_doubt"
-            f" FROM epochs WHERE (last_ms, session) < (?, ?) AND {in_scope} AND {is_wanted} AND {IS_CURRENT}"
+            f" FROM epochs WHERE (last_ms, session) < (?, ?) AND {in_scope} AND {is_wanted}"
             " ORDER BY last_ms DESC, session DESC",
             (*wanted.after, *own, *given),
         )

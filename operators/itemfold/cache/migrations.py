@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from itemfold.blobs.store import digests_in
+from itemfold.cache.epochs import Epochs
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex.context import was_wrongly_history
 from itemfold.wire.jsontext import encode
@@ -151,6 +152,13 @@ JOIN items ON items.id = item AND blobs JOIN timelines ON timelines.id = timelin
 JOIN json_each(digests_in(body));
 INSERT OR IGNORE INTO blob_references
 SELECT session, epoch, value FROM activity JOIN streams ON streams.id = stream JOIN json_each(digests_in(body));
+ALTER TABLE epochs ADD COLUMN closed TEXT; -- The reason, once `items` has closed it.
+ALTER TABLE epochs ADD COLUMN ordinal INTEGER NOT NULL DEFAULT 0; -- Within its requested id. 0 until on `items`.
+ALTER TABLE epochs ADD COLUMN conversation TEXT; -- The name and the session of its conversation's first epoch.
+ALTER TABLE epochs ADD COLUMN first_label_keys BLOB;
+UPDATE epochs SET ordinal = id WHERE next_items_seq > 0;
+UPDATE epochs SET conversation = name || ' ' || session;
+CREATE INDEX epochs_by_conversation ON epochs (conversation, ordinal);
 """
 
 STEPS = (SCHEMA, TO_FORMAT_2, TO_FORMAT_3)
@@ -165,7 +173,10 @@ def migrate(database: sqlite3.Connection, path: Path | None) -> None:
         raise ItemfoldError(f"{path} has format {version}, and this itemfold reads up to {VERSION}. Upgrade itemfold")
     if version < VERSION:
         database.create_function("digests_in", 1, lambda body: encode(list(digests_in(body))).decode())
-        database.executescript(f"BEGIN; {''.join(STEPS[version:])} PRAGMA user_version = {VERSION}; COMMIT;")
+        database.executescript(f"BEGIN; {''.join(STEPS[version:])} PRAGMA user_version = {VERSION};")
+        with database:
+            for (session,) in database.execute("SELECT session FROM epochs GROUP BY 1 HAVING count(*) > 1").fetchall():
+                Epochs(database).regroup(session)
 
 
 def is_stored_context(item: dict[str, Any], typed: bool) -> bool:

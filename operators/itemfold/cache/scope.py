@@ -1,4 +1,4 @@
-"""Limits the sessions that a reader may see. Every query that finds a session goes through a scope."""
+"""Finds a session's epochs within what a reader may see. Every query that finds a session goes through a scope."""
 
 import math
 import sqlite3
@@ -8,6 +8,13 @@ from typing import Literal, NamedTuple
 
 from itemfold.wire.jsontext import decode_object, encode
 from itemfold.wire.session_ids import requested_id
+
+_ASKING_FOR = "(session = ? OR session > ? AND session < ?)"
+_HAS_BEGUN = """(epochs.ordinal > 0 OR (
+    EXISTS (SELECT 1 FROM streams WHERE session = epochs.session AND epoch = epochs.name)
+    AND NOT EXISTS (SELECT 1 FROM epochs own WHERE session = epochs.session AND (ordinal > 0 OR id > epochs.id))
+))"""
+"""A session's first turn can show before it has any item."""
 
 
 class NotFound(Exception):
@@ -26,32 +33,72 @@ class Scope(NamedTuple):
     labels: Mapping[str, str] = {}
     expires: float = math.inf
 
-    def condition(self) -> tuple[str, list[object]]:
-        """Return SQL that holds for the rows of `epochs` that are in scope, and its values."""
-        values: list[object] = [*label_digests(self.labels)]
-        terms = ["EXISTS (SELECT 1 FROM label_digests WHERE epoch = epochs.id AND digest = ?)"] * len(values)
-        if self.session is not None:
-            terms, values = [*terms, "epochs.session = ?"], [*values, self.session]
-        return " AND ".join(terms) or "1", values
+    def condition(self, table: str = "epochs") -> tuple[str, list[object]]:
+        """Return SQL that holds for the rows of `epochs` that are in scope, and its values.
+
+        A session id opens one conversation: the latest that has had the id and has the labels.
+        """
+        terms, values = _has_labels(table, self.labels)
+        if self.session is None:
+            return terms, values
+        latest = f"""SELECT conversation FROM epochs named WHERE session = ? AND {_has_labels("named", self.labels)[0]}
+        ORDER BY ordinal DESC, id DESC LIMIT 1"""
+        return f"{terms} AND {table}.conversation = ({latest})", [*values, self.session, *values]
+
+    def latest(self, labels: Mapping[str, str] = {}) -> tuple[str, list[object]]:
+        """Return SQL that holds for one row of `epochs` a conversation: its latest in scope with these labels too."""
+
+        def is_wanted(table: str) -> tuple[str, list[object]]:
+            (in_scope, own), (has_labels, given) = self.condition(table), _has_labels(table, labels)
+            return f"{in_scope} AND {has_labels}", [*own, *given]
+
+        terms, values = is_wanted("epochs")
+        later = "SELECT 1 FROM epochs later WHERE conversation = epochs.conversation AND ordinal > epochs.ordinal"
+        return f"{terms} AND {_HAS_BEGUN} AND NOT EXISTS ({later} AND {is_wanted('later')[0]})", values * 2
 
 
 EVERYTHING = Scope()
 
-IS_CURRENT = """epochs.id = (
-    SELECT id FROM epochs own WHERE session = epochs.session
-    AND (next_items_seq > 0 OR EXISTS (SELECT 1 FROM streams WHERE session = own.session AND epoch = own.name))
-    ORDER BY next_items_seq > 0 DESC, id DESC LIMIT 1
-)"""
-"""Holds for the one row of `epochs` that stands for its session. A first turn can show before it has any item."""
+
+def _has_labels(table: str, labels: Mapping[str, str]) -> tuple[str, list[object]]:
+    term = f"EXISTS (SELECT 1 FROM label_digests WHERE epoch = {table}.id AND digest = ?)"
+    return " AND ".join([term] * len(labels)) or "1", [*label_digests(labels)]
 
 
-def current_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> tuple[int, str]:
-    """Return the row and the name of the epoch that stands for a session, or raise NotFound."""
+class Epoch(NamedTuple):
+    """A row of `epochs`."""
+
+    id: int
+    name: str
+    session: str
+    closed: str | None
+    ordinal: int
+    partition: int | None
+    in_doubt: bool
+    identities_gap: bool
+
+
+def conversation(database: sqlite3.Connection, session: str, scope: Scope = EVERYTHING) -> list[Epoch]:
+    """Return the epochs in scope, oldest first, of the latest conversation in scope that has had this id."""
     in_scope, values = scope.condition()
-    query = f"SELECT id, name FROM epochs WHERE session = ? AND {IS_CURRENT} AND {in_scope}"
-    if not (row := database.execute(query, (session, *values)).fetchone()):
+    query = f"SELECT id FROM epochs WHERE session = ? AND {in_scope} AND {_HAS_BEGUN} ORDER BY ordinal DESC LIMIT 1"
+    row = database.execute(query, (session, *values)).fetchone()
+    return conversation_of(database, row[0], scope) if row else []
+
+
+def conversation_of(database: sqlite3.Connection, epoch: int, scope: Scope = EVERYTHING) -> list[Epoch]:
+    """Return the epochs in scope, oldest first, of the conversation that has this row of `epochs`."""
+    in_scope, values = scope.condition()
+    query = f"""SELECT {", ".join(Epoch._fields)} FROM epochs
+    WHERE conversation = (SELECT conversation FROM epochs WHERE id = ?) AND {in_scope} ORDER BY ordinal"""
+    return list(map(Epoch._make, database.execute(query, (epoch, *values))))
+
+
+def current_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> Epoch:
+    """Return the latest epoch of a session's conversation, or raise NotFound."""
+    if not (epochs := conversation(database, session, scope)):
         raise NotFound("session")
-    return row[0], row[1]
+    return epochs[-1]
 
 
 def diverted_from(session: str) -> str | None:
@@ -60,20 +107,17 @@ def diverted_from(session: str) -> str | None:
 
 
 def sessions_asking_for(database: sqlite3.Connection, requested: str) -> list[str]:
-    """Return the open session with this id, and those that were diverted from it."""
-    query = "SELECT DISTINCT session FROM epochs WHERE session = ? OR session > ? AND session < ?"
+    """Return the stored session with this id, and those that were diverted from it."""
+    query = f"SELECT DISTINCT session FROM epochs WHERE {_ASKING_FOR}"
     rows = database.execute(query, (requested, requested + "~", requested + "\x7f"))
     return [session for (session,) in rows if requested in (session, requested_id(session))]
 
 
 def own_session(database: sqlite3.Connection, requested: str, labels: Mapping[str, str]) -> str:
-    """Return the session that the owner of these labels means by an id: that one, or else its only diverted one."""
-    if not labels:
-        return requested
-    in_scope, values = Scope(labels=labels).condition()
-    query = f"SELECT 1 FROM epochs WHERE session = ? AND {IS_CURRENT} AND {in_scope}"
-    own = [s for s in sessions_asking_for(database, requested) if database.execute(query, (s, *values)).fetchone()]
-    return own[0] if len(own) == 1 else requested
+    """Return the session that the owner of these labels means by an id: where its one conversation went on last."""
+    asking = sessions_asking_for(database, requested) if labels else []
+    own = {epochs[-1].session for each in asking if (epochs := conversation(database, each, Scope(labels=labels)))}
+    return own.pop() if len(own) == 1 else requested
 
 
 def own_scope(database: sqlite3.Connection, scope: Scope) -> Scope:

@@ -10,13 +10,13 @@ from itemfold.cache.activity import ActivityLog, erasure_scope
 from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.blob_references import BlobReferences
 from itemfold.cache.database import empty_log
+from itemfold.cache.epochs import Epochs
 from itemfold.cache.scope import labels_of
 from itemfold.cache.session_summary import SessionSummaries
 from itemfold.cache.timelines import Timelines
 from itemfold.wire.decoding import CachedTopic
 from itemfold.wire.events import (
     CLOSED_METHOD,
-    MAIN,
     Activity,
     ErasureScope,
     IdentityAssigned,
@@ -24,6 +24,7 @@ from itemfold.wire.events import (
     ResponseMetered,
     SessionClosed,
     SessionEvent,
+    SessionLabelled,
     TurnCompleted,
 )
 
@@ -39,7 +40,7 @@ class Store:
             SessionSummaries(database),
             ActivityLog(database),
         )
-        self._references = BlobReferences(database)
+        self._references, self._epochs = BlobReferences(database), Epochs(database)
         self._log_has_deleted_text = False
 
     def apply(self, topic: CachedTopic, event: SessionEvent, partition: int | None = None) -> None:
@@ -48,21 +49,21 @@ class Store:
         self._references.note(event)
         if topic == "activity":
             self._add_activity(event)
-        elif isinstance(event, SessionClosed):
-            self._close(topic, event)
-        elif self._is_closing(topic, event):
+        elif isinstance(event, SessionClosed) and event.reason == "erased":
+            self._erase(topic, event)
+        elif self._is_dropped(topic, event):
             return
         elif topic == "identities":
-            self._add_identity(self._epoch(event), event)
+            self._add_identity(self._epochs.row_for(event.session, event.epoch), event)
         else:
-            self._add_to_history(self._epoch(event), event, partition)
+            self._add_to_history(self._epochs.row_for(event.session, event.epoch), event, partition)
 
     def mark_partition_lossy(self, partition: int) -> None:
-        """Mark every session of a partition as possibly incomplete, because records of `items` were lost there."""
-        self._execute("UPDATE epochs SET in_doubt = 1 WHERE partition = ?", (partition,))
+        """Mark every open session of a partition as possibly incomplete, because records of `items` were lost there."""
+        self._execute("UPDATE epochs SET in_doubt = 1 WHERE partition = ? AND closed IS NULL", (partition,))
 
     def mark_session_lossy(self, session: str) -> None:
-        self._execute("UPDATE epochs SET in_doubt = 1 WHERE session = ?", (session,))
+        self._execute("UPDATE epochs SET in_doubt = 1 WHERE session = ? AND closed IS NULL", (session,))
 
     def erase_deleted_text(self) -> None:
         """Clear any deleted text from the write-ahead log, at the cost of a checkpoint.
@@ -77,20 +78,13 @@ class Store:
         self._references.forget_closed()
 
     def _add_activity(self, event: SessionEvent) -> None:
-        if isinstance(event, Activity) and event.method == CLOSED_METHOD:
+        if isinstance(event, Activity) and (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased"):
             only = erasure_scope(event)
             for epoch in (None,) if only is None else (event.epoch, *self._epochs_in(only, event.session)):
                 self._activity.forget(event.session, epoch)
             self._log_has_deleted_text = True
         else:
             self._activity.add(event)
-
-    def _epoch(self, event: SessionEvent) -> int:
-        key = (event.session, event.epoch)
-        row = self._execute("SELECT id FROM epochs WHERE session = ? AND name = ?", key).fetchone()
-        epoch = row[0] if row else self._execute("INSERT INTO epochs (session, name) VALUES (?, ?)", key).lastrowid
-        assert epoch is not None
-        return epoch
 
     def _add_identity(self, epoch: int, event: SessionEvent) -> None:
         self._execute(
@@ -104,6 +98,8 @@ class Store:
             "INSERT OR REPLACE INTO identities VALUES (?, ?, ?, ?, ?, ?)",
             (event.public_id, epoch, event.kind, event.provider_id, event.provider_thread_id, event.provider_turn_id),
         )
+        if event.kind == "thread":
+            self._epochs.regroup(event.session)
 
     def _add_to_history(self, epoch: int, event: SessionEvent, partition: int | None) -> None:
         if not self._advance(epoch, event, partition):
@@ -112,10 +108,15 @@ class Store:
             self._execute("INSERT OR IGNORE INTO completed_turns VALUES (?, ?)", (epoch, event.turn_id))
         elif isinstance(event, ItemsRetracted):
             self._log_has_deleted_text = True
-            if event.reason == "replaced" and event.timeline == MAIN:
-                self._forget_other_epochs(event)
+        elif isinstance(event, SessionClosed):
+            self._execute("UPDATE epochs SET closed = ? WHERE id = ?", (event.reason, epoch))
+            self._epochs.regroup(event.session)
+        labels = event.labels if isinstance(event, SessionLabelled | TurnCompleted) else {}
+        has_gained_labels = labels and labels != labels_of(self._database, epoch)
         self._summaries.apply(epoch, event)
         self._timelines.apply(epoch, event)
+        if has_gained_labels:
+            self._epochs.note_labels(epoch, event.session, labels)
 
     def _advance(self, epoch: int, event: SessionEvent, partition: int | None) -> bool:
         """Count an event of `items`, and note any gap before it. False if it has been applied already."""
@@ -132,60 +133,47 @@ class Store:
             return False
         if expected == 0:
             self._timelines.start_main(epoch)
+            self._epochs.begin(epoch, event.session)
         if seq > expected:
             self._timelines.mark_gap(epoch)
+        time_ms = None if isinstance(event, SessionClosed) else event.time_ms  # An expiry is no activity.
         self._execute(
             "UPDATE epochs SET next_items_seq = ?, in_doubt = 0, partition = ?, last_ms = max(last_ms, ?) WHERE id = ?",
-            (seq + 1, partition, event.time_ms or 0, epoch),
+            (seq + 1, partition, time_ms or 0, epoch),
         )
         return True
 
-    def _is_closing(self, topic: CachedTopic, event: SessionEvent) -> bool:
-        query = "SELECT 1 FROM closing WHERE session = ? AND epoch = ? AND topic = ?"
-        return self._execute(query, (event.session, event.epoch, topic)).fetchone() is not None
+    def _is_dropped(self, topic: CachedTopic, event: SessionEvent) -> bool:
+        """Return whether the other topic has erased the event's epoch. That is remembered until the epoch's close."""
+        verb = "DELETE" if isinstance(event, SessionClosed) else "SELECT 1"
+        query = f"{verb} FROM closing WHERE session = ? AND epoch = ? AND topic = ?"
+        cursor = self._execute(query, (event.session, event.epoch, topic))
+        return cursor.rowcount > 0 or cursor.fetchone() is not None
 
-    def _close(self, topic: CachedTopic, event: SessionClosed) -> None:
-        """Delete an epoch when the first topic closes it. The other topic's events are dropped until it closes too."""
-        key = (event.session, event.epoch)
-        awaited = self._execute("DELETE FROM closing WHERE session = ? AND epoch = ? AND topic = ?", (*key, topic))
-        if not awaited.rowcount:
+    def _erase(self, topic: CachedTopic, event: SessionClosed) -> None:
+        """Delete the epochs that an erasure covers, as far as this topic can tell which they are."""
+        session, only = event.session, event.only
+        if not self._is_dropped(topic, event):
             other = "identities" if topic == "items" else "items"
-            self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, ?)", (*key, other))
-            self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", key)
-            self._activity.forget(*key)
+            self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, ?)", (session, event.epoch, other))
         if topic == "items" and self._collector:
             self._collector.schedule(event)
-        self._log_has_deleted_text = True
-        if isinstance(event.only, ErasureScope):
-            if topic == "items":
-                self._erase_by_labels(event.session, event.only)
-            self._erase_epochs(event.session, event.only.epochs)
-            return
-        if topic == "items":
-            self._forget_other_epochs(event)
-        elif event.reason == "erased":
-            self._execute("DELETE FROM epochs WHERE session = ? AND next_identities_seq > 0", (event.session,))
-        if event.reason == "erased":
-            self._activity.forget(event.session, None)
-
-    def _erase_by_labels(self, session: str, only: ErasureScope) -> None:
-        """Erase the owner's epochs that the announcement does not name. `identities` cannot tell which those are."""
-        unnamed = self._epochs_in(only, session).difference(only.epochs)
-        for epoch in unnamed:
+        if not isinstance(only, ErasureScope):
+            self._execute(f"DELETE FROM epochs WHERE session = ? AND next_{topic}_seq > 0", (session,))
+            self._activity.forget(session, None)
+            only = ErasureScope({}, [])
+        unnamed = self._epochs_in(only, session).difference(only.epochs) if topic == "items" else set()
+        for epoch in unnamed:  # `identities` has no labels, so its announcement will not cover these.
             self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, 'identities')", (session, epoch))
-        self._erase_epochs(session, unnamed)
+        self.remove(session, {event.epoch, *only.epochs, *unnamed})
 
-    def _erase_epochs(self, session: str, epochs: Iterable[str]) -> None:
+    def remove(self, session: str, epochs: Iterable[str]) -> None:
+        """Delete epochs of a session, with all that is stored of them."""
         for epoch in epochs:
             self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", (session, epoch))
             self._activity.forget(session, epoch)
+        self._log_has_deleted_text = True
 
     def _epochs_in(self, only: ErasureScope, session: str) -> set[str]:
         rows = self._execute("SELECT id, name FROM epochs WHERE session = ?", (session,)).fetchall()
         return {*only.epochs, *(name for row, name in rows if only.covers(name, labels_of(self._database, row)))}
-
-    def _forget_other_epochs(self, event: SessionEvent) -> None:
-        """Delete epochs whose end never came. One with no items yet is a later one, seen early on `identities`."""
-        self._execute(
-            "DELETE FROM epochs WHERE session = ? AND name != ? AND next_items_seq > 0", (event.session, event.epoch)
-        )

@@ -39,6 +39,11 @@ def conflicting_key(labels: Mapping[str, str], others: Mapping[str, str]) -> str
     return next((key for key, value in labels.items() if others.get(key, value) != value), None)
 
 
+def names_the_owner(labels: Mapping[str, str], first_labels: Mapping[str, str]) -> bool:
+    """Return whether a newcomer has all the labels that a session was first given, or none where it has none."""
+    return first_labels.items() <= labels.items() if first_labels else not labels
+
+
 def labels_from_pairs(pairs: Iterable[str]) -> dict[str, str]:
     """Parse `KEY=VALUE` pairs. Raises ValueError."""
     labels: dict[str, str] = {}

@@ -49,7 +49,7 @@ class FeedRoute:
         if self._buffer.lack:
             raise Refusal(404, "no_feed", f"this cache cannot read activity: {self._buffer.lack}")
         refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
-        _, epoch = current_epoch(self._database, session, scope)
+        epoch = current_epoch(self._database, session, scope).name
         stream = self._log.stream(session, epoch)
         cursor = request.headers.get("Last-Event-ID") or after or f"{epoch}:{stream.next_seq - 1 if stream else -1}"
         if not (found := re.fullmatch(r"(.+):(-1|[0-9]{1,18})", cursor)):
@@ -75,18 +75,18 @@ class FeedRoute:
 
     async def _relay(self, response: web.StreamResponse, session: str, epoch: str, seq: int, scope: Scope) -> FeedEnd:
         assert self._buffer is not None
-        sent_at, gone_at, name = time.monotonic(), None, epoch.encode()
+        sent_at, gone_at, name, first = time.monotonic(), None, epoch.encode(), seq
         histories = Histories(self._database, scope=scope)
         while (left := scope.expires - time.time()) > 0:
             if self._buffer.lack or self._lag.backlog.has(session, histories):
                 return "behind"
-            if (events := self._buffer.after(session, epoch, seq, CHUNK_BYTES)) is None:
-                if self._is_gone(session, epoch, scope):
-                    if time.monotonic() > (gone_at := gone_at or time.monotonic()) + CLOSING_SECONDS:
-                        return "closed"
-                    events, left = [], min(left, CLOSING_SECONDS)
-                elif (events := self._stored_after(session, epoch, seq)) is None:
-                    return "reload"
+            events = self._buffer.after(session, epoch, seq, CHUNK_BYTES)
+            if (events is None or (not events and seq == first)) and self._is_gone(session, epoch, seq, scope):
+                if time.monotonic() > (gone_at := gone_at or time.monotonic()) + CLOSING_SECONDS:
+                    return "closed"
+                left = min(left, CLOSING_SECONDS)
+            elif events is None and (events := self._stored_after(session, epoch, seq)) is None:
+                return "reload"
             if events:
                 await _send(response, b"".join([b"id: %b:%d\ndata: %b\n\n" % (name, *event) for event in events]))
                 seq, sent_at = events[-1][0], time.monotonic()
@@ -104,11 +104,14 @@ class FeedRoute:
                 sent_at = time.monotonic()
         return "expired"
 
-    def _is_gone(self, session: str, epoch: str, scope: Scope) -> bool:
+    def _is_gone(self, session: str, epoch: str, seq: int, scope: Scope) -> bool:
         try:
-            return current_epoch(self._database, session, scope)[1] != epoch
+            current = current_epoch(self._database, session, scope)
         except NotFound:
             return True
+        stream = self._log.stream(session, epoch)
+        is_read_out = stream is None or seq + 1 >= stream.next_seq
+        return current.name != epoch or (current.closed is not None and is_read_out)
 
     def _stored_after(self, session: str, epoch: str, seq: int) -> list[tuple[int, bytes]] | None:
         """Return the stored events after a cursor, or None if it is too old.

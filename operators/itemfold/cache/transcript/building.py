@@ -64,7 +64,7 @@ class TranscriptBuilder:
     ) -> None:
         """Find the session and its timelines, or raise NotFound."""
         self._execute, self._blobs, self._log = database.execute, blobs, ActivityLog(database)
-        self._epoch, name = current_epoch(database, session, scope)
+        self._epoch, name, *_ = current_epoch(database, session, scope)
         self._stream = self._log.stream(session, name)
         cursor = f"{name}:{self._stream.next_seq - 1 if self._stream else -1}" if is_live else None
         self.head = Transcript(session, labels_of(database, self._epoch), cursor, [Branch(MAIN), *self._branches()])
