@@ -12,7 +12,7 @@ import pytest
 from itemfold.blobs.store import Blobs
 from itemfold.capture.files import expand
 from itemfold.capture.rollouts.files import Home
-from itemfold.capture.watching.changes import changes
+from itemfold.capture.watching.watch import changes
 from itemfold.wire.references import LONG
 from tests.support.disk import files_with
 

@@ -13,8 +13,6 @@ from aiohttp import web
 from itemfold.capture.following import follower
 from itemfold.capture.publisher import Connection, Publisher
 from itemfold.capture.spooling import sink
-from itemfold.capture.transports.clients import Clients
-from itemfold.capture.transports.model_list import ModelListRequest
 from itemfold.capture.transports.sockets import Address, SocketRelay
 from itemfold.observe.http import quiet_runner
 from tests.capture.journey import Journey, Thread
@@ -90,7 +88,7 @@ async def test_a_socket_tap_does_the_same(tmp_path, monkeypatch):
     slow, beside, app = SlowRollout(tmp_path), raw_item("beside", "other"), web.Application()
     app.router.add_get("/", echo)
     with Publisher(tmp_path / "out.jsonl") as publisher:
-        relay = SocketRelay(Address.parse("unix://up"), Clients(publisher), None, ModelListRequest(publisher))
+        relay = SocketRelay(Address.parse("unix://up"), publisher)
         async with quiet_runner(app) as runner, relay.listening(Address.parse("unix://tap")):
             await web.UnixSite(runner, "up").start()
             async with aiohttp.ClientSession(connector=aiohttp.UnixConnector("tap")) as http:

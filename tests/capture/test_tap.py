@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from itemfold.capture.transports import stdio
-from itemfold.capture.transports.raw_events import with_raw_events
+from itemfold.capture.transports.interceptor import with_raw_events
 from tests.capture.support import line, look_up_then_answer, raw_item, read_lines, request
 from tests.support.appserver import NEWEST, AppServer, ScriptedModel, each_server
 from tests.support.deployment import ITEMFOLD, itemfold

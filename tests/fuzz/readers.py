@@ -30,7 +30,7 @@ with atheris.instrument_imports(include=["itemfold"]):
     from itemfold.cache.transcript.writing import write_transcript
     from itemfold.capture.files import read_records
     from itemfold.capture.traffic import Traffic
-    from itemfold.capture.transports.raw_events import with_raw_events
+    from itemfold.capture.transports.interceptor import with_raw_events
     from itemfold.wire.decoding import WITH_ACTIVITY
     from itemfold.wire.events import Usage
 
@@ -77,9 +77,10 @@ def export(data):
 
 def tap(data):
     """Each side gets each line, so that any request can be answered."""
-    traffic = Traffic()
+    traffic = Traffic(lambda *_: None, lambda *_: None)
     for line in data.split(b"\n"):
-        traffic.select("client", with_raw_events(line))
+        with suppress(ItemfoldError):
+            traffic.select("client", with_raw_events(line))
         traffic.select("server", line)
 
 

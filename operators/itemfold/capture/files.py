@@ -1,6 +1,7 @@
 """Reading files of messages, one a line, as records."""
 
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -9,18 +10,19 @@ from pathlib import Path
 
 import msgspec
 
-from itemfold.capture.layouts import LINES_TO_JUDGE_BY, other_layout
 from itemfold.capture.lines import STDIN, LineReader, NumberedLine, Opener, display_name, is_object, open_binary
 from itemfold.capture.markers import methods_named_in
 from itemfold.capture.owners import Owner, OwnerError
-from itemfold.capture.rollouts.families import Family, Report, find_families, read_families
+from itemfold.capture.rollouts.families import Family, OwnerOptions, Report, find_families, read_families
 from itemfold.capture.rollouts.files import Rollout, find_rollouts, open_rollout, recognize
-from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
 from itemfold.wire.labels import checked_labels
 from itemfold.wire.records import MAX_RECORD_BYTES, Defect, Line, Record
 
+LINES_TO_JUDGE_BY = 3
+
+_OBJECTS_ON_ONE_LINE = re.compile(rb"\}[ \t]*\r+[ \t]*\{")
 _LABELS = methods.LABELS.encode()
 _decode_line = msgspec.json.Decoder(Line).decode
 _TEXT = rb'"(?:[^"\\]|\\.){0,2048}+"'
@@ -122,7 +124,7 @@ def _other_records(
         return
     if not (is_sound := is_object(start[0][1])):
         start += islice(rest, LINES_TO_JUDGE_BY)
-        if layout := other_layout(start):
+        if layout := _other_layout(start):
             raise ItemfoldError(f"{source} is not JSON Lines: {layout}")
     if rollout := recognize(path, start, limit):
         lacks_header = is_sound and not rollout.header.timestamp.timestamp()
@@ -176,3 +178,17 @@ def _salvage_session(record: Record, text: bytes) -> None:
         with suppress(ValueError):
             record.session = msgspec.json.decode(found[1], type=str)
             record.labels = checked_labels(msgspec.json.decode(found[2])) if found[2] else None
+
+
+def _other_layout(start: list[NumberedLine]) -> str | None:
+    """Say why the whole file is not JSON Lines, and how to put it right. None if only a line is at fault."""
+    first, *others = (line for _, line, _ in start)
+    if first.startswith((BOM_UTF16_LE, BOM_UTF16_BE, b"{\0", b"\0{")):
+        return "it is UTF-16. Save it as UTF-8"
+    if _OBJECTS_ON_ONE_LINE.search(first):
+        return "its lines end in CR alone. Save it with LF or CRLF"
+    if first == b"[" or (first.startswith(b"[") and (first.endswith(b",") or not any(map(is_object, others)))):
+        return "it is one JSON array. `jq -c '.[]'` gives one object a line"
+    if first == b"{" and others and others[0].startswith(b'"'):
+        return "its objects are spread over several lines. `jq -c .` gives one a line"
+    return None

@@ -4,14 +4,18 @@ Publishing a message is a generator that yields wherever it would sleep. Whoever
 """
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
 
 log = logging.getLogger("itemfold")
 
 POLL_SECONDS = 0.002
 
+Result = TypeVar("Result")
 Steps = Iterator[None]
 IsReady = Callable[[], bool]
 """Returns whether a line may be passed on by now. It never sleeps."""
@@ -50,3 +54,17 @@ class HeldThreads:
                 queue.popleft()
         self._queues.pop(thread, None)
         return True
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Start the work in a thread of its own. An executor's thread would hold up the exit."""
+    outcome = Future[Result]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="itemfold-background", daemon=True).start()
+    return outcome

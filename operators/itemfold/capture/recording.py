@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from itemfold.capture.background import in_background
 from itemfold.capture.chains import Link, Outgoing, chain, role_of
+from itemfold.capture.holding import in_background
 from itemfold.capture.losses import Losses
 from itemfold.capture.markers import loss_marker
 from itemfold.capture.owners import Owner

@@ -5,9 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from itemfold.capture.bindings import Binding
-from itemfold.capture.homes import default_home
 from itemfold.capture.owners import Owner, OwnerError, OwnerFiles, owners_folder
-from itemfold.capture.rollouts.files import Home
+from itemfold.capture.rollouts.files import Home, default_home
 from itemfold.wire.labels import conflicting_key
 
 
@@ -30,9 +29,8 @@ class Registry:
         """Labels that the harness gave a session before it had a thread."""
 
     def note_home(self, folder: Path) -> None:
-        if self._home is None:
-            self._home = Home(folder, self._limit)
-            self._files = OwnerFiles([owners_folder(folder)] * self._home.is_visible() + self._folders)
+        self._home = Home(folder, self._limit)
+        self._files = OwnerFiles([owners_folder(folder)] * self._home.is_visible() + self._folders)
 
     def owner_of(self, thread: str | None) -> Owner | None:
         root = self._roots.get(thread or "")

@@ -2,7 +2,7 @@
 
 from itemfold.capture.owners import Owner
 from itemfold.capture.registry import Registry
-from itemfold.capture.traffic import Selected
+from itemfold.capture.traffic import Request, Selected
 from itemfold.wire.codex import methods
 
 MAX_HELD = 1000
@@ -32,12 +32,9 @@ class ThreadSessions:
     def guessed_for(self, owner: Owner) -> set[str]:
         return {thread for thread in self._guesses if owner.shares_session_with(self.owner_of(thread) or owner)}
 
-    def place(self, message: Selected, *, opening: bool, binding: bool) -> Placed:
-        """Return the messages that can be published now, with their owners.
-
-        `opening` says that a request to open a thread is unanswered, and `binding` that one of those binds it.
-        """
-        thread, registry = message.thread, self._registry
+    def place(self, message: Selected, open_requests: list[Request]) -> Placed:
+        """Return the messages that can be published now, with their owners."""
+        thread, registry, binding = message.thread, self._registry, any(each.binding for each in open_requests)
         self._is_shared |= binding
         if thread is None:
             # It is a loss, and could be of any that is running.
@@ -45,7 +42,7 @@ class ThreadSessions:
         if message.announced:
             self._introduce(thread, message, binding)
         elif not (self.owner_of(thread) or registry.look_up(thread, recent=thread in self._held)):
-            self._guess(thread, message, opening)
+            self._guess(thread, message, bool(open_requests))
         if self.owner_of(thread) is None:
             self._held.setdefault(thread, []).append(message)
             return []

@@ -12,10 +12,10 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from itemfold.blobs.store import MAX_MESSAGE_BYTES, Blobs
-from itemfold.capture.background import in_background
+from itemfold.capture.holding import in_background
 from itemfold.capture.markers import too_large_marker
-from itemfold.capture.traffic import RequestId
 from itemfold.wire.codex import methods
+from itemfold.wire.codex.envelopes import RequestId
 from itemfold.wire.codex.rollouts import UNREADABLE
 from itemfold.wire.limits import MAX_CONTAINERS, excess
 from itemfold.wire.references import LONG, PREFIX

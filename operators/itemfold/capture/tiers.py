@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from itemfold.capture.catalogue import STANDARD, Catalogue, catalogue_in
+from itemfold.capture.catalogue import STANDARD, Catalogue, asks_for_all_models, catalogue_in
 from itemfold.capture.owners import Owner
-from itemfold.capture.traffic import Selected
+from itemfold.capture.traffic import Request, Selected
 from itemfold.wire.codex import methods, views
+from itemfold.wire.codex.envelopes import Subject
 from itemfold.wire.positions import RolloutPosition
 
 _MAX_MODELS = 256
@@ -46,20 +47,23 @@ class Tiers:
         self._informed: set[Owner] = set()
         self._overridden: set[str] = set()
         """The threads whose latest turn has a tier of its own, which no rollout shows."""
-        self._home: Path | None = None
         self._version: str | None = None
         self._listed: Catalogue | None = None
+        self.home: Path | None = None
 
     @property
     def is_in_play(self) -> bool:
         return bool(self._with_tier)
 
-    def note_server(self, home: Path, version: str | None, catalogue: Catalogue | None) -> None:
-        self._home, self._version = home, version
-        if catalogue and catalogue is not self._listed:
+    def note_reply(self, request: Request, result: Raw, subject: Subject) -> None:
+        """Note the server's version and its model list."""
+        self._version = subject.user_agent.partition("/")[2].partition(" ")[0] or self._version
+        is_list = request.method == methods.LIST_MODELS and asks_for_all_models(request.params)
+        if is_list and (catalogue := Catalogue.from_reply(result, self._version)):
             self._listed = catalogue
             self._informed.clear()
-            catalogue.save(home)
+            if self.home:
+                catalogue.save(self.home)
 
     def note(self, owner: Owner, message: Selected) -> None:
         """Note the models and tiers that a message brings into play."""
@@ -105,7 +109,7 @@ class Tiers:
         """Return the message that the owner's session needs now, if it needs one."""
         if owner not in self._with_tier or owner in self._informed:
             return None
-        if not (catalogue := self._listed or (catalogue_in(self._home) if self._home else None)):
+        if not (catalogue := self._listed or (catalogue_in(self.home) if self.home else None)):
             return None
         self._informed.add(owner)
         names = sorted(self._models[owner])[:_MAX_MODELS]

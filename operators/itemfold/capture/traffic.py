@@ -4,126 +4,26 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import Raw, Struct, UnsetType
 from msgspec.json import encode
 
+from itemfold.capture import allowlist
+from itemfold.capture.allowlist import only
 from itemfold.capture.bindings import Binding, binding_in
-from itemfold.capture.catalogue import STANDARD, Catalogue, asks_for_all_models
-from itemfold.capture.homes import thread_named_by
+from itemfold.capture.catalogue import STANDARD
 from itemfold.capture.markers import loss_marker, methods_named_in, thread_named_in
+from itemfold.capture.rollouts.files import thread_named_by
 from itemfold.capture.sent import SentMark
 from itemfold.wire.codex import methods
-from itemfold.wire.codex.messages import Sampled, spawned_by
-from itemfold.wire.codex.methods import NOTIFICATIONS, OPENING_REQUESTS, TRACKED_REQUESTS, is_activity
+from itemfold.wire.codex.envelopes import Envelope, RequestId, Subject, decode_envelope, decode_subject, subject_of
+from itemfold.wire.codex.methods import NOTIFICATIONS, OPENING_REQUESTS, THREAD_OPENERS, TRACKED_REQUESTS
 from itemfold.wire.codex.rollouts import UNREADABLE
 from itemfold.wire.records import Direction
 
 log = logging.getLogger("itemfold")
 
-RequestId = int | str
-THREAD_OPENERS = OPENING_REQUESTS | {methods.FORK}
-
-KEPT_PARAMS = {
-    methods.START_TURN: ("threadId", "model", "serviceTier", "serviceTierForTurn"),
-    methods.FORK: ("threadId", "lastTurnId", "beforeTurnId"),
-    methods.SAMPLE: ("threadId", "model"),
-}
-"""These requests can also carry configuration, and so tokens, or a prompt that is no part of a history."""
-
-
-class Message(Struct, rename="camel", omit_defaults=True):
-    id: RequestId | None = None
-    method: str | None = None
-    params: Raw = Raw()
-    result: Raw = Raw()
-    error: Raw = Raw()
-    emitted_at_ms: Raw = Raw()
-
-
-class Thread(Struct, rename="camel", omit_defaults=True):
-    """The fields of a thread that are published. The rest name paths and Git remotes."""
-
-    id: str
-    forked_from_id: str | None = None
-    parent_thread_id: str | None = None
-    source: Any = None
-    model: str | None = None
-    status: Any = None
-    agent_role: str | None = None
-    agent_nickname: str | None = None
-    is_new: bool = False
-
-    @property
-    def parent(self) -> str | None:
-        return self.parent_thread_id or spawned_by(self.source) or self.forked_from_id
-
-
-class Opened(Struct, rename="camel", omit_defaults=True):
-    thread: Thread | None = None
-    model: str | None = None
-    service_tier: str | None = None
-
-
-class _Settings(Struct, rename="camel", omit_defaults=True):
-    model: str | None = None
-    service_tier: str | None = None
-
-
-class _SettingsUpdated(Struct, rename="camel"):
-    thread_id: str
-    thread_settings: _Settings
-
-
-class _Mode(Struct, omit_defaults=True):
-    settings: _Settings | None = None
-
-
-class _TurnOptions(Struct, rename="camel", omit_defaults=True):
-    collaboration_mode: _Mode | None = None
-    additional_context: dict[str, Any] | None = None
-
-
-class _Stored(Struct):
-    path: str | UnsetType | None = UNSET
-
-
-class _Local(Struct, rename="camel"):
-    """What a reply says about this machine. It is used, and never published."""
-
-    thread: _Stored | None = None
-    codex_home: str | None = None
-    user_agent: str = ""
-
-
-class _Named(Struct):
-    id: Any = None
-
-
-class _Item(Struct, rename="camel"):
-    type: Any = None
-    id: Any = None
-    receiver_thread_ids: list[str] | None = None
-    agent_thread_id: str | None = None
-
-
-class _Subject(Struct, rename="camel"):
-    thread_id: str | None = None
-    item: _Item | None = None
-    turn_id: Any = None
-    turn: _Named | None = None
-    call_id: Any = None
-    item_id: Any = None
-    experimental_raw_events: Any = None
-    request_id: Any = None
-    path: Any = None
-    service_tier: Any = None
-    binding: Any = None
-
-    @property
-    def source(self) -> str | None:
-        """The thread to resume or fork. A rollout's path comes before an id."""
-        return (type(self.path) is str and thread_named_by(self.path.rpartition("/")[2])) or self.thread_id
+_READ_REQUESTS = TRACKED_REQUESTS | OPENING_REQUESTS | {methods.INITIALIZE, methods.LIST_MODELS}
+_NEEDED = NOTIFICATIONS | TRACKED_REQUESTS | {methods.TURN_STARTED, methods.TURN_COMPLETED}
 
 
 class Opening(Struct):
@@ -160,28 +60,36 @@ class Selected(Struct):
     mark: SentMark | None = None
 
 
+class Request(Struct):
+    """A client's request that waits for its reply."""
+
+    method: str
+    params: Raw
+    subject: Subject
+    binding: Binding | None = None
+    source: str | None = None
+    """The thread to resume or fork."""
+
+
 class Traffic:
     """Selects what to publish. It remembers open requests, since only its request says what a reply is."""
 
-    def __init__(self, bind: Callable[[str | None, Binding | None], None]) -> None:
-        """`bind` is asked about each request that opens a thread, and may refuse it by raising."""
-        self._bind = bind
-        self._client_requests: dict[RequestId, tuple[str, _Subject]] = {}
-        self._server_requests: dict[RequestId, tuple[str, str | None, str | None]] = {}
-        self.codex_home: str | None = None
-        self.version: str | None = None
+    def __init__(
+        self, bind: Callable[[str | None, Binding | None], None], on_reply: Callable[[Request, Raw, Subject], None]
+    ) -> None:
+        """`bind` is asked about each request that opens a thread, and may refuse it by raising.
+
+        `on_reply` gets the whole result, with what that says about this machine and is never published.
+        """
+        self._bind, self._on_reply = bind, on_reply
+        self._client_requests: dict[RequestId | None, Request] = {}
+        self._server_requests: dict[RequestId | None, tuple[str, str | None, str | None]] = {}
         self.was_asked_for_a_tier = False
         """The reply does not repeat a tier that the model lacks, but the rollout does."""
-        self.catalogue: Catalogue | None = None
-        """The server's whole model list, once it has sent one."""
 
-    @property
-    def opening_thread(self) -> bool:
-        return any(method in THREAD_OPENERS for method, _ in self._client_requests.values())
-
-    @property
-    def binding_thread(self) -> bool:
-        return any(request.binding for _, request in self._client_requests.values())
+    def open_requests(self) -> list[Request]:
+        """Return the unanswered requests to start, resume or fork a thread."""
+        return [request for request in self._client_requests.values() if request.method in THREAD_OPENERS]
 
     def claim(self, rpc_id: RequestId, thread: str, call: str) -> bool:
         """Take the answering of a request of the server's, if it is about this call and still waits."""
@@ -193,156 +101,100 @@ class Traffic:
     def select(self, direction: Direction, line: bytes, binding: Binding | None = None) -> Selected | None:
         line = line.strip()
         try:
-            message = msgspec.json.decode(line, type=Message)
+            message = decode_envelope(line)
             if direction == "client":
-                return self._from_client(message, line, binding)
-            return self._from_server(message, line)
+                return self._request(message, line, binding) if message.method else self._answer(message, line)
+            return self._notification(message, line) if message.method else self._reply(message)
         except UNREADABLE:
-            if line:
-                # It could be anything, such as a login.
+            if line:  # It could be anything, such as a login.
                 log.warning("not publishing a line of %d bytes from the %s: it is not JSON-RPC", len(line), direction)
             return _loss_of(direction, line)
 
-    def _from_client(self, message: Message, line: bytes, binding: Binding | None) -> Selected | None:
-        method = message.method
-        if method is None:
-            if message.id not in self._server_requests:
-                return None
-            asked, thread, _ = self._server_requests.pop(message.id)
-            if asked == methods.ELICITATION and message.result:  # What a person filled in may be a password.
-                action = msgspec.json.decode(message.result, type=dict[str, Raw]).get("action")
-                line = encode({"id": message.id, "result": {"action": action}})
-            return Selected("client", line, None, thread)
-        if message.id is None or not (
-            method in TRACKED_REQUESTS
-            or method in OPENING_REQUESTS
-            or method == methods.INITIALIZE
-            or (method == methods.LIST_MODELS and asks_for_all_models(message.params))
-        ):
+    def _request(self, message: Envelope, line: bytes, binding: Binding | None) -> Selected | None:
+        if message.id is None or (method := message.method) not in _READ_REQUESTS:
             return None
-        subject = _subject(message)
-        subject.binding = (binding or binding_in(message.params)) if method in THREAD_OPENERS else None
+        request = Request(method, message.params, subject := subject_of(message))
         if method in THREAD_OPENERS:
-            if method == methods.START_THREAD:
-                subject.thread_id = subject.path = None
-            self._bind(subject.source, subject.binding)
+            request.binding = binding or binding_in(message.params)
+            if method != methods.START_THREAD:  # A rollout's path comes before an id.
+                request.source = thread_named_by((_text(subject.path) or "").rpartition("/")[2]) or subject.thread_id
+            self._bind(request.source, request.binding)
             self.was_asked_for_a_tier |= subject.service_tier not in STANDARD
-        self._client_requests[message.id], thread = (method, subject), subject.thread_id
-        if method in OPENING_REQUESTS or thread is None:
+        self._client_requests[message.id] = request
+        if method not in TRACKED_REQUESTS or subject.thread_id is None:
             return None
-        if kept := KEPT_PARAMS.get(method):
-            params = msgspec.json.decode(message.params, type=dict[str, Raw])
-            trimmed = {name: params[name] for name in kept if name in params}
-            more = _turn_options(message) if method == methods.START_TURN else {}
-            line = encode({"id": message.id, "method": method, "params": trimmed | more})
-        return Selected("client", line, method, thread)
+        return Selected("client", _trimmed(message, line), method, subject.thread_id)
 
-    def _from_server(self, message: Message, line: bytes) -> Selected | None:
-        method = message.method
-        if method is None:
-            return self._reply(message)
-        if method == methods.THREAD_STARTED:
-            opened = msgspec.json.decode(message.params, type=Opened)
-            message.params = Raw(encode(opened))
-            return _announcement(message, opened)
-        if method not in NOTIFICATIONS and not is_activity(method, has_id=message.id is not None):
+    def _answer(self, message: Envelope, line: bytes) -> Selected | None:
+        if message.id not in self._server_requests:
             return None
-        if method == methods.SETTINGS_UPDATED:
-            message.params = Raw(encode(msgspec.json.decode(message.params, type=_SettingsUpdated)))
-            line = encode(message)
-        subject = _subject(message)
-        selected = Selected("server", line, method, subject.thread_id, children=_children(subject.item))
-        selected.turn = _text(subject.turn_id or (subject.turn and subject.turn.id))
+        asked, thread, _ = self._server_requests.pop(message.id)
+        if asked == methods.ELICITATION and message.result:
+            line = encode({"id": message.id, "result": only(message.result, allowlist.ELICITED)})
+        return Selected("client", line, None, thread)
+
+    def _notification(self, message: Envelope, line: bytes) -> Selected | None:
+        if not methods.is_published(method := message.method or "", has_id=message.id is not None):
+            return None
+        if method == methods.THREAD_STARTED:
+            return _announcement(_trimmed(message, line), method, decode_subject(message.params))
+        item = (subject := subject_of(message)).item
+        selected = Selected("server", _trimmed(message, line), method, subject.thread_id)
+        selected.turn = _text(subject.named_turn)
+        if item:
+            selected.children = tuple(filter(None, [*(item.receiver_thread_ids or ()), item.agent_thread_id]))
         if message.id is not None:
             selected.call = _text(subject.call_id or subject.item_id)
             self._server_requests[message.id] = method, subject.thread_id, selected.call
         elif method == methods.REQUEST_RESOLVED and isinstance(subject.request_id, RequestId):
             self._server_requests.pop(subject.request_id, None)
-        elif subject.item and method != methods.RAW_ITEM:
-            selected.view, selected.call = _text(subject.item.type), _text(subject.item.id)
+        elif item and method != methods.RAW_ITEM:
+            selected.view, selected.call = _text(item.type), _text(item.id)
         return selected
 
-    def _reply(self, reply: Message) -> Selected | None:
-        if reply.id not in self._client_requests:
+    def _reply(self, reply: Envelope) -> Selected | None:
+        if not (request := self._client_requests.pop(reply.id, None)):
             return None
-        method, request = self._client_requests.pop(reply.id)
-        if method == methods.LIST_MODELS:
-            self.catalogue = Catalogue.from_reply(reply.result, self.version) or self.catalogue
-        thread, local = request.thread_id, _local(reply)
-        self.codex_home = local.codex_home or self.codex_home
-        self.version = local.user_agent.partition("/")[2].partition(" ")[0] or self.version
-        opening = local.thread and Opening(method, local.thread.path, request.experimental_raw_events is True)
-        if method in THREAD_OPENERS and reply.result:
-            opened = msgspec.json.decode(reply.result, type=Opened)
-            if opened.thread:
-                opened.thread.is_new = method == methods.START_THREAD
-            reply.result = Raw(encode(opened))
-            if (selected := _announcement(reply, opened)) and opened.thread:
-                selected.binding, selected.source, selected.opening = request.binding, request.source, opening or None
-                if opening:
-                    opening.is_idle = opened.thread.status == {"type": "idle"}
+        method, opens = request.method, request.method in THREAD_OPENERS and reply.result
+        subject = decode_subject(reply.result) if opens else subject_of(reply)
+        self._on_reply(request, reply.result, subject)
+        thread, wants_raw_events = subject.thread, request.subject.experimental_raw_events is True
+        opening = Opening(method, thread.path, wants_raw_events) if thread else None
+        if opens and thread and opening:
+            result, opening.is_idle = only(reply.result, allowlist.OPENED), thread.status == {"type": "idle"}
+            result["thread"] |= {"isNew": True} if method == methods.START_THREAD else {}
+            if selected := _announcement(encode({"id": reply.id, "result": result}), None, subject):
+                selected.binding, selected.source, selected.opening = request.binding, request.source, opening
             return selected
-        if method in OPENING_REQUESTS or thread is None:
+        if opens or method not in TRACKED_REQUESTS or request.subject.thread_id is None:
             return None
-        # An error's text can quote the request, and the result of a revert repeats the whole thread.
-        result: object = (
-            msgspec.json.decode(reply.result, type=Sampled) if method == methods.SAMPLE and reply.result else {}
-        )
-        outcome = {"result": result} if reply.result else {"error": {"code": _error_code(reply), "message": ""}}
-        return Selected("server", encode({"id": reply.id, **outcome}), None, thread, opening=opening or None)
+        if reply.result:  # That of a revert repeats the whole thread.
+            outcome = {"result": only(reply.result, allowlist.SAMPLED) if method == methods.SAMPLE else {}}
+        else:
+            outcome = {"error": only(reply.error, allowlist.ERROR) | {"message": ""}}
+        return Selected("server", encode({"id": reply.id, **outcome}), None, request.subject.thread_id, opening=opening)
+
+
+def _trimmed(message: Envelope, line: bytes) -> bytes:
+    if not (fields := allowlist.PARAMS.get(message.method or "")):
+        return line
+    params = Raw(encode(only(message.params, fields)))
+    return encode(Envelope(message.id, message.method, params, emitted_at_ms=message.emitted_at_ms))
+
+
+def _announcement(value: bytes, method: str | None, subject: Subject) -> Selected | None:
+    if not (thread := subject.thread):
+        return None
+    parent = thread.spawned_by or thread.forked_from_id
+    return Selected("server", value, method, thread.id, True, parent, is_sub_agent=bool(thread.spawned_by))
 
 
 def _loss_of(direction: Direction, line: bytes) -> Selected | None:
     """Return a marker for a line that cannot be read, unless its bytes show that no history needs it."""
-    named = methods_named_in(line)
-    needed = methods.NOTIFICATIONS | methods.TRACKED_REQUESTS | {methods.TURN_STARTED, methods.TURN_COMPLETED}
-    if not (needed.intersection(named) if named else line.startswith(b"{")):
-        return None
-    thread = thread_named_in(line)
-    return Selected(direction, loss_marker(thread, "unreadable"), None, thread)
+    named, thread = methods_named_in(line), thread_named_in(line)
+    is_needed = _NEEDED.intersection(named) if named else line.startswith(b"{")
+    return Selected(direction, loss_marker(thread, "unreadable"), None, thread) if is_needed else None
 
 
 def _text(value: Any) -> str | None:
     return value if type(value) is str else None
-
-
-def _local(reply: Message) -> _Local:
-    try:
-        return msgspec.json.decode(reply.result or b"{}", type=_Local)
-    except msgspec.ValidationError:
-        return _Local()
-
-
-def _turn_options(request: Message) -> dict[str, Any]:
-    """Return the model of a collaboration mode, and the names under which the client gives context."""
-    try:
-        options = msgspec.json.decode(request.params, type=_TurnOptions)
-    except msgspec.ValidationError:
-        return {}
-    if options.additional_context:
-        options.additional_context = dict.fromkeys(options.additional_context)
-    kept: dict[str, Any] = msgspec.to_builtins(options)
-    return kept
-
-
-def _subject(message: Message) -> _Subject:
-    try:
-        return msgspec.json.decode(message.params or b"{}", type=_Subject)
-    except msgspec.ValidationError:
-        return _Subject()
-
-
-def _children(item: _Item | None) -> tuple[str, ...]:
-    return tuple(filter(None, [*(item.receiver_thread_ids or ()), item.agent_thread_id])) if item else ()
-
-
-def _announcement(message: Message, opened: Opened) -> Selected | None:
-    if not (thread := opened.thread):
-        return None
-    selected = Selected("server", encode(message), message.method, thread.id, announced=True, parent=thread.parent)
-    selected.is_sub_agent = bool(thread.parent_thread_id or spawned_by(thread.source))
-    return selected
-
-
-def _error_code(reply: Message) -> Raw | None:
-    return msgspec.json.decode(reply.error, type=dict[str, Raw]).get("code")

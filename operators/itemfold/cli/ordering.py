@@ -7,9 +7,8 @@ from itertools import chain
 from pathlib import Path
 
 from itemfold.capture.owners import OwnerError
-from itemfold.capture.rollouts.families import Family, find_families
+from itemfold.capture.rollouts.families import Family, OwnerOptions, find_families
 from itemfold.capture.rollouts.files import Rollout, open_rollout
-from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.wire.records import MAX_RECORD_BYTES
 from itemfold.wire.session_ids import requested_id
 

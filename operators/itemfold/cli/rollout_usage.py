@@ -10,10 +10,9 @@ from msgspec.structs import astuple
 
 from itemfold.analytics.usage import UsageRecord, usage_in_events
 from itemfold.capture.owners import Owner
-from itemfold.capture.rollouts.families import Family
+from itemfold.capture.rollouts.families import Family, OwnerOptions
 from itemfold.capture.rollouts.files import is_rollout_name
 from itemfold.capture.rollouts.messages import RolloutMessage
-from itemfold.capture.rollouts.owners import OwnerOptions
 from itemfold.capture.rollouts.reader import RolloutReader
 from itemfold.cli.ordering import by_session, rollouts_of
 from itemfold.cli.outputs import EventFiles, Events

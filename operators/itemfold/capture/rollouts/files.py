@@ -1,6 +1,7 @@
 """Finding rollout files, and reading their headers."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,9 +13,24 @@ from pathlib import Path
 from msgspec import convert
 from msgspec.json import decode
 
-from itemfold.capture.homes import FOLDERS, home_around, thread_named_by
 from itemfold.capture.lines import LineReader, NumberedLine, Opener, open_binary
 from itemfold.wire.codex.rollouts import LINE_TYPES, UNREADABLE, BareLine, Header, RolloutLine
+
+FOLDERS = ("archived_sessions", "sessions")
+_THREAD_IN_NAME = re.compile(r"rollout-.*?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+
+
+def default_home() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or os.path.expanduser("~/.codex"))  # noqa: PTH111 (Path's can raise)
+
+
+def home_around(rollout: Path) -> Path | None:
+    return next((parent.parent for parent in rollout.absolute().parents if parent.name in FOLDERS), None)
+
+
+def thread_named_by(file_name: str) -> str | None:
+    found = _THREAD_IN_NAME.match(file_name)
+    return found[1] if found else None
 
 
 @dataclass(eq=False)

@@ -1,33 +1,30 @@
-"""Several clients of one server, shown to a publisher as if they were one.
+"""Several clients of one server, shown to the pipeline as if they were one.
 
 Their request ids overlap, so each gets a prefix. Every subscriber hears a thread's events, so only one is listened to.
 """
 
-import threading
 import time
 from collections import defaultdict, deque
-from contextlib import suppress
 
 import msgspec
 from msgspec.json import encode
 
 from itemfold.capture.holding import IsReady
-from itemfold.capture.publisher import Publisher
-from itemfold.capture.traffic import THREAD_OPENERS, Message, RequestId
-from itemfold.capture.transports.outlet import about
+from itemfold.capture.pipeline import Pipeline
 from itemfold.wire.codex import methods
-from itemfold.wire.codex.rollouts import UNREADABLE
+from itemfold.wire.codex.envelopes import Envelope, RequestId, envelope_of, subject_of
+from itemfold.wire.records import Direction
 
 SOURCE_SECONDS = 2.0
 _TO_EVERYONE = (methods.THREAD_STARTED, methods.THREAD_CLOSED)
 
 
 class Clients:
-    """Passes each client's lines to the publisher. It is safe for threads, and a client is any number of its own."""
+    """Passes each client's lines to the pipeline, from one event loop."""
 
-    def __init__(self, publisher: Publisher) -> None:
-        self._publisher, self._lock = publisher, threading.Lock()
-        self._asked: dict[tuple[int, RequestId], tuple[str, str | None]] = {}
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._asked: dict[tuple[int, RequestId | None], tuple[str, str | None]] = {}
         self._source: dict[str, int] = {}
         """The client through which each thread is observed."""
         self._running: set[str] = set()
@@ -39,65 +36,54 @@ class Clients:
 
     def is_needed(self, client: int) -> bool:
         """Return whether a running turn is observed through this client."""
-        with self._lock:
-            return any(self._source.get(thread) == client for thread in self._running)
+        return any(self._source.get(thread) == client for thread in self._running)
 
-    def from_client(self, client: int, line: bytes) -> IsReady | None:
-        """Offer a client's line. Raises OwnerError for a request that must not reach the server."""
-        message = Message()
-        with suppress(*UNREADABLE):
-            message = msgspec.json.decode(line, type=Message)
-        with self._lock:
-            if not message.method or message.id is None:
-                return self._publisher.offer("client", line)
-            is_ready = self._publisher.offer("client", _as_own(client, message))
-            thread, _ = about(message.params)
-            self._asked[client, message.id] = message.method, thread
+    def offer(self, client: int, direction: Direction, line: bytes) -> IsReady | None:
+        """Offer a line of this client's connection. Raises OwnerError for a request that must not reach the server."""
+        message = envelope_of(line)
+        if direction == "client" and message.method and message.id is not None:
+            is_ready = self._pipeline.offer("client", _as_own(client, message))
+            self._asked[client, message.id] = message.method, (thread := subject_of(message).named_thread)
             if thread and message.method == methods.START_TURN:
                 self._running.add(thread)
             return is_ready
+        if direction == "server" and message.method and not self._is_news(client, message):
+            return self._behind_source(message) if message.method == methods.TURN_COMPLETED else None
+        if direction == "server" and not message.method and message.id is not None:
+            self._note_reply(client, message)
+            line = _as_own(client, message)
+        return self._pipeline.offer(direction, line)
 
-    def from_server(self, client: int, line: bytes) -> IsReady | None:
-        with self._lock:
-            with suppress(*UNREADABLE):
-                message = msgspec.json.decode(line, type=Message)
-                if message.method is None:
-                    self._note_reply(client, message)
-                    line = _as_own(client, message)
-                elif not self._is_news(client, message):
-                    return self._behind_source(message) if message.method == methods.TURN_COMPLETED else None
-            return self._publisher.offer("server", line)
-
-    def _behind_source(self, end: Message) -> IsReady | None:
+    def _behind_source(self, end: Envelope) -> IsReady | None:
         """Make another subscriber's copy of a turn's end wait for the one that is published."""
-        (thread, turn), deadline = about(end.params), time.monotonic() + SOURCE_SECONDS
+        subject, deadline = subject_of(end), time.monotonic() + SOURCE_SECONDS
+        thread, turn = subject.named_thread or "", subject.named_turn
 
         def is_ready() -> bool:
-            has_ended = any(turn == ended for ended, _ in self._ended.get(thread or "", ()))
-            return (has_ended or time.monotonic() > deadline) and self._publisher.is_settled(thread or "")
+            has_ended = any(turn == ended for ended, _ in self._ended.get(thread, ()))
+            return (has_ended or time.monotonic() > deadline) and self._pipeline.is_settled(thread)
 
         return is_ready
 
-    def _note_reply(self, client: int, reply: Message) -> None:
-        method, thread = self._asked.pop((client, reply.id), (None, None)) if reply.id is not None else (None, None)
-        if method in THREAD_OPENERS and (opened := about(reply.result)[0]):
+    def _note_reply(self, client: int, reply: Envelope) -> None:
+        method, thread = self._asked.pop((client, reply.id), (None, None))
+        if method in methods.THREAD_OPENERS and (opened := subject_of(reply).named_thread):
             self._source.setdefault(opened, client)
         elif thread and method == methods.START_TURN and reply.error:
             self._running.discard(thread)
         elif thread and method == methods.UNSUBSCRIBE and self._source.get(thread) == client:
             self._release(thread)
 
-    def _is_news(self, client: int, message: Message) -> bool:
-        thread, turn = about(message.params)
+    def _is_news(self, client: int, message: Envelope) -> bool:
+        subject = subject_of(message)
+        thread, turn = subject.named_thread, subject.named_turn
         if thread is None:
             return False
         if message.method == methods.THREAD_DELETED:  # Hearing it twice does no harm, and it may have no source.
             return True
         if message.method in _TO_EVERYONE:
             return self._source.get(thread) == client
-        is_published = message.method in methods.NOTIFICATIONS or methods.is_activity(
-            message.method or "", has_id=message.id is not None
-        )
+        is_published = methods.is_published(message.method or "", has_id=message.id is not None)
         if not is_published or self._source.setdefault(thread, client) != client:
             return False
         if any(turn == ended and client != source for ended, source in self._ended.get(thread, ())):
@@ -110,17 +96,16 @@ class Clients:
         return True
 
     def leave(self, client: int) -> None:
-        with self._lock:
-            self._asked = {key: asked for key, asked in self._asked.items() if key[0] != client}
-            for thread in [thread for thread, source in self._source.items() if source == client]:
-                self._release(thread)
+        self._asked = {key: asked for key, asked in self._asked.items() if key[0] != client}
+        for thread in [thread for thread, source in self._source.items() if source == client]:
+            self._release(thread)
 
     def _release(self, thread: str) -> None:
         del self._source[thread]
         if thread in self._running:
             self._running.remove(thread)
-            self._publisher.mark_unobserved(thread)
+            self._pipeline.mark_unobserved(thread)
 
 
-def _as_own(client: int, message: Message) -> bytes:
+def _as_own(client: int, message: Envelope) -> bytes:
     return encode(msgspec.structs.replace(message, id=f"{client}:{message.id!r}"))

@@ -7,9 +7,9 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
@@ -17,11 +17,12 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from itemfold.capture.holding import POLL_SECONDS, IsReady
-from itemfold.capture.homes import default_home
+from itemfold.capture.pipeline import Pipeline
+from itemfold.capture.rollouts.files import default_home
 from itemfold.capture.transports.clients import Clients
-from itemfold.capture.transports.model_list import ModelListRequest
-from itemfold.capture.transports.outlet import Outlet, ThreadNames, ThreadOf
-from itemfold.capture.transports.stdio import MAX_LINE_BYTES, Editor, Refusal, show
+from itemfold.capture.transports.interceptor import Editor, Interceptor, Refusal
+from itemfold.capture.transports.outlet import Outlet, ThreadOf
+from itemfold.capture.transports.stdio import MAX_LINE_BYTES
 from itemfold.errors import ItemfoldError
 from itemfold.observe.http import quiet_runner
 
@@ -35,8 +36,7 @@ _OF_ONE_HOP = ("connection", "upgrade", "host", "content-length", "transfer-enco
 Upstream = aiohttp.ClientWebSocketResponse[bool]
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     url: URL
     socket_path: str | None = None
 
@@ -53,8 +53,8 @@ class Address:
 class SocketRelay:
     """Passes clients to the server, which does all authentication: it gets their headers, and they its refusal."""
 
-    def __init__(self, upstream: Address, clients: Clients, edit: Editor | None, model_list: ModelListRequest) -> None:
-        self._upstream, self._clients, self._edit, self._model_list = upstream, clients, edit, model_list
+    def __init__(self, upstream: Address, pipeline: Pipeline, edit: Editor | None = None) -> None:
+        self._upstream, self._pipeline, self._clients, self._edit = upstream, pipeline, Clients(pipeline), edit
         self._numbers = itertools.count()
         self._links: dict[int, Upstream] = {}
 
@@ -110,35 +110,31 @@ class SocketRelay:
 
     async def _relay(self, number: int, client: web.WebSocketResponse[bool], link: Upstream) -> None:
         """Pass messages both ways. A turn goes on when its client leaves, so the link stays until that turn ends."""
-        names = ThreadNames()
-        to_server, to_client = _FrameWriter(link, names.of_client_line), _FrameWriter(client, names.of_server_line)
+        interceptor = Interceptor(self._pipeline, self._edit, partial(self._clients.offer, number))
+        to_server = _FrameWriter(link, interceptor.thread_of_client_line)
+        to_client = _FrameWriter(client, interceptor.thread_of_server_line)
 
         async def requests() -> None:
-            watch = partial(self._clients.from_client, number)
             async for message in client:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    line = self._edit(message.data) if self._edit else message.data
-                    names.note_request(line)
                     try:
-                        is_ready = show(watch, line)
+                        own_request, line, is_ready = interceptor.from_client(message.data)
                     except Refusal as refusal:
                         await to_client.write(refusal.reply, WSMsgType.TEXT, None)
                         continue
-                    if request := self._model_list.before(line):
-                        show(watch, request)
-                        await to_server.write(request, WSMsgType.TEXT, None)
-                        is_ready = self._model_list.hold(is_ready)
+                    if own_request:
+                        await to_server.write(own_request, WSMsgType.TEXT, None)
                     await to_server.write(line, message.type, is_ready)
             await to_server.drain()
             if not self._clients.is_needed(number):
                 await link.close()
 
-        sending, watch = asyncio.create_task(requests()), partial(self._clients.from_server, number)
+        sending = asyncio.create_task(requests())
         try:
             async for message in link:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    is_ready = show(watch, message.data)
-                    if not self._model_list.take_answer(message.data):
+                    is_ready = interceptor.offer("server", message.data)
+                    if not interceptor.is_own_reply(message.data):
                         await to_client.write(message.data, message.type, is_ready)
                 if client.closed and not self._clients.is_needed(number):
                     break

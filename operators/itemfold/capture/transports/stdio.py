@@ -8,21 +8,16 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
-
-from msgspec.json import decode, encode
+from itertools import chain, pairwise
+from pathlib import Path
 
 from itemfold.capture.holding import POLL_SECONDS, IsReady, wait_until
-from itemfold.capture.owners import OwnerError
-from itemfold.capture.traffic import Message
-from itemfold.capture.transports.model_list import ModelListRequest
-from itemfold.capture.transports.outlet import Outlet, ThreadNames, ThreadOf
-from itemfold.capture.transports.transport_check import check_command, is_other_protocol
+from itemfold.capture.transports.interceptor import Interceptor, Refusal
+from itemfold.capture.transports.outlet import Outlet, ThreadOf
 
 log = logging.getLogger("itemfold")
 
 STDIN, STDOUT = 0, 1
-INVALID_PARAMS = -32602
 CHUNK_BYTES = 256 * 1024
 REST_SECONDS = 0.02
 """How long the start of a line waits for its rest. Only a whole line can be held back without the others."""
@@ -30,49 +25,40 @@ MAX_LINE_BYTES = 1024 * 1024 * 1024
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 OWN_SECRETS = ("ITEMFOLD_SASL_PASSWORD", "ITEMFOLD_SSL_KEY_PASSWORD", "ITEMFOLD_SIGNING_KEY")
 """The agent runs commands, which would inherit them."""
+_SOCKETS = "`itemfold tap --listen URL --upstream URL` stands in front of a socket"
 
-Watcher = Callable[[bytes], IsReady | None]
-Editor = Callable[[bytes], bytes]
 Piece = tuple[bytes, bytes | None]
 """Bytes to pass on, and the line that they complete, if they do."""
-
-
-class Refusal(Exception):
-    """A request must not reach the server, and the client gets this reply in its place."""
-
-    def __init__(self, reply: bytes) -> None:
-        self.reply = reply
 
 
 class Relay:
     """Runs a command on this process's standard input and output.
 
-    A watcher sees each line before its receiver has all of it, so nobody can act on a line that was not seen.
+    The interceptor sees each line before its receiver has all of it, so nobody can act on a line that was not seen.
     """
 
-    def __init__(self, command: Sequence[str], model_list: ModelListRequest) -> None:
-        check_command(command)
+    def __init__(self, command: Sequence[str], interceptor: Interceptor) -> None:
+        _check_command(command)
         env = {name: value for name, value in os.environ.items() if name not in OWN_SECRETS}
         self._server = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, close_fds=False, env=env
         )
         assert self._server.stdin and self._server.stdout
-        self._input, self._output, self._model_list = self._server.stdin, self._server.stdout, model_list
-        self._names = ThreadNames()
-        self._to_server = _LineWriter(self._input.fileno(), self._names.of_client_line)
-        self._to_client = _LineWriter(STDOUT, self._names.of_server_line)
+        self._input, self._output, self._interceptor = self._server.stdin, self._server.stdout, interceptor
+        self._to_server = _LineWriter(self._input.fileno(), interceptor.thread_of_client_line)
+        self._to_client = _LineWriter(STDOUT, interceptor.thread_of_server_line)
         self.was_terminated = False
         self._writing = threading.Lock()
         self._is_other_protocol = False
 
-    def run(self, from_client: Watcher, from_server: Watcher, edit: Editor | None = None) -> int:
-        """Relay until the server ends, and return its status. `edit` may change the client's lines."""
+    def run(self) -> int:
+        """Relay until the server ends, and return its status."""
         server = self._server
         for number in FORWARDED:
             signal.signal(number, self._forward)
         exited, announce_exit = os.pipe()
-        threading.Thread(target=self._pass_requests, args=[from_client, edit], daemon=True).start()
-        output = threading.Thread(target=self._pass_replies, args=[from_server, exited], daemon=True)
+        threading.Thread(target=self._pass_requests, daemon=True).start()
+        output = threading.Thread(target=self._pass_replies, args=[exited], daemon=True)
         output.start()
         status = server.wait()
         os.close(announce_exit)
@@ -85,61 +71,60 @@ class Relay:
         self.was_terminated |= number == signal.SIGTERM
         self._server.send_signal(number)
 
-    def inject_reply(self, line: bytes, may: Callable[[], bool]) -> None:
+    async def inject_reply(self, _thread: str, line: bytes, may: Callable[[], bool]) -> None:
         """Write a line between two of the client's, if `may` says so then."""
         with self._writing, suppress(ConnectionError):
             if not self._input.closed and may():
                 self._to_server.insert(line)
 
-    def _pass_requests(self, watch: Watcher, edit: Editor | None) -> None:
+    def _pass_requests(self) -> None:
         writer = self._to_server
         try:
             chunks = _chunks([STDIN], writer.outlet)
             first = next(chunks, b"")
-            self._is_other_protocol = is_other_protocol(first)
+            if first.startswith(b"GET "):  # No more of it is lines.
+                log.error("NOT CAPTURING: the client speaks WebSocket. %s", _SOCKETS)
+                self._is_other_protocol = True
             chunks = chain([first], chunks)
             pieces = ((chunk, None) for chunk in chunks) if self._is_other_protocol else _pieces(chunks, lambda: True)
             with suppress(ConnectionError):
                 for data, line in pieces:
                     with self._writing:
                         if line is not None and len(data) == len(line):
-                            self._pass_request(watch, edit(line) if edit else line)
+                            self._pass_request(line)
                         else:
-                            writer.pass_part(data, None if line is None else show(watch, line))
+                            writer.pass_part(data, None if line is None else self._interceptor.offer("client", line))
                 writer.drain()
         finally:
             with self._writing:  # Closing the server's pipe shows it what the client did: end the input.
                 self._input.close()
 
-    def _pass_request(self, watch: Watcher, line: bytes) -> None:
-        self._names.note_request(line)
+    def _pass_request(self, line: bytes) -> None:
         try:
-            is_ready = show(watch, line)
+            own_request, line, is_ready = self._interceptor.from_client(line)
         except Refusal as refusal:
             self._to_client.insert(refusal.reply)
             return
-        if request := self._model_list.before(line):
-            show(watch, request)
-            self._to_server.insert(request)
-            is_ready = self._model_list.hold(is_ready)
+        if own_request:
+            self._to_server.insert(own_request)
         self._to_server.pass_line(line, is_ready)
 
-    def _pass_replies(self, watch: Watcher, exited: int) -> None:
-        writer, source = self._to_client, self._output.fileno()
+    def _pass_replies(self, exited: int) -> None:
+        writer, source, interceptor = self._to_client, self._output.fileno(), self._interceptor
 
         def holds() -> bool:
             if self._is_other_protocol:
                 return False
-            is_due = writer.outlet.is_holding or self._model_list.is_open
-            return is_due or bool(select.select([source], [], [], REST_SECONDS)[0])
+            is_due = writer.outlet.is_holding or interceptor.own_requests
+            return bool(is_due or select.select([source], [], [], REST_SECONDS)[0])
 
         # The pipe is closed here too, which shows the server that the client has stopped reading.
         with self._output, suppress(ConnectionError):
             for data, line in _pieces(_chunks([source, exited], writer.outlet), holds):
-                is_ready = None if line is None or self._is_other_protocol else show(watch, line)
+                is_ready = None if line is None or self._is_other_protocol else interceptor.offer("server", line)
                 if line is None or len(data) < len(line) or not data.endswith(b"\n"):
                     writer.pass_part(data, is_ready)
-                elif not self._model_list.take_answer(line):
+                elif not interceptor.is_own_reply(line):
                     writer.pass_line(line, is_ready)
             writer.drain()
 
@@ -152,12 +137,10 @@ class _LineWriter:
         self._is_mid_line, self._waiting = False, b""
 
     def pass_line(self, line: bytes, is_ready: IsReady | None) -> None:
-        if not (is_ready or self.outlet.is_holding):
-            self._write(line)
-            return
         if not self.outlet.holds(line, None, is_ready):
             self._write(line)
-        self._release()
+        if self.outlet.is_holding:
+            self._release()
 
     def pass_part(self, data: bytes, is_ready: IsReady | None) -> None:
         """Write part of a line, which nothing can overtake. With no data, write the lines that have become due."""
@@ -199,17 +182,16 @@ def exit_as(status: int) -> None:
     raise SystemExit(status)
 
 
-def show(watch: Watcher, line: bytes) -> IsReady | None:
-    """Show a line to its watcher. Raises Refusal for a request that must not be passed on."""
-    try:
-        return watch(line)
-    except OwnerError as error:
-        log.error("refusing a request: %s", error)
-        refusal = {"code": INVALID_PARAMS, "message": f"itemfold refused the request: {error}"}
-        raise Refusal(encode({"id": decode(line, type=Message).id, "error": refusal})) from None
-    except Exception as error:  # The agent goes on, whatever happens to its recording.
-        log.error("could not capture a line of %d bytes: %s", len(line), type(error).__name__)
-    return None
+def _check_command(command: Sequence[str]) -> None:
+    """Say at once if a tap on this command's standard input will see nothing."""
+    words = [part for word in command for part in (word.split("=", 1) if word.startswith("--listen=") else [word])]
+    if "app-server" in words:
+        listens = any(flag == "--listen" and not url.startswith("stdio") for flag, url in pairwise(words))
+        if listens or {"proxy", "daemon"} & set(words):
+            log.error("NOT CAPTURING: this server's traffic is no JSON on standard input. %s", _SOCKETS)
+    elif any(Path(word).name.startswith("codex") for word in words):
+        advice = "`itemfold publish --follow CODEX_HOME` publishes from Codex's files"
+        log.error("NOT CAPTURING: this command is no `codex app-server`. %s", advice)
 
 
 def _chunks(watched: list[int], outlet: Outlet[None]) -> Iterator[bytes]:

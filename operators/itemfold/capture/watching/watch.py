@@ -9,22 +9,28 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from watchfiles import awatch
+
 from itemfold.capture.files import read_records
-from itemfold.capture.homes import thread_named_by
 from itemfold.capture.lines import FileRewritten
 from itemfold.capture.owners import Owner, OwnerError
 from itemfold.capture.rollouts.copies import distinct_copies
-from itemfold.capture.rollouts.families import Family, as_record
-from itemfold.capture.rollouts.files import home_of, open_rollout
-from itemfold.capture.rollouts.owners import OwnerOptions
+from itemfold.capture.rollouts.families import Family, OwnerOptions, as_record
+from itemfold.capture.rollouts.files import (
+    FOLDERS,
+    find_rollouts,
+    home_of,
+    is_rollout_name,
+    open_rollout,
+    thread_named_by,
+)
 from itemfold.capture.rollouts.reader import Report, RolloutReader
-from itemfold.capture.watching.changes import changes
 from itemfold.capture.watching.ledger import Ledger, Progress
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.failures import KafkaError, is_fatal
@@ -35,6 +41,9 @@ from itemfold.wire.records import Record
 
 log = logging.getLogger("itemfold")
 
+TICK_MS = 500
+RESCAN_SECONDS = 600
+"""For what the system did not report, as on a network file system."""
 QUIET_SECONDS = 600
 TRUST_SECONDS = 24 * 3600
 """After this long a family with news is sent whole again, since its session may have expired."""
@@ -181,3 +190,28 @@ def _is_in_use(files: Files) -> bool:
 
 def _versions(files: Files) -> dict[Path, tuple[int, int]]:
     return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in files.items()}
+
+
+def _rollouts(places: Iterable[Path]) -> list[Path]:
+    found = (file for place in places for file in (find_rollouts(place) if place.is_dir() else [place]))
+    return sorted({file for file in found if is_rollout_name(file.name)})
+
+
+def _roots(home: Path) -> list[Path]:
+    """Name the folders to watch. A home also has logs, databases and whole working trees."""
+    return [home / name for name in FOLDERS if (home / name).is_dir()] or [home]
+
+
+async def changes(home: Path, stop: asyncio.Event) -> AsyncGenerator[list[Path], None]:
+    """Yield every rollout, and then those that have changed, at least once a tick."""
+    while not stop.is_set():
+        roots, rescan_at = _roots(home), 0.0
+        options = {"debounce": 200, "step": 20, "rust_timeout": TICK_MS}
+        watching = awatch(*roots, watch_filter=None, stop_event=stop, yield_on_timeout=True, **options)  # type: ignore[arg-type]
+        async with aclosing(watching):
+            async for events in watching:
+                if is_due := time.monotonic() >= rescan_at:
+                    rescan_at = time.monotonic() + RESCAN_SECONDS
+                yield _rollouts(roots if is_due else (Path(name) for _, name in events))
+                if _roots(home) != roots:
+                    break

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from itemfold.blobs.store import Blobs
-from itemfold.capture.holding import IsReady
-from itemfold.capture.publisher import FLUSH_SECONDS, Publisher
+from itemfold.capture.pipeline import FLUSH_SECONDS
+from itemfold.capture.publisher import Publisher
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES, OPEN_TURNS, Spool, spool_folder
-from itemfold.capture.transports.model_list import ModelListRequest
-from itemfold.capture.transports.raw_events import RawEventsWarning, with_raw_events
-from itemfold.capture.transports.stdio import Editor, Relay, exit_as
+from itemfold.capture.transports.interceptor import Editor, Interceptor, RawEventsWarning, with_raw_events
+from itemfold.capture.transports.stdio import Relay, exit_as
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
 from itemfold.cli.options import DIRECTORY, blobs_option, label_option, max_record_bytes_option, setting
 from itemfold.errors import ItemfoldError
@@ -86,14 +85,16 @@ def tap(
         _drain(connection, publishing["spool_dir"], publishing["compression"], None if no_rollouts else start)
         return
     sockets = _addresses(listen, upstream, beyond_loopback) if listen and upstream else None
-    publisher, edit = start(), with_raw_events if raw_events else None
+    publisher, edit = start(), with_raw_events if raw_events else RawEventsWarning() if no_rollouts else None
     answers = _answers(connection, publisher, publishing["blobs"]) if answer else None
     try:
         if sockets:
             status = run_async(_serve(publisher, *sockets, edit, answers))
         else:
-            relay = Relay(command, ModelListRequest(publisher))
-            status = _run(publisher, relay, edit, answers, RawEventsWarning() if no_rollouts else None)
+            relay = Relay(command, Interceptor(publisher, edit))
+            if answers:
+                threading.Thread(target=run_async, args=[answers(relay.inject_reply)], daemon=True).start()
+            status = relay.run()
             if relay.was_terminated and flush_seconds is None:
                 publisher.close(TERMINATED_FLUSH_SECONDS, through_outage=False)
     finally:
@@ -106,22 +107,6 @@ def _answers(connection: Connection, publisher: Publisher, blobs: str | None) ->
     from itemfold.capture.answers import deliver_answers
 
     return partial(deliver_answers, connection, publisher, Blobs(blobs) if blobs else None)
-
-
-def _run(
-    publisher: Publisher, relay: Relay, edit: Editor | None, answers: Answers | None, warning: RawEventsWarning | None
-) -> int:
-    def from_client(line: bytes) -> IsReady | None:
-        if warning:
-            warning.check(line)
-        return publisher.offer("client", line)
-
-    async def inject_reply(_thread: str, line: bytes, may: Callable[[], bool]) -> None:
-        relay.inject_reply(line, may)
-
-    if answers:
-        threading.Thread(target=run_async, args=[answers(inject_reply)], daemon=True).start()
-    return relay.run(from_client, partial(publisher.offer, "server"), edit)
 
 
 def _addresses(listen: str, upstream: str, beyond_loopback: bool) -> tuple["Address", "Address"]:
@@ -145,10 +130,9 @@ async def _serve(
 ) -> int:
     import asyncio
 
-    from itemfold.capture.transports.clients import Clients
     from itemfold.capture.transports.sockets import SocketRelay
 
-    stop, relay = stop_signal(), SocketRelay(upstream, Clients(publisher), edit, ModelListRequest(publisher))
+    stop, relay = stop_signal(), SocketRelay(upstream, publisher, edit)
     async with relay.listening(listen):
         answering = asyncio.create_task(answers(relay.inject_reply) if answers else stop.wait())
         await stop.wait()

@@ -52,6 +52,7 @@ TRACKED_REQUESTS = frozenset({INJECT, REVERT, ROLLBACK, FORK, START_TURN, SAMPLE
 """Client requests that a rule reads. Their replies matter too."""
 OPENING_REQUESTS = frozenset({START_THREAD, RESUME})
 """Client requests of which only the reply is read: its thread and model."""
+THREAD_OPENERS = OPENING_REQUESTS | {FORK}
 NOTIFICATIONS = frozenset(
     {RAW_ITEM, RAW_RESPONSE, THREAD_STARTED, THREAD_CLOSED, THREAD_REVERTED, TOKEN_USAGE}
     | {SETTINGS_UPDATED, MODEL_REROUTED, REQUEST_RESOLVED, THREAD_DELETED}
@@ -73,6 +74,11 @@ REPLAY_TURN_PREFIX = "auto-compact-"
 def is_activity(method: str, *, has_id: bool) -> bool:
     """Whether a method is `item/*`, an elicitation, or a turn or hook notification, and no request of a client."""
     return method.startswith("item/") or (method == ELICITATION if has_id else method.startswith(("turn/", "hook/")))
+
+
+def is_published(method: str, *, has_id: bool) -> bool:
+    """Whether a tap publishes this notification or request of a server's."""
+    return method in NOTIFICATIONS or is_activity(method, has_id=has_id)
 
 
 def is_fragment(method: str) -> bool:
