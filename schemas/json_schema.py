@@ -37,6 +37,8 @@ ADDED_LATER = {
     "moved_position",
     "earlier_usage",
     "only",
+    "follows",
+    "last_sequences",
     "answer_id",
     "turn_ids",
     "session_echoes",

@@ -40,6 +40,7 @@ async def test_pages_go_from_the_newest_with_each_sessions_totals(served, chats)
     assert last["sessions"] == [
         {"session": "a", "last_activity_ms": 1, "labels": {"tenant": "acme"}, "verdict": "complete", "reasons": []}
         | {"items": 2, "tokens": 15, "echoes": 2, "first_prompt": "Question 0", "requested_id": None}
+        | {"closed": None, "epochs": {chats["a"].events[0]["epoch"]: "a"}}
         | {"saved_bytes": sum(count for key, count in chats["a"].counts.items() if key[0] == "suppressed_bytes")}
     ]
 

@@ -9,7 +9,7 @@ from itemfold.cache.database import open_database
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.tokens import sign
 from itemfold.cache.store import Store
-from itemfold.cache.transcript.building import TranscriptBuilder
+from itemfold.cache.transcript.conversation import TranscriptBuilder
 from itemfold.cache.transcript.writing import write_transcript
 from itemfold.wire.events import ReplacementItem, ResponseMetered, TimelineCompacted, TurnCompleted, Usage
 from itemfold.wire.session_ids import diverted_id

@@ -26,7 +26,7 @@ with atheris.instrument_imports(include=["itemfold"]):
     from itemfold.cache.listing import Filter, Listing
     from itemfold.cache.loading import loaded
     from itemfold.cache.scope import EVERYTHING
-    from itemfold.cache.transcript.building import TranscriptBuilder
+    from itemfold.cache.transcript.conversation import TranscriptBuilder
     from itemfold.cache.transcript.writing import write_transcript
     from itemfold.capture.files import read_records
     from itemfold.capture.traffic import Traffic

@@ -5,6 +5,7 @@ from functools import cache
 
 from itemfold.cache.scope import labels_of, sessions_asking_for
 from itemfold.wire.conversations import EpochOwner, conversations
+from itemfold.wire.events import SessionClosed
 from itemfold.wire.jsontext import decode_object, encode
 from itemfold.wire.session_ids import requested_id
 
@@ -29,6 +30,11 @@ class Epochs:
         (last,) = self._execute(f"SELECT max(ordinal) {_OF_SESSIONS}", (self._sessions(session),)).fetchone()
         self._execute("UPDATE epochs SET ordinal = ? WHERE id = ? AND ordinal = 0", ((last or 0) + 1, epoch))
         self.regroup(session)
+
+    def close(self, epoch: int, event: SessionClosed) -> None:
+        values = event.reason, encode(event.last_sequences or {}), epoch
+        self._execute("UPDATE epochs SET closed = ?, last_sequences = ? WHERE id = ?", values)
+        self.regroup(event.session)
 
     def note_labels(self, epoch: int, session: str, labels: dict[str, str]) -> None:
         query = "UPDATE epochs SET first_label_keys = ? WHERE id = ? AND first_label_keys IS NULL"

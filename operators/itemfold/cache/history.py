@@ -2,15 +2,17 @@
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from itertools import chain
+from typing import Any, Literal, cast
 
 from msgspec import Struct
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.forks import FROM_THE_START, Forks
+from itemfold.cache.joining import LAST_COMPACTION, Joined, Joiner
 from itemfold.cache.migrations import is_stored_context
 from itemfold.cache.repairs import HistoryItem, RepairReason, repair
-from itemfold.cache.scope import EVERYTHING, Epoch, NotFound, Scope, conversation
+from itemfold.cache.scope import EVERYTHING, Epoch, NotFound, Scope, conversation, conversation_of
 from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
 from itemfold.wire.jsontext import decode_object, decoder, encode
 
@@ -19,6 +21,8 @@ CacheReason = Literal[
     "missing_mapping",
     "events_lost",
     "overlapping_epochs",
+    "diverged_after_close",
+    "continued_out_of_scope",
     "cache_behind",
     "turn_not_arrived",
     "compaction_not_captured",
@@ -34,19 +38,18 @@ BYTES_AN_ITEM = 400
 """What an item costs to serve besides its text."""
 _decode_replacement = decoder(list[ReplacementItem])
 
-_LAST_COMPACTION = """
-SELECT position, body FROM compactions LEFT JOIN items ON items.id = result
-WHERE timeline = ? ORDER BY position DESC, compactions.id DESC LIMIT 1
-"""
-
-_ITEMS = """
+_WITH_IDS = """
 SELECT body, typed, blobs, items.call_id, response_id,
        item.public_id IS NOT NULL, item.provider_id, call.public_id IS NOT NULL, call.provider_id
-FROM places JOIN items ON items.id = places.item
+FROM {}
 LEFT JOIN identities item ON item.public_id = items.item_id
 LEFT JOIN identities call ON call.public_id = items.call_id
-WHERE timeline = ? AND position >= ? AND position < ? ORDER BY position
+WHERE {}
 """
+_ITEMS = _WITH_IDS.format(
+    "places JOIN items ON items.id = places.item", "timeline = ? AND position >= ? AND position < ? ORDER BY position"
+)
+_ITEM = _WITH_IDS.format("items", "items.id = ?")
 
 # It stops counting where the number of items alone makes a history large.
 _COST = f"""
@@ -156,52 +159,68 @@ class Histories:
 
     def is_large(self, session: str, timeline: str) -> bool:
         """Return whether building its history would hold up other requests."""
+        if len(self._epochs(session)) > 1:
+            return True
         room = LARGE_BYTES
-        for segment in reversed(self._forks.segments(self._find(session, timeline, ())[0])):
+        for segment in reversed(self._forks.segments(cast(int, self._find(session, timeline, ())[0]))):
             if (room := room - self._execute(_COST, segment[:2]).fetchone()[0]) < 0:
                 return True
         return False
 
-    def _find(self, session: str, timeline: str, caller_reasons: Iterable[CacheReason]) -> tuple[int, set[Reason]]:
-        epochs = self._epochs(session)
-        if not epochs:
+    def _find(
+        self, session: str, timeline: str, caller_reasons: Iterable[CacheReason]
+    ) -> tuple[int | Joined, set[Reason]]:
+        """Return a timeline's row or, if its conversation has several epochs, their joined history."""
+        if not (epochs := self._epochs(session)):
             raise NotFound("session")
-        epoch, *_, in_doubt, identities_gap = epochs[-1]
+        epoch, incomplete_reasons = epochs[-1], set[Reason](caller_reasons)
+        if self.scope.labels and conversation_of(self._database, epoch.id)[-1] != epoch:
+            incomplete_reasons.add("continued_out_of_scope")
+        if len(epochs) > 1:
+            if (joined := Joiner(self._database, epochs).timeline(timeline)) is None:
+                raise NotFound("timeline")
+            return joined, incomplete_reasons | {cast(Reason, gap.reason) for gap in joined.gaps}
         query = "SELECT id, replaced FROM timelines WHERE epoch = ? AND name = ?"
-        if not (found := self._execute(query, (epoch, timeline)).fetchone()):
+        if not (found := self._execute(query, (epoch.id, timeline)).fetchone()):
             raise NotFound("timeline")
         timeline_id, replaced = found
-        incomplete_reasons: set[Reason] = set(caller_reasons)
         incomplete_reasons.update(
             row[0] for row in self._execute("SELECT reason FROM flaws WHERE timeline = ?", (timeline_id,))
         )
-        if in_doubt:
+        if epoch.in_doubt:
             incomplete_reasons.add("events_lost")
-        if not replaced and not all(each.closed for each in epochs[:-1]):
-            incomplete_reasons.add("overlapping_epochs")
-        if identities_gap and not replaced:
+        if epoch.identities_gap and not replaced:
             incomplete_reasons.add("sequence_gap")
         return timeline_id, incomplete_reasons
 
-    def _entries(self, timeline: int, view: View, incomplete_reasons: set[Reason]) -> Iterator[HistoryItem]:
+    def _entries(self, timeline: int | Joined, view: View, incomplete_reasons: set[Reason]) -> Iterator[HistoryItem]:
         start, replacement = (
             self._last_compaction(timeline, incomplete_reasons) if view == "model" else (FROM_THE_START, [])
         )
         yield from replacement
-        for segment in self._forks.segments(timeline):
-            for body, typed, blobs, *ids in self._execute(
-                _ITEMS, (segment.timeline, start - segment.shift, segment.below)
-            ):
-                item = decode_object(body)
-                if not is_stored_context(item, typed):
-                    yield _restore_ids(item, ids, incomplete_reasons, blobs)
+        if isinstance(timeline, Joined):
+            runs = (self._execute(_ITEM, (item.row,)) for item in timeline.items[max(start, 0) :])
+        else:
+            segments = self._forks.segments(timeline)
+            runs = (self._execute(_ITEMS, (each.timeline, start - each.shift, each.below)) for each in segments)
+        for body, typed, blobs, *ids in chain.from_iterable(runs):
+            item = decode_object(body)
+            if not is_stored_context(item, typed):
+                yield _restore_ids(item, ids, incomplete_reasons, blobs)
 
-    def _last_compaction(self, timeline: int, incomplete_reasons: set[Reason]) -> tuple[int, list[HistoryItem]]:
+    def _last_compaction(
+        self, timeline: int | Joined, incomplete_reasons: set[Reason]
+    ) -> tuple[int, list[HistoryItem]]:
         """Return the last compaction's position and result.
 
         If the result was not captured, the whole history stands in.
         """
-        position, body = self._execute(_LAST_COMPACTION, (timeline,)).fetchone() or (FROM_THE_START, b"[]")
+        last = (
+            timeline.compaction
+            if isinstance(timeline, Joined)
+            else self._execute(LAST_COMPACTION, (timeline,)).fetchone()
+        )
+        position, body = last or (FROM_THE_START, b"[]")
         if body is None:
             incomplete_reasons.add("compaction_not_captured")
             return FROM_THE_START, []

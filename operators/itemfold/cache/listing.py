@@ -11,7 +11,8 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason
 from itemfold.cache.lag import Loading
-from itemfold.cache.scope import Scope, diverted_from, labels_of
+from itemfold.cache.scope import Scope, conversation_of, diverted_from, labels_of
+from itemfold.cache.totals import totals_of
 from itemfold.cache.transcript.building import first_prompt
 
 DEFAULT_LIMIT, MAX_LIMIT = 50, 500
@@ -27,7 +28,8 @@ VerdictDetails = tuple[HistoryVerdict | None, list[Reason], int]
 class Summary(Struct):
     """A session. The verdict and the items are those of `main`, and the verdict is null before it has a history.
 
-    `requested_id` is set where the session was kept apart, because another owner had that id.
+    `requested_id` is set where the session was kept apart, because another owner had that id. `closed` is the reason,
+    unless it has gone on since. `epochs` has those of the conversation, oldest first, each with its session's id.
     """
 
     session: str
@@ -41,6 +43,8 @@ class Summary(Struct):
     saved_bytes: int
     first_prompt: str
     requested_id: str | None = None
+    closed: str | None = None
+    epochs: dict[str, str] = {}
 
 
 class Page(Struct):
@@ -83,29 +87,30 @@ class Listing:
         in_scope, own = scope.latest(wanted.labels)
         is_wanted, given = ("1", []) if wanted.session is None else ("session = ?", [wanted.session])
         rows = database.execute(
-            "SELECT id, session, last_ms, tokens, echoes, saved_bytes,"
-            " name, next_items_seq, next_identities_seq, in_doubt"
+            "SELECT id, session, last_ms, next_items_seq, next_identities_seq, in_doubt"
             f" FROM epochs WHERE (last_ms, session) < (?, ?) AND {in_scope} AND {is_wanted}"
             " ORDER BY last_ms DESC, session DESC",
             (*wanted.after, *own, *given),
         )
         found, cursor, deadline = list[Summary](), None, time.monotonic() + PAGE_SECONDS
-        for epoch, session, last_ms, tokens, echoes, saved_bytes, *version in rows:
+        for epoch, session, last_ms, *version in rows:
             if is_withheld(session):
                 continue
             if cursor and (len(found) == wanted.limit or time.monotonic() > deadline):
                 return Page(found, urlsafe_b64encode(msgspec.json.encode(cursor)).decode())
             cursor, labels = (last_ms, session), labels_of(database, epoch)
-            prompt = first_prompt(database, epoch)[:PREVIEW_CHARACTERS]
+            epochs = conversation_of(database, epoch, scope)
+            prompt = next(filter(None, (first_prompt(database, each.id) for each in epochs)), "")[:PREVIEW_CHARACTERS]
             if not any(wanted.search.casefold() in text.casefold() for text in (session, prompt, *labels.values())):
                 continue
             caller_reasons: list[CacheReason] = ["cache_behind"] if is_behind(session) else []
-            details = self._verdict(Histories(database), epoch, session, caller_reasons, version)
+            histories = Histories(database, scope=scope._replace(epoch=epochs[-1].name))
+            details = self._verdict(histories, epoch, session, caller_reasons, [version, epochs, scope.labels])
             if wanted.verdict in (None, details[0]):
-                totals = tokens, echoes, saved_bytes
-                found.append(
-                    Summary(session, last_ms or None, labels, *details, *totals, prompt, diverted_from(session))
-                )
+                summary = Summary(session, last_ms or None, labels, *details, *totals_of(database, epochs), prompt)
+                summary.requested_id, summary.closed = diverted_from(session), epochs[-1].closed
+                summary.epochs = {each.name: each.session for each in epochs}
+                found.append(summary)
         return Page(found, None)
 
     def _verdict(

@@ -22,12 +22,12 @@ _FILES = ("files", 0)
 def loaded(
     events: Iterable[tuple[CachedTopic, SessionEvent]], session: str | None = None
 ) -> Iterator[sqlite3.Connection]:
-    """Store one session's events, or all. Nothing stays on disk, however the process ends."""
+    """Store the events under one requested id, or all. Nothing stays on disk, however the process ends."""
     with open_database() as database:
         with database:
             store = Store(database)
             for topic, event in events:
-                if session in (None, event.session):
+                if session is None or requested_id(session) == requested_id(event.session):
                     store.apply(topic, event)
         yield database
 

@@ -156,6 +156,14 @@ ALTER TABLE epochs ADD COLUMN closed TEXT; -- The reason, once `items` has close
 ALTER TABLE epochs ADD COLUMN ordinal INTEGER NOT NULL DEFAULT 0; -- Within its requested id. 0 until on `items`.
 ALTER TABLE epochs ADD COLUMN conversation TEXT; -- The name and the session of its conversation's first epoch.
 ALTER TABLE epochs ADD COLUMN first_label_keys BLOB;
+ALTER TABLE epochs ADD COLUMN follows TEXT; -- As its latest `records_missing` has it.
+ALTER TABLE epochs ADD COLUMN last_sequences BLOB; -- As its `session.closed` has them.
+CREATE INDEX epochs_by_name ON epochs (name);
+CREATE TABLE responses ( -- A later epoch can report one again, under the same key.
+    epoch INTEGER REFERENCES epochs ON DELETE CASCADE, turn_id TEXT, key TEXT, tokens INTEGER NOT NULL,
+    PRIMARY KEY (epoch, turn_id, key)
+) WITHOUT ROWID;
+INSERT INTO responses SELECT epoch, turn_id, '', 0 FROM turns WHERE ending NOT NULL; -- Their keys were not kept.
 UPDATE epochs SET ordinal = id WHERE next_items_seq > 0;
 UPDATE epochs SET conversation = name || ' ' || session;
 CREATE INDEX epochs_by_conversation ON epochs (conversation, ordinal);

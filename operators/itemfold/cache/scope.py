@@ -32,18 +32,24 @@ class Scope(NamedTuple):
     session: str | None = None
     labels: Mapping[str, str] = {}
     expires: float = math.inf
+    epoch: str | None = None
+    """Narrows it to the conversation that has this epoch."""
 
     def condition(self, table: str = "epochs") -> tuple[str, list[object]]:
         """Return SQL that holds for the rows of `epochs` that are in scope, and its values.
 
         A session id opens one conversation: the latest that has had the id and has the labels.
         """
-        terms, values = _has_labels(table, self.labels)
+        in_scope, own = _has_labels(table, self.labels)
+        if self.epoch is not None:
+            in_scope += f" AND {table}.conversation IN (SELECT conversation FROM epochs chosen WHERE name = ?)"
+            own = [*own, self.epoch]
         if self.session is None:
-            return terms, values
-        latest = f"""SELECT conversation FROM epochs named WHERE session = ? AND {_has_labels("named", self.labels)[0]}
+            return in_scope, own
+        has_labels, values = _has_labels("named", self.labels)
+        latest = f"""SELECT conversation FROM epochs named WHERE session = ? AND {has_labels}
         ORDER BY ordinal DESC, id DESC LIMIT 1"""
-        return f"{terms} AND {table}.conversation = ({latest})", [*values, self.session, *values]
+        return f"{in_scope} AND {table}.conversation = ({latest})", [*own, self.session, *values]
 
     def latest(self, labels: Mapping[str, str] = {}) -> tuple[str, list[object]]:
         """Return SQL that holds for one row of `epochs` a conversation: its latest in scope with these labels too."""
@@ -76,6 +82,8 @@ class Epoch(NamedTuple):
     partition: int | None
     in_doubt: bool
     identities_gap: bool
+    follows: str | None
+    last_sequences: bytes | None
 
 
 def conversation(database: sqlite3.Connection, session: str, scope: Scope = EVERYTHING) -> list[Epoch]:

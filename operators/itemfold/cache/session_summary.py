@@ -45,6 +45,8 @@ class SessionSummaries:
             case ResponseCompleted() if event.usage:
                 tokens = min(abs(event.usage.total_tokens), _MOST)
                 self._execute("UPDATE epochs SET tokens = min(tokens + ?, ?) WHERE id = ?", (tokens, _MOST, epoch))
+                response = epoch, event.turn_id, event.key or event.response_id, tokens
+                self._execute("INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?)", response)
             case TurnCompleted():
                 self._end_turn(epoch, event)
             case ItemsRetracted(moved_to=str(target)):
@@ -60,7 +62,7 @@ class SessionSummaries:
                 self._label(epoch, event.labels)
 
     def start_over(self, epoch: int) -> None:
-        for table in ("turns", "branches"):
+        for table in ("turns", "branches", "responses"):
             self._execute(f"DELETE FROM {table} WHERE epoch = ?", (epoch,))
         self._execute("UPDATE epochs SET tokens = 0 WHERE id = ?", (epoch,))
 

@@ -25,6 +25,7 @@ from itemfold.wire.events import (
     SessionClosed,
     SessionEvent,
     SessionLabelled,
+    TimelineIncomplete,
     TurnCompleted,
 )
 
@@ -109,8 +110,9 @@ class Store:
         elif isinstance(event, ItemsRetracted):
             self._log_has_deleted_text = True
         elif isinstance(event, SessionClosed):
-            self._execute("UPDATE epochs SET closed = ? WHERE id = ?", (event.reason, epoch))
-            self._epochs.regroup(event.session)
+            self._epochs.close(epoch, event)
+        elif isinstance(event, TimelineIncomplete) and event.reason == "records_missing":
+            self._execute("UPDATE epochs SET follows = ? WHERE id = ?", (event.follows or None, epoch))
         labels = event.labels if isinstance(event, SessionLabelled | TurnCompleted) else {}
         has_gained_labels = labels and labels != labels_of(self._database, epoch)
         self._summaries.apply(epoch, event)

@@ -20,7 +20,7 @@ Origin = Literal["provider", "harness"]
 IdKind = Literal["thread", "turn", "response", "item", "call"]
 RetractReason = Literal["revert", "rollback", "replaced", "superseded"]
 BranchReason = Literal["fork", "sub_agent", "concurrent", "superseded"]
-CloseReason = Literal["closed", "expired", "erased"]
+CloseReason = Literal["closed", "expired", "restarted", "erased"]
 IncompleteReason = Literal[
     "missing_raw_items",
     "dead_letter",
@@ -191,6 +191,8 @@ class TimelineIncomplete(SessionEvent, tag="timeline.incomplete", kw_only=True):
     timeline: str
     reason: IncompleteReason
     turn_id: str | None
+    follows: str | UnsetType = UNSET
+    """`SEQUENCE@CONNECTION`, where all that is missing is what the epoch's first record follows, as after a close."""
 
 
 class TimelineFilled(SessionEvent, tag="timeline.filled", kw_only=True):
@@ -239,7 +241,7 @@ class ErasureScope(Struct, gc=False):
 
 
 class SessionClosed(SessionEvent, tag="session.closed", kw_only=True):
-    """The session is forgotten. The last event of its epoch on `items` and on `identities`.
+    """The operator has forgotten the session. The last event of its epoch on `items` and on `identities`.
 
     With the reason `erased` it is on `results` and `dead-letters` too, and is about all of the session's epochs,
     unless it has `only`.
@@ -249,6 +251,8 @@ class SessionClosed(SessionEvent, tag="session.closed", kw_only=True):
     session_echoes: int = 0
     session_saved_bytes: int = 0
     only: ErasureScope | UnsetType = UNSET
+    last_sequences: dict[str, int] | UnsetType = UNSET
+    """On `items`, the highest sequence that the epoch took from each connection that can go on from it."""
 
 
 class IdentityAssigned(SessionEvent, tag="identity.assigned", kw_only=True):

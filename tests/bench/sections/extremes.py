@@ -10,7 +10,7 @@ import psutil
 
 from itemfold import Folder
 from itemfold.cache.loading import loaded
-from itemfold.cache.transcript.building import TranscriptBuilder
+from itemfold.cache.transcript.conversation import TranscriptBuilder
 from itemfold.cache.transcript.writing import write_transcript
 from itemfold.wire.codex.views import STREAMED_FIELDS
 from itemfold.wire.decoding import WITH_ACTIVITY

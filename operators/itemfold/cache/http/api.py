@@ -22,7 +22,7 @@ from itemfold.cache.http.problems import Query, Refusal, bad_request, cache_behi
 from itemfold.cache.lag import LagTracker
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, decode_cursor
 from itemfold.cache.scope import NotFound, Scope, current_epoch, own_scope, own_session
-from itemfold.cache.transcript.building import TranscriptBuilder
+from itemfold.cache.transcript.conversation import TranscriptBuilder
 from itemfold.cache.transcript.writing import Format, write_transcript
 from itemfold.observe.http import add_service_routes
 from itemfold.observe.logs import log
@@ -86,6 +86,7 @@ class Api:
     def _authorized(self, route: Route) -> Handler:
         async def handler(request: web.Request) -> web.StreamResponse:
             scope = own_scope(self._database, self._access.scope_of(request))
+            scope = scope._replace(epoch=request.query.get("epoch"))
             if not request.raw_path.isascii():
                 raise bad_request("percent-encode the URL")
             try:
@@ -134,7 +135,7 @@ class Api:
 
     async def _transcript(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
-        wanted = Query(request, "format").choice("format", Format)
+        wanted = Query(request, "format", "epoch").choice("format", Format)
         refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
         current_epoch(self._database, session, scope)
 

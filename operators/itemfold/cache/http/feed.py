@@ -43,7 +43,7 @@ class FeedRoute:
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
-        after = Query(request, "after").get("after")
+        after = Query(request, "after", "epoch").get("after")
         if self._buffer is None:
             raise Refusal(404, "no_feed", "this cache runs with --no-activity")
         if self._buffer.lack:

@@ -29,7 +29,7 @@ class HistoryRoute:
         self._responses = ResponseBuilder(database)
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        query = Query(request, "timeline", "after_turn", "wait_ms", "view", "repairs")
+        query = Query(request, "timeline", "after_turn", "wait_ms", "view", "repairs", "epoch")
         with ExitStack() as files:
             history, body = await self._when_ready(request.match_info["id"], query, scope, files)
             self._metrics.histories.labels(history.verdict).inc()

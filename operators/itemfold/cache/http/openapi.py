@@ -29,6 +29,7 @@ def description() -> dict[str, Any]:
         "503": _json("The cache has not caught up with Kafka, or is busy.", problem),
     }
     wait = {"type": "integer", "minimum": 0, "maximum": MAX_WAIT_MS, "default": DEFAULT_WAIT_MS}
+    epoch = _parameter("epoch", "query", "Any epoch of the conversation, where several have had the id.", TEXT)
     session = _parameter("id", "path", "The session id, percent-encoded.", TEXT)
     limit = {"type": "integer", "minimum": 1, "maximum": MAX_LIMIT, "default": DEFAULT_LIMIT}
     list_sessions = {
@@ -49,7 +50,7 @@ def description() -> dict[str, Any]:
     get_transcript = {
         "operationId": "getTranscript",
         "summary": "What a person saw",
-        "parameters": [session, _parameter("format", "query", "How it is written.", _one_of(Format))],
+        "parameters": [session, epoch, _parameter("format", "query", "How it is written.", _one_of(Format))],
         "responses": {"200": as_asked, **failures},
     }
     events = "Each message is an event of `activity`. A last one named reload, closed or expired says why it ends."
@@ -68,6 +69,7 @@ def description() -> dict[str, Any]:
         "summary": "A timeline's items, ready for thread/inject_items",
         "parameters": [
             session,
+            epoch,
             _parameter("timeline", "query", "A branch, as timeline.started names it.", TEXT | {"default": MAIN}),
             _parameter("after_turn", "query", "Wait for this turn's end. Its public id or the provider's.", TEXT),
             _parameter("wait_ms", "query", "How long after_turn may wait.", wait),

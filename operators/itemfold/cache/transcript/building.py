@@ -1,9 +1,10 @@
-"""Builds a session's transcript from what is stored, with one turn in memory at a time."""
+"""Builds the turns of one epoch from what is stored, with one turn in memory at a time."""
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import astuple
@@ -11,9 +12,9 @@ from msgspec.structs import astuple
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ActivityLog, text_at
 from itemfold.cache.migrations import is_stored_context
-from itemfold.cache.scope import EVERYTHING, Scope, current_epoch, diverted_from, labels_of
+from itemfold.cache.scope import Epoch
 from itemfold.cache.transcript.items_to_views import StoredItem, items_to_views
-from itemfold.cache.transcript.model import SUPERSEDED, Branch, Transcript, Turn
+from itemfold.cache.transcript.model import SUPERSEDED, Branch, Turn
 from itemfold.cache.transcript.turn_builder import TurnBuilder
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import is_prompt, text_of
@@ -52,24 +53,26 @@ class _Part(NamedTuple):
     is_split: bool = False
 
 
-class TranscriptBuilder:
+class Plan(NamedTuple):
+    """A turn that is still to be built."""
+
+    turn_id: str | None
+    timeline: str
+    build: Callable[[], Turn]
+
+
+class EpochTranscript:
+    """The turns of one epoch, less the rows of `items` that are `repeats`."""
+
     def __init__(
-        self,
-        database: sqlite3.Connection,
-        session: str,
-        scope: Scope = EVERYTHING,
-        blobs: Blobs | None = None,
-        *,
-        is_live: bool = False,
+        self, database: sqlite3.Connection, epoch: Epoch, blobs: Blobs | None = None, repeats: Container[int] = ()
     ) -> None:
-        """Find the session and its timelines, or raise NotFound."""
         self._execute, self._blobs, self._log = database.execute, blobs, ActivityLog(database)
-        self._epoch, name, *_ = current_epoch(database, session, scope)
-        self._stream = self._log.stream(session, name)
-        cursor = f"{name}:{self._stream.next_seq - 1 if self._stream else -1}" if is_live else None
-        self.head = Transcript(session, labels_of(database, self._epoch), cursor, [Branch(MAIN), *self._branches()])
-        self.head.requested_id = diverted_from(session)
-        self._has_lost_writer = any(branch.reason == "superseded" for branch in self.head.timelines)
+        self._epoch, self._session, self._repeats = epoch.id, epoch.session, repeats
+        self._stream = self._log.stream(epoch.session, epoch.name)
+        self.cursor = f"{epoch.name}:{self._stream.next_seq - 1 if self._stream else -1}"
+        self.timelines = [Branch(MAIN), *self._branches()]
+        self._has_lost_writer = any(branch.reason == "superseded" for branch in self.timelines)
 
     def _branches(self) -> Iterator[Branch]:
         query = "SELECT after_turn, started FROM branches WHERE epoch = ? ORDER BY id"
@@ -83,22 +86,28 @@ class TranscriptBuilder:
         yield from (Branch(name) for (name,) in others if name not in named)
 
     def turns(self) -> Iterator[Turn]:
+        return (turn for plan in self.planned() if (turn := plan.build()).entries or turn.status)
+
+    def planned(self) -> Iterator[Plan]:
+        """Yield the turns in order, without building any."""
         stored, (items, before) = self._stored_turns(), self._items()
         savings = _savings([turn.ending for turn in stored.values() if turn.ending])
-        branches = {branch.timeline for branch in self.head.timelines}
+        branches = {branch.timeline for branch in self.timelines}
         order: list[Key] = []
         for turn_id in [*_merged(self._log.turns(self._stream) if self._stream else [], list(stored)), None]:
             order += [*before[turn_id], turn_id] if turn_id else before[None]
         parts = [part for key in order for part in self._parts(key, stored, items[key])]
-        for part in _in_history_order(parts) if self._has_lost_writer else parts:
+
+        def build(part: _Part) -> Turn:
             known = stored.get(part.turn_id or "")
             if known and known.timeline != part.timeline:
-                turn = self._part_left_behind(part, known)
-            else:
-                turn = self._turn(part, known, branches, items[part.turn_id or ""])
-                turn.echoes, turn.saved_bytes = savings.get(part.turn_id or "", (0, 0))
-            if turn.entries or turn.status:
-                yield turn
+                return self._part_left_behind(part, known)
+            turn = self._turn(part, known, branches, items[part.turn_id or ""])
+            turn.echoes, turn.saved_bytes = savings.get(part.turn_id or "", (0, 0))
+            return turn
+
+        for part in _in_history_order(parts) if self._has_lost_writer else parts:
+            yield Plan(part.turn_id, part.timeline or MAIN, partial(build, part))
 
     def _parts(self, key: Key, stored: dict[str, _Stored], rows: list[_Row]) -> Iterator[_Part]:
         """Yield what a turn left on timelines that its writer lost, and then the rest of it."""
@@ -163,7 +172,7 @@ class TranscriptBuilder:
         elif part.rows and not (live.saw_content and live.saw_start):
             turn.source, turn.entries = (
                 "items",
-                items_to_views(self._stored_items(part.rows), is_part=self._has_lost_writer),
+                items_to_views(self._stored_items(part.rows), is_part=self._has_lost_writer or bool(self._repeats)),
             )
         if ending := known and known.ending:
             turn.status, turn.ended_ms, turn.model = ending.status, ending.time_ms, ending.model
@@ -172,13 +181,13 @@ class TranscriptBuilder:
 
     def _stored_items(self, rows: list[_Row]) -> Iterator[StoredItem]:
         query = "SELECT body, blobs, item_id, call_id, typed FROM items WHERE id = ?"
-        for row in rows:
+        for row in (row for row in rows if row.item not in self._repeats):
             body, has_blobs, item_id, call_id, typed = self._execute(query, (row.item,)).fetchone()
             if not is_stored_context(item := decode_object(body), typed):
                 yield StoredItem(self._with_blobs(item, has_blobs), item_id, call_id, typed)
 
     def _with_blobs(self, value: Any, has_blobs: object) -> Any:
-        return self._blobs.resolve(self.head.session, value, lambda: None) if has_blobs and self._blobs else value
+        return self._blobs.resolve(self._session, value, lambda: None) if has_blobs and self._blobs else value
 
 
 def _merged(streamed: list[str], stored: list[str]) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from itemfold.cache.transcript.building import TranscriptBuilder
+from itemfold.cache.transcript.conversation import TranscriptBuilder
 from itemfold.cache.transcript.model import Entry, Turn
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import text_of

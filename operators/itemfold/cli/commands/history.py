@@ -7,6 +7,7 @@ import msgspec
 from itemfold.blobs.store import Blobs
 from itemfold.cache.history import Histories, Repairs, View
 from itemfold.cache.loading import loaded
+from itemfold.cache.scope import Scope
 from itemfold.cli.options import blobs_option
 from itemfold.cli.outputs import EventFiles, explaining_not_found
 from itemfold.wire.decoding import CACHED_TOPICS
@@ -16,6 +17,7 @@ from itemfold.wire.events import MAIN
 @click.command()
 @click.argument("directory", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--session", required=True, metavar="ID", help="The session to print.")
+@click.option("--epoch", help="An epoch of the conversation to print, where several owners have had the id.")
 @click.option("--timeline", default=MAIN, show_default=True, help="A branch, as timeline.started names it.")
 @click.option(
     "--view",
@@ -32,9 +34,11 @@ from itemfold.wire.events import MAIN
     help="Repaired for the Responses API, or exactly as it was.",
 )
 @blobs_option
-def history(directory: Path, session: str, timeline: str, view: View, repairs: Repairs, blobs: str | None) -> None:
+def history(
+    directory: Path, session: str, epoch: str | None, timeline: str, view: View, repairs: Repairs, blobs: str | None
+) -> None:
     """Print a session's history from the output of `fold`, as the cache would serve it."""
     events = EventFiles([directory], [], CACHED_TOPICS).read()
     with loaded(events, session) as database, explaining_not_found(directory, session, timeline):
-        histories = Histories(database, Blobs(blobs) if blobs else None)
+        histories = Histories(database, Blobs(blobs) if blobs else None, Scope(epoch=epoch))
         click.echo(msgspec.json.encode(histories.history(session, timeline, view=view, repairs=repairs)))

@@ -5,7 +5,8 @@ import click
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.loading import loaded
-from itemfold.cache.transcript.building import TranscriptBuilder
+from itemfold.cache.scope import Scope
+from itemfold.cache.transcript.conversation import TranscriptBuilder
 from itemfold.cache.transcript.writing import Format, write_transcript
 from itemfold.cli.options import blobs_option
 from itemfold.cli.ordering import only_session
@@ -16,12 +17,13 @@ from itemfold.wire.decoding import WITH_ACTIVITY
 @click.command()
 @click.argument("path", metavar="DIR", type=click.Path(exists=True, path_type=Path))
 @click.option("--session", required=True, metavar="ID", help="The session to print.")
+@click.option("--epoch", help="An epoch of the conversation to print, where several owners have had the id.")
 @click.option("--format", "wanted", type=click.Choice(get_args(Format)), default="json", show_default=True)
 @blobs_option
-def transcript(path: Path, session: str, wanted: Format, blobs: str | None) -> None:
+def transcript(path: Path, session: str, epoch: str | None, wanted: Format, blobs: str | None) -> None:
     """Print what a person saw of a session, from the output of `fold`, a recording or rollouts."""
     events = EventFiles.at([path], WITH_ACTIVITY).read(order=only_session(session))
     with loaded(events, session) as database, explaining_not_found(path, session):
-        builder = TranscriptBuilder(database, session, blobs=Blobs(blobs) if blobs else None)
+        builder = TranscriptBuilder(database, session, Scope(epoch=epoch), Blobs(blobs) if blobs else None)
         write_transcript(builder, wanted, lambda part: click.echo(part, nl=False))
     click.echo(nl=wanted == "json")

@@ -10,7 +10,9 @@ from itemfold.wire.records import NO_PREVIOUS, OrderSensitivity, Record
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
 
-def check_previous(session: Session, record: Record, sensitivity: Callable[[], OrderSensitivity]) -> None:
+def check_previous(
+    session: Session, record: Record, sensitivity: Callable[[], OrderSensitivity], *, is_first: bool = False
+) -> None:
     """Check, before a record is folded, that the one which it names has come."""
     if record.previous is None or record.connection is None or record.sequence is None:
         return
@@ -18,10 +20,14 @@ def check_previous(session: Session, record: Record, sensitivity: Callable[[], O
     is_unseen = previous is not None and not redelivery.has_seen(session, *previous)
     missing = session.head.missing
     if missing is None and previous and is_unseen:
-        missing = session.head.missing = MissingRecords([], previous)
+        missing = session.head.missing = MissingRecords([previous], previous, is_beginning=is_first)
         session.mark_all_incomplete("records_missing")
     if missing is None:
         return
+    is_late = any(name == own[0] and own[1] <= sequence for name, sequence in missing.awaited)
+    if missing.is_beginning and (is_late or (is_unseen and previous not in missing.awaited)):
+        missing.is_beginning = False
+        session.mark_all_incomplete("records_missing")
     if previous and is_unseen and previous not in missing.awaited:
         missing.is_lasting |= push(missing.awaited, previous) is not None
     if (matters := sensitivity()) is OrderSensitivity.NO_LINK:

@@ -72,6 +72,13 @@ class _OlderSequences:
             start += count
 
 
+def hand_over(session: Session, heir: Session) -> None:
+    """Tell the next epoch which sequences have been seen. Any among the older gaps counts as missing."""
+    for row in session.connections.values():
+        gaps = (row.older, *row.gaps) if row.older[1] else row.gaps
+        heir.add(ConnectionRow(len(heir.rows), row.name, row.highest, gaps))
+
+
 def has_seen(session: Session, connection: str, sequence: int) -> bool:
     row = session.connections.get(connection)
     return row is not None and sequence <= row.highest and not was_missing(session, row, sequence)

@@ -46,8 +46,13 @@ def fold_into(state: FolderState, stored: Session | None, record: Record, incomi
 
     state.begin(record, incoming)
     if method != methods.SESSION_CLOSED:
+        if session and session.head.missing and _makes_up_for_its_beginning(session, incoming):
+            return _apply_rule(state, state.restart(session, record), record, incoming, is_new=True)
         current = session or state.new_session(session_id, record, stored)
         return _apply_rule(state, current, record, incoming, is_new=session is None)
+    if session:
+        missing_records.check_previous(session, record, partial(order_sensitivity, incoming))
+        state.note_arrival(session, record)
     if stored:
         state.close(stored, "closed")
     return state.outcome(session_id, method, state.output.verdict())
@@ -61,7 +66,7 @@ def _apply_rule(state: FolderState, session: Session, record: Record, incoming: 
             copy.use_full_digest(partial(session.has_digest, copy.call_id))
     is_chained = record.previous is not None and (not is_new or methods.is_link(incoming.method))
     if is_chained and not (is_new and _begins_a_whole_past(incoming)):
-        missing_records.check_previous(session, record, partial(order_sensitivity, incoming))
+        missing_records.check_previous(session, record, partial(order_sensitivity, incoming), is_first=is_new)
     is_dropped = incoming.method == methods.RAW_ITEM and drop_if_due_echo(session, incoming)
     if not is_dropped and (failure := state.attempt(session, route, incoming)):
         return give_up(state, session, record, failure, is_new=is_new)
@@ -75,6 +80,19 @@ def _begins_a_whole_past(incoming: Incoming) -> bool:
     """Whether a tap tells a thread from its start, so that the records which a closed session had are not missed."""
     rollout = incoming.message.rollout
     return incoming.method == methods.THREAD_STARTED and rollout is not None and rollout.by == "catch_up"
+
+
+def _makes_up_for_its_beginning(session: Session, incoming: Incoming) -> bool:
+    """Whether a rollout is about to tell the whole of a thread to an epoch that began in the middle.
+
+    Its past cannot go in front of what the epoch has, so it gets an epoch of its own, unless a server waits for an
+    answer that only this one can take.
+    """
+    is_known = incoming.method == methods.THREAD_STARTED and incoming.thread_id in session.thread_rows
+    is_whole = _begins_a_whole_past(incoming) or (incoming.is_backfill and is_known)
+    if not (is_whole and session.head.missing and session.head.missing.is_beginning):
+        return False
+    return not any(request.state == "waiting" for request in session.requests_by_rpc_id.values())
 
 
 def fold_cached_delta(state: FolderState, record: Record) -> Outcome | None:

@@ -13,7 +13,7 @@ from itemfold.core.delivery.tombstones import Tombstones
 from itemfold.core.lifecycle import threads
 from itemfold.core.lifecycle.closing import announce_close
 from itemfold.core.lifecycle.labels import announce_labels
-from itemfold.core.lifecycle.owners import Owners
+from itemfold.core.lifecycle.owners import Owners, stub_of
 from itemfold.core.model.ids import derive_epoch
 from itemfold.core.model.open_work import Head
 from itemfold.core.model.outcome import Outcome, Output
@@ -62,13 +62,26 @@ class FolderState:
 
     def close(self, session: Session, reason: CloseReason, only: ErasureScope | None = None) -> None:
         if session.is_open:
-            self.output.journal.clear()
-            self.attempt(session, _release_all, None)
-            announce_close(session, reason, only)
-            self.output.gauges.sessions -= 1
-            self.output.counts["sessions_closed", reason] += 1
-            self.output.rules.append(f"session {reason}")
+            self._end_epoch(session, reason, only)
         self.owners.forget(session, max(self.time.now_ms, session.head.seen_ms))
+
+    def restart(self, session: Session, first: Record) -> Session:
+        """End a session's epoch, and return the next, which has the same owner and knows the same sequences."""
+        self._end_epoch(session, "restarted", None)
+        del self.sessions[session.id]
+        stub = Session(session.id, stub_of(session.head), {}, self.output)
+        self.sessions[session.id] = stub
+        heir = self.new_session(session.id, first, stub)
+        redelivery.hand_over(session, heir)
+        return heir
+
+    def _end_epoch(self, session: Session, reason: CloseReason, only: ErasureScope | None) -> None:
+        self.output.journal.clear()
+        self.attempt(session, _release_all, None)
+        announce_close(session, reason, only)
+        self.output.gauges.sessions -= 1
+        self.output.counts["sessions_closed", reason] += 1
+        self.output.rules.append(f"session {reason}")
 
     def seen_ms(self, previous_ms: int, record: Record) -> int:
         return self.time.last_seen(previous_ms, record.timestamp_ms or 0)

@@ -7,6 +7,7 @@ from itemfold.wire.events import CLOSED_METHOD, Activity, CloseReason, ErasureSc
 
 _TOLD_OF_EVERY_CLOSE: tuple[Topic, ...] = ("items", "identities")
 _TOLD_OF_AN_ERASURE: tuple[Topic, ...] = (*_TOLD_OF_EVERY_CLOSE, "results", "dead-letters")
+_LATEST_CONNECTIONS = 8
 
 
 def announce_close(session: Session, reason: CloseReason, only: ErasureScope | None = None) -> None:
@@ -16,7 +17,19 @@ def announce_close(session: Session, reason: CloseReason, only: ErasureScope | N
         head.seq.setdefault(topic, 0)
         event = SessionClosed(reason=reason, session_echoes=head.echoes, session_saved_bytes=head.saved_bytes)
         event.only = only or UNSET
+        if topic == "items" and reason != "erased":
+            event.last_sequences = _last_sequences(session) or UNSET
         session.emit(topic, event)
+
+
+def _last_sequences(session: Session) -> dict[str, int]:
+    """Return where the latest connections stand, but for those whose servers have lost all that they wrote."""
+    found = {}
+    for row in list(session.connections.values())[-_LATEST_CONNECTIONS:]:
+        writers = session.writers_of.get(row.name, ())
+        if not any(writer.lost for writer in writers) or any(writer.holds and not writer.lost for writer in writers):
+            found[row.name] = row.highest
+    return found
 
 
 def delete_thread(session: Session, provider_id: str) -> bool:

@@ -65,6 +65,13 @@ class Owners:
         return next((claim.labels for claim in claims if claim.is_latest and thread), None)
 
 
+def stub_of(head: Head) -> Head:
+    """Return a head with no epoch, and with all that this one knows of its owner and of others."""
+    stub = Head("", head.seen_ms, labels=head.labels, claims=head.claims)
+    stub.diverted, stub.is_diverted = head.diverted, head.is_diverted
+    return stub
+
+
 def note_claim(session: Session, connection: str | None, refused: dict[str, str] | None) -> None:
     """Remember a connection's latest `harness/labels`, if they were refused as another owner's."""
     claims = session.head.claims = [

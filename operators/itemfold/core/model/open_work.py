@@ -139,6 +139,8 @@ class MissingRecords(Stored):
     has_gone_on: bool = False
     """The history may have changed since, so a late record would be out of its place."""
     is_lasting: bool = False
+    is_beginning: bool = False
+    """All that is missing came before the epoch's first record, so an earlier epoch may have it."""
 
 
 class Claim(Stored):

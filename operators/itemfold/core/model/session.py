@@ -317,4 +317,7 @@ class Session:
     def mark_incomplete(self, timeline: str, reason: IncompleteReason, turn: Turn | None = None) -> None:
         self.output.counts["incomplete_timelines", reason] += 1
         turn_id = self.turn_id(self.turn_at[turn.row]) if turn else None
-        self.emit("items", TimelineIncomplete(timeline=timeline, reason=reason, turn_id=turn_id))
+        event = TimelineIncomplete(timeline=timeline, reason=reason, turn_id=turn_id)
+        if reason == "records_missing" and (missing := self.head.missing) and missing.is_beginning:
+            event.follows = "{1}@{0}".format(*missing.awaited[0])
+        self.emit("items", event)
