@@ -1,5 +1,6 @@
 """Each record names the one before it of the same owner, so that the operator can see when one is missing."""
 
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -30,11 +31,22 @@ def role_of(method: str | None) -> Role:
     return "end" if method == methods.SESSION_CLOSED else "link" if methods.is_link(method) else "aside"
 
 
-def chain(record: Record, role: Role, link: Link | None) -> Link | None:
-    """Set the record's `previous`, and return the link for the next."""
-    assert record.connection is not None and record.sequence is not None
-    if record.session and link is None:
-        record.previous = NO_PREVIOUS
-    elif record.session and link:
-        record.previous = str(link[1]) if link[0] == record.connection else f"{link[1]}@{link[0]}"
-    return link if role == "aside" else (record.connection, record.sequence) if role == "link" else None
+def link_up(
+    batch: list[Outgoing], latest: Callable[[Owner], Link | None], owners_of: Callable[[str], Iterable[Owner]]
+) -> dict[Owner, Link | None]:
+    """Set each record's `previous`, and return the links that the next records of their owners are to name.
+
+    `latest` gives an owner's link before this batch, and `owners_of` all who have one under a session's id.
+    """
+    links: dict[Owner, Link | None] = {}
+    for each in batch:
+        owner, record = each.owner, each.record
+        assert record.connection is not None and record.sequence is not None
+        link = links[owner] = links[owner] if owner in links else latest(owner)
+        if record.session:
+            record.previous = f"{link[1]}@{link[0]}".removesuffix(f"@{record.connection}") if link else NO_PREVIOUS
+        if each.role == "link":
+            links[owner] = record.connection, record.sequence
+        elif each.role == "end":
+            links |= dict.fromkeys(filter(owner.shares_session_with, {*links, *owners_of(owner.session)}))
+    return links

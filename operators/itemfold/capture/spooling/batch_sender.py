@@ -4,8 +4,11 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
+
+import uvloop
 
 from itemfold.capture.markers import CLOSING_MESSAGE, loss_marker, too_large_marker
 from itemfold.capture.spooling.spool import Spool
@@ -52,8 +55,29 @@ class BatchSender:
         """The file and position of records of which Kafka refused one. They go one at a time."""
         self._refused: set[tuple[int, int]] = set()
         self._restamp = False
+        self._main: asyncio.Task[None] | None = None
 
-    async def run(self) -> None:
+    def run(self, is_stopped: Callable[[], bool]) -> None:
+        """Send until another thread calls `stop`. `is_stopped` tells of a call that came before this one."""
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner, suppress(asyncio.CancelledError):
+            self._main = runner.get_loop().create_task(self._keep_sending())
+            if not is_stopped():
+                runner.get_loop().run_until_complete(self._main)
+
+    def stop(self) -> None:
+        self._call(lambda: self._main and self._main.cancel())
+
+    def wake(self, sessions: set[str]) -> None:
+        """Start to send the partitions of these sessions, unless that is under way. Any thread may call it."""
+        if topic := self._topic:
+            self._call(lambda: self._start(topic, {partition_hash(session) % topic.partitions for session in sessions}))
+
+    def _call(self, function: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            if self._main:
+                self._main.get_loop().call_soon_threadsafe(function)
+
+    async def _keep_sending(self) -> None:
         """Send until cancelled, through any outage. The records are safe, and each new producer starts afresh."""
         delay, task = FIRST_RETRY_SECONDS, asyncio.current_task()
         while task and not task.cancelling():
@@ -75,17 +99,12 @@ class BatchSender:
             with suppress(Reconnect):
                 return await self._connect_and_send(until_empty=True)
 
-    def wake(self, sessions: set[str]) -> None:
-        """Start to send the partitions of these sessions, unless that is under way."""
-        if topic := self._topic:
-            self._start({partition_hash(session) % topic.partitions for session in sessions})
-
     async def _connect_and_send(self, *, until_empty: bool) -> None:
         async with raw_topic(self._connection, self._compression) as topic:
             self._spool.use_partitions(topic.partitions)
             self._topic, self._failures, self._failed = topic, [], asyncio.Event()
             try:
-                await self._scan(until_empty=until_empty)
+                await self._scan(topic, until_empty=until_empty)
             finally:
                 self._topic = None
                 if self._tasks:  # What is in flight would otherwise be sent twice.
@@ -97,9 +116,9 @@ class BatchSender:
             if self._failures:
                 raise self._failures[0]
 
-    async def _scan(self, *, until_empty: bool) -> None:
+    async def _scan(self, topic: RawTopic, *, until_empty: bool) -> None:
         while not self._failures:
-            self._start(self._spool.waiting_partitions() | ({_LOSSES} if self._spool.losses.owners() else set()))
+            self._start(topic, self._spool.waiting_partitions() | ({_LOSSES} if self._spool.losses.owners() else set()))
             if until_empty:
                 if self._tasks:
                     await asyncio.wait(self._tasks.values())
@@ -110,14 +129,13 @@ class BatchSender:
                 async with asyncio.timeout(SCAN_SECONDS):
                     await self._failed.wait()
 
-    def _start(self, partitions: set[int]) -> None:
-        for partition in partitions - self._tasks.keys():
-            self._tasks[partition] = asyncio.create_task(self._work_on(partition))
+    def _start(self, topic: RawTopic, partitions: set[int]) -> None:
+        for partition in partitions - self._tasks.keys() if topic is self._topic else ():
+            self._tasks[partition] = asyncio.create_task(self._work_on(topic, partition))
 
-    async def _work_on(self, partition: int) -> None:
+    async def _work_on(self, topic: RawTopic, partition: int) -> None:
         try:
-            if topic := self._topic:
-                await (self._send_losses(topic) if partition == _LOSSES else self._send_partition(topic, partition))
+            await (self._send_losses(topic) if partition == _LOSSES else self._send_partition(topic, partition))
         except Exception as error:
             self._failures.append(error)
             self._failed.set()
@@ -169,7 +187,7 @@ class BatchSender:
             advice = "Raise the topic's max.message.bytes, or lower --max-record-bytes"
             log.error("DROPPING a record of session %r that Kafka refuses as too large. %s", record.session, advice)
             self._refused.update(batch)
-            self._spool.void_marks(record.session or "")
+            self._spool.newest().void_marks(record.session or "")
         else:
             return False
         return True

@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Iterable
 
+import uvloop
+
 from itemfold.capture.sent import OpenSince, SentBefore, SentMark
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.reading import Reader, TopicPartition, open_reader
@@ -18,26 +20,27 @@ MAX_OFFSETS = 50_000
 CLOCK_SKEW_MS = 60_000
 
 
-async def confirm_marks(
-    connection: Connection, session: str, marks: dict[str, SentMark], last_ms: int | None
-) -> SentBefore:
+def confirm_marks(connection: Connection, session: str, marks: dict[str, SentMark], last_ms: int | None) -> SentBefore:
     """Return the marks' digests if the session has stayed open, and none if that cannot be shown.
 
     With no marks, it reads from `last_ms`, the time of the session's last record. Without that either, it only
     notes where the next check is to begin. It never raises.
     """
     sent = SentBefore()
+
+    async def look() -> None:
+        partitions = await list_partitions(connection, "identities")
+        tp = partitions[partition_hash(session) % len(partitions)]
+        async with open_reader(connection, wait_ms=10) as reader:
+            end = (await reader.ends([tp]))[tp]
+            sent.since = OpenSince(sent.since.time_ms, end)
+            points = {mark.since for mark in marks.values()} or {OpenSince(last_ms or 0)}
+            if last_ms and (start := await _first_offset(reader, tp, points, end)) is not None:
+                was_closed, sent.is_closed = await _closes(reader, tp, session, start, end)
+                sent.digests = {} if was_closed else {thread: mark.digest for thread, mark in marks.items()}
+
     try:
-        async with asyncio.timeout(CHECK_SECONDS):
-            partitions = await list_partitions(connection, "identities")
-            tp = partitions[partition_hash(session) % len(partitions)]
-            async with open_reader(connection, wait_ms=10) as reader:
-                end = (await reader.ends([tp]))[tp]
-                sent.since = OpenSince(sent.since.time_ms, end)
-                points = {mark.since for mark in marks.values()} or {OpenSince(last_ms or 0)}
-                if last_ms and (start := await _first_offset(reader, tp, points, end)) is not None:
-                    was_closed, sent.is_closed = await _closes(reader, tp, session, start, end)
-                    sent.digests = {} if was_closed else {thread: mark.digest for thread, mark in marks.items()}
+        uvloop.run(asyncio.wait_for(look(), CHECK_SECONDS))
     except Exception as error:
         cause = error if isinstance(error, ItemfoldError) else type(error).__name__
         log.warning("sending the whole past of session %r, as it may have been closed: %s", session, cause)

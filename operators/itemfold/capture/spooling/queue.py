@@ -4,13 +4,14 @@ import sqlite3
 import threading
 import time
 from contextlib import closing, suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from itemfold.capture.chains import Link, Outgoing, chain
+from itemfold.capture.chains import Link, Outgoing, link_up
 from itemfold.capture.owners import Owner
 from itemfold.capture.sent import OpenSince, SentMark
 from itemfold.capture.spooling.schema import BUSY_SECONDS, prepare
@@ -71,14 +72,11 @@ class Queue:
         A chain may have begun in one of the `older` files, which come newest first.
         """
         database, queues = self._writer.connection, [self, *older]
-        links: dict[Owner, Link | None] = {}
         with self._writer.lock, database:
             database.execute("BEGIN IMMEDIATE")
+            links = link_up(batch, partial(_latest_link, queues), partial(_owners_of, queues))
             for each in batch:
                 owner, r = each.owner, each.record
-                if owner not in links:
-                    links[owner] = next(filter(None, (queue._latest_link(owner) for queue in queues)), (None,))[0]
-                links[owner] = chain(r, each.role, links[owner])
                 row = r.connection, r.sequence, r.previous, r.direction, r.timestamp_ms, r.value
                 where = partition_hash(owner.session), r.session, msgspec.json.encode(r.labels) if r.labels else None
                 inserted = database.execute("INSERT INTO queue VALUES (NULL,?,?,?,?,?,?,?,?,?)", (*where, *row))
@@ -86,29 +84,19 @@ class Queue:
                 if each.mark and each.thread:
                     self._put_mark(owner, each.thread, each.mark)
                 if each.role == "end":
-                    known = {*links, *(other for queue in queues for other in queue._owners_of(owner.session))}
-                    links |= dict.fromkeys(filter(owner.shares_session_with, known))
                     self._put_mark(Owner(owner.session), _WHOLE_SESSION, SentMark(0, OpenSince()))
             if any(each.role != "aside" for each in batch):
                 now = batch[-1].record.timestamp_ms
                 rows = [(_key(owner), *(link or (None, None)), now) for owner, link in links.items() if owner.session]
                 database.executemany("INSERT OR REPLACE INTO chains VALUES (?, ?, ?, ?)", rows)
 
-    def _latest_link(self, owner: Owner) -> tuple[Link | None] | None:
-        """Return None if this file knows nothing of the owner. Inside, None means that its session was closed."""
-        row = self._writer.rows("SELECT connection, sequence FROM chains WHERE session = ?", _key(owner))
-        return (row[0] if row[0][0] else None,) if row else None
-
-    def _owners_of(self, session: str) -> set[Owner]:
-        start = _key(Owner(session))
-        keys = self._writer.rows("SELECT session FROM chains WHERE session BETWEEN ? AND ?", start, start + b"\xff")
-        return {Owner.of(session, msgspec.json.decode(key[len(start) :] or b"{}")) for (key,) in keys}
-
     def last_link_ms(self, owner: Owner) -> int | None:
+        """Return when the record was captured that the owner's next one will name."""
         rows = self._reader.rows("SELECT at_ms FROM chains WHERE session = ? AND connection NOT NULL", _key(owner))
         return int(rows[0][0]) if rows else None
 
     def end_chain(self, owner: Owner, last_ms: int) -> None:
+        """Have the owner's next record name none, unless there has been one since `last_ms`."""
         self._writer.change("UPDATE chains SET connection = NULL WHERE session = ? AND at_ms = ?", _key(owner), last_ms)
 
     # What was sent of each rollout
@@ -118,6 +106,7 @@ class Queue:
         self._writer.rows("INSERT OR REPLACE INTO marks VALUES (?, ?, ?, ?, ?)", *row)
 
     def mark(self, owner: Owner, thread: str) -> SentMark | None:
+        """Return how much of a thread's rollout has gone through this file to its owner."""
         query = "SELECT digest, since_ms, since_offset FROM marks WHERE owner = ? AND thread = ?"
         voided = self._reader.rows(query, _key(Owner(owner.session)), _WHOLE_SESSION)
         for digest, since_ms, offset in self._reader.rows(query, _key(owner), thread):
@@ -126,7 +115,8 @@ class Queue:
         return None
 
     def void_marks(self, session: str) -> None:
-        with self._writer.lock, self._writer.connection:
+        """Note that a session has not had all that was appended for it."""
+        with suppress(sqlite3.OperationalError), self._writer.lock, self._writer.connection:
             self._put_mark(Owner(session), _WHOLE_SESSION, SentMark(0, OpenSince()))
 
     # Sending
@@ -200,6 +190,20 @@ class Queue:
         for database in (self._reader, self._writer):
             with database.lock:
                 database.connection.close()
+
+
+def _latest_link(queues: list[Queue], owner: Owner) -> Link | None:
+    """Return the link from the first file that knows the owner. A closed session has none there."""
+    for queue in queues:
+        for link in queue._writer.rows("SELECT connection, sequence FROM chains WHERE session = ?", _key(owner)):
+            return link if link[0] else None
+    return None
+
+
+def _owners_of(queues: list[Queue], session: str) -> set[Owner]:
+    start, query = _key(Owner(session)), "SELECT session FROM chains WHERE session BETWEEN ? AND ?"
+    keys = (key for queue in queues for (key,) in queue._writer.rows(query, start, start + b"\xff"))
+    return {Owner.of(session, msgspec.json.decode(key[len(start) :] or b"{}")) for key in keys}
 
 
 def _key(owner: Owner) -> bytes:

@@ -5,7 +5,7 @@ process left is sent by the next. One that is suspended with a lock holds nobody
 new file, and send past it.
 """
 
-import fcntl
+import fcntl  # filelock would load asyncio as a tap starts.
 import hashlib
 import logging
 import os
@@ -21,7 +21,6 @@ from pathlib import Path
 from itemfold.capture.chains import Outgoing
 from itemfold.capture.losses import Losses
 from itemfold.capture.owners import Owner
-from itemfold.capture.sent import SentMark
 from itemfold.capture.spooling.queue import Queue
 from itemfold.capture.spooling.schema import is_busy
 from itemfold.errors import ItemfoldError
@@ -65,7 +64,7 @@ class Spool:
         self.is_in_memory = False
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._newest()
+            self.newest()
         except (OSError, sqlite3.OperationalError) as error:
             log.error("cannot use the spool in %s, so events wait in memory: %s", folder, error)
             self._queues, self._max_bytes, self.is_in_memory = [Queue(None)], min(max_bytes, MAX_BYTES_IN_MEMORY), True
@@ -74,22 +73,20 @@ class Spool:
                 f"cannot open the spool in {folder}: {error}. If it is damaged, move it aside"
             ) from None
 
-    def _file(self, number: int) -> Path:
-        return self.folder / (f"spool-{number}.sqlite" if number else "spool.sqlite")
-
     def _has_file(self, number: int) -> bool:
         """Return whether a later file has been begun. Every append and send asks, so it builds no Path."""
         return not self.is_in_memory and os.access(f"{self.folder}/spool-{number}.sqlite", os.F_OK)
 
     def _open(self, number: int) -> Queue | None:
         try:
-            return Queue(self._file(number))
+            return Queue(self.folder / (f"spool-{number}.sqlite" if number else "spool.sqlite"))
         except sqlite3.OperationalError as error:
             if not is_busy(error) or number >= MAX_FILES:
                 raise
             return None
 
-    def _newest(self, after: Queue | None = None) -> Queue:
+    def newest(self, after: Queue | None = None) -> Queue:
+        """Return the file that takes appends, which is a later one than `after`."""
         with self._opening:
             queues = self._queues
             while not queues or queues[-1] in (None, after) or self._has_file(len(queues)):
@@ -98,7 +95,7 @@ class Spool:
             return queues[-1]
 
     def _all(self) -> list[Queue]:
-        self._newest()
+        self.newest()
         return [queue for queue in self._queues if queue]
 
     def is_full(self) -> bool:
@@ -106,7 +103,7 @@ class Spool:
 
     def append(self, batch: list[Outgoing]) -> None:
         """Append all of the records or none."""
-        queue = self._newest()
+        queue = self.newest()
         while True:
             try:
                 queue.append(batch, [older for older in reversed(self._queues) if older and older is not queue])
@@ -114,27 +111,9 @@ class Spool:
             except sqlite3.OperationalError as error:
                 if not is_busy(error) or len(self._queues) >= MAX_FILES:
                     raise
-                queue = self._newest(after=queue)
+                queue = self.newest(after=queue)
         with self._opening:
             self._own.update((each.owner, (queue, each.record.offset)) for each in batch)
-
-    def mark(self, owner: Owner, thread: str) -> SentMark | None:
-        """Return how much of a thread's rollout has gone through this spool to its owner."""
-        return self._newest().mark(owner, thread)
-
-    def last_link_ms(self, owner: Owner) -> int | None:
-        """Return when the record was captured that the owner's next one will name."""
-        return self._newest().last_link_ms(owner)
-
-    def end_chain(self, owner: Owner, last_ms: int) -> None:
-        """Have the owner's next record name none, unless there has been one since `last_ms`."""
-        with suppress(sqlite3.OperationalError):
-            self._newest().end_chain(owner, last_ms)
-
-    def void_marks(self, session: str) -> None:
-        """Note that a session has not had all that was appended for it."""
-        with suppress(sqlite3.OperationalError):
-            self._newest().void_marks(session)
 
     def count(self) -> int:
         return sum(queue.count() for queue in self._all())
