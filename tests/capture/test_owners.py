@@ -14,7 +14,7 @@ from itemfold.capture.files import expand, read_records
 from itemfold.capture.losses import Losses
 from itemfold.capture.owners import Owner, OwnerFiles, owners_folder
 from itemfold.capture.publisher import Connection, Publisher
-from itemfold.capture.rollouts.families import Report
+from itemfold.capture.rollouts.reader import Report
 from itemfold.capture.spooling.spool import Spool, spool_folder
 from itemfold.errors import ItemfoldError
 from tests.capture.oracle import Agent, Folded, as_shown

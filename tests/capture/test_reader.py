@@ -8,8 +8,9 @@ import pytest
 
 from itemfold import Record
 from itemfold.capture.files import expand, read_records
+from itemfold.capture.lines import FileRewritten
 from itemfold.capture.rollouts.files import Home, open_rollout
-from itemfold.capture.rollouts.reader import FileRewritten, Report, RolloutReader
+from itemfold.capture.rollouts.reader import Report, RolloutReader
 from tests.capture.oracle import Folded, text_of
 from tests.support.deployment import RECORDINGS
 

@@ -13,8 +13,9 @@ import msgspec
 from itemfold.capture.lines import STDIN, LineReader, NumberedLine, Opener, display_name, is_object, open_binary
 from itemfold.capture.markers import methods_named_in
 from itemfold.capture.owners import Owner, OwnerError
-from itemfold.capture.rollouts.families import Family, OwnerOptions, Report, find_families, read_families
+from itemfold.capture.rollouts.families import Family, OwnerOptions, find_families, read_families
 from itemfold.capture.rollouts.files import Rollout, find_rollouts, open_rollout, recognize
+from itemfold.capture.rollouts.reader import Report
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
 from itemfold.wire.labels import checked_labels

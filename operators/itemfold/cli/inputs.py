@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from itemfold.capture.rollouts.families import Report
+from itemfold.capture.rollouts.reader import Report
 from itemfold.cli.options import EXISTING_FILE, Function
 from itemfold.wire.printing import printable
 

@@ -13,8 +13,8 @@ import click
 from itemfold.cache.scope import NotFound
 from itemfold.capture.files import expand, read_records
 from itemfold.capture.lines import read_lines
-from itemfold.capture.rollouts.families import Report
 from itemfold.capture.rollouts.files import is_rollout_name
+from itemfold.capture.rollouts.reader import Report
 from itemfold.cli.inputs import report_bad_files
 from itemfold.cli.ordering import Order
 from itemfold.cli.progress import ReadProgress, showing

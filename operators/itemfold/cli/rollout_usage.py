@@ -5,7 +5,6 @@ A session with anything out of the ordinary is folded instead, so that the core 
 
 from collections.abc import Iterator
 
-from msgspec import ValidationError, convert
 from msgspec.structs import astuple
 
 from itemfold.analytics.usage import UsageRecord, usage_in_events
@@ -19,7 +18,6 @@ from itemfold.cli.outputs import EventFiles, Events
 from itemfold.core.turn.responses import response_key
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
-from itemfold.wire.codex.messages import TokenCounts
 from itemfold.wire.events import Usage
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
@@ -42,7 +40,7 @@ def usage_in_files(files: EventFiles) -> list[UsageRecord]:
             rollout.opener = files.progress.open
         try:
             found += list(_in_families(families))
-        except (_NeedsFolding, ValidationError, ItemfoldError, OSError):
+        except (_NeedsFolding, ItemfoldError, OSError):
             found += _in_events(files.fold([[rollout.path for rollout in rollouts]]))
     return found + _in_events(files.fold([others]))
 
@@ -56,12 +54,11 @@ def _in_families(families: list[Family]) -> Iterator[UsageRecord]:
     if others or len({rollout.key for rollout in rollouts}) < len(rollouts):
         raise _NeedsFolding
     for family in families:
-        for message in RolloutReader(family.rollouts).read(finish=True):
+        for message in RolloutReader(family.rollouts, with_items=False).read(finish=True):
             if isinstance(body := message.body, bytes):
                 raise _NeedsFolding
             if body["method"] == methods.RAW_RESPONSE and (counts := body["params"]["usage"]):
-                usage = convert(counts, TokenCounts).as_usage()
-                yield _record(owner, message, body["params"]["responseId"], usage)
+                yield _record(owner, message, body["params"]["responseId"], counts.as_usage())
 
 
 def _record(owner: Owner, message: RolloutMessage, response_id: str | None, usage: Usage) -> UsageRecord:

@@ -14,8 +14,6 @@ from itemfold.capture.rollouts.reader import Report, RolloutReader
 from itemfold.wire.positions import BACKFILL_CONNECTION
 from itemfold.wire.records import Record
 
-__all__ = ["Family", "Report", "as_record", "find_families", "read_families"]
-
 
 @dataclass(frozen=True)
 class OwnerOptions:

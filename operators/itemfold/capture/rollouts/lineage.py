@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Raw, Struct, field
 
 from itemfold.wire.codex.rollouts import Header
+from itemfold.wire.positions import RolloutPosition
 
 _PART_OF_A_TURN = 2**31
 """More turns than any thread has, so that the operator retracts nothing and marks the cut as unknown."""
@@ -36,10 +37,12 @@ class RolloutTurn(Struct):
 
 class Lineage:
     def __init__(self, header: Header, parent: "Lineage | None") -> None:
-        self._header, self._parent = header, parent
+        self._header, self.parent = header, parent
         self._turns: dict[str, RolloutTurn] = {}
         self._item_hashes: set[int] = set()
         self._copied_items = 0
+        self.review_id: str | None = None
+        """For an inline reviewer, the id of its first turn."""
         self.opening = RolloutTurn("", header.id)
         self.standing: list[RolloutTurn] = []
         """The turns of its history, inherited ones too, less those that were taken back."""
@@ -49,7 +52,7 @@ class Lineage:
 
     def start_turn(self, new: RolloutTurn, *, may_be_inherited: bool) -> RolloutTurn:
         """Add a turn, and return it or the parent's turn that it is a copy of."""
-        inherited = self._parent._turns.get(new.id) if self._parent and may_be_inherited else None
+        inherited = self.parent._turns.get(new.id) if self.parent and may_be_inherited else None
         if (earlier := self._turns.get(new.id)) and earlier.thread == new.thread:
             new.run = earlier.run + 1
         self._turns[new.id], self._copied_items = inherited or new, 0 if inherited else self._copied_items
@@ -60,10 +63,25 @@ class Lineage:
         """Return the last standing turn's id: empty if there is none, and None if it is in a file that was not read."""
         if self.standing:
             return self.standing[-1].id
-        return None if self._header.history_base and not self._parent else ""
+        return None if self._header.history_base and not self.parent else ""
 
     def latest_own(self) -> RolloutTurn:
         return self.standing[-1] if self.standing and self.standing[-1].thread == self._header.id else self.opening
+
+    def position(self, turn: RolloutTurn | None = None, **more: Any) -> RolloutPosition:
+        """Return the position after all that a turn has had, by default the thread's latest."""
+        turn = turn or self.latest_own()
+        return RolloutPosition(
+            by="backfill",
+            turn=turn.id,
+            run=turn.run,
+            index=len(turn.item_ordinals),
+            response=turn.responses.total(),
+            implied=turn.implied,
+            alias=turn.alias,
+            review=self.review_id,
+            **more,
+        )
 
     def note_item(self, item: Raw, turn: RolloutTurn | None, *, is_prompt: bool) -> bool:
         """Note an item, and return whether the parent has it.
@@ -77,7 +95,7 @@ class Lineage:
         elif is_prompt and turn and is_own:
             turn.prompts += 1
         is_copy = bool(
-            self._parent and ((turn and not is_own and turn.is_finished) or digest in self._parent._item_hashes)
+            self.parent and ((turn and not is_own and turn.is_finished) or digest in self.parent._item_hashes)
         )
         self._copied_items += is_copy
         return is_copy
@@ -104,9 +122,9 @@ class Lineage:
 
     def fork_request(self, inherited: list[RolloutTurn]) -> tuple[dict[str, Any], int | None] | None:
         """Return the `thread/fork` that gives these turns, and how many items of the last, if the file shows that."""
-        if self._parent is None or self._header.spawned_by:
+        if self.parent is None or self._header.spawned_by:
             return None
-        theirs, source, kept = self._parent.standing, self._parent._header.id, {turn.id for turn in inherited}
+        theirs, source, kept = self.parent.standing, self.parent._header.id, {turn.id for turn in inherited}
         items, last = None, inherited[-1] if inherited else self.opening
         if self._header.history_base and last.ordinal:
             items = bisect_left(last.item_ordinals, self._header.history_end)

@@ -1,8 +1,9 @@
-"""A message that was made from a rollout's line."""
+"""The messages that are made from a rollout's lines."""
 
+from datetime import datetime
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from itemfold.wire.codex import methods
@@ -39,3 +40,35 @@ class RolloutMessage(Struct, gc=False):
         if len(value) > limit and self.method == methods.COMPACTED:
             return encode(whole | {"params": self.body["params"] | {"items": None}})
         return value
+
+
+class Outbox:
+    """Collects one thread's messages, each stamped with the line that is being read. The latest can be held back."""
+
+    def __init__(self, thread: str, time: datetime) -> None:
+        self.thread, self.source, self.line, self.time = thread, "", 1, time
+        self.ready: list[RolloutMessage] = []
+        self.held: list[RolloutMessage] | None = None
+        """What has come since the model's latest text began, which may prove to be a compaction's summary."""
+        self.held_text: Raw | None = None
+
+    def send(self, body: dict[str, Any] | bytes, at: RolloutPosition | None) -> RolloutMessage:
+        message = RolloutMessage(self.thread, body, at, self.source, self.line, round(self.time.timestamp() * 1000))
+        (self.ready if self.held is None else self.held).append(message)
+        return message
+
+    def notify(self, method: str, at: RolloutPosition, **params: Any) -> RolloutMessage:
+        return self.send({"method": method, "params": {"threadId": self.thread, **params}}, at)
+
+    def request(self, method: str, at: RolloutPosition, **params: Any) -> None:
+        self.send({"id": 0, "method": method, "params": {"threadId": self.thread, **params}}, at).direction = "client"
+
+    def release(self) -> None:
+        """Let go of what is held back."""
+        self.ready += self.held or ()
+        self.held = self.held_text = None
+
+    def take(self) -> list[RolloutMessage]:
+        """Return the messages that are ready."""
+        ready, self.ready = self.ready, []
+        return ready

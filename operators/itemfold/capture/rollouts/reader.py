@@ -14,7 +14,7 @@ from typing import Literal
 
 from msgspec.json import encode
 
-from itemfold.capture.lines import FileRewritten, LineReader, NumberedLine
+from itemfold.capture.lines import LineReader, NumberedLine
 from itemfold.capture.rollouts.copies import distinct_copies
 from itemfold.capture.rollouts.files import Rollout
 from itemfold.capture.rollouts.messages import RolloutMessage
@@ -22,8 +22,6 @@ from itemfold.capture.rollouts.parser import LineParser, ParsedLine
 from itemfold.capture.rollouts.translator import JoinedRollouts, Translator
 from itemfold.wire.codex.rollouts import LINE_TYPES
 from itemfold.wire.records import Defect
-
-__all__ = ["FileRewritten", "ReadPosition", "Report", "RolloutReader"]
 
 ReadPosition = dict[str, tuple[int, str]]
 """For each thread, how many messages have been given, and a digest of their content."""
@@ -57,6 +55,10 @@ class _ThreadFile:
         self.is_given_up = False
         translator.begin_file(rollout)
 
+    @property
+    def is_in_turn(self) -> bool:
+        return bool(self.translator.turns.open or self.parser.held or not self.translator.opening.is_announced)
+
     def new_lines(self, *, is_growing: bool) -> Iterator[NumberedLine]:
         rollout = self.rollout
         if self.is_given_up:
@@ -86,13 +88,15 @@ class RolloutReader:
         parent: "RolloutReader | None" = None,
         report: Report | None = None,
         item_ids: set[str] | None = None,
+        with_items: bool = True,
     ) -> None:
         """With a `position`, even an empty one, it leaves out what that covers if the files still have that content.
 
         `parent` has read the parent of this reader's first thread. With a `report`, a bad file is only noted.
+        `item_ids` has those that the session has seen. It is quicker without items, as for counting tokens.
         """
         self.by, self._parent, self._report = by, parent, report
-        self._item_ids = set() if item_ids is None else item_ids
+        self._item_ids = (set() if item_ids is None else item_ids) if with_items else None
         self._known: dict[tuple[datetime, str], Rollout] = {}
         self._unread: dict[str, list[Rollout]] = {}
         """Each thread's files that have not been begun, oldest first. A revert starts a new one."""
@@ -122,7 +126,7 @@ class RolloutReader:
 
     @property
     def is_between_turns(self) -> bool:
-        return not any(file.translator.is_in_turn or file.parser.held for file in self._threads.values())
+        return not any(file.is_in_turn for file in self._threads.values())
 
     def read(self, *, finish: bool = False) -> Iterator[RolloutMessage]:
         """Yield what the files have gained. Consume all of it. Raises FileRewritten, JoinedRollouts and OSError.
@@ -142,8 +146,8 @@ class RolloutReader:
     def interrupt(self, thread: str) -> Iterator[RolloutMessage]:
         """End the turn that a thread's file leaves open, since its server has gone."""
         if file := self._threads.get(thread):
-            file.translator.interrupt()
-            yield from self._counted(file.translator.take())
+            file.translator.turns.interrupt()
+            yield from self._counted(file.translator.out.take())
 
     # The position
 
@@ -171,7 +175,7 @@ class RolloutReader:
                 news.clear()
         if behind:
             known, self._known, self._threads, self.position = self._known, {}, {}, {}
-            self._item_ids = set()
+            self._item_ids = None if self._item_ids is None else set()
             for rollout in known.values():
                 self.add(rollout)
             yield from self.read(finish=finish)
@@ -208,8 +212,8 @@ class RolloutReader:
         file = self._threads[thread]
         yield from self._read_file(file, finish, is_last=True)
         if finish:
-            file.translator.announce()
-        yield from file.translator.take()
+            file.translator.opening.announce()
+        yield from file.translator.out.take()
         yield from self._start_children(file, finish)
 
     def _begin_file(self, rollout: Rollout, earlier: _ThreadFile | None) -> _ThreadFile:
@@ -222,9 +226,9 @@ class RolloutReader:
         return _ThreadFile(rollout, translator, root)
 
     def _read_file(self, file: _ThreadFile, finish: bool, *, is_last: bool) -> Iterator[Step]:
-        translator, children = file.translator, self._unborn[file.translator.id]
+        translator, children = file.translator, self._unborn[file.rollout.header.id]
         is_growing, ends = not finish or self.by != "backfill", finish or not is_last
-        yield from translator.take()
+        yield from translator.out.take()
         try:
             lines = chain.from_iterable(map(file.parser.parse, file.new_lines(is_growing=is_growing)))
             for parsed in chain(lines, _flushed(file.parser) if ends else ()):
@@ -234,7 +238,8 @@ class RolloutReader:
                     if self._report and line.type not in LINE_TYPES:
                         self._report.note_line(line.type)
                 translator.translate(parsed)
-                yield from translator.take()
+                if translator.out.ready:
+                    yield from translator.out.take()
         except (OSError, JoinedRollouts) as error:
             # Whoever keeps a position comes back, and the file may be readable then.
             if self._report is None or (self._saved is not None and isinstance(error, OSError)):
@@ -243,14 +248,14 @@ class RolloutReader:
             self._report.bad_files.append(str(error))
             translator.report_loss(b"", Defect("wrong_shape", "the rest of this rollout was not read"))
         if ends:
-            translator.end_file()
-        yield from translator.take()
+            translator.turns.end_file()
+        yield from translator.out.take()
 
     def _start_children(
         self, parent: _ThreadFile, finish: bool, moment: datetime | None = None, ordinal: int = 0
     ) -> Iterator[Step]:
         """Read the threads that began before the parent wrote this line, or else all of them."""
-        children = self._unborn[parent.translator.id]
+        children = self._unborn[parent.rollout.header.id]
         while children:
             header = children[-1].header
             if (moment and header.timestamp >= moment) or 0 < ordinal < header.history_end:
@@ -259,16 +264,16 @@ class RolloutReader:
             if header.id not in self._threads:
                 if not header.spawned_by:  # The fork's model sees what its parent's has said so far.
                     yield from self._release(parent, with_lines=moment is None)
-                parent.translator.announce()
-                yield from parent.translator.take()
+                parent.translator.opening.announce()
+                yield from parent.translator.out.take()
                 yield self._read_thread(header.id, finish)
 
     @staticmethod
     def _release(file: _ThreadFile, *, with_lines: bool = True) -> list[RolloutMessage]:
         for parsed in file.parser.flush() if with_lines else ():
             file.translator.translate(parsed)
-        file.translator.release()
-        return file.translator.take()
+        file.translator.out.release()
+        return file.translator.out.take()
 
 
 def _flushed(parser: LineParser) -> Iterator[ParsedLine]:

@@ -11,7 +11,7 @@ from itemfold.blobs.store import Blobs
 from itemfold.capture.files import expand, read_records
 from itemfold.capture.lines import STDIN
 from itemfold.capture.loading import by_reference
-from itemfold.capture.rollouts.families import Report
+from itemfold.capture.rollouts.reader import Report
 from itemfold.capture.size_limits import SizeLimiter
 from itemfold.cli.fold_options import fold_options
 from itemfold.cli.inputs import input_options, report_bad_files, thread_sessions

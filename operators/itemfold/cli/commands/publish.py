@@ -9,7 +9,8 @@ from itemfold.blobs.store import Blobs
 from itemfold.capture.files import expand, read_records
 from itemfold.capture.loading import load
 from itemfold.capture.owners import OWNERS
-from itemfold.capture.rollouts.families import OwnerOptions, Report
+from itemfold.capture.rollouts.families import OwnerOptions
+from itemfold.capture.rollouts.reader import Report
 from itemfold.capture.size_limits import SizeLimiter
 from itemfold.capture.spooling.spool import spool_folder
 from itemfold.capture.watching.watch import Watch

@@ -10,6 +10,7 @@ from msgspec.json import decode
 from itemfold.wire.codex import views
 from itemfold.wire.codex.context import METADATA
 from itemfold.wire.codex.messages import spawned_by
+from itemfold.wire.events import Usage
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
 UNREADABLE = (DecodeError, RecursionError, UnicodeDecodeError)
@@ -96,28 +97,9 @@ class Header(Struct):
         return self.spawned_by or self.forked_from_id
 
 
-class TokenUsage(Struct):
-    input_tokens: int = 0
-    cached_input_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_output_tokens: int = 0
-    total_tokens: int = 0
-    cache_write_input_tokens: int = 0
-
-    def on_the_wire(self) -> dict[str, int]:
-        return {
-            "inputTokens": self.input_tokens,
-            "cachedInputTokens": self.cached_input_tokens,
-            "outputTokens": self.output_tokens,
-            "reasoningOutputTokens": self.reasoning_output_tokens,
-            "totalTokens": self.total_tokens,
-            "cacheWriteInputTokens": self.cache_write_input_tokens,
-        }
-
-
 class TokenInfo(Struct):
-    total_token_usage: TokenUsage
-    last_token_usage: TokenUsage
+    total_token_usage: Usage
+    last_token_usage: Usage
 
 
 class Event(Struct):
@@ -130,7 +112,7 @@ class TokenCount(Struct):
 
 
 class UsageRecord(Struct):
-    usage: TokenUsage
+    usage: Usage
     turn_id: str | None = None
     response_id: str | None = None
     model: str | None = None
