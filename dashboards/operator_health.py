@@ -202,7 +202,10 @@ CACHE = [
         "Sessions in the cache",
         "Each cache holds them all.",
         "short",
-        {"{{instance}}": now("itemfold_cache_sessions", by="instance")},
+        {
+            "{{instance}}": now("itemfold_cache_sessions", by="instance"),
+            "{{instance}} still to index": now("itemfold_cache_search_pending", by="instance"),
+        },
     ),
     graph(
         "Live feeds",

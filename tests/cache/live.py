@@ -19,10 +19,10 @@ from tests.core.chat import Chat
 
 
 class Replica:
-    def __init__(self, database, access):
+    def __init__(self, database, access, blobs=None):
         self.database, self.buffer, self.lag = database, ActivityBuffer(), LagTracker()
         self.lag.caught_up()
-        api = Api(database, self.lag, CacheMetrics(), access, buffer=self.buffer)
+        api = Api(database, self.lag, CacheMetrics(), access, blobs, buffer=self.buffer)
         self.client, self._taken = TestClient(TestServer(api.application())), {}
 
     def read(self, chat):
@@ -66,9 +66,9 @@ class Feed:
 
 
 @asynccontextmanager
-async def replica(folder=None, access=None):
+async def replica(folder=None, access=None, blobs=None):
     with open_database(folder) as database:
-        running = Replica(database, access or Access())
+        running = Replica(database, access or Access(), blobs)
         async with running.client:
             yield running
 

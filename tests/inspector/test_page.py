@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from itemfold.wire.session_ids import diverted_id
 from tests.analytics.support import recording
 from tests.bench.home import write_home
-from tests.cache.live import labelled_chat
+from tests.cache.live import exchange, labelled_chat
 from tests.cache.service import start_cache
 from tests.cache.stories import Story, assistant, call, output, user
 from tests.cache.test_commands import write
@@ -94,6 +94,21 @@ def test_a_turn_streams_in_through_a_cut_connection(deployment, page):
     assert not [text for text in (*page.requested, page.url, cache.output()) if "sesame" in text]
 
 
+def test_a_search_shows_a_snippet_that_leads_to_its_item(tmp_path, page):
+    chat = labelled_chat("chat", tenant="a")
+    for number in range(200):
+        exchange(chat, f"Question {number}", "The Walrus did it." if number == 3 else "No.")
+    with inspecting(recording(tmp_path / "chat.jsonl", chat)) as url:
+        page.goto(f"{url}#/?search=walrus&to=1999-12-31")
+        expect(page.get_by_text("No session matches")).to_be_visible()
+        page.get_by_label("To", exact=True).fill("")
+        page.get_by_role("button", name="Filter").click()
+        expect(page.locator(".hit mark")).to_have_text("Walrus")
+        page.locator(".hit").click()
+        expect(page.locator(".found .text")).to_have_text("The Walrus did it.")
+        expect(page.locator(".found")).to_be_in_viewport()
+
+
 def test_markup_in_every_field_shows_as_text_and_nothing_is_fetched_from_elsewhere(tmp_path, page):
     chat, remote = labelled_chat(MARKUP, tenant=MARKUP), "http://127.0.0.1:9/picture.png"
     chat.new_thread(model=MARKUP)
@@ -131,6 +146,10 @@ def test_markup_in_every_field_shows_as_text_and_nothing_is_fetched_from_elsewhe
         check(".items details:not(:last-child)")
         page.get_by_role("link", name="Usage").click()
         check("td.grow")
+        page.goto(url)
+        page.get_by_label("Search").fill(MARKUP)
+        page.keyboard.press("Enter")
+        check(".hit")
     assert [each for each in page.requested if not each.startswith(url)] == []
 
 

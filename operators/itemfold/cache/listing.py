@@ -1,24 +1,26 @@
 """Lists the sessions, newest first, a page at a time."""
 
+import re
 import sqlite3
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from datetime import datetime, tzinfo
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason
 from itemfold.cache.lag import Loading
-from itemfold.cache.scope import Scope, conversation_of, diverted_from, labels_of
+from itemfold.cache.scope import Epoch, Scope, conversation_of, diverted_from, labels_of
+from itemfold.cache.search.finding import Hit, Search
 from itemfold.cache.totals import totals_of
-from itemfold.cache.transcript.building import first_prompt
+from itemfold.cache.transcript.building import PREVIEW_CHARACTERS, first_prompt
 
 DEFAULT_LIMIT, MAX_LIMIT = 50, 500
 PAGE_SECONDS = 2
 """A verdict takes a pass over the history. After this long a page ends short, and has a `next`."""
-PREVIEW_CHARACTERS = 160
 _MOST_REMEMBERED = 100_000
 
 PageCursor = tuple[Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], str]
@@ -30,6 +32,7 @@ class Summary(Struct):
 
     `requested_id` is set where the session was kept apart, because another owner had that id. `closed` is the reason,
     unless it has gone on since. `epochs` has those of the conversation, oldest first, each with its session's id.
+    `hits` comes with a search, and is empty where only an id, a label or a part of `first_prompt` matched.
     """
 
     session: str
@@ -45,23 +48,50 @@ class Summary(Struct):
     requested_id: str | None = None
     closed: str | None = None
     epochs: dict[str, str] = {}
+    hits: list[Hit] | UnsetType = UNSET
 
 
 class Page(Struct):
-    """A page of sessions. While `next` is set, pass it as `after`, even if this page is short."""
+    """A page of sessions. While `next` is set, pass it as `after`, even if this page is short.
+
+    `indexing` counts the sessions that a search may have missed, because they are still to be indexed.
+    """
 
     sessions: list[Summary]
     next: str | None
     loading: Loading | UnsetType = UNSET
+    indexing: int | UnsetType = UNSET
 
 
 class Filter(Struct, kw_only=True):
     session: str | None = None
     labels: dict[str, str] = {}
     verdict: str | None = None
-    search: str = ""
+    since_ms: int | None = None
+    until_ms: int | None = None
     after: PageCursor = (2**63 - 1, "")
     limit: int = DEFAULT_LIMIT
+
+
+class _Row(NamedTuple):
+    """Columns of `epochs`."""
+
+    id: int
+    session: str
+    conversation: str
+    last_ms: int
+    next_items_seq: int
+    next_identities_seq: int
+    in_doubt: bool
+
+
+def parse_time(text: str, zone: tzinfo | None) -> int:
+    """Read a time in ISO 8601 or in milliseconds since 1970, or raise ValueError. With no zone at all, it is local."""
+    if re.fullmatch("[0-9]{1,18}", text):
+        return int(text)
+    # In a URL, the plus sign of an offset reads as a space unless it was encoded.
+    moment = datetime.fromisoformat(re.sub(r"(:[0-9.]+) ([0-9]{2}:?[0-9]{2})$", r"\1+\2", text))
+    return max(0, round((moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp() * 1000))
 
 
 def decode_cursor(after: str) -> PageCursor:
@@ -83,35 +113,38 @@ class Listing:
         wanted: Filter,
         is_behind: Callable[[str], bool],
         is_withheld: Callable[[str], bool] = lambda _: False,
+        search: Search | None = None,
     ) -> Page:
-        in_scope, own = scope.latest(wanted.labels)
-        is_wanted, given = ("1", []) if wanted.session is None else ("session = ?", [wanted.session])
-        rows = database.execute(
-            "SELECT id, session, last_ms, next_items_seq, next_identities_seq, in_doubt"
-            f" FROM epochs WHERE (last_ms, session) < (?, ?) AND {in_scope} AND {is_wanted}"
-            " ORDER BY last_ms DESC, session DESC",
-            (*wanted.after, *own, *given),
-        )
-        found, cursor, deadline = list[Summary](), None, time.monotonic() + PAGE_SECONDS
-        for epoch, session, last_ms, *version in rows:
-            if is_withheld(session):
+        """Return a page of the sessions that pass a filter and, if there is one, a search."""
+        page, cursor, deadline = Page([], None), None, time.monotonic() + PAGE_SECONDS
+        if search:
+            page.indexing = search.count_pending(database, scope) or UNSET
+        for place, row in _rows(database, scope, wanted, search):
+            if is_withheld(row.session):
                 continue
-            if cursor and (len(found) == wanted.limit or time.monotonic() > deadline):
-                return Page(found, urlsafe_b64encode(msgspec.json.encode(cursor)).decode())
-            cursor, labels = (last_ms, session), labels_of(database, epoch)
-            epochs = conversation_of(database, epoch, scope)
-            prompt = next(filter(None, (first_prompt(database, each.id) for each in epochs)), "")[:PREVIEW_CHARACTERS]
-            if not any(wanted.search.casefold() in text.casefold() for text in (session, prompt, *labels.values())):
-                continue
-            caller_reasons: list[CacheReason] = ["cache_behind"] if is_behind(session) else []
-            histories = Histories(database, scope=scope._replace(epoch=epochs[-1].name))
-            details = self._verdict(histories, epoch, session, caller_reasons, [version, epochs, scope.labels])
-            if wanted.verdict in (None, details[0]):
-                summary = Summary(session, last_ms or None, labels, *details, *totals_of(database, epochs), prompt)
-                summary.requested_id, summary.closed = diverted_from(session), epochs[-1].closed
-                summary.epochs = {each.name: each.session for each in epochs}
-                found.append(summary)
-        return Page(found, None)
+            if cursor and (len(page.sessions) == wanted.limit or time.monotonic() > deadline):
+                page.next = urlsafe_b64encode(msgspec.json.encode(cursor)).decode()
+                break
+            cursor, epochs = place, conversation_of(database, row.id, scope)
+            if (hits := search.hits(database, row.conversation, epochs) if search else UNSET) is not None:
+                summary = self._summary(database, scope, row, epochs, is_behind(row.session))
+                summary.hits = hits
+                if wanted.verdict in (None, summary.verdict):
+                    page.sessions.append(summary)
+        return page
+
+    def _summary(
+        self, database: sqlite3.Connection, scope: Scope, row: _Row, epochs: list[Epoch], is_behind: bool
+    ) -> Summary:
+        prompt = next(filter(None, (first_prompt(database, each.id) for each in epochs)), "")[:PREVIEW_CHARACTERS]
+        histories = Histories(database, scope=scope._replace(epoch=epochs[-1].name))
+        reasons: list[CacheReason] = ["cache_behind"] if is_behind else []
+        details = self._verdict(histories, row.id, row.session, reasons, [row, epochs, scope.labels])
+        labels, totals = labels_of(database, row.id), totals_of(database, epochs)
+        summary = Summary(row.session, row.last_ms or None, labels, *details, *totals, prompt)
+        summary.requested_id, summary.closed = diverted_from(row.session), epochs[-1].closed
+        summary.epochs = {each.name: each.session for each in epochs}
+        return summary
 
     def _verdict(
         self, histories: Histories, epoch: int, session: str, caller_reasons: list[CacheReason], version: list[object]
@@ -123,3 +156,25 @@ class Listing:
                 self._verdicts.clear()
             known = self._verdicts[epoch] = (version, caller_reasons), histories.verdict(session, caller_reasons)
         return known[1]
+
+
+def _rows(
+    database: sqlite3.Connection, scope: Scope, wanted: Filter, search: Search | None
+) -> Iterator[tuple[PageCursor, _Row]]:
+    """Yield the latest epoch of each conversation that may be wanted, newest first, with its place in the list."""
+    in_scope, values = scope.latest(wanted.labels)
+    query = f"SELECT {', '.join(_Row._fields)} FROM epochs WHERE {in_scope} AND "
+    after = wanted.after if wanted.until_ms is None else min(wanted.after, (wanted.until_ms, ""))
+    # 0 is no time at all, which is in no range.
+    since_ms = 0 if wanted.since_ms is None and wanted.until_ms is None else max(wanted.since_ms or 0, 1)
+    if search and wanted.session is None and scope.session is None:
+        with_labels = Scope(labels={**wanted.labels, **scope.labels})
+        for last_ms, session, conversation in search.candidates(database, with_labels, after, since_ms):
+            for row in map(_Row._make, database.execute(query + "conversation = ?", (*values, conversation))):
+                if row.last_ms >= since_ms and (wanted.until_ms is None or row.last_ms < wanted.until_ms):
+                    yield (last_ms, session), row
+    else:
+        is_wanted, given = ("1", []) if wanted.session is None else ("session = ?", [wanted.session])
+        query += f"{is_wanted} AND (last_ms, session) < (?, ?) AND last_ms >= ? ORDER BY last_ms DESC, session DESC"
+        for row in map(_Row._make, database.execute(query, (*values, *given, *after, since_ms))):
+            yield (row.last_ms, row.session), row

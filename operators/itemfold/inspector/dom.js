@@ -57,8 +57,8 @@ export function link(path, query = {}) {
   return `#/${path.map(encodeURIComponent).join("/")}${given.size ? `?${given}` : ""}`;
 }
 
-export function sessionLink(session, view, timeline) {
-  return link(["sessions", session, view], { timeline: timeline !== "main" && timeline });
+export function sessionLink(session, view, timeline, more) {
+  return link(["sessions", session, view], { timeline: timeline !== "main" && timeline, ...more });
 }
 
 export function labelChips(labels) {

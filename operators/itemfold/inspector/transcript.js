@@ -54,6 +54,20 @@ class Rows {
     this.draw();
   }
 
+  // Brings the item of a search's hit into view, or else its turn. Returns whether either is here.
+  reveal(id, turnId) {
+    const rows = this.page.turns().flatMap((turn) => [turn, ...turn.entries]);
+    const index = rows.findLastIndex((row) => (id && row.item?.id === id) || (turnId && row.turn_id === turnId));
+    if (index < 0) return false;
+    this.most = Math.max(STEP, rows.length - index + 1);
+    this.opened.set(id, true);
+    this.draw();
+    const node = this.nodes.get(rows[index]);
+    node.classList.add("found");
+    node.scrollIntoView({ block: "center" });
+    return true;
+  }
+
   changed(row) {
     this.nodes.delete(row);
     this.frame ??= requestAnimationFrame(() => this.draw({ follow: true }));
@@ -110,8 +124,10 @@ async function followUntilStale(page, rows) {
 export async function showTranscript(page) {
   const rows = new Rows(page);
   fill(page.content, origin(page), rows.earlier, rows.list, rows.empty);
-  rows.draw();
-  if (!rows.earlier.hidden) scrollTo(0, document.body.scrollHeight);
+  if (!rows.reveal(page.params.get("item"), page.params.get("turn"))) {
+    rows.draw();
+    if (!rows.earlier.hidden) scrollTo(0, document.body.scrollHeight);
+  }
   while (page.transcript.cursor) {
     const end = await followUntilStale(page, rows);
     if (end === "closed") return fill(page.state, badge("closed"));

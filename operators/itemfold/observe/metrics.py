@@ -175,6 +175,7 @@ class CacheMetrics(ProcessMetrics):
         self.feeds_ended = self._counter("cache_feeds_ended", "Live feeds that ended.", reason=get_args(FeedEnd))
         self.feeds = self._gauge("cache_feeds", "Live feeds that are open.")
         self.activity_unreadable = self._gauge("cache_activity_unreadable", "1 while Kafka refuses it `activity`.")
+        self.search_pending = self._gauge("cache_search_pending", "Sessions that wait to be indexed for search.")
         self.history_duration = self._seconds("cache_history_duration", "Time to build a history, without waits.")
         self.sessions = self._gauge("cache_sessions", "Sessions in the cache.")
         self.size_bytes = self._gauge("cache_size_bytes", "Size of the database on disk.")

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from datetime import UTC
 from functools import partial
 
 from aiohttp import web
@@ -20,8 +21,9 @@ from itemfold.cache.http.inspector import add_inspector
 from itemfold.cache.http.openapi import description
 from itemfold.cache.http.problems import Query, Refusal, bad_request, cache_behind, refuse_while_catching_up
 from itemfold.cache.lag import LagTracker
-from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, decode_cursor
+from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, decode_cursor, parse_time
 from itemfold.cache.scope import NotFound, Scope, current_epoch, own_scope, own_session
+from itemfold.cache.search.indexer import Indexer
 from itemfold.cache.transcript.conversation import TranscriptBuilder
 from itemfold.cache.transcript.writing import Format, write_transcript
 from itemfold.observe.http import add_service_routes
@@ -49,6 +51,8 @@ class Api:
         self._database, self._lag, self._metrics = database, lag, metrics
         self._access, self._blobs, self._buffer = access, blobs, buffer
         self._responses, self._listing = ResponseBuilder(database), Listing()
+        self._indexer = Indexer(database, blobs)
+        metrics.search_pending.set_function(self._indexer.count_pending)
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._problems], handler_args={"max_line_size": MAX_URL_BYTES})
@@ -63,6 +67,7 @@ class Api:
         }
         for path, route in routes.items():
             app.router.add_get(path, self._authorized(route), allow_head=not path.endswith("/activity"))
+        app.cleanup_ctx.append(self._indexer.run_with)
         add_inspector(app)
         self._access.allow_origins(app)
         add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._lag.why_not_ready)
@@ -107,8 +112,8 @@ class Api:
         return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
 
     async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        query = Query(request, "session", "label", "verdict", "search", "limit", "after")
-        wanted = Filter(search=query.get("search", ""), limit=query.number("limit", DEFAULT_LIMIT, 1, MAX_LIMIT))
+        query = Query(request, "session", "label", "verdict", "search", "since", "until", "limit", "after")
+        wanted = Filter(limit=query.number("limit", DEFAULT_LIMIT, 1, MAX_LIMIT))
         if (session := query.get("session")) is not None:
             wanted.session = own_session(self._database, session, scope.labels)
         wanted.verdict = query.choice("verdict", HistoryVerdict) if query.get("verdict") else None
@@ -117,6 +122,14 @@ class Api:
             wanted.after = decode_cursor(after) if (after := query.get("after")) else wanted.after
         except ValueError:
             raise bad_request("each label is KEY=VALUE, and `after` is a page's `next`") from None
+        try:
+            wanted.since_ms = parse_time(since, UTC) if (since := query.get("since")) else None
+            wanted.until_ms = parse_time(until, UTC) if (until := query.get("until")) else None
+        except ValueError:
+            raise bad_request("`since` and `until` are in ISO 8601, or in milliseconds since 1970") from None
+        if text := query.get("search"):
+            await self._indexer.catch_up(scope)
+        search = self._indexer.search(text) if text else None
         lag, backlog = self._lag, self._lag.backlog  # As it is when the snapshot is taken.
         if wanted.session is not None:
             refuse_while_catching_up(lag, wanted.session, Histories(self._database, scope=scope))
@@ -126,7 +139,7 @@ class Api:
         def write(database: sqlite3.Connection, out: Write) -> None:
             histories = Histories(database, scope=scope)
             is_behind, is_withheld = (partial(test, histories=histories) for test in (lag.is_behind, backlog.has))
-            page = self._listing.page(database, scope, wanted, is_behind, is_withheld)
+            page = self._listing.page(database, scope, wanted, is_behind, is_withheld, search)
             page.loading = lag.loading or UNSET
             out(encode(page))
 

@@ -27,6 +27,7 @@ FROM timelines JOIN places ON places.timeline = timelines.id JOIN items ON items
 WHERE epoch = ? AND position >= 0
 """
 _LOOK_AHEAD = 8
+PREVIEW_CHARACTERS = 160
 Key = str | tuple[str, int]
 """A turn's id. For a run of items outside any turn, their timeline and the first one's row."""
 

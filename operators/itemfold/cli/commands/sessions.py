@@ -1,5 +1,5 @@
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import get_args
@@ -7,17 +7,26 @@ from typing import get_args
 import click
 import msgspec
 
+from itemfold.blobs.store import Blobs
 from itemfold.cache.history import HistoryVerdict
 from itemfold.cache.http.client import DEFAULT_URL, RemoteCache
-from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, Summary, decode_cursor
+from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, Page, Summary, decode_cursor, parse_time
 from itemfold.cache.loading import loaded
 from itemfold.cache.scope import EVERYTHING
+from itemfold.cache.search.indexer import Indexer
 from itemfold.cli.columns import table
-from itemfold.cli.options import bearer_token, label_option, setting, token_file_option
+from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
 from itemfold.cli.outputs import EventFiles
 from itemfold.wire.decoding import WITH_ACTIVITY
 
 COLUMNS = ("session", "last activity", "verdict", "items", "tokens", "echoes", "labels")
+
+
+def local_time(text: str) -> int:
+    try:
+        return parse_time(text, None)
+    except (ValueError, OverflowError):
+        raise click.BadParameter("give a date or a time, such as 2026-03-01 or 2026-03-01T14:30") from None
 
 
 @click.command()
@@ -26,7 +35,10 @@ COLUMNS = ("session", "last activity", "verdict", "items", "tokens", "echoes", "
 @token_file_option
 @label_option("Only sessions with this label. Repeat it.", variable=False)
 @click.option("--verdict", type=click.Choice(get_args(HistoryVerdict)))
-@click.option("--search", default="", help="Part of the id, of a label's value or of the first prompt's start.")
+@click.option("--search", type=utf8, metavar="TEXT", help="Words that were said, or part of an id or a label's value.")
+@click.option("--since", type=local_time, metavar="TIME", help="Only sessions that were last active then or later.")
+@click.option("--until", type=local_time, metavar="TIME", help="Only sessions that were last active before then.")
+@blobs_option
 @click.option("--limit", type=click.IntRange(1, MAX_LIMIT), default=DEFAULT_LIMIT, show_default=True)
 @click.option("--after", help="Go on after an earlier page.")
 @click.option("--json", "as_json", is_flag=True, help="Print the page as the cache serves it.")
@@ -36,30 +48,49 @@ def sessions(
     token_file: Path | None,
     labels: dict[str, str],
     verdict: str | None,
-    search: str,
+    search: str | None,
+    since: int | None,
+    until: int | None,
+    blobs: str | None,
     limit: int,
     after: str | None,
     as_json: bool,
 ) -> None:
     """List sessions, newest first: a cache's, or those in the output of `fold`, a recording or rollouts."""
-    wanted = Filter(labels=labels, verdict=verdict, search=search, limit=limit)
+    wanted = Filter(labels=labels, verdict=verdict, since_ms=since, until_ms=until, limit=limit)
     try:
         wanted.after = decode_cursor(after) if after else wanted.after
     except ValueError:
         raise click.UsageError("--after takes what an earlier page ended with") from None
     if path:
-        with loaded(EventFiles.at([path], WITH_ACTIVITY).read()) as database:
-            page = Listing().page(database, EVERYTHING, wanted, lambda _: False)
+        page = _page_of_files(path, wanted, search, Blobs(blobs) if blobs else None)
     else:
-        given = {"verdict": verdict, "search": search, "limit": limit, "after": after}
-        query = [*(("label", f"{k}={v}") for k, v in labels.items()), *(pair for pair in given.items() if pair[1])]
+        given = {"verdict": verdict, "search": search, "since": since, "until": until, "limit": limit, "after": after}
+        query = [
+            *(("label", f"{k}={v}") for k, v in labels.items()),
+            *(pair for pair in given.items() if pair[1] is not None),
+        ]
         page = RemoteCache(cache_url, bearer_token(token_file)).page(query)
     if as_json:
         click.echo(json.dumps(msgspec.to_builtins(page)))
         return
     click.echo(table(COLUMNS, map(_row, page.sessions), COLUMNS[3:6]) if page.sessions else "no sessions")
+    if hits := [
+        [each.session, hit.turn_id, hit.kind, hit.snippet] for each in page.sessions for hit in each.hits or ()
+    ]:
+        click.echo("\n" + table(("session", "turn", "in", "text"), hits))
+    if page.indexing:
+        click.echo(f"Sessions that are still to be indexed, and may match too: {page.indexing:,}", err=True)
     if page.next:
         click.echo(f"There are more: add --after {page.next}", err=True)
+
+
+def _page_of_files(path: Path, wanted: Filter, search: str | None, blobs: Blobs | None) -> Page:
+    with loaded(EventFiles.at([path], WITH_ACTIVITY).read()) as database, closing(Indexer(database, blobs)) as indexer:
+        if search:
+            indexer.index_everything()
+        prepared = indexer.search(search) if search else None
+        return Listing().page(database, EVERYTHING, wanted, lambda _: False, search=prepared)
 
 
 def _row(summary: Summary) -> list[object]:

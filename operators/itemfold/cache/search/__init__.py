@@ -1,0 +1,1 @@
+"""Full-text search of conversations, from an index beside the database."""

@@ -1,0 +1,249 @@
+"""Keeps the index in step with the database.
+
+Triggers on `epochs` queue each conversation that changes, whatever changes it. The queue is in memory only: at a start,
+each conversation's version is compared with the index's. A conversation is indexed whole, so one that keeps changing
+waits for a while, or for a search. What has been erased leaves the index without waiting for any of that.
+"""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, nullcontext
+from itertools import islice
+from typing import Any, TypeVar
+
+from itemfold.blobs.store import Blobs
+from itemfold.cache.database import file_of, snapshot
+from itemfold.cache.scope import Scope, labels_of
+from itemfold.cache.search.finding import Search
+from itemfold.cache.search.index import Document, EpochText, SearchIndex
+from itemfold.cache.search.passages import read_passages
+from itemfold.cache.transcript.building import PREVIEW_CHARACTERS, first_prompt
+from itemfold.observe.logs import log
+from itemfold.wire.jsontext import encode
+
+DELAY_SECONDS = 30
+BLOB_RETRY_SECONDS = 300
+_TICK_SECONDS = 0.5
+_BATCH = 8
+_FEW = 32
+_WAIT_FOR_FEW_SECONDS, _WAIT_FOR_MANY_SECONDS = 2, 0.05
+"""How long a search waits for the conversations that are queued."""
+
+_TRIGGERS = """
+CREATE TEMP TRIGGER IF NOT EXISTS search_insert AFTER INSERT ON main.epochs
+BEGIN SELECT search_changed(new.conversation, NULL); END;
+CREATE TEMP TRIGGER IF NOT EXISTS search_update AFTER UPDATE OF next_items_seq, last_ms, conversation ON main.epochs
+BEGIN SELECT search_changed(new.conversation, nullif(old.conversation, new.conversation)); END;
+CREATE TEMP TRIGGER IF NOT EXISTS search_delete AFTER DELETE ON main.epochs
+BEGIN SELECT search_changed(old.conversation, old.conversation); END;
+"""
+_VERSIONS = """
+SELECT conversation, max(last_ms), json_array(count(*), total(next_items_seq), total(next_seq), total(last_ms))
+FROM epochs LEFT JOIN streams ON streams.session = epochs.session AND epoch = name WHERE {} GROUP BY conversation
+"""
+_EPOCHS = "SELECT session, name FROM epochs WHERE conversation = ? ORDER BY ordinal"
+
+Opener = Callable[[str], AbstractContextManager[sqlite3.Connection]]
+"""Opens, in any thread, a database that has all of a session. It may raise OSError."""
+Result = TypeVar("Result")
+
+
+class Indexer:
+    def __init__(self, database: sqlite3.Connection, blobs: Blobs | None = None, opener: Opener | None = None) -> None:
+        """Index a database: in threads if it has a file that they can open, and otherwise in the caller's."""
+        self._database, self._blobs, self._path = database, blobs, file_of(database)
+        self._open = opener or (lambda _: self._snapshot())
+        self._index = SearchIndex(self._path and self._path.parent)
+        self._reader = SearchIndex(self._path.parent) if self._path else self._index
+        """For the one thread that builds lists."""
+        self._writing = ThreadPoolExecutor(1, "itemfold-index")
+        self._reading = ThreadPoolExecutor(2, "itemfold-passages")
+        self._queued: dict[str, float] = {}
+        """When each conversation was queued."""
+        self._working: dict[str, asyncio.Task[None]] = {}
+        self._shrunk: set[str] = set()
+        """Those that have lost an epoch."""
+        self._searched_at, self._has_compared = 0.0, asyncio.Event()
+        database.create_function("search_changed", 2, self._note_change)
+        database.executescript(_TRIGGERS)
+
+    def close(self) -> None:
+        self._reading.shutdown(wait=False, cancel_futures=True)
+        self._writing.shutdown()
+        self._reader.close()
+        self._index.close()
+
+    def search(self, text: str) -> Search:
+        """Prepare a search of the index as it is now."""
+        return Search(self._reader, text, [*self._queued, *self._working])
+
+    def count_pending(self) -> int:
+        return len(self._queued) + len(self._working)
+
+    def index_everything(self) -> None:
+        """Fill a new index in the caller's thread."""
+        self._index.put(self._read(self._outline(each)) for each in self._differences()[0])
+
+    async def run_with(self, _application: object) -> AsyncIterator[None]:
+        """Work for as long as an application runs. This is one of its cleanup contexts."""
+        with closing(self):
+            tasks = [asyncio.create_task(_persist(each)) for each in (self._keep_indexing, self._keep_erasing)]
+            try:
+                yield
+            finally:
+                for task in (tasks := [*tasks, *self._working.values()]):
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def catch_up(self, scope: Scope) -> None:
+        """Index what has just changed in a scope, for as long as a search can wait."""
+        await self._has_compared.wait()
+        self._searched_at, (in_scope, values) = time.monotonic(), scope.condition()
+        recent = encode([*self._working, *islice(reversed(self._queued), 1000)]).decode()
+        query = f"SELECT DISTINCT value FROM json_each(?) CROSS JOIN epochs ON conversation = value WHERE {in_scope}"
+        own = [each for (each,) in self._database.execute(query, (recent, *values))]
+        is_worth_it = len(own) <= _FEW or not self._path
+        deadline = time.monotonic() + (_WAIT_FOR_FEW_SECONDS if is_worth_it else _WAIT_FOR_MANY_SECONDS)
+        for start in range(0, len(own), _BATCH):
+            batch = own[start : start + _BATCH]
+            for _ in range(2):  # One that is being read may have changed since that began.
+                if (left := deadline - time.monotonic()) > 0 and (tasks := self._start(batch)):
+                    await asyncio.wait(tasks, timeout=left)
+
+    def _note_change(self, changed: str, shrunk: str | None = None) -> None:
+        if changed not in self._queued:
+            self._queued[changed] = time.monotonic()
+        if shrunk is not None:
+            self._note_change(shrunk)
+            self._shrunk.add(shrunk)
+
+    async def _keep_indexing(self) -> None:
+        if not self._has_compared.is_set():
+            outdated, known = await self._in(self._writing, self._differences)
+            self._queued = dict.fromkeys(outdated, -DELAY_SECONDS) | self._queued
+            self._shrunk.update(known)
+            self._has_compared.set()
+        while True:
+            began = time.monotonic()
+            due_before = max(began - DELAY_SECONDS, self._searched_at)
+            due = (each for each, queued_at in reversed(self._queued.items()) if queued_at <= due_before)
+            if tasks := self._start(list(islice(due, _BATCH))):
+                await asyncio.wait(tasks)
+            # It rests for half as long as it has worked, which leaves time for events and requests.
+            await asyncio.sleep(min((time.monotonic() - began) / 2, _TICK_SECONDS) if tasks else _TICK_SECONDS)
+
+    async def _keep_erasing(self) -> None:
+        while True:
+            if batch := list(islice(self._shrunk, 100)):
+                remaining = {each: set(self._database.execute(_EPOCHS, (each,))) for each in batch}
+                self._shrunk.difference_update(batch)
+                try:
+                    await self._in(self._writing, self._index.erase, remaining)
+                except sqlite3.Error:
+                    self._shrunk.update(batch)
+                    raise
+                for conversation in (each for each, epochs in remaining.items() if not epochs):
+                    if not self._database.execute(_EPOCHS, (conversation,)).fetchone():
+                        self._queued.pop(conversation, None)
+            is_purging = await self._in(self._writing, self._index.purge)
+            await self._in(self._writing, self._index.erase_deleted_text)
+            await asyncio.sleep(0 if self._shrunk or is_purging else _TICK_SECONDS)
+
+    def _differences(self) -> tuple[list[str], list[str]]:
+        """Return the conversations to index, oldest first, and those of which the index has another version."""
+        with self._snapshot() as database:
+            rows = database.execute(_VERSIONS.format("1") + "ORDER BY 2")
+            versions = {conversation: version for conversation, _, version in rows}
+        known = []
+        for conversation, version in self._index.versions():
+            if version and versions.get(conversation) == version:
+                del versions[conversation]
+            else:
+                known.append(conversation)
+        return list(versions), known
+
+    def _start(self, conversations: Iterable[str]) -> set[asyncio.Task[None]]:
+        """Begin to index those that are queued, and return the tasks that work on any of them."""
+        if batch := [each for each in conversations if each in self._queued and each not in self._working]:
+            task = asyncio.create_task(self._update(batch))
+            for each in batch:
+                del self._queued[each]
+                self._working[each] = task
+        return {self._working[each] for each in conversations if each in self._working}
+
+    async def _update(self, batch: list[str]) -> None:
+        try:
+            outlines = [self._outline(each) for each in batch]
+            outdated = await self._in(self._writing, self._index.lacks, [each for each in outlines if each.epochs])
+            reads = [self._in(self._reading, self._read, each) for each in outdated]
+            documents = []
+            for outline, read in zip(outdated, await asyncio.gather(*reads, return_exceptions=True), strict=True):
+                if isinstance(read, BaseException):
+                    self._put_off([outline.conversation], read)
+                # An erasure that came meanwhile has already passed the index.
+                elif self._outline(read.conversation).epochs[: len(outline.epochs)] == outline.epochs:
+                    documents.append(read)
+                    if self._blobs and not read.version:
+                        asyncio.get_running_loop().call_later(BLOB_RETRY_SECONDS, self._note_change, read.conversation)
+            await self._in(self._writing, self._index.put, documents)
+        except sqlite3.Error as error:
+            self._put_off(batch, error)
+        finally:
+            for each in batch:
+                del self._working[each]
+
+    def _put_off(self, conversations: list[str], error: BaseException) -> None:
+        log.warning("cannot index for search", cause=str(error) if isinstance(error, OSError) else type(error).__name__)
+        for each in conversations:
+            self._note_change(each)
+
+    def _outline(self, conversation: str) -> Document:
+        """Return a conversation as the database has it now, without its text."""
+        epochs = [EpochText(*row) for row in self._database.execute(_EPOCHS, (conversation,))]
+        row = self._database.execute(_VERSIONS.format("conversation = ?"), (conversation,)).fetchone()
+        _, last_ms, version = row or (None, 0, None)
+        return Document(conversation, last_ms, version, epochs)
+
+    def _read(self, outline: Document) -> Document:
+        missing: list[None] = []
+
+        def read(database: sqlite3.Connection, session: str, name: str) -> EpochText:
+            def resolve(value: Any) -> Any:
+                if self._blobs:
+                    return self._blobs.resolve(session, value, lambda: missing.append(None))
+                missing.append(None)
+                return value
+
+            query = "SELECT id FROM epochs WHERE session = ? AND name = ?"
+            if not (row := database.execute(query, (session, name)).fetchone()):
+                missing.append(None)
+                return EpochText(session, name)
+            prompt = first_prompt(database, row[0])[:PREVIEW_CHARACTERS]
+            return EpochText(
+                session, name, labels_of(database, row[0]), prompt, read_passages(database, row[0], resolve)
+            )
+
+        with self._open(outline.epochs[-1].session) as database:
+            epochs = [read(database, each.session, each.name) for each in outline.epochs]
+        return outline._replace(epochs=epochs, version=None if missing else outline.version)
+
+    def _snapshot(self) -> AbstractContextManager[sqlite3.Connection]:
+        return snapshot(self._path) if self._path else nullcontext(self._database)
+
+    async def _in(self, threads: ThreadPoolExecutor, work: Callable[..., Result], *arguments: object) -> Result:
+        if not self._path:
+            return work(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
+
+
+async def _persist(work: Callable[[], Any]) -> None:
+    """Start again after a failure, such as a full disk. Histories do not depend on the index."""
+    while True:
+        try:
+            await work()
+        except sqlite3.Error as error:
+            log.warning("cannot update the search index", cause=str(error))
+            await asyncio.sleep(DELAY_SECONDS)
