@@ -138,7 +138,9 @@ def test_the_index_is_asked_for_nothing_that_a_matching_text_lacks():
     assert matches > 1000
 
 
-async def test_any_part_of_an_id_a_label_or_the_first_prompt_matches_even_before_it_is_indexed(served, monkeypatch):
+@pytest.mark.parametrize("looked_up", [0, 10])
+async def test_part_of_an_id_or_a_label_matches_even_before_it_is_indexed(served, monkeypatch, looked_up):
+    monkeypatch.setattr("itemfold.cache.search.finding._MOST_LOOKED_UP", looked_up)
     take(served, said("order-4711", tenant="Acme Ltd"), said("other"))
     with monkeypatch.context() as patch:
         patch.setattr("itemfold.cache.search.indexer.Indexer._start", lambda *_: set())

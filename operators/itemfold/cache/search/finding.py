@@ -2,7 +2,9 @@
 
 import heapq
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -15,7 +17,7 @@ from itemfold.wire.jsontext import decode_object, encode
 MOST_HITS = 3
 _BEFORE, _AFTER = 60, 100
 """How many characters a snippet has on each side of its match."""
-_PENDING = "FROM json_each(?) CROSS JOIN epochs ON conversation = value"
+_MOST_LOOKED_UP = 5000
 
 
 class Hit(Struct):
@@ -30,36 +32,51 @@ class Hit(Struct):
 
 
 class Search:
-    def __init__(self, index: SearchIndex, text: str, pending: Sequence[str] = ()) -> None:
+    def __init__(self, index: SearchIndex, text: str, pending: set[str]) -> None:
         """Prepare a search. The `pending` conversations may be newer than the index."""
-        self._index, self._pending = index, encode(pending).decode()
-        self.query = Query(text)
+        self._index, self._pending, self._query = index, pending, Query(text)
 
     def count_pending(self, database: sqlite3.Connection, scope: Scope) -> int:
-        in_scope, values = scope.condition()
-        query = f"SELECT count(DISTINCT value) {_PENDING} WHERE {in_scope} AND (last_ms OR next_items_seq)"
-        count: int = database.execute(query, (self._pending, *values)).fetchone()[0]
-        return count
+        if scope.session is None and not scope.labels:
+            return len(self._pending)
+        condition, values = self._may_be_pending(scope)
+        rows = database.execute(f"SELECT conversation FROM epochs WHERE {condition}", values)
+        return len(self._pending.intersection(conversation for (conversation,) in rows))
 
     def candidates(
         self, database: sqlite3.Connection, scope: Scope, after: tuple[int, str], since_ms: int
     ) -> Iterator[Candidate]:
-        """Yield the conversations that may match, newest first. The caller must still check that they are in scope."""
-        indexed = self._index.candidates(self.query.expression(label_digests(scope.labels)), after, since_ms)
-        in_scope, values = scope.condition()
+        """Yield the conversations that may match, newest first. The caller must still check that they are in scope.
+
+        An id or a label matches before its conversation has been indexed.
+        """
+        indexed = self._index.candidates(self._query.expression(label_digests(scope.labels)), after, since_ms)
+        condition, values = self._may_be_pending(scope)
         rows = database.execute(
-            f"SELECT last_ms, session, conversation, (SELECT body FROM labels WHERE epoch = epochs.id) {_PENDING}"
-            f" WHERE (last_ms, session) < (?, ?) AND last_ms >= ? AND {in_scope}",
-            (self._pending, *after, since_ms, *values),
+            "SELECT last_ms, session, conversation, (SELECT body FROM labels WHERE epoch = epochs.id) FROM epochs"
+            f" WHERE {condition} AND (last_ms, session) < (?, ?) AND last_ms >= ? ORDER BY last_ms DESC, session DESC",
+            (*values, *after, since_ms),
         )
-        # An id or a label matches before its conversation has been indexed.
-        named = [
-            Candidate(last_ms, session, conversation)
-            for last_ms, session, conversation, labels in rows
-            if self.query.is_part_of([session, *(decode_object(labels).values() if labels else ())])
-        ]
-        new = (each for each in sorted(named, reverse=True) if not self._index.has(each.conversation))
-        return heapq.merge(indexed, new, reverse=True)
+        has_label = lru_cache(10_000)(lambda labels: self._query.is_part_of(decode_object(labels).values()))
+        named = set()
+        merged = heapq.merge(indexed, rows, key=itemgetter(0, 1), reverse=True)
+        for last_ms, session, conversation, *unchecked in merged:
+            if unchecked:
+                is_named = self._query.is_part_of([session]) or (unchecked[0] and has_label(unchecked[0]))
+                if not is_named or conversation in named or self._index.has(conversation):
+                    continue
+                named.add(conversation)
+            elif conversation in named:
+                continue
+            yield last_ms, session, conversation
+
+    def _may_be_pending(self, scope: Scope) -> tuple[str, list[object]]:
+        """Return SQL that holds for the pending rows of `epochs` in scope or, if they are many, for all in scope."""
+        in_scope, values = scope.condition()
+        if len(self._pending) > _MOST_LOOKED_UP:
+            return in_scope, values
+        pending = encode(self._pending).decode()
+        return f"{in_scope} AND conversation IN (SELECT value FROM json_each(?))", [*values, pending]
 
     def hits(self, database: sqlite3.Connection, conversation: str, epochs: list[Epoch]) -> list[Hit] | None:
         """Return the best hits in these epochs of a conversation, or None if neither they nor the names match."""
@@ -69,13 +86,13 @@ class Search:
         distinct: dict[str, Passage] = {}
         for passage in (passage for each in texts for passage in each.passages):
             distinct.setdefault(passage.text, passage)
-        found = [(passage, places) for passage in distinct.values() if (places := self.query.find(passage.text))]
-        if found and len({term for _, places in found for term in places}) == len(self.query.terms):
+        found = [(passage, places) for passage in distinct.values() if (places := self._query.find(passage.text))]
+        if found and len({term for _, places in found for term in places}) == len(self._query.terms):
             # In code mode, the transcript has a command in place of the call that ran it.
             best = heapq.nlargest(MOST_HITS, found, key=lambda each: (len(each[1]), each[0].kind != "call"))
             return [_hit(*each) for each in best]
         names = [name for each in epochs for name in (each.session, *labels_of(database, each.id).values())]
-        return [] if self.query.is_part_of([*names, *(each.first_prompt for each in texts)]) else None
+        return [] if self._query.is_part_of([*names, *(each.first_prompt for each in texts)]) else None
 
 
 def _hit(passage: Passage, places: dict[str, int]) -> Hit:

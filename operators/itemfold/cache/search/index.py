@@ -65,10 +65,8 @@ class Document(NamedTuple):
     epochs: list[EpochText]
 
 
-class Candidate(NamedTuple):
-    last_ms: int
-    session: str
-    conversation: str
+Candidate = tuple[int, str, str]
+"""A conversation's last activity, its latest session id, and its key."""
 
 
 _decode = msgspec.msgpack.Decoder(list[EpochText]).decode
@@ -97,7 +95,7 @@ class SearchIndex:
     def candidates(self, expression: str, after: tuple[int, str], since_ms: int) -> Iterator[Candidate]:
         """Yield the conversations that have the tokens, newest first."""
         with closing(self._execute(_CANDIDATES, (*after, since_ms, expression))) as rows:
-            yield from map(Candidate._make, rows)
+            yield from rows
 
     def text_of(self, conversation: str) -> list[EpochText]:
         query = "SELECT body FROM conversations JOIN texts USING (id) WHERE conversation = ?"

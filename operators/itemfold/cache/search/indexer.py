@@ -28,6 +28,8 @@ DELAY_SECONDS = 30
 BLOB_RETRY_SECONDS = 300
 _TICK_SECONDS = 0.5
 _BATCH = 8
+_FLOOD = 5000
+_PURGE_REST = 10
 _FEW = 32
 _WAIT_FOR_FEW_SECONDS, _WAIT_FOR_MANY_SECONDS = 2, 0.05
 """How long a search waits for the conversations that are queued."""
@@ -78,7 +80,7 @@ class Indexer:
 
     def search(self, text: str) -> Search:
         """Prepare a search of the index as it is now."""
-        return Search(self._reader, text, [*self._queued, *self._working])
+        return Search(self._reader, text, {*self._queued, *self._working})
 
     def count_pending(self) -> int:
         return len(self._queued) + len(self._working)
@@ -100,7 +102,8 @@ class Indexer:
 
     async def catch_up(self, scope: Scope) -> None:
         """Index what has just changed in a scope, for as long as a search can wait."""
-        await self._has_compared.wait()
+        async with asyncio.timeout(DELAY_SECONDS):
+            await self._has_compared.wait()
         self._searched_at, (in_scope, values) = time.monotonic(), scope.condition()
         recent = encode([*self._working, *islice(reversed(self._queued), 1000)]).decode()
         query = f"SELECT DISTINCT value FROM json_each(?) CROSS JOIN epochs ON conversation = value WHERE {in_scope}"
@@ -121,12 +124,12 @@ class Indexer:
             self._shrunk.add(shrunk)
 
     async def _keep_indexing(self) -> None:
-        if not self._has_compared.is_set():
-            outdated, known = await self._in(self._writing, self._differences)
-            self._queued = dict.fromkeys(outdated, -DELAY_SECONDS) | self._queued
-            self._shrunk.update(known)
-            self._has_compared.set()
+        sorted_count = 0
         while True:
+            # A flood, as from an archive's catalog, comes in any order, and the newest should be indexed first.
+            if not self._has_compared.is_set() or len(self._queued) > 2 * sorted_count + _FLOOD:
+                await self._compare()
+                sorted_count = len(self._queued)
             began = time.monotonic()
             due_before = max(began - DELAY_SECONDS, self._searched_at)
             due = (each for each, queued_at in reversed(self._queued.items()) if queued_at <= due_before)
@@ -135,7 +138,14 @@ class Indexer:
             # It rests for half as long as it has worked, which leaves time for events and requests.
             await asyncio.sleep(min((time.monotonic() - began) / 2, _TICK_SECONDS) if tasks else _TICK_SECONDS)
 
+    async def _compare(self) -> None:
+        outdated, known = await self._in(self._writing, self._differences)
+        self._queued = dict.fromkeys(outdated, -DELAY_SECONDS) | self._queued
+        self._shrunk.update(known)
+        self._has_compared.set()
+
     async def _keep_erasing(self) -> None:
+        purge_at, purge_seconds = 0.0, 0.0
         while True:
             if batch := list(islice(self._shrunk, 100)):
                 remaining = {each: set(self._database.execute(_EPOCHS, (each,))) for each in batch}
@@ -148,7 +158,12 @@ class Indexer:
                 for conversation in (each for each, epochs in remaining.items() if not epochs):
                     if not self._database.execute(_EPOCHS, (conversation,)).fetchone():
                         self._queued.pop(conversation, None)
-            is_purging = await self._in(self._writing, self._index.purge)
+            is_purging = False
+            if (began := time.monotonic()) > purge_at:
+                is_purging = await self._in(self._writing, self._index.purge)
+                purge_seconds += time.monotonic() - began
+                if not is_purging:  # A large index takes long to rewrite, so erasures share the next rewrite.
+                    purge_at, purge_seconds = time.monotonic() + _PURGE_REST * purge_seconds, 0
             await self._in(self._writing, self._index.erase_deleted_text)
             await asyncio.sleep(0 if self._shrunk or is_purging else _TICK_SECONDS)
 
