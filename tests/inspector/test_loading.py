@@ -90,3 +90,7 @@ def test_in_the_end_it_lists_what_sessions_does(tmp_path):
         wait_until(is_ready, "the loading")
         with urlopen(f"{url}v1/sessions") as response:
             assert json.load(response) == json.loads(run("sessions", tmp_path, "--json").stdout)
+        with urlopen(f"{url}v1/sessions?search=the") as response:
+            page = json.load(response)
+        assert page == json.loads(run("sessions", tmp_path, "--search", "the", "--json").stdout)
+        assert [bool(summary["hits"]) for summary in page["sessions"]] == [True] * 5

@@ -152,7 +152,7 @@ class Indexer:
                 self._shrunk.difference_update(batch)
                 try:
                     await self._in(self._writing, self._index.erase, remaining)
-                except sqlite3.Error:
+                except Exception:
                     self._shrunk.update(batch)
                     raise
                 for conversation in (each for each, epochs in remaining.items() if not epochs):
@@ -204,14 +204,14 @@ class Indexer:
                     if self._blobs and not read.version:
                         asyncio.get_running_loop().call_later(BLOB_RETRY_SECONDS, self._note_change, read.conversation)
             await self._in(self._writing, self._index.put, documents)
-        except sqlite3.Error as error:
+        except Exception as error:
             self._put_off(batch, error)
         finally:
             for each in batch:
                 del self._working[each]
 
     def _put_off(self, conversations: list[str], error: BaseException) -> None:
-        log.warning("cannot index for search", cause=str(error) if isinstance(error, OSError) else type(error).__name__)
+        _report(error)
         for each in conversations:
             self._note_change(each)
 
@@ -259,6 +259,11 @@ async def _persist(work: Callable[[], Any]) -> None:
     while True:
         try:
             await work()
-        except sqlite3.Error as error:
-            log.warning("cannot update the search index", cause=str(error))
+        except Exception as error:
+            _report(error)
             await asyncio.sleep(DELAY_SECONDS)
+
+
+def _report(error: BaseException) -> None:
+    cause = str(error) if isinstance(error, OSError | sqlite3.Error) else type(error).__name__  # Others may quote text.
+    log.warning("cannot update the search index", cause=cause)
