@@ -200,10 +200,11 @@ CACHE = [
     ),
     graph(
         "Sessions in the cache",
-        "Each cache holds them all.",
+        "Each cache serves them all. A cold one is loaded from the archive when it is used.",
         "short",
         {
             "{{instance}}": now("itemfold_cache_sessions", by="instance"),
+            "{{instance}} cold": now("itemfold_cache_cold_sessions", by="instance"),
             "{{instance}} still to index": now("itemfold_cache_search_pending", by="instance"),
         },
     ),
@@ -230,6 +231,27 @@ CACHE = [
             "deleted": per_second("itemfold_cache_blobs_deleted_total"),
             "failures": per_second("itemfold_cache_blob_failures_total"),
         },
+    ),
+    graph(
+        "Archive lag",
+        "The age of the oldest change that only a cache's disk has. It should stay under a minute.",
+        "s",
+        {"{{instance}}": now("itemfold_cache_archive_lag_seconds", by="instance")},
+    ),
+    graph(
+        "Archive",
+        "Cold sessions that were loaded, and attempts to read or write that failed.",
+        "cps",
+        {
+            "loads": per_second("itemfold_cache_archive_loads_total"),
+            "failures": per_second("itemfold_cache_archive_failures_total"),
+        },
+    ),
+    graph(
+        "Gaps in the archive",
+        "Parts of the topics that left before any cache had read them.",
+        "short",
+        {"{{instance}}": now("itemfold_cache_archive_gaps", by="instance")},
     ),
     graph(
         "Cache size",

@@ -13,7 +13,7 @@ RUN /opt/itemfold/bin/pip install --no-deps . \
 
 FROM ${BASE}
 RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin itemfold \
- && install --directory --owner 10001 --group 10001 /var/lib/itemfold
+ && install --directory --owner 10001 --group 10001 /var/lib/itemfold /var/lib/itemfold-archive
 COPY --from=build /opt/itemfold /opt/itemfold
 ENV PATH=/opt/itemfold/bin:$PATH
 # The state is one level down, because the root of a volume may hold lost+found.

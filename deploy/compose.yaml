@@ -76,10 +76,11 @@ services:
     <<: *service
     command: [cache]
     ports: ["127.0.0.1:8464:8464"]
-    volumes: ["cache:/var/lib/itemfold"]
+    volumes: ["cache:/var/lib/itemfold", "archive:/var/lib/itemfold-archive"]
     environment:
       <<: *environment
       ITEMFOLD_HTTP_PORT: "8464"
+      ITEMFOLD_ARCHIVE: /var/lib/itemfold-archive/archive
       ITEMFOLD_TOKEN: ${ITEMFOLD_TOKEN:?set it to a secret for the cache API, such as the output of openssl rand -hex 32}
 
   prometheus:
@@ -111,4 +112,5 @@ volumes:
   kafka:
   operator:
   cache:
+  archive:
   prometheus:

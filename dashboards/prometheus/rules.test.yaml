@@ -170,6 +170,29 @@ tests:
               summary: The cache at a is behind the operator.
               runbook: docs/runbook.md#itemfoldcachebehind
 
+  - name: an archive that stays behind or has a gap, but not one that is written in time
+    interval: 1m
+    input_series:
+      - {series: 'itemfold_cache_archive_lag_seconds{instance="a"}', values: 10+60x10}
+      - {series: 'itemfold_cache_archive_lag_seconds{instance="b"}', values: 14 3 70 9 12x7}
+      - {series: 'itemfold_cache_archive_gaps{instance="a"}', values: 0x10}
+      - {series: 'itemfold_cache_archive_gaps{instance="b"}', values: 0 2x9}
+    alert_rule_test:
+      - alertname: ItemfoldArchiveBehind
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The cache at a has events that its archive lacks.
+              runbook: docs/runbook.md#itemfoldarchivebehind
+      - alertname: ItemfoldArchiveGap
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations:
+              summary: Records left the topics before the cache at b had read them.
+              runbook: docs/runbook.md#itemfoldarchivegap
+
   - name: a rule that failed, but no other dead letter
     interval: 1m
     input_series:

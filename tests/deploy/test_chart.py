@@ -75,6 +75,29 @@ def test_values_that_cannot_work_are_refused(change, complaint):
     assert complaint in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("values", "claim", "modes"),
+    [
+        ({}, "itemfold-cache-archive", [["ReadWriteOnce"]]),
+        ({"replicas": 2}, "itemfold-cache-archive", [["ReadWriteMany"]]),
+        ({"archive": {"existingClaim": "ours"}}, "ours", []),
+        ({"archive": {"bucket": "s3://ours/archive"}}, None, []),
+    ],
+)
+def test_the_archive_has_a_volume_that_outlives_the_release_or_a_bucket(values, claim, modes):
+    manifests = render(LEAST | {"cache": EVERYTHING["cache"] | values})
+    pod, made = (
+        manifests["StatefulSet", "itemfold-cache"]["spec"]["template"]["spec"],
+        of_kind(manifests, "PersistentVolumeClaim"),
+    )
+    (location,) = (each["value"] for each in pod["containers"][0]["env"] if each["name"] == "ITEMFOLD_ARCHIVE")
+
+    assert pod["volumes"][-1].get("persistentVolumeClaim", {}).get("claimName") == claim
+    assert location == ("/var/lib/itemfold-archive/archive" if claim else "s3://ours/archive")
+    assert [each["spec"]["accessModes"] for each in made] == modes
+    assert all(each["metadata"]["annotations"] == {"helm.sh/resource-policy": "keep"} for each in made)
+
+
 def test_pods_are_restricted_and_a_restore_holds_up_nothing():
     manifests = render(EVERYTHING)
     for name in ("itemfold-operator", "itemfold-cache"):
@@ -205,7 +228,7 @@ def test_the_manuals_values_render():
     manifests = render(yaml.safe_load(example))
 
     for component in ("operator", "cache"):
-        (secrets,) = manifests["StatefulSet", f"itemfold-{component}"]["spec"]["template"]["spec"]["volumes"][1:]
+        secrets = manifests["StatefulSet", f"itemfold-{component}"]["spec"]["template"]["spec"]["volumes"][1]
         names = {source["secret"]["name"] for source in secrets["projected"]["sources"]}
         assert names - {"itemfold-api"} == {"events-cluster-ca-cert", f"itemfold-{component}"}
 

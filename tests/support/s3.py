@@ -16,6 +16,13 @@ BUCKET = "itemfold"
 @contextmanager
 def s3_server(folder):
     """Yields the variables that lead to it, and a client of its one bucket."""
+    with s3_process(folder) as (env, store, _):
+        yield env, store
+
+
+@contextmanager
+def s3_process(folder):
+    """Yields the server's process too, for a test that pauses it."""
     folder.mkdir()
     ports = {
         f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
@@ -46,6 +53,6 @@ def s3_server(folder):
     with (folder / "log").open("wb") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server:
         try:
             wait_until(takes_writes, lambda: (folder / "log").read_text()[-2000:])
-            yield env, store
+            yield env, store, server
         finally:
             server.kill()

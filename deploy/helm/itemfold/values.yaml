@@ -59,13 +59,19 @@ operator:
 
 cache:
   enabled: false
-  replicas: 1 # Each holds every session.
+  replicas: 1 # Each serves every session.
   token: {name: "", key: token} # Required.
   signingKey: {name: "", key: key} # For tokens that are limited to a tenant.
   previousSigningKey: {name: "", key: key} # During a rotation: its tokens still count.
   allowOrigins: []
   activity: true # For live feeds and fuller transcripts. A cache whose user may not read that topic does without.
   blobs: "" # s3://BUCKET/PREFIX, as the taps have it. Give the AWS_* variables in extraEnv.
+  archive: # Where conversations are kept. All replicas share it.
+    bucket: "" # s3://BUCKET/PREFIX, with the AWS_* variables in extraEnv. Otherwise, a volume.
+    existingClaim: "" # By default, the chart makes one, which outlives the release.
+    storage: {size: 100Gi, className: ""}
+    accessMode: "" # By default ReadWriteOnce, or ReadWriteMany for several replicas. It cannot be changed later.
+    keepDays: 0 # Remove conversations that have been silent for so long. 0 keeps them all.
   kafka: {} # Laid over `kafka`, to give the cache a user of its own.
   extraArgs: []
   extraEnv: []

@@ -1,4 +1,4 @@
-"""Stores blobs in a folder or on S3. Every failure is an OSError."""
+"""Stores blobs, and the archive's objects, in a folder or on S3. Every failure is an OSError."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 from itemfold.errors import ItemfoldError
 
@@ -31,6 +31,9 @@ class Backend(Protocol):
     def put(self, folder: str, name: str, content: bytes) -> None:
         """Store a blob. One that is there already counts as written now."""
 
+    def create(self, folder: str, name: str, content: bytes) -> bool:
+        """Store an object unless one has its name, and return whether it did. Of two that try at once, one does."""
+
     def get(self, folder: str, name: str) -> bytes: ...
 
     def written(self, folder: str) -> dict[str, float]:
@@ -49,16 +52,35 @@ class FolderBackend:
             if path.stat().st_size == len(content):
                 os.utime(path)
                 return
+        with self._draft(path, content) as draft:
+            path.unlink(missing_ok=True)
+            with suppress(FileExistsError):
+                path.hardlink_to(draft)
+
+    def create(self, folder: str, name: str, content: bytes) -> bool:
+        path = self._root / folder / name
+        with self._draft(path, content, prefix=f"{name}.") as draft:
+            try:
+                path.hardlink_to(draft)
+            except FileExistsError:
+                return False
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+        return True
+
+    @contextmanager
+    def _draft(self, path: Path, content: bytes, prefix: str | None = None) -> Iterator[str]:
         self._root.mkdir(0o750, parents=True, exist_ok=True)
-        path.parent.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=prefix) as draft:
             draft.write(content)
             draft.flush()
             os.fchmod(draft.fileno(), 0o640)
             os.fsync(draft.fileno())
-            path.unlink(missing_ok=True)
-            with suppress(FileExistsError):
-                path.hardlink_to(draft.name)
+            yield draft.name
 
     def get(self, folder: str, name: str) -> bytes:
         return (self._root / folder / name).read_bytes()
@@ -85,7 +107,7 @@ class S3Backend:
         try:
             from obstore.store import S3Store
         except ImportError:
-            raise ItemfoldError("blobs on S3 need the extra: pip install 'itemfold[s3]'") from None
+            raise ItemfoldError("S3 needs the extra: pip install 'itemfold[s3]'") from None
         silence, longest = timedelta(seconds=SILENCE_SECONDS), timedelta(hours=1)
         # An error that comes at once is retried, and silence is not.
         retries: RetryConfig = {"max_retries": 2, "retry_timeout": silence / 2}
@@ -101,9 +123,17 @@ class S3Backend:
         with _as_os_error(), ThreadPoolExecutor(1) as thread:  # The caller may be running an event loop.
             thread.submit(asyncio.run, self._upload(f"{folder}/{name}", content)).result()
 
-    async def _upload(self, path: str, content: bytes) -> None:
+    def create(self, folder: str, name: str, content: bytes) -> bool:
+        from obstore.exceptions import AlreadyExistsError
+
+        with _as_os_error(), suppress(AlreadyExistsError):
+            asyncio.run(self._upload(f"{folder}/{name}", content, "create"))
+            return True
+        return False
+
+    async def _upload(self, path: str, content: bytes, mode: Literal["create", "overwrite"] = "overwrite") -> None:
         """Upload for as long as the server answers other requests, since the client does not report progress."""
-        upload = asyncio.ensure_future(self._uploads.put_async(path, content, use_multipart=False))
+        upload = asyncio.ensure_future(self._uploads.put_async(path, content, mode=mode, use_multipart=False))
         watch = asyncio.create_task(self._until_silent(path))
         seconds = SILENCE_SECONDS + PROBE_SECONDS + len(content) / SLOWEST_BYTES_A_SECOND
         await asyncio.wait([upload, watch], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
@@ -149,13 +179,15 @@ def _as_os_error() -> Iterator[None]:
 
     try:
         yield
+    except FileNotFoundError:
+        raise FileNotFoundError("S3: no such object") from None
     except BaseError as error:
         raise OSError(f"S3: {type(error).__name__}") from None  # Its text may quote a signed request.
 
 
-def open_backend(location: str | Path) -> Backend:
+def open_backend(location: str | Path, what: str = "blobs go") -> Backend:
     if str(location).startswith("s3://"):
         return S3Backend(str(location))
     if "://" in str(location):
-        raise ItemfoldError("blobs go in a folder, or under s3://BUCKET/PREFIX")
+        raise ItemfoldError(f"{what} in a folder, or under s3://BUCKET/PREFIX")
     return FolderBackend(Path(location).absolute())

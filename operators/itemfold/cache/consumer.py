@@ -11,10 +11,13 @@ from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ORPHAN_SECONDS
 from itemfold.cache.activity_access import RECHECK_SECONDS, why_unreadable
 from itemfold.cache.activity_buffer import ActivityBuffer
+from itemfold.cache.archive.archive import Archive, ArchiveSettings
+from itemfold.cache.archive.objects import Event, Position
 from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.database import size_bytes
 from itemfold.cache.history import Histories
 from itemfold.cache.lag import Backlog, LagTracker
+from itemfold.cache.retention import AT_ONCE, remove_old
 from itemfold.cache.store import Store
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import Admin, open_admin, retry_transient
@@ -26,6 +29,7 @@ from itemfold.kafka.topics import require_topics
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.decoding import CACHED_TOPICS, WITH_ACTIVITY, Unreadable, decode_event
+from itemfold.wire.session_ids import requested_id
 
 BATCH_RECORDS = 250
 """Requests wait while a batch is stored, so batches are small."""
@@ -42,6 +46,7 @@ class CacheConsumer:
         database: sqlite3.Connection,
         lag: LagTracker,
         metrics: CacheMetrics,
+        archive: ArchiveSettings,
         blobs: Blobs | None = None,
         buffer: ActivityBuffer | None = None,
     ) -> None:
@@ -51,6 +56,7 @@ class CacheConsumer:
         self._database = database
         self._collector = BlobCollector(database, blobs, metrics, reads_activity=bool(buffer)) if blobs else None
         self._store = Store(database, self._collector)
+        self.archive = Archive(database, self._store, archive, lag, metrics)
         self._lag = lag
         self._metrics = metrics
         self._names = {connection.topic(name): name for name in (WITH_ACTIVITY if buffer else CACHED_TOPICS)}
@@ -73,7 +79,9 @@ class CacheConsumer:
             self._keep_erasing(),
             self._keep_collecting_blobs(),
             self._keep_deleting_orphans(),
-            stop.wait(),
+            self._keep_removing_old(),
+            self.archive.keep_loading(),
+            self.archive.keep_committing(stop),
         )
 
     async def _keep_erasing(self) -> None:
@@ -85,7 +93,21 @@ class CacheConsumer:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             if self._collector and not (self._lag.problem or self._lag.behind):
-                await self._collector.collect()
+                swept = {requested_id(session) for (session,) in self._database.execute("SELECT session FROM sweeps")}
+                with suppress(OSError):  # A sweep has to see all that the folder's other owners use.
+                    await self.archive.sessions.load(swept)
+                    await self._collector.collect()
+
+    async def _keep_removing_old(self) -> None:
+        days, removed = self.archive.settings.keep_days, 0
+        while True:
+            await asyncio.sleep(0 if removed == AT_ONCE else CHECK_SECONDS)
+            removed = 0
+            if days and not (self._lag.problem or self._lag.behind):
+                with suppress(OSError):
+                    removed = await remove_old(
+                        self._database, self._store, self._collector, self.archive.sessions, days
+                    )
 
     async def _keep_deleting_orphans(self) -> None:
         while True:
@@ -115,12 +137,18 @@ class CacheConsumer:
             self._topics = await retry_transient(lambda: admin.describe(self._names))
             if len(self._topics) < len(self._names):
                 raise ItemfoldError("a topic was deleted")
+            await self.archive.connect(self._names.values(), self._start_over)
             async with open_reader(self._connection, wait_ms=POLL_MS) as reader:
                 try:
                     self._resume(reader)
-                    await _first_to_end(self._consume(reader), self._watch(admin), self._await_activity(admin))
+                    watches = self._watch(admin), self._await_activity(admin), self.archive.must_rewind.wait()
+                    await _first_to_end(self._consume(reader), *watches)
                 finally:
                     self._lag.problem = "cut off from Kafka"  # Closing the clients can take a while.
+
+    def _start_over(self) -> None:
+        self._lag.start_over("reading the archive's catalog")
+        self._once_current.clear()
 
     async def _choose_topics(self, admin: Admin) -> None:
         """Leave `activity` out while it cannot be read, and say so."""
@@ -161,6 +189,7 @@ class CacheConsumer:
                 elif self._topics[tp[0]].id == topic_id:
                     self._stored[tp] = offset
                 else:
+                    self.archive.note_gap(Position(name, number, topic_id, offset))
                     self._note_loss(tp, "the topic was recreated, or this is another cluster")
             self._database.execute("DELETE FROM offsets WHERE topic != 'activity' OR ?", (not is_left_out,))
             self._save(self._stored)
@@ -203,15 +232,20 @@ class CacheConsumer:
             starts = await reader.starts(tps)
         with self._database:
             for tp, start in starts.items():
+                name, topic_id = self._names[tp[0]], self._topics[tp[0]].id
+                self.archive.note_gap(Position(name, tp[1], topic_id, self._stored[tp]))
                 if self._stored[tp]:
                     self._note_loss(tp, "the stored offset is out of range")
                 reader.seek(tp, start)
             self._save(starts)
+        if await self.archive.is_ahead_in_a_gap():
+            self.archive.must_rewind.set()
+            await asyncio.Future()  # Until the connection is closed.
 
     def _commit(self, batch: dict[TopicPartition, list[FetchedRecord]], offsets: dict[TopicPartition, int]) -> set[str]:
         """Store a batch with its offsets, and return the sessions that it changed."""
         sessions = set()
-        with self._database:
+        with self._database, self.archive.sessions.admitting() as admit:
             for tp, records in batch.items():
                 topic, stored = self._names[tp[0]], 0
                 for record in records:
@@ -220,7 +254,8 @@ class CacheConsumer:
                     except Unreadable:
                         self._skip(tp, record)
                         continue
-                    self._store.apply(topic, event, tp[1])
+                    if admit(event, Event(topic, tp[1], record.value or b""), record.offset):
+                        self._store.apply(topic, event, tp[1])
                     if self._buffer and topic == "activity":
                         self._buffer.add(event)
                     sessions.add(event.session)

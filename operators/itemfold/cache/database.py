@@ -1,5 +1,6 @@
 """Opens the cache's SQLite file."""
 
+import asyncio
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -20,6 +21,7 @@ PAGE_BYTES = 512
 
 SETTINGS = f"""
 PRAGMA page_size = {PAGE_BYTES};
+PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL; -- A commit that a power cut loses takes its offsets with it, and is read again.
 PRAGMA wal_autocheckpoint = 32768;
@@ -54,7 +56,7 @@ def open_database(directory: Path | None = None) -> Iterator[sqlite3.Connection]
         if name == "SQLITE_BUSY":
             raise _in_use(path) from None
         if name in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-            raise ItemfoldError(f"{path} is damaged. Move it away, and the cache rebuilds from Kafka") from None
+            raise ItemfoldError(f"{path} is damaged. Move it away, and the cache rebuilds from its archive") from None
         raise ItemfoldError(f"cannot use {path}: {error}") from None
 
 
@@ -87,6 +89,15 @@ def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
 def empty_log(database: sqlite3.Connection) -> bool:
     """Truncate the write-ahead log, which may hold deleted text. Return False if an open snapshot prevents that."""
     return not database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+
+async def release_free_pages(database: sqlite3.Connection) -> None:
+    """Shrink the file, a little at a time, while over a quarter is free. One that an earlier release made cannot."""
+    while database.execute("PRAGMA auto_vacuum").fetchone()[0]:
+        if database.execute("PRAGMA freelist_count").fetchone()[0] * PAGE_BYTES <= size_bytes(database) / 4:
+            break
+        database.executescript("PRAGMA incremental_vacuum(500)")
+        await asyncio.sleep(0)
 
 
 def size_bytes(database: sqlite3.Connection) -> int:

@@ -74,6 +74,10 @@ class LagTracker:
             if change := self._changes.pop(session, None):
                 change.set()
 
+    def start_over(self, problem: str) -> None:
+        """Withhold every session until its partition has been read again."""
+        self.problem, self.backlog = problem, _NOTHING_READ
+
     def caught_up(self) -> None:
         self.problem = None
         if self.backlog is _NOTHING_READ:

@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from itemfold.cache.archive.summaries import cold_summary
 from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason
 from itemfold.cache.lag import Loading
 from itemfold.cache.scope import Epoch, Scope, conversation_of, diverted_from, labels_of
@@ -133,9 +134,16 @@ class Listing:
                     page.sessions.append(summary)
         return page
 
+    def summary_of(self, database: sqlite3.Connection, epoch: int, scope: Scope) -> Summary:
+        """Summarize a conversation as it is listed under this row of `epochs`."""
+        row = database.execute(f"SELECT {', '.join(_Row._fields)} FROM epochs WHERE id = ?", (epoch,)).fetchone()
+        return self._summary(database, scope, _Row._make(row), conversation_of(database, epoch, scope), False)
+
     def _summary(
         self, database: sqlite3.Connection, scope: Scope, row: _Row, epochs: list[Epoch], is_behind: bool
     ) -> Summary:
+        if cold := cold_summary(database, row.session, row.id, scope):
+            return _as_of_now(database, row, epochs, cold[0], is_behind=is_behind or cold[1])
         prompt = next(filter(None, (first_prompt(database, each.id) for each in epochs)), "")[:PREVIEW_CHARACTERS]
         histories = Histories(database, scope=scope._replace(epoch=epochs[-1].name))
         reasons: list[CacheReason] = ["cache_behind"] if is_behind else []
@@ -156,6 +164,21 @@ class Listing:
                 self._verdicts.clear()
             known = self._verdicts[epoch] = (version, caller_reasons), histories.verdict(session, caller_reasons)
         return known[1]
+
+
+def _as_of_now(
+    database: sqlite3.Connection, row: _Row, epochs: list[Epoch], stored: bytes, *, is_behind: bool
+) -> Summary:
+    """Decode a cold session's summary, and add what has come up since it was stored."""
+    blank = Summary(row.session, None, {}, None, [], 0, 0, 0, 0, "", diverted_from(row.session))
+    summary = msgspec.json.decode(stored, type=Summary) if stored else blank
+    summary.last_activity_ms, summary.labels = row.last_ms or None, labels_of(database, row.id)
+    summary.epochs = {each.name: each.session for each in epochs}
+    doubts: dict[Reason, bool] = {"cache_behind": is_behind, "events_lost": any(each.in_doubt for each in epochs)}
+    new = [reason for reason, is_so in doubts.items() if is_so and reason not in summary.reasons]
+    if summary.verdict and new:
+        summary.verdict, summary.reasons = "incomplete", new + summary.reasons
+    return summary
 
 
 def _rows(

@@ -167,6 +167,36 @@ INSERT INTO responses SELECT epoch, turn_id, '', 0 FROM turns WHERE ending NOT N
 UPDATE epochs SET ordinal = id WHERE next_items_seq > 0;
 UPDATE epochs SET conversation = name || ' ' || session;
 CREATE INDEX epochs_by_conversation ON epochs (conversation, ordinal);
+CREATE TABLE tombstones (session TEXT PRIMARY KEY) WITHOUT ROWID; -- Digests of the ids that were erased.
+CREATE TABLE archive_state (id INTEGER PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE archive_marks ( -- Sessions that need a snapshot: the offset of their last event, or a kind of change.
+    session TEXT, topic TEXT, partition INTEGER,
+    offset INTEGER NOT NULL, since REAL NOT NULL,
+    PRIMARY KEY (session, topic, partition)
+) WITHOUT ROWID;
+CREATE TABLE archive_events ( -- Those of cold or large sessions that the archive lacks.
+    id INTEGER PRIMARY KEY,
+    session TEXT NOT NULL, topic TEXT NOT NULL, partition INTEGER NOT NULL,
+    offset INTEGER NOT NULL, since REAL NOT NULL,
+    padding BLOB, body BLOB NOT NULL
+);
+CREATE INDEX archive_events_by_session ON archive_events (session);
+CREATE TABLE archived (
+    id INTEGER PRIMARY KEY,
+    session TEXT NOT NULL UNIQUE, folder TEXT NOT NULL, segment TEXT NOT NULL,
+    version TEXT NOT NULL, origin TEXT NOT NULL, names TEXT NOT NULL,
+    snapshot_bytes INTEGER NOT NULL, event_bytes INTEGER NOT NULL, is_cold INTEGER NOT NULL
+);
+CREATE INDEX archived_by_folder ON archived (folder);
+CREATE INDEX archived_by_segment ON archived (segment);
+CREATE INDEX archived_by_state ON archived (is_cold, event_bytes);
+CREATE TABLE archive_summaries (id INTEGER PRIMARY KEY REFERENCES archived ON DELETE CASCADE, padding BLOB, body BLOB);
+CREATE TABLE archive_ids (id INTEGER PRIMARY KEY REFERENCES archived ON DELETE CASCADE, digests BLOB NOT NULL);
+CREATE TABLE archive_threads (
+    id INTEGER REFERENCES archived ON DELETE CASCADE, digest BLOB,
+    PRIMARY KEY (id, digest)
+) WITHOUT ROWID;
+CREATE INDEX archive_threads_by_digest ON archive_threads (digest);
 """
 
 STEPS = (SCHEMA, TO_FORMAT_2, TO_FORMAT_3)

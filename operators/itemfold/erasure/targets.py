@@ -7,6 +7,7 @@ from itemfold.analytics.warehouse import Warehouse
 from itemfold.blobs.store import Blobs
 from itemfold.cache.http.client import RemoteCache
 from itemfold.cache.listing import MAX_LIMIT
+from itemfold.wire.jsontext import decode_object
 
 Epochs = dict[str, set[str]]
 """Sessions, each with those of its wanted epochs that the place can name."""
@@ -43,7 +44,7 @@ class Target(Protocol):
 
 class Cache:
     def __init__(self, url: str, token: str | None) -> None:
-        self._cache, self.name = RemoteCache(url, token), f"the cache at {url}"
+        self._cache, self.name = RemoteCache(url, token), f"the cache at {url}, with its archive"
 
     def find(self, wanted: Selection) -> Epochs:
         self._cache.get("/readyz")  # One that is catching up may not have come to the session yet.
@@ -58,7 +59,9 @@ class Cache:
         return found
 
     def is_gone(self, erased: Erased) -> bool:
-        return not self.find(erased.wanted)
+        if self.find(erased.wanted):
+            return False
+        return not decode_object(self._cache.get("/v1/archive") or b"{}").get("is_erasing")
 
 
 class Tables:

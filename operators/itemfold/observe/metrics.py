@@ -178,6 +178,11 @@ class CacheMetrics(ProcessMetrics):
         self.search_pending = self._gauge("cache_search_pending", "Sessions that wait to be indexed for search.")
         self.history_duration = self._seconds("cache_history_duration", "Time to build a history, without waits.")
         self.sessions = self._gauge("cache_sessions", "Sessions in the cache.")
+        self.cold_sessions = self._gauge("cache_cold_sessions", "Sessions that are only in the archive.")
+        self.archive_lag = self._gauge("cache_archive_lag_seconds", "Age of the oldest change that the archive lacks.")
+        self.archive_gaps = self._gauge("cache_archive_gaps", "Parts of the topics that left before a cache read them.")
+        self.archive_loads = self._counter("cache_archive_loads", "Cold sessions that were loaded.")
+        self.archive_failures = self._counter("cache_archive_failures", "Attempts to use the archive that failed.")
         self.size_bytes = self._gauge("cache_size_bytes", "Size of the database on disk.")
         self.lag = self._gauge("cache_lag_records", "Committed offsets not yet stored.", "topic", "partition")
 

@@ -105,6 +105,19 @@ groups:
         annotations:
           summary: "The cache at {{ $labels.instance }} is behind the operator."
           runbook: docs/runbook.md#itemfoldcachebehind
+      - alert: ItemfoldArchiveBehind
+        expr: itemfold_cache_archive_lag_seconds > 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cache at {{ $labels.instance }} has events that its archive lacks."
+          runbook: docs/runbook.md#itemfoldarchivebehind
+      - alert: ItemfoldArchiveGap
+        expr: itemfold_cache_archive_gaps > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Records left the topics before the cache at {{ $labels.instance }} had read them."
+          runbook: docs/runbook.md#itemfoldarchivegap
       - alert: ItemfoldExportBehind
         expr: itemfold_export_lag_records > 0 and increase(itemfold_export_commit_duration_seconds_count[15m]) == 0
         for: 15m

@@ -1,6 +1,6 @@
 {{/*
 What the operator, the cache and the export all are: a StatefulSet, its Service and its disruption budget.
-Takes root, component, values, kafka, command, port, env (a list) and secrets (variable: reference).
+Takes root, component, values, kafka, command, port, env (a list), secrets (variable: reference) and perhaps archiveClaim.
 */}}
 {{- define "itemfold.workload" -}}
 {{- $root := .root }}
@@ -121,6 +121,9 @@ spec:
             {{- if $secrets }}
             - {name: secrets, mountPath: /etc/itemfold, readOnly: true}
             {{- end }}
+            {{- if .archiveClaim }}
+            - {name: archive, mountPath: /var/lib/itemfold-archive}
+            {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- if $secrets }}
@@ -133,6 +136,9 @@ spec:
                   name: {{ quote $secret.name }}
                   items: [{key: {{ quote $secret.key }}, path: {{ lower $variable }}}]
               {{- end }}
+        {{- end }}
+        {{- with .archiveClaim }}
+        - {name: archive, persistentVolumeClaim: {claimName: {{ quote . }}}}
         {{- end }}
   volumeClaimTemplates:
     - metadata:

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from datetime import UTC
 from functools import partial
 
@@ -12,6 +12,8 @@ from msgspec import UNSET
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity_buffer import ActivityBuffer
+from itemfold.cache.archive.archive import Archive
+from itemfold.cache.archive.catalog import is_cold
 from itemfold.cache.history import Histories, HistoryVerdict
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
@@ -47,11 +49,13 @@ class Api:
         access: Access,
         blobs: Blobs | None = None,
         buffer: ActivityBuffer | None = None,
+        archive: Archive | None = None,
     ) -> None:
+        self._archive = archive
         self._database, self._lag, self._metrics = database, lag, metrics
         self._access, self._blobs, self._buffer = access, blobs, buffer
         self._responses, self._listing = ResponseBuilder(database), Listing()
-        self._indexer = Indexer(database, blobs)
+        self._indexer = Indexer(database, blobs, archive.opened if archive else None)
         metrics.search_pending.set_function(self._indexer.count_pending)
 
     def application(self) -> web.Application:
@@ -63,6 +67,7 @@ class Api:
             f"{session}/transcript": self._transcript,
             f"{session}/activity": FeedRoute(self._database, self._buffer, self._lag, self._metrics).get,
             "/v1/identities/{public_id}": self._identity,
+            "/v1/archive": self._archive_status,
             "/openapi.json": self._description,
         }
         for path, route in routes.items():
@@ -94,12 +99,26 @@ class Api:
             scope = scope._replace(epoch=request.query.get("epoch"))
             if not request.raw_path.isascii():
                 raise bad_request("percent-encode the URL")
-            try:
-                return await route(request, scope)
-            except NotFound as unknown:
-                raise self._not_found(unknown, request.match_info.get("id"), scope) from None
+            async with AsyncExitStack() as loaded:
+                await self._load(request, scope, loaded)
+                try:
+                    return await route(request, scope)
+                except NotFound as unknown:
+                    raise self._not_found(unknown, request.match_info.get("id"), scope) from None
 
         return handler
+
+    async def _load(self, request: web.Request, scope: Scope, loaded: AsyncExitStack) -> None:
+        """Keep the session that a path names loaded, whichever kind of id names it."""
+        names = {"session" if key == "id" else key: value for key, value in request.match_info.items()}
+        if self._archive and names:
+            try:
+                await loaded.enter_async_context(self._archive.using(scope, **names))
+            except OSError:
+                if self._lag.backlog.numbers:
+                    raise cache_behind(self._lag) from None
+                detail = "the session is in the archive, which cannot be read now"
+                raise Refusal(503, "archive_unavailable", detail, {"Retry-After": "1"}) from None
 
     def _not_found(self, unknown: NotFound, session: str | None, scope: Scope) -> Refusal:
         """Choose the refusal for something that was not found.
@@ -109,6 +128,11 @@ class Api:
         lag, histories = self._lag, Histories(self._database, scope=scope)
         if lag.is_behind(session, histories) if session else lag.why_not_ready or lag.behind:
             return cache_behind(lag)
+        if session and is_cold(self._database, session) and histories.knows(session):  # Another replica's copy won.
+            return cache_behind(lag)
+        if self._archive and self._archive.gaps and unknown.what != "timeline":
+            detail = f"the cache has no such {unknown.what}, but part of the topics left before any cache had read it"
+            return Refusal(410, "events_lost", detail)
         return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
 
     async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
@@ -166,6 +190,11 @@ class Api:
         identity = histories.identity(request.match_info["public_id"])
         refuse_while_catching_up(self._lag, identity.session, histories)
         return await respond(request, body_of(encode(identity)))
+
+    async def _archive_status(self, request: web.Request, scope: Scope) -> web.StreamResponse:
+        if not self._archive or scope.session or scope.labels:
+            raise Refusal(404, "unknown_archive", "there is no archive, or the token is limited to a tenant")
+        return await respond(request, body_of(encode(self._archive.status())))
 
     async def _description(self, request: web.Request, _: Scope) -> web.StreamResponse:
         return await respond(request, body_of(encode(description())))

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from itemfold.cache.archive.archive import ArchiveStatus
 from itemfold.cache.history import History, HistoryVerdict, Identity, Repairs, View
 from itemfold.cache.http.histories import DEFAULT_WAIT_MS, MAX_WAIT_MS
 from itemfold.cache.http.problems import Problem
@@ -17,8 +18,8 @@ TEXT = {"type": "string"}
 
 
 def description() -> dict[str, Any]:
-    (history, identity, problem, page, transcript), schemas = msgspec.json.schema_components(
-        (History, Identity, Problem, Page, Transcript), ref_template="#/components/schemas/{name}"
+    (history, identity, problem, page, transcript, archive), schemas = msgspec.json.schema_components(
+        (History, Identity, Problem, Page, Transcript, ArchiveStatus), ref_template="#/components/schemas/{name}"
     )
     failures = {
         "304": {"description": "If-None-Match has the current ETag."},
@@ -26,7 +27,8 @@ def description() -> dict[str, Any]:
         "401": _json("The request has no token, or one that is wrong or has expired.", problem),
         "403": _json("The cache has no token, and the Host header does not name loopback.", problem),
         "404": _json("Never seen, closed, or beyond what the token allows.", problem),
-        "503": _json("The cache has not caught up with Kafka, or is busy.", problem),
+        "410": _json("In place of 404, where part of the topics left before any cache had read it.", problem),
+        "503": _json("The cache has not caught up with Kafka, cannot read its archive, or is busy.", problem),
     }
     wait = {"type": "integer", "minimum": 0, "maximum": MAX_WAIT_MS, "default": DEFAULT_WAIT_MS}
     epoch = _parameter("epoch", "query", "Any epoch of the conversation, where several have had the id.", TEXT)
@@ -86,6 +88,11 @@ def description() -> dict[str, Any]:
         "parameters": [_parameter("public_id", "path", "An id from any output topic.", TEXT)],
         "responses": {"200": _json("The mapping.", identity), **failures},
     }
+    get_archive = {
+        "operationId": "getArchive",
+        "summary": "How far the archive is behind, and what it lacks",
+        "responses": {"200": _json("Its state.", archive), **failures},
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "itemfold cache", "version": version("itemfold")},
@@ -96,6 +103,7 @@ def description() -> dict[str, Any]:
             "/v1/sessions/{id}/transcript": {"get": get_transcript},
             "/v1/sessions/{id}/activity": {"get": follow},
             "/v1/identities/{public_id}": {"get": get_identity},
+            "/v1/archive": {"get": get_archive},
             "/metrics": _open_route("Prometheus metrics", {"200": "The metrics."}),
             "/healthz": _open_route("Liveness", {"200": "The process answers."}),
             "/readyz": _open_route("Readiness", {"200": "Caught up with Kafka.", "503": "Not yet, or cut off."}),

@@ -7,6 +7,7 @@ import click
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity_buffer import ActivityBuffer
+from itemfold.cache.archive.archive import ArchiveSettings
 from itemfold.cache.consumer import CacheConsumer
 from itemfold.cache.database import open_database
 from itemfold.cache.http.access import Access
@@ -31,6 +32,29 @@ from itemfold.observe.metrics import CacheMetrics
 
 @click.command()
 @setting("--state-dir", type=DIRECTORY, required=True, help="Where the database is kept.")
+@setting(
+    "--archive",
+    metavar="DIR|s3://BUCKET/PREFIX",
+    help="Where sessions are kept. Replicas can share it. By default, a folder under --state-dir.",
+)
+@setting(
+    "--archive-interval-seconds",
+    type=click.FloatRange(0.05, 45),
+    default=15,
+    help="How often changes are written to the archive.",
+)
+@setting(
+    "--cold-after-seconds",
+    type=click.FloatRange(0),
+    default=600,
+    help="A session that is not used for so long leaves the database, until it is used again.",
+)
+@setting(
+    "--keep-days",
+    type=click.FloatRange(0, 365_000, min_open=True),
+    help="Remove a conversation that has been silent for so long. By default, all are kept.",
+)
+@setting("--forget-gaps", is_flag=True, help="Accept that the records missed so far are lost, and answer 404 again.")
 @setting("--http-port", type=click.IntRange(0, 65535), default=8464)
 @setting("--http-host", default="127.0.0.1", help="Any address but loopback needs a token.")
 @token_file_option
@@ -47,6 +71,11 @@ from itemfold.observe.metrics import CacheMetrics
 def cache(
     connection: Connection,
     state_dir: Path,
+    archive: str | None,
+    archive_interval_seconds: float,
+    cold_after_seconds: float,
+    keep_days: float | None,
+    forget_gaps: bool,
     http_port: int,
     http_host: str,
     token_file: Path | None,
@@ -63,13 +92,16 @@ def cache(
     if access.is_open and (origins or not is_loopback(http_host)):
         raise click.UsageError("to serve beyond loopback, give a token with --token-file or ITEMFOLD_TOKEN")
     store, buffer = Blobs(blobs) if blobs else None, ActivityBuffer() if activity else None
+    location = archive or str(state_dir / "archive")
+    settings = ArchiveSettings(location, archive_interval_seconds, cold_after_seconds, keep_days, forget_gaps)
 
     async def serve() -> None:
         stop, lag, metrics = stop_signal(), LagTracker(), CacheMetrics()
         with open_database(state_dir) as database:
-            api = Api(database, lag, metrics, access, store, buffer)
+            consumer = CacheConsumer(connection, database, lag, metrics, settings, store, buffer)
+            api = Api(database, lag, metrics, access, store, buffer, consumer.archive)
             async with serving(api.application(), http_host, http_port):
-                await CacheConsumer(connection, database, lag, metrics, store, buffer).run(stop)
+                await consumer.run(stop)
 
     _allow_many_sockets()
     # Every request waits while the collector walks the modules, or a history that is being built.
