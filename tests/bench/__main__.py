@@ -18,6 +18,7 @@ from tests.bench.contenders import CONTENDERS
 from tests.bench.meter import BenchmarkError
 from tests.bench.report import Report
 from tests.bench.sections import (
+    archive,
     export,
     extremes,
     fold,
@@ -36,7 +37,7 @@ from tests.support.broker import CACHE, Broker, MissingTool
 
 SECTIONS = {
     section.__name__.rpartition(".")[2]: section
-    for section in (peers, heap, plain_job, fold, scaling, replay, state, stores, export, extremes, tap, home)
+    for section in (peers, heap, plain_job, fold, scaling, replay, state, stores, export, extremes, tap, home, archive)
 }
 
 
