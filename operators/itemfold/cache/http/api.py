@@ -194,7 +194,9 @@ class Api:
     async def _archive_status(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         if not self._archive or scope.session or scope.labels:
             raise Refusal(404, "unknown_archive", "there is no archive, or the token is limited to a tenant")
-        return await respond(request, body_of(encode(self._archive.status())))
+        is_index_clean, status = await self._indexer.finish_erasing(), self._archive.status()
+        status.is_erasing |= not is_index_clean
+        return await respond(request, body_of(encode(status)))
 
     async def _description(self, request: web.Request, _: Scope) -> web.StreamResponse:
         return await respond(request, body_of(encode(description())))

@@ -82,7 +82,7 @@ class SearchIndex:
             for suffix in ("-wal", "-shm", ""):
                 path.with_name(path.name + suffix).unlink(missing_ok=True)
             path.touch(0o600)
-        self._database = sqlite3.connect(path or "", timeout=0, check_same_thread=False)
+        self._database = sqlite3.connect(path or "", timeout=2, check_same_thread=False)
         self._database.executescript(f"{SETTINGS} PRAGMA cache_size = -16384;")
         self._execute = self._database.execute
         if not self._execute("PRAGMA user_version").fetchone()[0]:
@@ -153,9 +153,11 @@ class SearchIndex:
                 self._purging_to, self._log_has_deleted_text = 0, True
         return bool(self._purging_to)
 
-    def erase_deleted_text(self) -> None:
+    def erase_deleted_text(self) -> bool:
+        """Clear any deleted text from the write-ahead log. Return False if a search that is under way prevents that."""
         if self._log_has_deleted_text:
             self._log_has_deleted_text = not empty_log(self._database)
+        return not self._log_has_deleted_text
 
 
 def _is_usable(path: Path) -> bool:

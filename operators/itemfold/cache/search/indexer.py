@@ -8,9 +8,9 @@ waits for a while, or for a search. What has been erased leaves the index withou
 import asyncio
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -68,7 +68,8 @@ class Indexer:
         self._working: dict[str, asyncio.Task[None]] = {}
         self._shrunk: set[str] = set()
         """Those that have lost an epoch."""
-        self._searched_at, self._has_compared = 0.0, asyncio.Event()
+        self._has_compared, self._has_erased = asyncio.Event(), asyncio.Event()
+        self._searched_at = self._quiet_until = 0.0
         database.create_function("search_changed", 2, self._note_change)
         database.executescript(_TRIGGERS)
 
@@ -92,7 +93,7 @@ class Indexer:
     async def run_with(self, _application: object) -> AsyncIterator[None]:
         """Work for as long as an application runs. This is one of its cleanup contexts."""
         with closing(self):
-            tasks = [asyncio.create_task(_persist(each)) for each in (self._keep_indexing, self._keep_erasing)]
+            tasks = [asyncio.create_task(self._persist(each)) for each in (self._keep_indexing, self._keep_erasing)]
             try:
                 yield
             finally:
@@ -116,12 +117,19 @@ class Indexer:
                 if (left := deadline - time.monotonic()) > 0 and (tasks := self._start(batch)):
                     await asyncio.wait(tasks, timeout=left)
 
+    async def finish_erasing(self) -> bool:
+        """Wait a moment for the text of erased sessions to leave the index's files, and return whether it has."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_erased.wait(), _WAIT_FOR_FEW_SECONDS)
+        return self._has_erased.is_set()
+
     def _note_change(self, changed: str, shrunk: str | None = None) -> None:
         if changed not in self._queued:
             self._queued[changed] = time.monotonic()
         if shrunk is not None:
             self._note_change(shrunk)
             self._shrunk.add(shrunk)
+            self._has_erased.clear()
 
     async def _keep_indexing(self) -> None:
         sorted_count = 0
@@ -164,7 +172,9 @@ class Indexer:
                 purge_seconds += time.monotonic() - began
                 if not is_purging:  # A large index takes long to rewrite, so erasures share the next rewrite.
                     purge_at, purge_seconds = time.monotonic() + _PURGE_REST * purge_seconds, 0
-            await self._in(self._writing, self._index.erase_deleted_text)
+            is_clean = await self._in(self._writing, self._index.erase_deleted_text)
+            if is_clean and self._has_compared.is_set() and not self._shrunk:
+                self._has_erased.set()
             await asyncio.sleep(0 if self._shrunk or is_purging else _TICK_SECONDS)
 
     def _differences(self) -> tuple[list[str], list[str]]:
@@ -211,7 +221,7 @@ class Indexer:
                 del self._working[each]
 
     def _put_off(self, conversations: list[str], error: BaseException) -> None:
-        _report(error)
+        self._report(error)
         for each in conversations:
             self._note_change(each)
 
@@ -253,17 +263,17 @@ class Indexer:
             return work(*arguments)
         return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
+    async def _persist(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Start again after a failure, such as a full disk. Histories do not depend on the index."""
+        while True:
+            try:
+                await work()
+            except Exception as error:
+                self._report(error)
+                await asyncio.sleep(DELAY_SECONDS)
 
-async def _persist(work: Callable[[], Any]) -> None:
-    """Start again after a failure, such as a full disk. Histories do not depend on the index."""
-    while True:
-        try:
-            await work()
-        except Exception as error:
-            _report(error)
-            await asyncio.sleep(DELAY_SECONDS)
-
-
-def _report(error: BaseException) -> None:
-    cause = str(error) if isinstance(error, OSError | sqlite3.Error) else type(error).__name__  # Others may quote text.
-    log.warning("cannot update the search index", cause=cause)
+    def _report(self, error: BaseException) -> None:
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + DELAY_SECONDS
+            is_plain = isinstance(error, OSError | sqlite3.Error)  # Others may quote text.
+            log.warning("cannot update the search index", cause=str(error) if is_plain else type(error).__name__)
