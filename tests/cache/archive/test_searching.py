@@ -38,7 +38,8 @@ async def test_a_new_cache_finds_what_the_old_one_did_and_loads_nothing(topics, 
     stories[0].says("walrus")
     topics.publish(*stories)
     for cache in (old, new):
-        assert [summary["session"] for summary in await search(await cache.catch_up(), "walrus 北京")] == ["one"]
+        await (await cache.catch_up()).load_the_awaited()
+        assert [summary["session"] for summary in await search(cache, "walrus 北京")] == ["one"]
 
 
 async def test_while_the_archive_is_away_a_search_says_what_it_lacks(topics, new_cache, archive):
