@@ -24,10 +24,12 @@ from tests.bench.sections import (
     fold,
     heap,
     home,
+    live,
     peers,
     plain_job,
     replay,
     scaling,
+    shapes,
     state,
     stores,
     tap,
@@ -37,7 +39,23 @@ from tests.support.broker import CACHE, Broker, MissingTool
 
 SECTIONS = {
     section.__name__.rpartition(".")[2]: section
-    for section in (peers, heap, plain_job, fold, scaling, replay, state, stores, export, extremes, tap, home, archive)
+    for section in (
+        live,
+        peers,
+        heap,
+        plain_job,
+        fold,
+        shapes,
+        scaling,
+        replay,
+        state,
+        stores,
+        export,
+        extremes,
+        tap,
+        home,
+        archive,
+    )
 }
 
 
@@ -51,6 +69,8 @@ class Bench(ExitStack):
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="itemfold-bench-")))
         CACHE.mkdir(exist_ok=True)
         self.report = Report(CACHE / time.strftime("bench-%Y%m%d-%H%M%S.json"), vars(options))
+        self.broker_pid = None
+        """Known once `broker` has started one."""
         self._start = time.monotonic()
 
     @cached_property
@@ -60,7 +80,9 @@ class Bench(ExitStack):
         self.say("starting Kafka")
         # Deleted topics free their disk at once, and not a minute later in the middle of another measurement.
         settings = {"log.segment.delete.delay.ms": 100}
-        return self.enter_context(Broker(self.directory / "kafka", settings=settings, jvm=[])).address
+        broker = self.enter_context(Broker(self.directory / "kafka", settings=settings, jvm=[]))
+        self.broker_pid = broker.process.pid
+        return broker.address
 
     def scaled(self, size):
         return max(1, round(size * self.scale))

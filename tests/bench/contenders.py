@@ -4,13 +4,12 @@ import hashlib
 import os
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-import psutil
 
-from tests.bench.meter import peak_mib, verify
+from tests.bench.meter import JvmClock, cpu_seconds, peak_mib, verify
 from tests.support.broker import CACHE, class_path
 
 PEERS = Path(__file__).parent / "peers"
@@ -39,8 +38,7 @@ class Contender:
         """Fetch and compile whatever it needs, once."""
 
     def cpu_seconds(self):
-        times = psutil.Process(self.process.pid).cpu_times()
-        return times.user + times.system
+        return cpu_seconds(self.process.pid)
 
     def peak_mib(self):
         return peak_mib(self.process.pid)
@@ -102,15 +100,10 @@ class KafkaStreams(Peer):
 
     def __init__(self, stage, heap_mib=HEAP_MIB):
         super().__init__(stage)
-        self.heap_mib, self._compiling = heap_mib, {}
+        self.heap_mib, self._clock = heap_mib, JvmClock()
 
     def cpu_seconds(self):
-        """Without the JIT compiler's threads: their work is warm-up, and it trails on long after the code is fast."""
-        for thread in psutil.Process(self.process.pid).threads():
-            with suppress(FileNotFoundError, ProcessLookupError):
-                if "CompilerThre" in Path(f"/proc/{self.process.pid}/task/{thread.id}/comm").read_text():
-                    self._compiling[thread.id] = thread.user_time + thread.system_time
-        return super().cpu_seconds() - sum(self._compiling.values())
+        return self._clock.cpu_seconds(self.process.pid)
 
     @classmethod
     def build(cls):

@@ -4,8 +4,11 @@ import os
 import re
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 
 class BenchmarkError(Exception):
@@ -27,6 +30,24 @@ def peak_mib(pid):
     """The most memory that has been resident, or 0 once the process has exited."""
     peak = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(peak[1]) / 1024 if peak else 0
+
+
+def cpu_seconds(pid):
+    return sum(psutil.Process(pid).cpu_times()[:2])
+
+
+class JvmClock:
+    """A JVM's CPU time without its compiler's threads, whose work is warm-up and trails on long after it is fast."""
+
+    def __init__(self):
+        self._compiling = {}
+
+    def cpu_seconds(self, pid):
+        for thread in psutil.Process(pid).threads():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if "CompilerThre" in Path(f"/proc/{pid}/task/{thread.id}/comm").read_text():
+                    self._compiling[thread.id] = thread.user_time + thread.system_time
+        return cpu_seconds(pid) - sum(self._compiling.values())
 
 
 def cost_of(command):

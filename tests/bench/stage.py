@@ -74,6 +74,8 @@ class Stage(Deployment):
                 ("connection", line.connection),
                 ("sequence", str(line.sequence)),
             ]
+            if line.previous:
+                headers.append(("previous", line.previous))
             if traced:
                 headers = [*(headers or ()), ("tracestate", f"sent={time.time() * 1000:.0f}")]
             produce(topic, bytes(line.message), line.session, headers=headers)

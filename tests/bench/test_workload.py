@@ -8,7 +8,7 @@ import pytest
 from tests.bench.conversation import RAW_ITEM, recording
 from tests.bench.folding import cost_of_fold, fold
 from tests.bench.meter import BenchmarkError
-from tests.bench.workload import MIXES, Shape, Workload
+from tests.bench.workload import MIXES, SHAPES, Shape, Workload
 
 SMALL = Shape(sessions=6, at_once=3)
 
@@ -57,6 +57,16 @@ def test_fold_gives_exactly_the_known_counts(tmp_path, mix, repetitive):
     assert len(raw_items(shape)) > 1.5 * counts.items, "there are echoes to drop"
     assert (events["item.added"], events["activity"]) == (counts.items, counts.activity)
     assert events["item.revised"] == events["dead_letter"] == events["timeline.started"] == 0
+
+
+@pytest.mark.parametrize("shape", list(SHAPES)[1:])
+def test_however_the_conversations_arrive_they_give_the_known_counts(tmp_path, shape):
+    counts = Workload(replace(SMALL, **SHAPES[shape])).write(tmp_path / "workload.jsonl")
+
+    _, events = fold(tmp_path / "workload.jsonl")
+
+    assert (events["item.added"], events["activity"]) == (counts.items, counts.activity)
+    assert events["timeline.incomplete"] == events["dead_letter"] == events["timeline.started"] == 0
 
 
 def test_every_thread_of_the_tools_mix_has_a_tool_list_of_todays_size():

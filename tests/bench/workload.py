@@ -5,12 +5,15 @@
 
 import argparse
 import json
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from itertools import count, islice
 from pathlib import Path
 
 import msgspec
 
+from itemfold.capture.chains import chain
+from itemfold.wire.codex.methods import NOTIFICATIONS, TRACKED_REQUESTS, is_activity, is_link
 from itemfold.wire.records import Line
 from tests.bench.content import Content
 from tests.bench.conversation import RAW_ITEM, Conversation
@@ -32,9 +35,23 @@ class Shape:
     turns: range = range(2, 15)
     """Each session's length is drawn from these."""
     turns_a_thread: int = 3
+    """Each thread is on a new server, which is given the history so far."""
+    chained: bool = False
+    """Only what a tap publishes, and each record names the one before it in a `previous` header."""
+    one_tap: bool = False
+    """All sessions share one connection and its count, so each sees gaps between its sequences."""
     repetitive: bool = False
     """Every call is `call_0`, every prompt is "continue", and no raw item has an id."""
     seed: int = 1
+
+
+SHAPES = {
+    "A connection each, and a new server every third turn": {},
+    "With `previous` headers": {"chained": True},
+    "All sessions on one tap": {"chained": True, "one_tap": True},
+    "A new server for each turn": {"chained": True, "turns_a_thread": 1},
+}
+"""How the same conversations can arrive."""
 
 
 @dataclass
@@ -61,6 +78,7 @@ class Workload:
         self.shape = shape
         self.counts = Counts()
         self._content = Content(shape.seed)
+        self._tap_sequence = count()
         self._lines = self._interleaved()
 
     def __iter__(self):
@@ -87,9 +105,12 @@ class Workload:
     def _session(self):
         shape, counts, session = self.shape, self.counts, self._content.uuid()
         conversation = Conversation(self._content, counts, repetitive=shape.repetitive, with_tools=shape.mix == "tools")
+        link, published = None, defaultdict(count)
         for direction, message in conversation.messages(self._content.choice(shape.turns), shape.turns_a_thread):
             method, sequence = message.get("method", ""), next(conversation.sequence)
             if shape.mix != "deltas" and method not in RAW_MIX_METHODS:
+                continue
+            if shape.chained and not is_published(method, message):
                 continue
             value = msgspec.json.encode(message)
             about_item = method.startswith("item/")
@@ -97,7 +118,18 @@ class Workload:
             counts.bytes += len(value)
             counts.item_messages += about_item
             counts.activity += about_item or method in TURN_NOTIFICATIONS
-            yield Line(session, msgspec.Raw(value), direction, conversation.connection, sequence)
+            line = Line(session, msgspec.Raw(value), direction, conversation.connection, sequence)
+            if shape.chained:
+                line.sequence = next(published[line.connection])
+            if shape.one_tap:
+                line.connection, line.sequence = "tap", next(self._tap_sequence)
+            if shape.chained:
+                link = chain(line, "link" if is_link(method) else "aside", link)
+            yield line
+
+
+def is_published(method, message):
+    return not method or method in NOTIFICATIONS | TRACKED_REQUESTS or is_activity(method, has_id="id" in message)
 
 
 def main():
@@ -109,6 +141,8 @@ def main():
     parser.add_argument("--turns", type=int, help="in every session (default: from 2 to 14)")
     parser.add_argument("--turns-a-thread", type=int, default=Shape.turns_a_thread, help="turns between rebuilds")
     parser.add_argument("--repetitive", action="store_true", help='only call_0 and "continue", and no item ids')
+    parser.add_argument("--chained", action="store_true", help="with `previous` headers")
+    parser.add_argument("--one-tap", action="store_true", help="all sessions on one connection")
     parser.add_argument("--seed", type=int, default=Shape.seed)
     options = vars(parser.parse_args())
     out, turns = options.pop("out"), options.pop("turns")

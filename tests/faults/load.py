@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import count, islice
 
 from tests.bench.workload import Shape, Workload
+from tests.faults import rivals
 
 RECORDS_A_SECOND = 300
 BURST = 6
@@ -18,9 +19,12 @@ STRAYS = (
 
 
 def records(seed):
-    for number, line in enumerate(Workload(Shape(at_once=16, turns=range(2, 8), seed=seed))):
+    contested = rivals.records()
+    for number, line in enumerate(Workload(Shape(at_once=16, turns=range(2, 8), chained=True, seed=seed))):
         headers = {"direction": line.direction, "connection": line.connection, "sequence": str(line.sequence)}
-        yield line.session, bytes(line.message), headers
+        yield line.session, bytes(line.message), headers | {"previous": line.previous}
+        if number % 8 == 0:
+            yield next(contested)
         if number % 100 == 50:
             stray = STRAYS[number // 100 % len(STRAYS)]
             if b"Closed" not in stray or number // 100 % 4 == 0:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from tests.faults import launcher
 from tests.faults.load import Load
 from tests.faults.outputs import Witness, assert_same, read_outputs, size
+from tests.faults.rivals import check_one_writer
 from tests.support.deployment import Deployment
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -99,6 +100,7 @@ class Trial:
         with suppress(AssertionError):  # The comparison says more.
             wait_until(lambda: size(self.witness.outputs) >= size(expected), "the witness")
         assert_same(self.witness.outputs, expected, "the reader that ran throughout")
+        assert check_one_writer(self.witness.outputs, self.run) >= 3
         return expected
 
 

@@ -1,12 +1,9 @@
 """Reading what a topic holds now, from its start."""
 
-import time
 from collections.abc import AsyncIterator, Iterable
 
-from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin
-from itemfold.kafka.client.connecting import CONNECT_SECONDS
-from itemfold.kafka.client.reading import FetchedRecord, Reader, TopicPartition, open_reader
+from itemfold.kafka.client.reading import FetchedRecord, TopicPartition, open_reader
 from itemfold.kafka.client.writing import partition_of
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import require_topics
@@ -28,18 +25,6 @@ async def scan(
     async with open_reader(connection, wait_ms=20) as reader:
         starts, ends = await reader.starts(tps), await reader.ends(tps)
         for tp in tps:
-            reader.read_from({tp: starts[tp]})
-            while (position := await reader.position(tp)) < ends[tp]:
-                for record in await _next_records(reader, tp, position):
-                    if record.offset < ends[tp]:
-                        yield tp, record
-
-
-async def _next_records(reader: Reader, tp: TopicPartition, position: int) -> list[FetchedRecord]:
-    """Wait for progress. Markers and aborted records move the position and give no record."""
-    deadline = time.monotonic() + CONNECT_SECONDS
-    while time.monotonic() < deadline:
-        records = (await reader.fetch(0.05)).get(tp, [])
-        if await reader.position(tp) > position:
-            return records
-    raise ItemfoldError(f"Kafka sent nothing of {tp[0]}/{tp[1]} for {CONNECT_SECONDS} s")
+            async for records in reader.read_range(tp, starts[tp], ends[tp]):
+                for record in records:
+                    yield tp, record

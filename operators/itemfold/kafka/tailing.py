@@ -1,15 +1,14 @@
 """Following a topic from a moment on, through any outage."""
 
-import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple
 
-from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin, retry_transient
-from itemfold.kafka.client.failures import KafkaError, is_fatal
+from itemfold.kafka.client.failures import is_outage
 from itemfold.kafka.client.reading import FetchedRecord, OffsetsGone, TopicPartition, open_reader
+from itemfold.kafka.client.retrying import Retries
 from itemfold.kafka.connection import Connection, Unreachable
 from itemfold.kafka.topics import require_topics
 
@@ -40,36 +39,32 @@ async def follow(connection: Connection, offsets: dict[TopicPartition, int]) -> 
     Raises OffsetsGone, or if Kafka forbids reading.
     """
     ends = offsets
-    while True:
-        try:
-            async with open_reader(connection, wait_ms=100) as reader:
+    async for attempt in Retries(_is_logged_outage, RETRY_SECONDS):
+        if attempt.failures:
+            yield Poll({}, offsets, ends, is_current=False)
+        with attempt:
+            async with open_reader(connection) as reader:
                 goals = await reader.ends(offsets)
                 reader.read_from(offsets)
                 while True:
                     batch = await reader.fetch(0.1)
-                    offsets = {tp: await reader.position(tp) for tp in offsets}
+                    offsets = reader.positions
                     ends = {tp: reader.known_end(tp) or goals[tp] for tp in offsets}
                     yield Poll(batch, offsets, ends, all(offsets[tp] >= goals[tp] for tp in offsets))
-        except (Unreachable, KafkaError, OSError) as error:
-            await _wait_to_retry(error)
-            yield Poll({}, offsets, ends, is_current=False)
 
 
 async def tail(connection: Connection, tps: list[TopicPartition], since_ms: int) -> AsyncGenerator[Poll, None]:
     """Follow partitions from a moment on, and go past anything that retention removes."""
-    while True:
-        try:
+    async for attempt in Retries(lambda e: isinstance(e, OffsetsGone) or _is_logged_outage(e), RETRY_SECONDS):
+        with attempt:
             async with open_reader(connection) as reader:
                 offsets = await reader.offsets_at(tps, since_ms)
             async with aclosing(follow(connection, offsets)) as polls:
                 async for poll in polls:
                     yield poll
-        except (OffsetsGone, Unreachable, KafkaError, OSError) as error:
-            await _wait_to_retry(error)
 
 
-async def _wait_to_retry(error: Exception) -> None:
-    if is_fatal(error):
-        raise ItemfoldError(f"Kafka refused: {error}") from None
-    log.warning("cut off from Kafka: %s", error if isinstance(error, Unreachable) else type(error).__name__)
-    await asyncio.sleep(RETRY_SECONDS)
+def _is_logged_outage(error: Exception) -> bool:
+    if is_so := is_outage(error):
+        log.warning("cut off from Kafka: %s", error if isinstance(error, Unreachable) else type(error).__name__)
+    return is_so

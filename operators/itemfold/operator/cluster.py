@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 
 from itemfold.errors import ItemfoldError
@@ -14,6 +14,9 @@ from itemfold.operator.config import OperatorConfig
 from itemfold.operator.transactions import PARTITION_COUNT_NOTE
 
 ASK_SECONDS = 20
+WAIT_MS = 250
+"""How long a broker keeps an idle fetch, and so the longest that a partition which starts waits for its first."""
+LINGER_MS = 40
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,11 @@ def partition_count_changed(before: int | str, now: int) -> ItemfoldError:
 
 
 class Cluster:
-    def __init__(self, config: OperatorConfig, offsets: Reader) -> None:
+    def __init__(self, config: OperatorConfig, offsets: Reader, records: Reader) -> None:
         self._config = config
-        self._offsets = offsets
-        self.one_large_batch = asyncio.Lock()
+        self._offsets, self._records = offsets, records
+        self.one_large_fold = asyncio.Lock()
+        """Bounds the instance's memory: a large record takes many times its size while it is folded."""
         self._refreshing = asyncio.Lock()
         self._latest: tuple[float, ClusterSnapshot] | None = None
 
@@ -64,15 +68,18 @@ class Cluster:
         async with asyncio.timeout(ASK_SECONDS):
             return range((await self._offsets.starts([tp]))[tp], (await self._offsets.ends([tp]))[tp])
 
-    @asynccontextmanager
-    async def reader(self, name: str, partition: int, offset: int) -> AsyncIterator[tuple[Reader, TopicPartition]]:
-        tp = self._config.connection.topic(name), partition
-        async with open_reader(self._config.connection) as reader:
-            reader.read_from({tp: offset})
-            yield reader, tp
+    @contextmanager
+    def reader(self, name: str, partition: int) -> Iterator[tuple[Reader, TopicPartition]]:
+        """Lend a partition its part of the instance's one reader."""
+        with closing(self._records.share()) as reader:
+            yield reader, (self._config.connection.topic(name), partition)
 
 
 @asynccontextmanager
 async def open_cluster(config: OperatorConfig) -> AsyncIterator[Cluster]:
-    async with open_reader(config.connection, committed=False) as offsets:
-        yield Cluster(config, offsets)
+    linger_ms = min(LINGER_MS, config.commit_interval_ms // 4)
+    async with (
+        open_reader(config.connection, committed=False) as offsets,
+        open_reader(config.connection, wait_ms=WAIT_MS, linger_ms=linger_ms) as records,
+    ):
+        yield Cluster(config, offsets, records)

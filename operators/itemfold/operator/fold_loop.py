@@ -15,6 +15,7 @@ from itemfold.kafka.client.reading import FetchedRecord, Reader, TopicPartition
 from itemfold.kafka.headers import read_message
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
+from itemfold.operator.commit_policy import CommitPolicy, Progress
 from itemfold.operator.restore import wall_clock_ms
 from itemfold.operator.transactions import Transactions
 from itemfold.state.store import LocalStore, StoreCheckpoint
@@ -22,9 +23,8 @@ from itemfold.state.stored_folder import StoredFolder
 
 RECORDS_AT_ONCE = 150
 """Between two turns of the event loop, which the other partitions and the heartbeats need."""
-TRANSACTION_BYTES = 4 * 1024 * 1024
-IDLE_POLL_SECONDS = 0.25
-CAUGHT_UP_PAUSE_SECONDS = 0.02
+IDLE_SECONDS = 1
+"""How often an idle partition shows that it is alive."""
 LOCAL_COMMIT_SECONDS = 2
 SCRUBBING_SHARE = 0.01
 LARGE_BYTES = 1024 * 1024
@@ -35,72 +35,70 @@ MOST_AHEAD_MS = 3_600_000
 class FoldLoop:
     def __init__(
         self,
+        reader: Reader,
+        tp: TopicPartition,
         folder: StoredFolder,
         store: LocalStore,
         store_checkpoint: StoreCheckpoint,
         transactions: Transactions,
         metrics: OperatorMetrics,
     ) -> None:
+        self._reader, self._tp = reader, tp
         self._folder, self._store, self._transactions, self._metrics = folder, store, transactions, metrics
         self._store_checkpoint = self._saved_checkpoint = store_checkpoint
         self._partition = store_checkpoint.partition
         self._committed = self._folded = folder.checkpoint.next_offset or 0
-        self._due_at = self._stored_at = self._scrub_at = 0.0
-        self._busy_seconds = 0.0
+        self._progress = Progress()
+        self._stored_at = self._scrub_at = 0.0
+        self._is_stopping = False
+        names = "sessions", "open_turns", "open_responses", "waiting_calls"
+        self._gauges = {name: getattr(metrics, name).labels(self._partition) for name in names}
         self._first_timestamp_ms: int | None = None
 
-    async def run(
-        self,
-        reader: Reader,
-        tp: TopicPartition,
-        interval: float,
-        stopping: asyncio.Event,
-        alive: Callable[[], None],
-        one_large_batch: asyncio.Lock,
-    ) -> None:
-        """Fetch, fold and commit until stopped.
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._reader.wake()
 
-        The instance's partitions share `one_large_batch`, which bounds its memory.
-        """
+    async def run(
+        self, policy: CommitPolicy, group_offset: int, alive: Callable[[], None], one_large_fold: asyncio.Lock
+    ) -> None:
+        """Fetch, fold and commit until stopped."""
         lag = self._metrics.lag.labels(self._partition)
+        self._reader.read_from({self._tp: self._folded})
+        self._progress = Progress(is_offset_stale=group_offset != self._committed)
         self._report_state()
-        while not stopping.is_set():
+        while not self._is_stopping:
             alive()
-            wait = IDLE_POLL_SECONDS
-            if self._folded > self._committed:
-                wait = min(max(self._due_at - time.monotonic(), CAUGHT_UP_PAUSE_SECONDS), wait)
-            fetched = (await reader.fetch(wait, RECORDS_AT_ONCE)).get(tp)
-            if fetched and sum([len(record.value or b"") for record in fetched]) > LARGE_BYTES:
-                async with one_large_batch:
-                    await self._fold_in_thread(fetched, tp[0])
-                    self._folded = await reader.position(tp)
-                    await self.commit()
-                await self._commit_locally_if_due()
-                continue
-            was_idle = not fetched
-            if fetched:
-                self._fold(fetched, tp[0])
-            self._folded = await reader.position(tp)  # Past any transaction markers.
-            end = reader.known_end(tp) or 0
-            caught_up = was_idle or self._folded >= end
-            due_in = self._due_at - time.monotonic()
-            # With a backlog it is this partition's own work that counts. By the clock, many busy partitions
-            # would each commit after a sliver of work.
-            due = due_in <= 0 if caught_up else self._busy_seconds >= interval
-            if self._folded > self._committed and (due or self._transactions.size_bytes >= TRANSACTION_BYTES):
-                started = time.monotonic()
-                await self.commit()
-                # What came in during a slow commit must get into the next one.
-                self._due_at = max(started + interval, time.monotonic() + interval / 4)
-            else:
-                await asyncio.sleep(min(max(due_in, 0), CAUGHT_UP_PAUSE_SECONDS) if caught_up else 0)
-            lag.set(max(end - self._committed, 0))
-            await self._commit_locally_if_due()
+            await self._fetch_and_fold(
+                min(policy.due_at(self._progress) - time.monotonic(), IDLE_SECONDS), one_large_fold
+            )
+            if policy.due_at(self._progress) <= (now := time.monotonic()):
+                await self._commit(with_offset=policy.commits_offset(self._progress, now))
+            elif self._progress.is_behind:
+                await asyncio.sleep(0)
+            if (end := self._reader.known_end(self._tp)) is not None:
+                lag.set(max(end - self._committed, 0))
+            if time.monotonic() - self._stored_at >= LOCAL_COMMIT_SECONDS:
+                await self._commit_locally()
             if self._folder.checkpoint.erasures > self._store_checkpoint.scrubbed:
                 await self._scrub_if_due(alive)
-        if self._folded > self._committed:
-            await self.commit()
+        if self._folded > self._committed or self._progress.is_offset_stale:
+            await self._commit()
         await self._commit_locally()
+
+    async def _fetch_and_fold(self, seconds: float, one_large_fold: asyncio.Lock) -> None:
+        reader, tp, progress = self._reader, self._tp, self._progress
+        if fetched := (await reader.fetch(seconds, RECORDS_AT_ONCE)).get(tp):
+            if sum([len(record.value or b"") for record in fetched]) > LARGE_BYTES:
+                async with one_large_fold:
+                    await self._fold_in_thread(fetched, tp[0])
+            else:
+                self._fold(fetched, tp[0])
+        if (position := reader.positions[tp]) > self._folded:
+            self._folded, progress.folded_at = position, time.monotonic()
+            progress.size_bytes, progress.is_awaited = self._transactions.size_bytes, self._transactions.is_awaited
+            progress.is_behind = position < (reader.known_end(tp) or 0)
+            progress.was_behind |= progress.is_behind
 
     async def _fold_in_thread(self, fetched: list[FetchedRecord], topic: str) -> None:
         """Fold in a thread, so that heartbeats go on. The store must not be closed under it."""
@@ -129,29 +127,33 @@ class FoldLoop:
                 and (expired := folder.advance_time(input_ms))
             ):
                 add(expired, now_ms, [])
-        self._busy_seconds += time.monotonic() - started
+        self._progress.busy_seconds += time.monotonic() - started
 
     async def skip_gap(self, earliest: int, input_topic_id: str) -> None:
         """Mark the open sessions incomplete, and only then move on to the earliest record."""
         for events in self._folder.mark_input_gap():
             self._transactions.add(events, wall_clock_ms(), [])
-            await self.commit()
+            await self._commit()
         self._folded, self._folder.checkpoint.input_topic_id = earliest, input_topic_id
-        await self.commit()
+        await self._commit()
 
-    async def commit(self) -> None:
+    async def _commit(self, *, with_offset: bool = True) -> None:
         """Commit what has been folded.
 
         If this raises, the outcome is unknown. The next producer to start settles it, and a restore learns it.
         """
         started = time.monotonic()
         self._folder.checkpoint.next_offset = self._folded
-        state_offset = await self._transactions.commit(self._folder.take_changes(), self._folded)
+        state_offset = await self._transactions.commit(
+            self._folder.take_changes(), self._folded if with_offset else None
+        )
         self._store_checkpoint = replace(
             self._store_checkpoint, next_offset=state_offset, current_at_ms=wall_clock_ms()
         )
-        self._committed, self._busy_seconds = self._folded, 0.0
-        self._metrics.commit_duration.observe(time.monotonic() - started)
+        self._committed, now = self._folded, time.monotonic()
+        offset_at = now if with_offset else self._progress.offset_committed_at
+        self._progress = Progress(committed_at=now, offset_committed_at=offset_at, is_offset_stale=not with_offset)
+        self._metrics.commit_duration.observe(now - started)
         if self._first_timestamp_ms is not None:
             self._metrics.latency.observe(max(wall_clock_ms() - self._first_timestamp_ms, 0) / 1000)
             self._first_timestamp_ms = None
@@ -162,10 +164,6 @@ class FoldLoop:
             log.warning("a session seems to hold unrelated conversations: bind each thread to its own", session=session)
         self._metrics.add(counts)
         self._report_state()
-
-    async def _commit_locally_if_due(self) -> None:
-        if time.monotonic() - self._stored_at >= LOCAL_COMMIT_SECONDS:
-            await self._commit_locally()
 
     async def _commit_locally(self) -> None:
         """Commit the local store. The local store may trail Kafka, but must never hold what Kafka has not committed."""
@@ -195,9 +193,6 @@ class FoldLoop:
             self._scrub_at += 60
 
     def _report_state(self) -> None:
-        metrics, partition, gauges = self._metrics, self._partition, self._folder.gauges
-        metrics.sessions.labels(partition).set(gauges.sessions)
-        metrics.open_turns.labels(partition).set(gauges.open_turns)
-        metrics.open_responses.labels(partition).set(gauges.open_responses)
-        metrics.waiting_calls.labels(partition).set(gauges.waiting_calls)
-        metrics.cached_index_rows.labels(partition).set(self._folder.cache.rows)
+        for name, gauge in self._gauges.items():
+            gauge.set(getattr(self._folder.gauges, name))
+        self._metrics.cached_index_rows.labels(self._partition).set(self._folder.cache.rows)

@@ -109,7 +109,7 @@ class Operator:
         A partition that is folding commits first. One that is restoring or waiting has nothing to save.
         """
         partition = self._owned.pop(number)
-        partition.stopping.set()
+        partition.stop()
         if partition.folder is None and partition in self._tasks:
             self._tasks[partition].cancel()
 

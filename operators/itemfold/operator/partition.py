@@ -11,20 +11,20 @@ commit, and it has seen all that was committed before.
 """
 
 import asyncio
-import random
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.failures import KafkaError, cause_of, is_fatal, was_fenced
+from itemfold.kafka.client.failures import cause_of, is_outage, was_fenced
 from itemfold.kafka.client.reading import OffsetsGone
+from itemfold.kafka.client.retrying import Retries
 from itemfold.kafka.client.writing import partition_of
-from itemfold.kafka.connection import Unreachable
 from itemfold.kafka.topics import RAW, TopicMetadata
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import OperatorMetrics
 from itemfold.operator.cluster import Cluster
+from itemfold.operator.commit_policy import CommitPolicy
 from itemfold.operator.config import OperatorConfig
 from itemfold.operator.fold_loop import FoldLoop
 from itemfold.operator.input_offset import find_gap, gap_error
@@ -43,27 +43,34 @@ class Partition:
     ) -> None:
         """Prepare to run a partition. `settled` is set while the group is not rebalancing."""
         self.number = number
-        self.stopping = asyncio.Event()
         self.alive_at = time.monotonic()
         self.folder: StoredFolder | None = None
         """Set while the partition is folding."""
         self.cache_rows = config.cache_rows
         self._config, self._metrics, self._cluster, self._settled = config, metrics, cluster, settled
         self._log = log.bind(partition=number)
-        self._store_is_corrupt = False
-        self._failures = 0
+        self._loop: FoldLoop | None = None
+        self._is_stopping = self._store_is_corrupt = self._was_fenced = False
 
     async def run(self) -> None:
         """Return once stopped. Raise only what no retry can mend."""
         self._metrics.start_partition(self.number)
         try:
-            while not self.stopping.is_set():
-                try:
+            async for attempt in Retries(self._should_start_again, MAX_BACKOFF_SECONDS):
+                if self._is_stopping:
+                    break
+                with attempt:
+                    if attempt.failures:
+                        await self._wait_for_the_group()
                     await self._attempt()
-                except (KafkaError, OffsetsGone, OSError, Unreachable, CorruptState) as error:
-                    await self._recover_from(error)
         finally:
             self._metrics.end_partition(self.number)
+
+    def stop(self) -> None:
+        """Ask it to commit what it has folded, and return from `run`."""
+        self._is_stopping = True
+        if self._loop:
+            self._loop.stop()
 
     async def _attempt(self) -> None:
         self._alive()
@@ -84,32 +91,26 @@ class Partition:
                     checkpoint.partitions = metadata.partitions
                 self._metrics.lag.labels(number).set(max(available.stop - checkpoint.next_offset, 0))
                 self._metrics.state_bytes.labels(number).set(store.size_bytes())
-                loop = FoldLoop(folder, store, store_checkpoint, producer, self._metrics)
-                if gap:
-                    self._log.warning("accepting a gap in the input", gap=gap)
-                    await loop.skip_gap(available.start, metadata.raw_topic_id)
-                await self._fold(folder, loop, checkpoint.next_offset)
+                with self._cluster.reader(RAW, number) as (reader, tp):
+                    loop = FoldLoop(reader, tp, folder, store, store_checkpoint, producer, self._metrics)
+                    if gap:
+                        self._log.warning("accepting a gap in the input", gap=gap)
+                        await loop.skip_gap(available.start, metadata.raw_topic_id)
+                    await self._fold(folder, loop, snapshot.group_offsets.get(number, 0))
 
-    async def _fold(self, folder: StoredFolder, loop: FoldLoop, offset: int) -> None:
-        async with self._cluster.reader(RAW, self.number, offset) as (reader, tp):
-            self._log.info("folding", offset=offset)
-            restoring, started = self._metrics.restoring.labels(self.number), time.monotonic()
-            self.folder = folder
-            restoring.set(0)
-            try:
-                await loop.run(
-                    reader,
-                    tp,
-                    self._config.commit_interval_ms / 1000,
-                    self.stopping,
-                    self._alive,
-                    self._cluster.one_large_batch,
-                )
-            finally:
-                self.folder = None
-                restoring.set(1)
-                if time.monotonic() - started > MAX_BACKOFF_SECONDS:
-                    self._failures = 0
+    async def _fold(self, folder: StoredFolder, loop: FoldLoop, group_offset: int) -> None:
+        self._log.info("folding", offset=folder.checkpoint.next_offset)
+        restoring = self._metrics.restoring.labels(self.number)
+        policy = CommitPolicy(self._config.commit_interval_ms / 1000)
+        self.folder, self._loop = folder, loop
+        if self._is_stopping:
+            loop.stop()
+        restoring.set(0)
+        try:
+            await loop.run(policy, group_offset, self._alive, self._cluster.one_large_fold)
+        finally:
+            self.folder = self._loop = None
+            restoring.set(1)
 
     def _make_folder(self, store: LocalStore, metadata: TopicMetadata) -> StoredFolder:
         def is_misplaced(session_id: str) -> bool:
@@ -129,22 +130,25 @@ class Partition:
         if self.folder:
             self.folder.cache.max_rows = rows
 
-    async def _recover_from(self, error: BaseException) -> None:
+    def _should_start_again(self, error: Exception) -> bool:
+        try:
+            if not (is_outage(error) or isinstance(error, OffsetsGone | CorruptState)):
+                return False
+        except ItemfoldError as refusal:
+            raise ItemfoldError(f"partition {self.number}: {refusal}") from None
         cause = cause_of(error)
-        if is_fatal(cause):
-            raise ItemfoldError(f"partition {self.number}: Kafka refused: {cause}") from None
         self._store_is_corrupt |= isinstance(cause, CorruptState)
-        if self.stopping.is_set():
-            return
-        self._log.warning("starting again", cause=type(cause).__name__, detail=str(cause))
-        self._metrics.partition_restarts.inc()
-        self._failures += 1
-        pause = min(0.1 * 2 ** min(self._failures, 10), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
-        if was_fenced(cause):
-            self._metrics.fencings.inc()
+        self._was_fenced = was_fenced(cause)
+        if not self._is_stopping:
+            self._log.warning("starting again", cause=type(cause).__name__, detail=str(cause))
+            self._metrics.partition_restarts.inc()
+            self._metrics.fencings.inc(self._was_fenced)
+        return True
+
+    async def _wait_for_the_group(self) -> None:
+        if self._was_fenced:
             # Long enough for a heartbeat to tell an instance that the partition is no longer its own.
-            pause += 2 * self._config.heartbeat_ms / 1000
-        await asyncio.sleep(pause)
+            await asyncio.sleep(2 * self._config.heartbeat_ms / 1000)
         while not self._settled.is_set():
             self._alive()
             with suppress(TimeoutError):

@@ -1,6 +1,5 @@
 """Bringing a partition's local store up to the end of the state topic, which is the truth."""
 
-import asyncio
 import time
 from collections.abc import Callable
 
@@ -16,7 +15,6 @@ from itemfold.state.format import Changes, CorruptState, check_format, unframe
 from itemfold.state.store import LocalStore, StoreCheckpoint
 from itemfold.wire.vocabulary import RebuildReason
 
-RECORDS_AT_ONCE = 2000
 REPORT_SECONDS = 2
 STALLED_SECONDS = 60
 
@@ -94,29 +92,20 @@ class Restore:
         self, store: LocalStore, store_checkpoint: StoreCheckpoint, end: int, alive: Callable[[], None]
     ) -> int:
         remaining = self._metrics.restore_remaining.labels(self._partition)
-        position, records = store_checkpoint.next_offset, 0
-        reported = moved = time.monotonic()
-        async with self._cluster.reader(STATE, self._partition, position) as (reader, tp):
-            # By position, not by records: markers and aborted records take up offsets too.
-            while position < end:
-                remaining.set(end - position)
-                fetched = (await reader.fetch(0.1, RECORDS_AT_ONCE)).get(tp, [])
-                store.write(
-                    self._checked({record.key or b"": record.value for record in fetched if record.offset < end})
-                )
+        start, records, reported = store_checkpoint.next_offset, 0, time.monotonic()
+        remaining.set(end - start)
+        with self._cluster.reader(STATE, self._partition) as (reader, tp):
+            async for fetched in reader.read_range(tp, start, end, STALLED_SECONDS):
+                store.write(self._checked({record.key or b"": record.value for record in fetched}))
                 records += len(fetched)
                 self._metrics.restored_records.inc(len(fetched))
-                now, before, position = time.monotonic(), position, min(await reader.position(tp), end)
-                if position > before:
-                    moved = now
-                elif now - moved > STALLED_SECONDS:
-                    raise TimeoutError("the restore is not moving")
-                if now - reported > REPORT_SECONDS:
-                    reported = now
+                position = min(reader.positions[tp], end)
+                remaining.set(end - position)
+                if time.monotonic() - reported > REPORT_SECONDS:
+                    reported = time.monotonic()
                     store.commit(replace(store_checkpoint, next_offset=position))
                     self._log.info("restoring", records=records, offsets_remaining=end - position)
                 alive()
-                await asyncio.sleep(0)
         remaining.set(0)
         return records
 

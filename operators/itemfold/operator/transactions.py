@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager
 from urllib.parse import quote
 
 from itemfold.kafka.client.reading import TopicPartition
-from itemfold.kafka.client.writing import Batches, Headers, Writer, open_writer
+from itemfold.kafka.client.writing import Batches, GroupOffset, Headers, Writer, open_writer
 from itemfold.kafka.headers import cloudevent_headers
 from itemfold.kafka.topics import RAW, STATE, TopicMetadata
+from itemfold.operator.commit_policy import is_awaited
 from itemfold.operator.config import OperatorConfig
 from itemfold.state.format import Changes
 from itemfold.wire.events import Event, Topic
@@ -26,7 +27,7 @@ class Transactions:
     """Collects outputs in memory, and sends nothing until `commit`. After any failure it must be thrown away."""
 
     def __init__(self, writer: Writer, config: OperatorConfig, metadata: TopicMetadata, partition: int) -> None:
-        self.size_bytes = 0
+        self.size_bytes, self.is_awaited = 0, False
         self._writer, self._config, self._metadata, self._partition = writer, config, metadata, partition
         self._batches: dict[str, Batches] = defaultdict(writer.batches)
         self._source = f"/itemfold/{quote(config.settings.namespace, safe='')}" if config.cloudevents else None
@@ -36,22 +37,23 @@ class Transactions:
             all_headers = headers + cloudevent_headers(self._source, topic, event) if self._source else headers
             value = encode(event)
             self.size_bytes += len(value)
+            self.is_awaited = self.is_awaited or is_awaited(event)
             self._batches[topic].add(
                 event.session.encode() if event.session else None, value, timestamp_ms, all_headers
             )
 
-    async def commit(self, changes: Changes, next_offset: int) -> int:
-        """Commit the outputs, the state changes and the input offset together. Return the state's next offset."""
+    async def commit(self, changes: Changes, group_offset: int | None) -> int:
+        """Commit the outputs, the state changes and any group offset together. Return the state's next offset."""
         now_ms, state = int(time.time() * 1000), self._batches[STATE]
         for key, value in changes.items():
             state.add(key, value, now_ms, [])
         written = {self._topic_partition(name): batches for name, batches in self._batches.items()}
-        self._batches, self.size_bytes = defaultdict(self._writer.batches), 0
+        self._batches, self.size_bytes, self.is_awaited = defaultdict(self._writer.batches), 0, False
         note = f"{PARTITION_COUNT_NOTE}{self._metadata.partitions}"
+        raw = self._topic_partition(RAW)
+        read = None if group_offset is None else GroupOffset(self._config.group_id, raw, group_offset, note)
         async with asyncio.timeout(COMMIT_SECONDS):  # The client retries for ever.
-            ends = await self._writer.commit(
-                written, self._config.group_id, self._topic_partition(RAW), next_offset, note
-            )
+            ends = await self._writer.commit(written, read)
         return ends[self._topic_partition(STATE)]
 
     def _topic_partition(self, name: str) -> TopicPartition:

@@ -3,6 +3,8 @@
 key    "s", the session id's length (2 bytes) and UTF-8, table (1 byte), owner (4 bytes), page (4 bytes)
        or "e", an erased session's digest in hex, a fixed byte, and a digest of whom it refuses (8 bytes)
 value  format (1 byte), CRC-32 of the key and the rest (4 bytes), MessagePack
+
+A session's first record has its counters, and is all that a delta rewrites. The second has the rest of its head.
 """
 
 import struct
@@ -12,6 +14,7 @@ from typing import Any
 from zlib import crc32
 
 import msgspec
+from msgspec.structs import replace
 
 from itemfold.core.delivery.tombstones import Tombstone
 from itemfold.core.model.open_work import Expected, Head
@@ -33,7 +36,8 @@ Changes = dict[bytes, bytes | None]
 
 _ADDRESS = struct.Struct(">BII")
 _FRAME = struct.Struct(">BI")
-_HEAD_ADDRESS = _ADDRESS.pack(Table.HEAD, 0, 0)
+_COUNTERS_ADDRESS, _HEAD_ADDRESS = (_ADDRESS.pack(Table.HEAD, 0, page) for page in range(2))
+_INDEX = Table.INDEX, 0
 
 
 class CorruptState(Exception):
@@ -62,11 +66,15 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     """Of those that are remembered."""
 
 
-class _HeadRecord(msgspec.Struct, array_like=True, gc=False):
+class _Counters(msgspec.Struct, array_like=True, gc=False):
     seen_ms: int
     pages: int
     """How many other records the session has, so that a lost one is noticed."""
-    head: Head
+    head: Head | None
+    """Only in format 1, which had no record for it."""
+    activity_seq: int = 0
+    sequences: dict[int, int] = {}
+    """The highest sequence of each connection whose row is stored with an earlier one."""
 
 
 class _Seen(msgspec.Struct, array_like=True, gc=False):
@@ -74,7 +82,8 @@ class _Seen(msgspec.Struct, array_like=True, gc=False):
 
 
 _pack = msgspec.msgpack.Encoder().encode
-_decode_head = msgspec.msgpack.Decoder(_HeadRecord).decode
+_decode_counters = msgspec.msgpack.Decoder(_Counters).decode
+_decode_head = msgspec.msgpack.Decoder(Head).decode
 _decode_seen = msgspec.msgpack.Decoder(_Seen).decode
 _decode_erasure = msgspec.msgpack.Decoder(int | tuple[int, Tombstone]).decode
 _PAGE_DECODERS: dict[int, msgspec.msgpack.Decoder[Any]] = {
@@ -99,7 +108,10 @@ def session_of(key: bytes) -> str:
 
 
 def _frame(key: bytes, content: Any) -> bytes:
-    packed = _pack(content)
+    return _frame_packed(key, _pack(content))
+
+
+def _frame_packed(key: bytes, packed: bytes) -> bytes:
     return _FRAME.pack(FORMAT, crc32(packed, crc32(key))) + packed
 
 
@@ -117,8 +129,8 @@ def check_format(value: bytes) -> None:
 
 
 def last_seen(key: bytes, value: bytes) -> int | None:
-    """Return when the session was last seen, if this is a session's head."""
-    return _decode_seen(value[_FRAME.size :]).seen_ms if key.endswith(_HEAD_ADDRESS) else None
+    """Return when the session was last seen, if this is a session's counters."""
+    return _decode_seen(value[_FRAME.size :]).seen_ms if key.endswith(_COUNTERS_ADDRESS) else None
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
@@ -144,24 +156,30 @@ def decode_erasure(key: bytes, value: bytes) -> tuple[int, Tombstone]:
 
 
 def save_session(session: Session) -> Changes:
-    """Return the session's head, and the pages that have changed since it was last saved."""
+    """Return the session's counters, and what else has changed since it was last saved."""
     prefix = session_prefix(session.id)
     changes = _deletions(prefix, session.dropped_tables) if session.dropped_tables else {}
     session.dropped_tables.clear()
-    page_count = 0
+    page_count = 1
     for (table, owner), pages in session.tables.items():
         for number, values in pages.take_changed_pages():
             key = prefix + _ADDRESS.pack(table, owner, number)
             changes[key] = _frame(key, values)
         page_count += pages.saved_pages
-    key = prefix + _HEAD_ADDRESS
-    changes[key] = _frame(key, _HeadRecord(session.head.seen_ms, page_count, session.head))
+    head, rows = session.head, session.tables[_INDEX]
+    packed = _pack(replace(head, seen_ms=0, seq=head.seq | {"activity": 0}))
+    if packed != session.saved_head:
+        key, session.saved_head = prefix + _HEAD_ADDRESS, packed
+        changes[key] = _frame_packed(key, packed)
+    sequences = {row: rows.values[row].highest for row in sorted(rows.counted)}
+    key = prefix + _COUNTERS_ADDRESS
+    changes[key] = _frame(key, _Counters(head.seen_ms, page_count, None, head.seq["activity"], sequences))
     return changes
 
 
 def delete_session(session: Session) -> Changes:
     tables = [(key, pages.saved_pages) for key, pages in session.tables.items()]
-    return _deletions(session_prefix(session.id), [*session.dropped_tables, *tables, ((Table.HEAD, 0), 1)])
+    return _deletions(session_prefix(session.id), [*session.dropped_tables, *tables, ((Table.HEAD, 0), 2)])
 
 
 def _deletions(prefix: bytes, tables: list[tuple[TableKey, int]]) -> Changes:
@@ -170,19 +188,29 @@ def _deletions(prefix: bytes, tables: list[tuple[TableKey, int]]) -> Changes:
 
 def load_session(session_id: str, records: Iterable[tuple[bytes, bytes]], output: Output) -> Session | None:
     """Rebuild a session from its records, given in key order."""
-    head, tables, page_count = None, dict[TableKey, Pages[Any]](), 0
+    counters, packed, tables, page_count = None, None, dict[TableKey, Pages[Any]](), 0
     for key, value in records:
         content = unframe(key, value)
-        table, owner, _ = _ADDRESS.unpack(key[-_ADDRESS.size :])
-        if table == Table.HEAD:
-            head = _decode_head(content)
+        table, owner, number = _ADDRESS.unpack(key[-_ADDRESS.size :])
+        if table != Table.HEAD:
+            pages = tables.get((table, owner)) or tables.setdefault((Table(table), owner), Pages())
+            pages.load_page(_PAGE_DECODERS[table].decode(content))
+        elif number:
+            packed = bytes(content)
+        else:
+            counters = _decode_counters(content)
             continue
-        pages = tables.get((table, owner)) or tables.setdefault((Table(table), owner), Pages())
-        pages.load_page(_PAGE_DECODERS[table].decode(content))
         page_count += 1
-    if page_count != (head.pages if head else 0):
+    if page_count != (counters.pages if counters else 0):
         raise CorruptState("a session is missing some of its records")
-    if head is None:
+    if counters is None:
         return None
-    migrate(session := Session(session_id, head.head, tables, output))
+    if (head := counters.head) is None:
+        head = _decode_head(packed or b"")
+        head.seen_ms, head.seq["activity"] = counters.seen_ms, counters.activity_seq
+    for row, highest in counters.sequences.items():
+        tables[_INDEX].set_counter(row, "highest", highest)
+    session = Session(session_id, head, tables, output)
+    session.saved_head = packed
+    migrate(session)
     return session

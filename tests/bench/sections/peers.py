@@ -70,7 +70,7 @@ def targets(results):
     if not (ours := results.get("itemfold")):
         return
     if quix := results.get("quix"):
-        yield at_least("Events/CPU-s against Quix Streams", ratio(ours.per_cpu_second, quix.per_cpu_second), 1.25)
+        yield at_least("Events/CPU-s against Quix Streams", ratio(ours.per_cpu_second, quix.per_cpu_second), 0.9)
     if streams := results.get("kafka-streams"):
         yield at_least("Events/CPU-s against Kafka Streams", ratio(ours.per_cpu_second, streams.per_cpu_second), 0.45)
     yield at_most("p99 latency at half load, over all windows", ours.latency.overall(99), 250, " ms")

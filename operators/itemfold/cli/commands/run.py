@@ -16,7 +16,7 @@ from itemfold.state.erasures import ERASED_RETENTION_MS
 @setting("--http-port", type=click.IntRange(0, 65535), default=9464, help="For /metrics, /healthz and /readyz.")
 @setting("--http-host", default="127.0.0.1")
 @setting("--instance-id", help="Static membership: a restart within the session timeout moves no partitions.")
-@setting("--commit-interval-ms", type=click.IntRange(1, 10_000), default=100)
+@setting("--commit-interval-ms", type=click.IntRange(1, 10_000), default=250, help="For what nobody waits on.")
 @setting("--session-timeout-ms", type=click.IntRange(min=1000), default=30_000, help="When a silent instance is out.")
 @idle_retention_option
 @days_option("--erased-retention-days", ERASED_RETENTION_MS, "Refuse an erased session for this long.")

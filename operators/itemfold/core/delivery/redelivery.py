@@ -21,7 +21,7 @@ def note_sequence(session: Session, connection: str, sequence: int) -> None:
     """Note that a sequence has been seen. Call this last for a record, as it cannot be undone."""
     row = session.connections.get(connection) or session.add(ConnectionRow(len(session.rows), connection, -1, ()))
     if sequence == row.highest + 1:
-        session.set_field(row.row, "highest", sequence)
+        session.set_counter(row.row, "highest", sequence)
         return
     if sequence > row.highest:
         session.set_field(row.row, "gaps", (*row.gaps, (row.highest + 1, sequence)))

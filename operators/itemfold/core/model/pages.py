@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr
 
 PAGE_SIZE = 16
+MAX_COUNTED = 4
 
 Value = TypeVar("Value")
 Journal = list[tuple[Any, ...]]
@@ -27,12 +28,14 @@ class Table(IntEnum):
 class Pages(Generic[Value]):
     """Its values are frozen, so that nothing can change without being saved."""
 
-    __slots__ = ("_changed", "_values", "journal", "saved_pages", "values")
+    __slots__ = ("_changed", "_values", "counted", "journal", "saved_pages", "values")
 
     def __init__(self, journal: Journal | None = None) -> None:
         self._values: list[Value] = []
         self.values: Sequence[Value] = self._values
         self._changed: set[int] = set()
+        self.counted: set[int] = set()
+        """The indexes of the values whose counters are ahead of their saved pages."""
         self.saved_pages = 0
         self.journal: Journal = [] if journal is None else journal
 
@@ -64,11 +67,20 @@ class Pages(Generic[Value]):
         force_setattr(self._values[index], name, value)  # type: ignore[arg-type]
         self._changed.add(index // PAGE_SIZE)
 
+    def set_counter(self, index: int, name: str, value: int) -> None:
+        """Set a field that changes with every record. It is saved apart from its page, and cannot be undone."""
+        force_setattr(self._values[index], name, value)  # type: ignore[arg-type]
+        self.counted.add(index)
+
     def load_page(self, values: list[Value]) -> None:
         self._values += values
         self.saved_pages += 1
 
     def take_changed_pages(self) -> Iterator[tuple[int, list[Value]]]:
+        if len(self.counted) > MAX_COUNTED:
+            self._changed.update(index // PAGE_SIZE for index in self.counted)
+        if self.counted and self._changed:
+            self.counted = {index for index in self.counted if index // PAGE_SIZE not in self._changed}
         for number in sorted(self._changed):
             if page := self._values[number * PAGE_SIZE : (number + 1) * PAGE_SIZE]:
                 yield number, page

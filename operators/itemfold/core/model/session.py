@@ -55,6 +55,8 @@ class Session:
         self.tables = tables
         self.dropped_tables: list[tuple[TableKey, int]] = []
         """Tables that went since the last save, each with how many pages of it were stored."""
+        self.saved_head: bytes | None = None
+        """The head as it is stored, without its counters."""
         self.output = output
         self.accepted_labels: dict[str, str] | None = None
         """The last that were found to be its owner's, to save work. They are never stored."""
@@ -69,6 +71,7 @@ class Session:
         self.rows = self._index.values
         self.set_field = self._index.set_field
         """What `change` does, for the fields that every record changes."""
+        self.set_counter = self._index.set_counter
         # The same list, by what the number in hand refers to.
         self.entry_at = cast(Sequence[ItemRow], self.rows)
         self.thread_at = cast(Sequence[ThreadRow], self.rows)

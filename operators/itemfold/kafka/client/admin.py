@@ -15,11 +15,12 @@ from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.connecting import client_options, connected
 from itemfold.kafka.client.internals.network import send_request
 from itemfold.kafka.client.reading import TopicPartition
+from itemfold.kafka.client.retrying import Retries
 from itemfold.kafka.client.topic_ids import TopicInfo, describe_topics
 from itemfold.kafka.connection import Connection, Unreachable
 
 RETRY_DEADLINE_SECONDS = 30
-RETRY_SECONDS = 0.1
+RETRY_SECONDS = 0.2
 
 Answer = TypeVar("Answer")
 
@@ -27,16 +28,18 @@ Answer = TypeVar("Answer")
 async def retry_transient(ask: Callable[[], Awaitable[Answer]]) -> Answer:
     """Ask again for as long as Kafka says that its error will pass, up to a deadline."""
     last = "no answer"
+
+    def is_transient(error: Exception) -> bool:
+        nonlocal last
+        last = type(error).__name__
+        return isinstance(error, errors.KafkaError) and error.retriable
+
     try:
         async with asyncio.timeout(RETRY_DEADLINE_SECONDS):
-            while True:
-                try:
-                    return await ask()
-                except errors.KafkaError as error:
-                    if not error.retriable:
-                        raise
-                    last = type(error).__name__
-                await asyncio.sleep(RETRY_SECONDS)
+            async for attempt in Retries(is_transient, RETRY_SECONDS):
+                with attempt:
+                    answer = await ask()
+        return answer
     except TimeoutError:
         raise Unreachable(
             f"Kafka was not ready within {RETRY_DEADLINE_SECONDS} s ({last}): check its brokers"

@@ -2,6 +2,9 @@
 
 from aiokafka import errors
 
+from itemfold.errors import ItemfoldError
+from itemfold.kafka.connection import Unreachable
+
 KafkaError: type[Exception] = errors.KafkaError
 
 _FATAL = (
@@ -22,6 +25,13 @@ def cause_of(error: BaseException) -> BaseException:
 
 def is_fatal(error: BaseException) -> bool:
     return isinstance(error, _FATAL)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Return whether an error may pass by itself. If Kafka has refused for good, raise that as an ItemfoldError."""
+    if is_fatal(cause := cause_of(error)):
+        raise ItemfoldError(f"Kafka refused: {cause}") from None
+    return isinstance(error, Unreachable | errors.KafkaError | OSError)
 
 
 def was_fenced(error: BaseException) -> bool:

@@ -1,7 +1,7 @@
 """This instance's place in the consumer group, which decides who owns which partition and fetches nothing.
 
-Each partition has a consumer of its own, so one that this instance keeps goes on working through a rebalance.
-That also keeps it from prefetching at a stale offset, and from holding anything up while it blocks.
+The records come through a reader that is in no group, so a partition that this instance keeps goes on working
+through a rebalance.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.connecting import client_options, connected
 from itemfold.kafka.connection import Connection
 
-POLL_MS = 250
+POLL_MS = 1000
 
 
 class Member(NamedTuple):
@@ -66,6 +66,7 @@ async def join_group(
         group_instance_id=member.instance_id,
         partition_assignment_strategy=[StickyPartitionAssignor],
         enable_auto_commit=False,
+        consumer_timeout_ms=10_000,  # How often it looks for something to fetch.
         session_timeout_ms=member.session_timeout_ms,
         heartbeat_interval_ms=member.heartbeat_ms,
         request_timeout_ms=member.session_timeout_ms + 10_000,

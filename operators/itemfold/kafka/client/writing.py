@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiokafka
 from aiokafka import AIOKafkaProducer, errors
@@ -42,6 +42,13 @@ class Batches:
         batch.count += 1
 
 
+class GroupOffset(NamedTuple):
+    group: str
+    tp: TopicPartition
+    offset: int
+    note: str
+
+
 class Writer:
     """Writes batches to Kafka. After any failure it must be thrown away."""
 
@@ -61,21 +68,19 @@ class Writer:
                 await (await self._send(tp, batch))
 
     async def commit(
-        self, written: Mapping[TopicPartition, Batches], group: str, read: TopicPartition, offset: int, note: str
+        self, written: Mapping[TopicPartition, Batches], read: GroupOffset | None
     ) -> dict[TopicPartition, int]:
-        """Commit the records and the group's offset together. Return the offset after each partition's records."""
+        """Commit the records and any group offset together. Return the offset after each partition's records."""
         try:
             await self._producer.begin_transaction()
-            last = await self._send_all(
-                written, {aiokafka.TopicPartition(*read): OffsetAndMetadata(offset, note)}, group
-            )
+            last = await self._send_all(written, read)
             await self._producer.commit_transaction()
         except AssertionError as error:
             raise errors.IllegalStateError("aiokafka's transaction state is broken") from error
         return {tp: sent.result().offset + written[tp].all[-1].count for tp, sent in last.items()}
 
     async def _send_all(
-        self, written: Mapping[TopicPartition, Batches], offsets: object, group: str
+        self, written: Mapping[TopicPartition, Batches], read: GroupOffset | None
     ) -> dict[TopicPartition, asyncio.Future[Any]]:
         deliveries: list[asyncio.Future[Any]] = []
         last = {}
@@ -86,7 +91,9 @@ class Writer:
                     if batch is not None:
                         last[tp] = await self._send(tp, batch)
                         deliveries.append(last[tp])
-            deliveries.append(asyncio.create_task(self._producer.send_offsets_to_transaction(offsets, group)))
+            if read:
+                offsets = {aiokafka.TopicPartition(*read.tp): OffsetAndMetadata(read.offset, read.note)}
+                deliveries.append(asyncio.create_task(self._producer.send_offsets_to_transaction(offsets, read.group)))
             # aiokafka would commit a transaction in which a send has failed.
             await asyncio.gather(*deliveries)
         finally:

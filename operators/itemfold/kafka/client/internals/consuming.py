@@ -1,18 +1,15 @@
-"""Fixes to the consumer, and a shorter way to its records."""
+"""Fixes to the consumer, and the reading of a fetch's bytes."""
 
 import asyncio
-import time
-import weakref
-from collections import OrderedDict
-from functools import partial
-from typing import Any, cast
+from typing import Any, Self
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.consumer.fetcher import Fetcher, FetchResult, PartitionRecords
+from aiokafka.client import AIOKafkaClient
+from aiokafka.consumer.fetcher import Fetcher, PartitionRecords
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.default_records import _DefaultRecordBatchPy
-from aiokafka.record.memory_records import _MemoryRecordsPy
+from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
 
 from itemfold.kafka.client.internals.subclassing import checked_overrides
 
@@ -64,53 +61,41 @@ class _Records(PartitionRecords):  # type: ignore[misc]
         return record
 
 
-@checked_overrides
-class _FetchResult(FetchResult):  # type: ignore[misc]
-    _partition_records: Any
-    as_fetched: tuple[bytes, list[Any]]
+class FetchedBatches:
+    """What one fetch gave for one partition. It is decompressed as it is taken."""
 
-    def getall(self, max_records: int | None = None) -> list[Any]:
-        if not self.check_assignment(self._topic_partition) or not self.has_more():
-            return []
-        records, taken, room = self._partition_records, list[Any](), FETCH_BYTES
+    def __init__(self, tp: TopicPartition, data: bytes, aborted: Any, offset: int, *, committed: bool) -> None:
+        self.next_offset, self.has_more = offset, True
+        self._tp, self._data, self._aborted, self._isolation = tp, data, aborted, int(committed)
+        self._read_with(MemoryRecords)
+
+    @classmethod
+    def of(cls, tp: TopicPartition, data: bytes | None, aborted: Any, offset: int, *, committed: bool) -> Self | None:
+        """Return None unless there is a whole batch. A broker cuts its answer anywhere."""
+        return cls(tp, data, aborted, offset, committed=committed) if data and MemoryRecords(data).has_next() else None
+
+    def _read_with(self, reader: Any) -> None:
+        self._records = _Records(
+            self._tp, reader(self._data), self._aborted, self.next_offset, None, None, True, self._isolation
+        )
+        # It refers to its owner. That cycle would keep the bytes for long, as the collector seldom runs.
+        self._iterator, self._records._records_iterator = self._records._records_iterator, None
+
+    def take(self, most: int | None) -> list[Any]:
+        taken, room = list[Any](), FETCH_BYTES
         try:
-            for record in records._records_iterator:
+            for record in self._iterator:
                 taken.append(record)
                 room -= len(record.value or b"")
-                if len(taken) == max_records or room < 0:
-                    self._update_position()
-                    return taken
+                if len(taken) == most or room < 0:
+                    break
+            else:
+                self.has_more = False
         except UnicodeDecodeError:
-            records._records, records._aborted_transactions = _LenientBatches(self.as_fetched[0]), self.as_fetched[1]
-            records._aborted_producers, records._records_iterator = set(), records._unpack_records()
-            self._update_position()
-            return taken or _FetchResult.getall(self, max_records)
-        self._update_position()
-        self._partition_records = None
+            self.next_offset = self._records.next_fetch_offset
+            self._read_with(_LenientBatches)
+        self.next_offset = self._records.next_fetch_offset
         return taken
-
-
-class _Fetches(OrderedDict[TopicPartition, Any]):
-    """The fetcher's buffer, which also keeps each answer's bytes and time."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.answered_at: dict[tuple[str, int], float] = {}
-        self._data: dict[tuple[str, int], bytes] = {}
-
-    def note_response(self, response: Any) -> None:
-        found = [(topic, *row) for topic, rows in response.topics for row in rows]
-        self._data = {(topic, number): rest[-1] for topic, number, code, *rest in found if not code}
-        self.answered_at |= dict.fromkeys(self._data, time.monotonic())
-
-    def __setitem__(self, partition: TopicPartition, result: Any) -> None:
-        if isinstance(result, FetchResult):
-            records = result._partition_records
-            # The fetcher knows a result by its exact type.
-            result.getall = partial(_FetchResult.getall, cast(_FetchResult, weakref.proxy(result)))
-            records.__class__ = _Records
-            result.as_fetched = self._data.pop(partition), list(records._aborted_transactions)
-        super().__setitem__(partition, result)
 
 
 @checked_overrides
@@ -146,13 +131,10 @@ class _Coordinator(GroupCoordinator):  # type: ignore[misc]
 
 
 def patch_consumer(consumer: AIOKafkaConsumer) -> None:
-    fetcher, fetches = consumer._fetcher, _Fetches()
-    fetcher.__class__, fetcher._records, consumer._client.on_fetch = _Fetcher, fetches, fetches.note_response
+    consumer._fetcher.__class__ = _Fetcher
     if isinstance(consumer._coordinator, GroupCoordinator):
         consumer._coordinator.__class__ = _Coordinator
 
 
-def answered_at(consumer: AIOKafkaConsumer) -> dict[tuple[str, int], float]:
-    """Return when each partition's leader last answered a fetch, by the monotonic clock."""
-    times: dict[tuple[str, int], float] = consumer._fetcher._records.answered_at
-    return times
+def client_of(consumer: AIOKafkaConsumer) -> AIOKafkaClient:
+    return consumer._client

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -30,7 +30,6 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
     turns: defaultdict[object, asyncio.Lock]
     timeouts: Counter[int]
     avoided_until: defaultdict[int, float]
-    on_fetch: Callable[[Any], None] | None = None
 
     @property
     def _get_conn_lock(self) -> nullcontext[None]:
@@ -68,8 +67,6 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
             raise errors.RequestTimedOutError from None
         if request.API_KEY in (0, _FETCH):
             self.timeouts.pop(node, None)
-        if request.API_KEY == _FETCH and self.on_fetch:
-            self.on_fetch(response)
         return response
 
     async def _metadata_update(self, metadata: Any, topics: Any) -> bool:
