@@ -59,6 +59,24 @@ def test_on_the_benchmarks_traffic_which_takes_every_one(monkeypatch):
     assert min(taken[name] for _, name in SHORT_WAYS) >= 10
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_on_a_taps_chain_with_records_lost_late_and_repeated_and_the_session_closed(seed, monkeypatch):
+    rng, records, held = random.Random(seed), [], []
+    for line in Workload(Shape(sessions=1, turns=range(4, 5), chained=True, seed=seed)):
+        headers = {"connection": line.connection, "sequence": line.sequence, "previous": line.previous}
+        record, chance = Record(line.session, bytes(line.message), **headers), rng.random()
+        if chance < 0.06:
+            held.append(record)
+        if chance > 0.03:
+            records.append(record)
+        if chance > 0.98:
+            records.append(Record(line.session, b'{"method":"harness/sessionClosed"}'))
+        elif chance > 0.94 and held:
+            records.append(held.pop())
+
+    assert compare(records, monkeypatch)["cache_delta"]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_on_awkward_and_damaged_sessions(seed, monkeypatch):
     chat, rng = Chat(restoring=False), random.Random(seed)

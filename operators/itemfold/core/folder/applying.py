@@ -70,7 +70,9 @@ def _apply_rule(state: FolderState, session: Session, record: Record, incoming: 
     is_dropped = incoming.method == methods.RAW_ITEM and drop_if_due_echo(session, incoming)
     if not is_dropped and (failure := state.attempt(session, route, incoming)):
         return give_up(state, session, record, failure, is_new=is_new)
-    session.memo = cache_delta(record, incoming.message) if is_short_delta(record) else None
+    # The short way skips the check of `previous`, so it may only follow a delta that had it.
+    is_checked = is_chained or record.previous is None
+    session.memo = cache_delta(record, incoming.message) if is_checked and is_short_delta(record) else None
     if not is_new or state.open_unless_stray(session, is_chained):
         state.note_arrival(session, record)
     return state.outcome(session.id, incoming.method, state.output.verdict())
