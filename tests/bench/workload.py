@@ -12,9 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from itemfold.capture.chains import chain
 from itemfold.wire.codex.methods import NOTIFICATIONS, TRACKED_REQUESTS, is_activity, is_link
-from itemfold.wire.records import Line
+from itemfold.wire.records import NO_PREVIOUS, Line
 from tests.bench.content import Content
 from tests.bench.conversation import RAW_ITEM, Conversation
 
@@ -124,8 +123,15 @@ class Workload:
             if shape.one_tap:
                 line.connection, line.sequence = "tap", next(self._tap_sequence)
             if shape.chained:
-                link = chain(line, "link" if is_link(method) else "aside", link)
+                line.previous = name_of(link, line.connection)
+                link = line if is_link(method) else link
             yield line
+
+
+def name_of(link, connection):
+    if link is None:
+        return NO_PREVIOUS
+    return str(link.sequence) if link.connection == connection else f"{link.sequence}@{link.connection}"
 
 
 def is_published(method, message):
