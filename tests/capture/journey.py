@@ -227,7 +227,9 @@ class Journey:
             self.log, self.seen = before["log"], before["seen"]
             if self.has_ids:
                 thread.ordinal = before["ordinal"]
-                thread.new_file(history_base={"end_ordinal_exclusive": thread.ordinal})
+                thread.new_file(
+                    history_base={"thread_id": thread.path.stem[-36:], "end_ordinal_exclusive": thread.ordinal}
+                )
             else:
                 thread.write("event_msg", type="thread_rolled_back", num_turns=1)
         if fate in ("answered", "closed"):

@@ -40,7 +40,8 @@ _decode_replacement = decoder(list[ReplacementItem])
 
 _WITH_IDS = """
 SELECT body, typed, blobs, items.call_id, response_id,
-       item.public_id IS NOT NULL, item.provider_id, call.public_id IS NOT NULL, call.provider_id
+       item.public_id IS NOT NULL, item.provider_id, call.public_id IS NOT NULL, call.provider_id,
+       item.provider_thread_id, item.provider_turn_id
 FROM {}
 LEFT JOIN identities item ON item.public_id = items.item_id
 LEFT JOIN identities call ON call.public_id = items.call_id
@@ -111,6 +112,11 @@ class Histories:
         ]
         verdict, reasons = _verdict_of(incomplete_reasons, repair(entries) if repairs == "openai" else [])
         return History([entry.item for entry in entries], verdict, reasons)
+
+    def entries(self, session: str, timeline: str, view: View) -> tuple[list[HistoryItem], set[Reason]]:
+        """Return a timeline's items as they were, each with where it came from, and why any may be missing."""
+        found, reasons = self._find(session, timeline, ())
+        return [self._with_content(session, each, reasons) for each in self._entries(found, view, reasons)], reasons
 
     def verdict(self, session: str, caller_reasons: Iterable[CacheReason]) -> tuple[HistoryVerdict, list[Reason], int]:
         """Return the verdict, the reasons and the item count of `main`, without fetching any blob."""
@@ -275,7 +281,8 @@ def _verdict_of(incomplete_reasons: set[Reason], repaired: list[RepairReason]) -
 
 
 def _restore_ids(item: dict[str, Any], ids: list[Any], incomplete_reasons: set[Reason], blobs: object) -> HistoryItem:
-    call, response, item_is_mapped, provider_id, call_is_mapped, provider_call_id = ids
+    call, response, item_is_mapped, provider_id, call_is_mapped, provider_call_id, *origin = ids
+    thread, turn = origin or (None, None)
     if not item_is_mapped or (call and not call_is_mapped):
         incomplete_reasons.add("missing_mapping")
     if provider_id is None:
@@ -287,4 +294,4 @@ def _restore_ids(item: dict[str, Any], ids: list[Any], incomplete_reasons: set[R
         item["call_id"] = call if provider_call_id is None else provider_call_id
     else:
         call = None
-    return HistoryItem(str(item.get("type")), item, call, response, has_blobs=bool(blobs))
+    return HistoryItem(str(item.get("type")), item, call, response, None, bool(blobs), thread, turn, not origin)

@@ -197,6 +197,21 @@ CREATE TABLE archive_threads (
     PRIMARY KEY (id, digest)
 ) WITHOUT ROWID;
 CREATE INDEX archive_threads_by_digest ON archive_threads (digest);
+CREATE INDEX threads_by_provider_id ON identities (provider_id) WHERE kind = 'thread';
+CREATE TABLE rollout_chunks (
+    id INTEGER PRIMARY KEY,
+    epoch INTEGER NOT NULL REFERENCES epochs ON DELETE CASCADE,
+    thread TEXT NOT NULL, after TEXT NOT NULL, digest TEXT NOT NULL, turn TEXT, -- The provider's ids.
+    blobs INTEGER NOT NULL, padding BLOB, body BLOB NOT NULL,
+    UNIQUE (epoch, thread, after, digest)
+);
+CREATE TABLE rollout_texts ( -- Items that chunks may refer to, and that are in no history.
+    id INTEGER PRIMARY KEY,
+    epoch INTEGER NOT NULL REFERENCES epochs ON DELETE CASCADE,
+    blobs INTEGER NOT NULL, padding BLOB, body BLOB NOT NULL
+);
+CREATE INDEX rollout_texts_by_epoch ON rollout_texts (epoch);
+CREATE TABLE barriers (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
 """
 
 STEPS = (SCHEMA, TO_FORMAT_2, TO_FORMAT_3)

@@ -62,6 +62,11 @@ class HistoryItem(Struct, gc=False):
     number: int | None = None
     """For a skeleton, which item it is of."""
     has_blobs: bool = False
+    thread: str | None = None
+    turn: str | None = None
+    """These two are the provider's ids, where the item first came."""
+    is_compacted: bool = False
+    """It is part of a compaction's result."""
 
     def skeleton(self, number: int) -> "HistoryItem":
         """Return a copy with only the fields that the rules read or change."""

@@ -20,7 +20,7 @@ _HAS_BEGUN = """(epochs.ordinal > 0 OR (
 class NotFound(Exception):
     """Raised for what does not exist or is out of scope. Nothing tells the two apart."""
 
-    def __init__(self, what: Literal["session", "timeline", "identity"]) -> None:
+    def __init__(self, what: Literal["session", "timeline", "identity", "thread"]) -> None:
         self.what = what
 
 

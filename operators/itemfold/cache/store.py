@@ -11,6 +11,7 @@ from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.blob_references import BlobReferences
 from itemfold.cache.database import empty_log
 from itemfold.cache.epochs import Epochs
+from itemfold.cache.rollouts import RolloutStore
 from itemfold.cache.scope import labels_of
 from itemfold.cache.session_summary import SessionSummaries
 from itemfold.cache.timelines import Timelines
@@ -18,6 +19,7 @@ from itemfold.wire.decoding import CachedTopic
 from itemfold.wire.events import (
     CLOSED_METHOD,
     Activity,
+    BarrierReached,
     ErasureScope,
     IdentityAssigned,
     ItemsRetracted,
@@ -42,10 +44,13 @@ class Store:
             ActivityLog(database),
         )
         self._references, self._epochs = BlobReferences(database), Epochs(database)
-        self._log_has_deleted_text = False
+        self._rollouts, self._log_has_deleted_text = RolloutStore(database), False
 
     def apply(self, topic: CachedTopic, event: SessionEvent, partition: int | None = None) -> None:
         if isinstance(event, ResponseMetered):
+            return
+        if isinstance(event, BarrierReached):
+            self._rollouts.note_barrier(event)
             return
         self._references.note(event)
         if topic == "activity":
@@ -116,6 +121,7 @@ class Store:
         labels = event.labels if isinstance(event, SessionLabelled | TurnCompleted) else {}
         has_gained_labels = labels and labels != labels_of(self._database, epoch)
         self._summaries.apply(epoch, event)
+        self._rollouts.apply(epoch, event)
         self._timelines.apply(epoch, event)
         if has_gained_labels:
             self._epochs.note_labels(epoch, event.session, labels)

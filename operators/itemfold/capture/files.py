@@ -55,12 +55,14 @@ def read_records(
     labels: Mapping[str, str] | None = None,
     beside_spool: Path | None = None,
     report: Report | None = None,
+    chunks: bool = False,
 ) -> Iterator[Record]:
     """Stream the files' records: the rollouts' first, and then the others' in the order given.
 
     Bare lines belong to `session`, or else to their file's name. `sessions` has those of rollouts, by thread.
     Every record gets the `labels`. A rollout's owner may be remembered in its home, or `beside_spool`.
     With a `report`, a file that cannot be read is noted there, and does not raise.
+    With `chunks`, the rollouts' own lines are given too, which only a restore needs.
     """
     options = OwnerOptions(session, sessions or {}, labels or {}, beside_spool)
     rollouts, others = [], []
@@ -70,7 +72,8 @@ def read_records(
         else:
             records = _other_records(path, opener, options, report, max_record_bytes)
             others.append(_reported(_with_labels(records, labels, report) if labels else records, report))
-    yield from _numbered(chain(read_families(find_families(rollouts), options, report, max_record_bytes), *others))
+    of_rollouts = read_families(find_families(rollouts), options, report, max_record_bytes, chunks=chunks)
+    yield from _numbered(chain(of_rollouts, *others))
 
 
 def _numbered(records: Iterable[Record]) -> Iterator[Record]:

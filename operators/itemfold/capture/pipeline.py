@@ -11,10 +11,12 @@ from functools import partial
 from pathlib import Path
 
 from msgspec import Raw
+from msgspec.json import encode
 
 from itemfold.capture.bindings import Binding, checked_binding, checked_session
 from itemfold.capture.chains import Role, role_of
 from itemfold.capture.deltas import JOIN_SECONDS, DeltaJoiner
+from itemfold.capture.following.catch_up import Restored
 from itemfold.capture.following.follower import Follower, Found
 from itemfold.capture.following.open_turns import OpenTurnMarkers
 from itemfold.capture.holding import HeldThreads, IsReady, Steps, in_background, wait_until
@@ -25,6 +27,7 @@ from itemfold.capture.rollouts.files import home_around
 from itemfold.capture.sent import SentBefore
 from itemfold.capture.sessions import Placed, ThreadSessions
 from itemfold.capture.size_limits import SizeLimiter
+from itemfold.capture.spooling.sink import KafkaSink
 from itemfold.capture.tiers import Tiers
 from itemfold.capture.traffic import Request, Selected, Traffic
 from itemfold.capture.writer import Sink, Writer
@@ -139,6 +142,37 @@ class Pipeline:
         self._writer.end_gaps()
         self._sink.flush(seconds, through_outage=through_outage)
         self._sink.close()
+
+    # Restoring
+
+    @property
+    def home(self) -> Path | None:
+        """The server's Codex home, once a reply has named it."""
+        return self._tiers.home
+
+    def send_barrier(self, session: str) -> tuple[str, bool] | None:
+        """Publish a barrier on a session's partition. Return its id and whether Kafka has it, or None for a file."""
+        if not isinstance(self._sink, KafkaSink):
+            return None
+        name, owner = uuid.uuid4().hex, Owner(session)
+        with self._transaction():
+            self._write(owner, encode({"method": methods.BARRIER, "params": {"id": name}}), "aside")
+        wait_until(self._sink.delivery(owner))
+        return name, not self._sink.is_away(owner)
+
+    def note_restored(self, thread: str, restored: Restored) -> None:
+        with self._lock:
+            self._follower.restored[thread] = restored
+
+    def publish_past(self, thread: str) -> None:
+        """Publish what the home has of a thread that the server has not loaded."""
+        with self._lock:
+            self._registry.bind(thread, None)
+            owner = self._registry.owner_of(thread)
+        if owner:
+            self._run_to_end(thread, self._store_found(self._follower.past_of(owner, thread)))
+        with self._lock:
+            self._follower.release(thread)
 
     # Waiting
 

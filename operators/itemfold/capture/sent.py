@@ -27,6 +27,10 @@ class SentMark(Struct, frozen=True):
     digest: int
     since: OpenSince
 
+    def with_log(self, digest: str) -> "SentMark":
+        """Return the mark that also covers the lines up to this digest of the thread's log."""
+        return SentMark(self.digest ^ int(digest, 16), self.since)
+
 
 class SentBefore(Struct):
     """The digest of each thread that a session is known to have still."""

@@ -20,6 +20,7 @@ COMMANDS = (
     "topics",
     "publish",
     "tap",
+    "restore",
     "run",
     "cache",
     "status",

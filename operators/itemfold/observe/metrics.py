@@ -165,6 +165,11 @@ class CacheMetrics(ProcessMetrics):
         self.histories = self._counter(
             "cache_histories", "Histories served.", verdict=("complete", "repaired", "incomplete")
         )
+        self.restores = self._counter(
+            "cache_restores",
+            "Requests for a thread to restore, by what they got.",
+            outcome=("complete", "unchanged", "from_history", "incomplete", "behind", "unknown", "ambiguous"),
+        )
         self.requests = self._counter(
             "cache_requests", "API requests, by class of status.", status=("2xx", "3xx", "4xx", "5xx")
         )

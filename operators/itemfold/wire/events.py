@@ -224,6 +224,28 @@ class TimelineCompacted(SessionEvent, tag="timeline.compacted", kw_only=True):
     items: list[ReplacementItem] | None
 
 
+class RolloutRecorded(SessionEvent, tag="rollout.recorded", kw_only=True):
+    """Lines of a thread's rollout, under the provider's ids, from which the thread can be restored.
+
+    They go on from the chunk whose `digest` is `after`, or from the start if that is empty. Each line is JSON text in
+    pieces, with the key of a string between each two.
+    """
+
+    provider_thread_id: str
+    provider_turn_id: str | None
+    after: str
+    digest: str
+    lines: list[list[str]]
+    blobs: HasBlobs = UNSET
+
+
+class BarrierReached(SessionEvent, tag="barrier.reached", kw_only=True):
+    """All that came before a tap's barrier on this partition has been folded. It belongs to no session.
+
+    `session` is empty, and `epoch` is the barrier's id.
+    """
+
+
 class SessionLabelled(SessionEvent, tag="session.labelled", kw_only=True):
     """All of the session's labels, whenever it gains one. None ever changes."""
 
@@ -331,6 +353,8 @@ ItemsEvent = (
     | TimelineIncomplete
     | TimelineFilled
     | TimelineCompacted
+    | RolloutRecorded
+    | BarrierReached
     | SessionLabelled
     | SessionClosed
 )

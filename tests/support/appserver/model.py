@@ -49,11 +49,11 @@ def run_code(code, call_id="call_0"):
 
 
 class ScriptedModel:
-    """`script(input)` returns the items of each response. `inputs` keeps what it was shown, and `tiers` the tiers."""
+    """`script(input)` returns the items of each response. It keeps its `requests`, and their `inputs` and `tiers`."""
 
     def __init__(self, script, name=OLD_MODEL):
         self.script = script
-        self.inputs, self.tiers = [], []
+        self.requests, self.inputs, self.tiers = [], [], []
         self._lock = threading.Lock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.model = self
@@ -61,6 +61,7 @@ class ScriptedModel:
 
     def respond(self, request):
         with self._lock:
+            self.requests.append(request)
             self.inputs.append(request["input"])
             self.tiers.append(request.get("service_tier"))
             number = len(self.inputs)

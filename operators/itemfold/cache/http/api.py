@@ -22,6 +22,7 @@ from itemfold.cache.http.histories import HistoryRoute
 from itemfold.cache.http.inspector import add_inspector
 from itemfold.cache.http.openapi import description
 from itemfold.cache.http.problems import Query, Refusal, bad_request, cache_behind, refuse_while_catching_up
+from itemfold.cache.http.rollouts import RolloutsRoute
 from itemfold.cache.lag import LagTracker
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, decode_cursor, parse_time
 from itemfold.cache.scope import NotFound, Scope, current_epoch, own_scope, own_session
@@ -61,11 +62,14 @@ class Api:
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._problems], handler_args={"max_line_size": MAX_URL_BYTES})
         session = r"/v1/sessions/{id:[\s\S]+}"  # The default refuses braces, and a proxy may have decoded the slashes.
+        rollouts = RolloutsRoute(self._database, self._blobs, self._lag, self._metrics)
         routes: dict[str, Route] = {
             "/v1/sessions": self._sessions,
             f"{session}/history": HistoryRoute(self._database, self._blobs, self._lag, self._metrics).get,
             f"{session}/transcript": self._transcript,
             f"{session}/activity": FeedRoute(self._database, self._buffer, self._lag, self._metrics).get,
+            "/v1/threads/{thread_id}": rollouts.owner,
+            "/v1/threads/{thread_id}/rollouts": rollouts.get,
             "/v1/identities/{public_id}": self._identity,
             "/v1/archive": self._archive_status,
             "/openapi.json": self._description,

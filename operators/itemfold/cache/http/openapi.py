@@ -13,13 +13,15 @@ from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Page
 from itemfold.cache.transcript.model import Transcript
 from itemfold.cache.transcript.writing import Format
 from itemfold.wire.events import MAIN
+from itemfold.wire.restoring import ThreadOwner, ThreadRollouts
 
 TEXT = {"type": "string"}
 
 
 def description() -> dict[str, Any]:
-    (history, identity, problem, page, transcript, archive), schemas = msgspec.json.schema_components(
-        (History, Identity, Problem, Page, Transcript, ArchiveStatus), ref_template="#/components/schemas/{name}"
+    (history, identity, problem, page, transcript, archive, owner, rollouts), schemas = msgspec.json.schema_components(
+        (History, Identity, Problem, Page, Transcript, ArchiveStatus, ThreadOwner, ThreadRollouts),
+        ref_template="#/components/schemas/{name}",
     )
     failures = {
         "304": {"description": "If-None-Match has the current ETag."},
@@ -93,6 +95,29 @@ def description() -> dict[str, Any]:
         "summary": "How far the archive is behind, and what it lacks",
         "responses": {"200": _json("Its state.", archive), **failures},
     }
+    thread = [
+        _parameter("thread_id", "path", "The provider's id of the thread.", TEXT),
+        _parameter("session", "query", "Its session, if several have the thread.", TEXT),
+    ]
+    failures_of_threads = failures | {"409": _json("Several sessions have the thread.", problem)}
+    get_thread = {
+        "operationId": "getThread",
+        "summary": "Whose a thread is",
+        "parameters": [*thread, _parameter("wait_ms", "query", "How long to wait for it.", wait | {"default": 0})],
+        "responses": {"200": _json("Its session and labels.", owner), **failures_of_threads},
+    }
+    get_rollouts = {
+        "operationId": "getRollouts",
+        "summary": "The lines from which a thread and its sub-agents are restored",
+        "parameters": [
+            *thread,
+            _parameter("barrier", "query", "Wait for the tap/barrier with this id.", TEXT),
+            _parameter("after_turn", "query", "Wait for this turn's end.", TEXT),
+            _parameter("wait_ms", "query", "How long those two may wait.", wait),
+            _parameter("have", "query", "The digest of the caller's log. If that is current, no lines come.", TEXT),
+        ],
+        "responses": {"200": _json("The logs. Check their reasons.", rollouts), **failures_of_threads},
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "itemfold cache", "version": version("itemfold")},
@@ -104,6 +129,8 @@ def description() -> dict[str, Any]:
             "/v1/sessions/{id}/activity": {"get": follow},
             "/v1/identities/{public_id}": {"get": get_identity},
             "/v1/archive": {"get": get_archive},
+            "/v1/threads/{thread_id}": {"get": get_thread},
+            "/v1/threads/{thread_id}/rollouts": {"get": get_rollouts},
             "/metrics": _open_route("Prometheus metrics", {"200": "The metrics."}),
             "/healthz": _open_route("Liveness", {"200": "The process answers."}),
             "/readyz": _open_route("Readiness", {"200": "Caught up with Kafka.", "503": "Not yet, or cut off."}),

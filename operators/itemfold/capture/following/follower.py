@@ -12,14 +12,15 @@ from pathlib import Path
 from msgspec import UNSET
 from msgspec.json import encode
 
-from itemfold.capture.following.catch_up import CatchUp
+from itemfold.capture.following.catch_up import CatchUp, Restored
 from itemfold.capture.following.digests import Digests
 from itemfold.capture.following.open_turns import OpenTurn, OpenTurnMarkers
+from itemfold.capture.following.recorder import Recorders
 from itemfold.capture.following.reviewers import Reviewers
 from itemfold.capture.following.thread import FollowedThread, Mode
 from itemfold.capture.markers import loss_marker
 from itemfold.capture.owners import Owner
-from itemfold.capture.rollouts.files import Home
+from itemfold.capture.rollouts.files import Home, Rollout
 from itemfold.capture.rollouts.messages import RolloutMessage
 from itemfold.capture.rollouts.reader import RolloutReader
 from itemfold.capture.sent import SentBefore
@@ -36,6 +37,8 @@ ITEM_SECONDS = 0.1
 """The same for a prompt or a call. One that comes later is still taken."""
 SENT_BEFORE_SECONDS = 5.0
 
+_STEPS = frozenset({methods.ITEM_STARTED, methods.TURN_COMPLETED, methods.THREAD_REVERTED})
+"""After these, and after a reply, a thread's new lines go out. Its history has any items that come between."""
 _CALL_VIEWS = views.TOOLS | {views.SUB_AGENT}
 _CALLS_FROM_CODE = ("exec-", "subagent-")
 """These ids are of no call that the model made."""
@@ -61,7 +64,9 @@ class Follower:
         self._limit, self._reads_files = max_record_bytes, reads_files
         self._home: Home | None = None
         self._threads: dict[str, FollowedThread] = {}
-        self._reviewers = Reviewers(self._reader_of)
+        self._reviewers, self._recorders = Reviewers(self._new_thread), Recorders()
+        self.restored: dict[str, Restored] = {}
+        """What a restore has shown of each thread, until its next catch-up."""
         self._replaying: set[Owner] = set()
         """Those whose past is going out. The live messages of an ancestor must not come in the middle of it."""
 
@@ -79,9 +84,7 @@ class Follower:
         if message.opening and message.announced:
             yield from self._open(owner, message.thread, message.opening)
         elif message.method == methods.FORK and thread is None:
-            thread = self._add(message.thread, owner, "followed")
-            thread.is_loaded = False
-            yield from self._catch_up(thread, has_ended=False)
+            yield from self.past_of(owner, message.thread)
         elif not thread.is_closed if thread else message.direction == "server" and self._home:
             if thread is None:
                 yield from self._add_sub_agent(message.thread, owner, None)
@@ -92,6 +95,7 @@ class Follower:
         thread, turn = self._threads.get(message.thread or ""), message.turn
         if thread is None:
             return
+        thread.recorder.note(message, None)
         is_compacted = message.view == views.COMPACTION and message.method == methods.ITEM_COMPLETED
         if message.method == methods.TURN_COMPLETED and turn:
             thread.end_turn(turn)
@@ -104,12 +108,39 @@ class Follower:
                 if self._locate(thread):
                     yield from thread.wait_for(turn, methods.COMPACTED, END_SECONDS)
                     yield from self._due(thread)
+        is_step = is_compacted or message.method in _STEPS or (message.method is None and message.direction == "server")
+        if is_step and not thread.is_closed:
+            with self._guarded(thread):
+                yield from self._lines(thread, turn if message.method == methods.TURN_COMPLETED else None)
+
+    def _lines(self, thread: FollowedThread, ended: str | None) -> Found:
+        if self._locate(thread):
+            thread.open_next_file()
+            if ended and thread.mode != "followed":
+                yield from thread.recorder.wait_for_end(ended, END_SECONDS)
+            for chunk in thread.recorder.chunks(everything=thread.turn is None, running=thread.turn):
+                yield thread.owner, chunk
 
     # A thread's start
 
+    def _new_thread(self, thread_id: str, owner: Owner, mode: Mode) -> FollowedThread:
+        return FollowedThread(thread_id, owner, mode, self._reader_of, self._recorders.new(owner, thread_id))
+
     def _add(self, thread_id: str, owner: Owner, mode: Mode) -> FollowedThread:
-        thread = self._threads[thread_id] = FollowedThread(thread_id, owner, mode, self._reader_of)
+        thread = self._threads[thread_id] = self._new_thread(thread_id, owner, mode)
         return thread
+
+    def past_of(self, owner: Owner, thread_id: str) -> Found:
+        """Give what the session lacks of a thread that the server has not loaded."""
+        thread = self._add(thread_id, owner, "followed")
+        thread.is_loaded = False
+        yield from self._catch_up(thread, has_ended=False)
+
+    def _past(self, thread: FollowedThread, home: Home, rollouts: list[Rollout], *, has_ended: bool) -> CatchUp:
+        recorders = {thread.id: thread.recorder}
+        for member, last in {rollout.header.id: rollout for rollout in rollouts}.items():
+            recorders.setdefault(member, self._recorders.new(thread.owner, member)).follow(home, last)
+        return CatchUp(rollouts, thread.id, partial(self._select, thread.owner), recorders, has_ended=has_ended)
 
     def _open(self, owner: Owner, thread_id: str, opening: Opening) -> Found:
         known, is_resume = self._threads.get(thread_id), opening.method == methods.RESUME
@@ -131,15 +162,17 @@ class Follower:
     def _catch_up(self, thread: FollowedThread, *, has_ended: bool) -> Found:
         with self._guarded(thread):
             owner, rollouts = thread.owner, self._home.with_ancestors(thread.id) if self._home else []
-            if not rollouts:
+            if not (rollouts and self._home):
                 return
-            past = CatchUp(rollouts, thread.id, partial(self._select, owner), has_ended=has_ended)
+            past = self._past(thread, self._home, rollouts, has_ended=has_ended)
+            restored = {member: self.restored.pop(member) for member in past.threads if member in self.restored}
             asked, deadline = self._sent_before(owner, past.threads), time.monotonic() + SENT_BEFORE_SECONDS
             while owner in self._replaying or not (asked.done() or time.monotonic() > deadline):
                 yield None
             self._replaying.add(owner)
             try:
-                for news in past.news(asked.result() if asked.done() and not asked.exception() else SentBefore()):
+                sent = asked.result() if asked.done() and not asked.exception() else SentBefore()
+                for news in past.news(sent, restored):
                     yield (owner, news) if news else None
             finally:
                 self._replaying.remove(owner)
@@ -253,6 +286,7 @@ class Follower:
     def _due(self, thread: FollowedThread, *, everything: bool = False) -> Found:
         for message in thread.take(everything=everything):
             if selected := self._select(thread.owner, thread.digests, message):
+                thread.recorder.note(selected, message.turn)
                 yield thread.owner, selected
 
     def _select(self, owner: Owner, digests: Digests, message: RolloutMessage) -> Selected | None:
@@ -269,11 +303,16 @@ class Follower:
             if thread.turn and thread.has_rollout is False:
                 yield _loss(thread, "no client was listening")
 
+    def release(self, thread_id: str) -> None:
+        """Stop following a thread that is not loaded, as its files are about to be replaced."""
+        self._threads.pop(thread_id, None)
+
     def forget(self, thread_ids: Iterable[str]) -> None:
         """Note that these threads' session is closed. Nothing that is left of it may bring it back."""
         for thread in filter(None, map(self._threads.get, thread_ids)):
             thread.turn, thread.is_closed = None, True
             thread.stop_reading()
+            self._recorders.forget(thread.owner)
             self._reviewers.release(thread.id)
             self._open_turns.remove(thread.id)
 
@@ -301,18 +340,20 @@ class Follower:
             yield from self._read_reviewers(thread)
             if thread.turn and self._home and thread.has_rollout is not False:
                 yield from self._cut_off_turn(thread, self._home, thread.turn)
+            elif thread.is_loaded:
+                yield from self._lines(thread, None)
         self._reviewers.release(thread.id)
         self._open_turns.remove(thread.id)
 
     def recover_open_turns(self) -> Found:
         """Give the turns of taps that were killed."""
         for left in self._open_turns.abandoned() if self._reads_files else ():
-            thread = FollowedThread(left.thread, Owner.of(left.session or "", left.labels), "followed", self._reader_of)
+            thread = self._new_thread(left.thread, Owner.of(left.session or "", left.labels), "followed")
             with self._guarded(thread):
                 yield from self._cut_off_turn(thread, Home(Path(os.fsdecode(left.home)), self._limit), left.turn)
 
     def _cut_off_turn(self, thread: FollowedThread, home: Home, turn: str) -> Found:
-        past = CatchUp(home.rollouts_of(thread.id), thread.id, partial(self._select, thread.owner), has_ended=True)
+        past = self._past(thread, home, home.rollouts_of(thread.id), has_ended=True)
         return ((thread.owner, selected) for selected in past.from_turn(turn))
 
     @contextmanager

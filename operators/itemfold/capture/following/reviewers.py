@@ -2,19 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from itemfold.capture.following.thread import FollowedThread, ReaderOf
+from itemfold.capture.following.thread import FollowedThread, Mode
+from itemfold.capture.owners import Owner
 from itemfold.capture.rollouts.files import Home
 
 
 class Reviewers:
     """A reviewer's file is a new one that names a known thread as its parent."""
 
-    def __init__(self, reader_of: ReaderOf) -> None:
-        self._reader_of, self._started = reader_of, time.time()
+    def __init__(self, new_thread: Callable[[str, Owner, Mode], FollowedThread]) -> None:
+        self._new_thread, self._started = new_thread, time.time()
         self._seen: set[Path] = set()
         self._files: dict[str, dict[Path, tuple[str, bool, int]]] = defaultdict(dict)
         """By parent: each file's thread, whether that is an inline review, and the size at which it was last read."""
@@ -33,7 +34,7 @@ class Reviewers:
                 if (now := path.stat().st_size) != size and not (is_inline and parent.mode == "raw"):
                     files[path] = thread, is_inline, now
                     if path not in self._open:
-                        self._open[path] = FollowedThread(thread, parent.owner, "followed", self._reader_of)
+                        self._open[path] = self._new_thread(thread, parent.owner, "followed")
                         self._open[path].move_to(home, path)
                     yield self._open[path]
             reviewer = self._open.get(path)

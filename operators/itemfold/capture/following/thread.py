@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from itemfold.capture.following.digests import Digests
+from itemfold.capture.following.recorder import Recorder
 from itemfold.capture.owners import Owner
 from itemfold.capture.rollouts.files import Home
 from itemfold.capture.rollouts.messages import RolloutMessage
@@ -27,8 +28,8 @@ _LONGEST_HEADER = 64 * 1024 * 1024
 class FollowedThread:
     """What the wire and the rollout have each shown of a thread, and the rollout's messages that are not sent yet."""
 
-    def __init__(self, thread_id: str, owner: Owner, mode: Mode, reader_of: ReaderOf) -> None:
-        self.id, self.owner, self.mode = thread_id, owner, mode
+    def __init__(self, thread_id: str, owner: Owner, mode: Mode, reader_of: ReaderOf, recorder: Recorder) -> None:
+        self.id, self.owner, self.mode, self.recorder = thread_id, owner, mode, recorder
         self._reader_of = reader_of
         self.has_rollout: bool | None = None
         """None until a reply names its file, or the file is found."""
@@ -61,8 +62,7 @@ class FollowedThread:
         self.has_rollout, self.reader, self._next_file = False, None, None
 
     def read(self) -> None:
-        if self._next_file:
-            self._open(*self._next_file)
+        self.open_next_file()
         if self.reader:
             self._keep(self.reader.read())
 
@@ -72,7 +72,10 @@ class FollowedThread:
         if self.reader:
             self._keep(self.reader.release())
 
-    def _open(self, home: Home, path: Path) -> None:
+    def open_next_file(self) -> None:
+        if self._next_file is None:
+            return
+        home, path = self._next_file
         try:
             with path.open("rb") as file:
                 if not file.readline(_LONGEST_HEADER).endswith(b"\n"):
@@ -84,6 +87,7 @@ class FollowedThread:
         self._next_file = None
         self.reader = self.reader or RolloutReader(by="follower", parent=self._reader_of(rollout.header.parent))
         self.reader.add(rollout)
+        self.recorder.follow(home, rollout)
 
     def _keep(self, messages: Iterable[RolloutMessage]) -> None:
         for message in messages:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
+from itemfold.capture.lines import display_name
 from itemfold.capture.owners import Owner, OwnerError, OwnerFiles, owners_folder
+from itemfold.capture.rollouts.chunking import Chunk, FamilyChunker
 from itemfold.capture.rollouts.copies import distinct_copies
 from itemfold.capture.rollouts.files import Rollout
 from itemfold.capture.rollouts.messages import RolloutMessage
@@ -85,9 +87,12 @@ def find_families(rollouts: Iterable[Rollout]) -> list[Family]:
 
 
 def read_families(
-    families: Iterable[Family], options: OwnerOptions, report: Report | None, limit: int
+    families: Iterable[Family], options: OwnerOptions, report: Report | None, limit: int, *, chunks: bool = False
 ) -> Iterator[Record]:
-    """Yield each family's records. One whose owner the options contradict is left out whole."""
+    """Yield each family's records. One whose owner the options contradict is left out whole.
+
+    With `chunks`, the lines that a restore needs follow the family's items.
+    """
     item_ids: dict[Owner, set[str]] = defaultdict(set)
     for family in families:
         try:
@@ -100,10 +105,26 @@ def read_families(
         latest, diverged = distinct_copies(family.rollouts)
         # The operator drops what it has had, and puts the turns that only an older copy has on a branch.
         for files in (latest, *([old if old.key == file.key else file for file in latest] for old in diverged)):
+            chunker = FamilyChunker()
             for message in RolloutReader(files, report=report, item_ids=item_ids[owner]).read(finish=True):
-                yield as_record(message, owner, limit)
+                record = as_record(message, owner, limit)
+                if chunks:
+                    chunker.content.note(message.method, record.value or b"")
+                yield record
+            for rollout, chunk in chunker.chunks(files, {}, finish=True) if chunks else ():
+                yield chunk_record(rollout, chunk, owner)
         if owner.session == family.root.header.id:
             del item_ids[owner]
+
+
+def chunk_record(rollout: Rollout, chunk: Chunk, owner: Owner) -> Record:
+    record = owner.record(chunk.value)
+    record.source, record.line, record.connection = (
+        display_name(rollout.path),
+        1,
+        BACKFILL_CONNECTION + rollout.header.id,
+    )
+    return record
 
 
 def as_record(message: RolloutMessage, owner: Owner, limit: int) -> Record:

@@ -7,16 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from fnmatch import fnmatchcase
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from msgspec import convert
 from msgspec.json import decode
 
 from itemfold.capture.lines import LineReader, NumberedLine, Opener, open_binary
-from itemfold.wire.codex.rollouts import LINE_TYPES, UNREADABLE, BareLine, Header, RolloutLine
+from itemfold.wire.codex.rollouts import LINE_TYPES, UNREADABLE, BareLine, Header, RolloutLine, start_ms
 
 FOLDERS = ("archived_sessions", "sessions")
+REPLACED = "replaced-by-itemfold"
+"""The folder, in Codex's archive, of the files that a restore has replaced. Only a fork of them still reads them."""
 _THREAD_IN_NAME = re.compile(r"rollout-.*?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 
 
@@ -52,6 +54,11 @@ class Rollout:
         """What all copies of the file have in common. It sorts files by age."""
         return self.header.timestamp, self.header.id
 
+    def is_base_of(self, later: "Rollout") -> bool:
+        """Return whether a fork's or a reverted thread's file goes on from this one."""
+        base = later.header.history_base
+        return base is not None and self.path.name.removesuffix(".zst").endswith(f"{base.thread_id}.jsonl")
+
     def lines(self) -> Iterator[NumberedLine]:
         return LineReader(self.limit).read_path(self.path)
 
@@ -83,7 +90,11 @@ def _raise_unless_out_of_sight(error: OSError) -> None:
 
 def find_rollouts(*folders: Path, thread: str = "", skip: Callable[[Path], bool] | None = None) -> list[Path]:
     """List the rollouts under these folders: all of them, or those that are named after one thread."""
-    found = (path for folder in folders for path in files_below(folder, "rollout-*", skip))
+
+    def is_left_out(folder: Path) -> bool:
+        return folder.name == REPLACED or bool(skip and skip(folder))
+
+    found = (path for folder in folders for path in files_below(folder, "rollout-*", is_left_out))
     return [p for p in found if is_rollout_name(p.name) and (not thread or thread_named_by(p.name) == thread)]
 
 
@@ -158,6 +169,13 @@ class Home:
         paths = [p for p in self.recent_files() if thread_named_by(p.name) == thread] if recent else self._find(thread)
         return sorted(filter(None, map(self.open, paths)), key=lambda rollout: rollout.key)
 
+    def base_of(self, rollout: Rollout) -> Rollout | None:
+        """Return the file that this one goes on from."""
+        replaced = filter(None, map(self.open, find_rollouts(self.folder / FOLDERS[0] / REPLACED)))
+        return next(
+            (each for each in chain(self.with_ancestors(rollout.header.id), replaced) if each.is_base_of(rollout)), None
+        )
+
     def _find(self, thread: str) -> list[Path]:
         folders, sessions = [self.folder / name for name in FOLDERS], self.folder / "sessions"
         first_day = _day_before(thread)
@@ -186,9 +204,7 @@ class Home:
 
 
 def _day_before(thread: str) -> tuple[str, ...]:
-    """Name the folders of the day before a thread began, in any time zone. A UUIDv7 begins with its time."""
-    with suppress(ValueError, OverflowError):
-        if thread[14:15] == "7":
-            day = datetime.fromtimestamp(int(thread[:8] + thread[9:13], 16) / 1000, UTC) - timedelta(days=1)
-            return tuple(f"{day:%Y %m %d}".split())
-    return ()
+    """Name the folders of the day before a thread began, in any time zone."""
+    if (began := start_ms(thread)) is None:
+        return ()
+    return tuple(f"{datetime.fromtimestamp(began / 1000, UTC) - timedelta(days=1):%Y %m %d}".split())

@@ -31,6 +31,10 @@ class RolloutMessage(Struct, gc=False):
     def method(self) -> str | None:
         return self.body.get("method") if isinstance(self.body, dict) else None
 
+    @property
+    def turn(self) -> str | None:
+        return self.position.turn if self.position else None
+
     def encoded(self, limit: int) -> bytes:
         """Return the record's value. A compaction that is past the limit goes without its items."""
         if isinstance(self.body, bytes):

@@ -90,7 +90,7 @@ class KafkaSink:
             return sent
 
         self._wake(set())
-        return in_background(SentBefore if self._is_away(owner) else confirm)
+        return in_background(SentBefore if self.is_away(owner) else confirm)
 
     def delivery(self, owner: Owner) -> Callable[[], bool]:
         """Return a test of whether Kafka has the owner's records, or is not worth waiting for any longer."""
@@ -100,17 +100,17 @@ class KafkaSink:
             if time.monotonic() >= deadline:
                 self._spool.note_timeout()
                 return True
-            return not self._spool.has_unsent(owner) or self._is_away(owner)
+            return not self._spool.has_unsent(owner) or self.is_away(owner)
 
         return is_over
 
-    def _is_away(self, owner: Owner) -> bool:
+    def is_away(self, owner: Owner) -> bool:
         return bool(self._sender and self._sender.is_failing) or self._spool.is_overdue(owner.session)
 
     def flush(self, seconds: float, *, through_outage: bool = True) -> bool:
         spool, deadline = self._spool, time.monotonic() + seconds
         while ((unsent := spool.unsent_owners()) or spool.losses.has_news) and time.monotonic() < deadline:
-            if not (through_outage or spool.is_in_memory) and unsent and all(map(self._is_away, unsent)):
+            if not (through_outage or spool.is_in_memory) and unsent and all(map(self.is_away, unsent)):
                 break
             time.sleep(POLL_SECONDS)
         return not (unsent or spool.losses.has_news)

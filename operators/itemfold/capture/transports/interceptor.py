@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.json import decode, encode
 
@@ -26,6 +26,34 @@ MODEL_LIST_WAIT_SECONDS, MODEL_LIST_FRESH_SECONDS = 2.0, 600
 
 Offer = Callable[[Direction, bytes], IsReady | None]
 Editor = Callable[[bytes], bytes]
+
+
+class Wires(NamedTuple):
+    """How a gate sends, from a thread of its own."""
+
+    forward: Callable[[bytes], None]
+    """Takes a client's line that was held, as if it came now."""
+    to_server: Callable[[bytes], None]
+    to_client: Callable[[bytes], None]
+
+
+class Gate(Protocol):
+    """Stands in front of an interceptor, and may keep a client's line while it talks to the server itself."""
+
+    @property
+    def is_asking(self) -> bool: ...
+
+    def holds(self, line: bytes) -> bool:
+        """Return whether it has taken this line of the client's."""
+
+    def hides(self, line: bytes) -> bool:
+        """Return whether this line of the server's is for the gate alone."""
+
+    def drain(self) -> None:
+        """Wait until it holds no line."""
+
+
+NewGate = Callable[[Wires], Gate]
 
 
 class Refusal(Exception):

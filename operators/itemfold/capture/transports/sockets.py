@@ -5,7 +5,7 @@ import errno
 import itertools
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from itemfold.capture.holding import POLL_SECONDS, IsReady
 from itemfold.capture.pipeline import Pipeline
 from itemfold.capture.rollouts.files import default_home
 from itemfold.capture.transports.clients import Clients
-from itemfold.capture.transports.interceptor import Editor, Interceptor, Refusal
+from itemfold.capture.transports.interceptor import Editor, Interceptor, NewGate, Refusal, Wires
 from itemfold.capture.transports.outlet import Outlet, ThreadOf
 from itemfold.capture.transports.stdio import MAX_LINE_BYTES
 from itemfold.errors import ItemfoldError
@@ -53,9 +53,11 @@ class Address(NamedTuple):
 class SocketRelay:
     """Passes clients to the server, which does all authentication: it gets their headers, and they its refusal."""
 
-    def __init__(self, upstream: Address, pipeline: Pipeline, edit: Editor | None = None) -> None:
+    def __init__(
+        self, upstream: Address, pipeline: Pipeline, edit: Editor | None = None, gate: NewGate | None = None
+    ) -> None:
         self._upstream, self._pipeline, self._clients, self._edit = upstream, pipeline, Clients(pipeline), edit
-        self._numbers = itertools.count()
+        self._gate, self._numbers = gate, itertools.count()
         self._links: dict[int, Upstream] = {}
 
     @asynccontextmanager
@@ -114,17 +116,24 @@ class SocketRelay:
         to_server = _FrameWriter(link, interceptor.thread_of_client_line)
         to_client = _FrameWriter(client, interceptor.thread_of_server_line)
 
+        async def forward(line: bytes, kind: WSMsgType = WSMsgType.TEXT) -> None:
+            try:
+                own_request, line, is_ready = interceptor.from_client(line)
+            except Refusal as refusal:
+                await to_client.write(refusal.reply)
+                return
+            if own_request:
+                await to_server.write(own_request)
+            await to_server.write(line, kind, is_ready)
+
+        gate = self._gate and self._gate(Wires(*map(_for_other_threads, (forward, to_server.write, to_client.write))))
+
         async def requests() -> None:
             async for message in client:
-                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    try:
-                        own_request, line, is_ready = interceptor.from_client(message.data)
-                    except Refusal as refusal:
-                        await to_client.write(refusal.reply, WSMsgType.TEXT, None)
-                        continue
-                    if own_request:
-                        await to_server.write(own_request, WSMsgType.TEXT, None)
-                    await to_server.write(line, message.type, is_ready)
+                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY) and not (gate and gate.holds(message.data)):
+                    await forward(message.data, message.type)
+            if gate:
+                await asyncio.to_thread(gate.drain)
             await to_server.drain()
             if not self._clients.is_needed(number):
                 await link.close()
@@ -134,7 +143,7 @@ class SocketRelay:
             async for message in link:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     is_ready = interceptor.offer("server", message.data)
-                    if not interceptor.is_own_reply(message.data):
+                    if not (interceptor.is_own_reply(message.data) or (gate and gate.hides(message.data))):
                         await to_client.write(message.data, message.type, is_ready)
                 if client.closed and not self._clients.is_needed(number):
                     break
@@ -142,6 +151,11 @@ class SocketRelay:
         finally:
             sending.cancel()
             await client.close(code=WSCloseCode.OK if link.close_code == WSCloseCode.OK else WSCloseCode.GOING_AWAY)
+
+
+def _for_other_threads(send: Callable[[bytes], Coroutine[object, object, None]]) -> Callable[[bytes], None]:
+    loop = asyncio.get_running_loop()
+    return lambda line: asyncio.run_coroutine_threadsafe(send(line), loop).result()
 
 
 class _FrameWriter:
@@ -152,7 +166,7 @@ class _FrameWriter:
         self._releasing: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
 
-    async def write(self, line: bytes, kind: WSMsgType, is_ready: IsReady | None) -> None:
+    async def write(self, line: bytes, kind: WSMsgType = WSMsgType.TEXT, is_ready: IsReady | None = None) -> None:
         if not self._outlet.holds(line, kind, is_ready):
             await self._send([(line, kind)])
         elif self._releasing is None or self._releasing.done():

@@ -12,7 +12,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from itemfold.capture.holding import POLL_SECONDS, IsReady, wait_until
-from itemfold.capture.transports.interceptor import Interceptor, Refusal
+from itemfold.capture.transports.interceptor import Interceptor, NewGate, Refusal, Wires
 from itemfold.capture.transports.outlet import Outlet, ThreadOf
 
 log = logging.getLogger("itemfold")
@@ -23,7 +23,7 @@ REST_SECONDS = 0.02
 """How long the start of a line waits for its rest. Only a whole line can be held back without the others."""
 MAX_LINE_BYTES = 1024 * 1024 * 1024
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-OWN_SECRETS = ("ITEMFOLD_SASL_PASSWORD", "ITEMFOLD_SSL_KEY_PASSWORD", "ITEMFOLD_SIGNING_KEY")
+OWN_SECRETS = ("ITEMFOLD_SASL_PASSWORD", "ITEMFOLD_SSL_KEY_PASSWORD", "ITEMFOLD_SIGNING_KEY", "ITEMFOLD_TOKEN")
 """The agent runs commands, which would inherit them."""
 _SOCKETS = "`itemfold tap --listen URL --upstream URL` stands in front of a socket"
 
@@ -37,7 +37,7 @@ class Relay:
     The interceptor sees each line before its receiver has all of it, so nobody can act on a line that was not seen.
     """
 
-    def __init__(self, command: Sequence[str], interceptor: Interceptor) -> None:
+    def __init__(self, command: Sequence[str], interceptor: Interceptor, gate: NewGate | None = None) -> None:
         _check_command(command)
         env = {name: value for name, value in os.environ.items() if name not in OWN_SECRETS}
         self._server = subprocess.Popen(
@@ -50,6 +50,7 @@ class Relay:
         self.was_terminated = False
         self._writing = threading.Lock()
         self._is_other_protocol = False
+        self._gate = gate and gate(Wires(self._pass_held, self._insert_request, self._to_client.insert))
 
     def run(self) -> int:
         """Relay until the server ends, and return its status."""
@@ -91,13 +92,25 @@ class Relay:
                 for data, line in pieces:
                     with self._writing:
                         if line is not None and len(data) == len(line):
-                            self._pass_request(line)
+                            if not (self._gate and self._gate.holds(line)):
+                                self._pass_request(line)
                         else:
                             writer.pass_part(data, None if line is None else self._interceptor.offer("client", line))
+                if self._gate:
+                    self._gate.drain()
                 writer.drain()
         finally:
             with self._writing:  # Closing the server's pipe shows it what the client did: end the input.
                 self._input.close()
+
+    def _pass_held(self, line: bytes) -> None:
+        with self._writing, suppress(ConnectionError):
+            self._pass_request(line)
+            self._to_server.drain()
+
+    def _insert_request(self, line: bytes) -> None:
+        with self._writing:
+            self._to_server.insert(line)
 
     def _pass_request(self, line: bytes) -> None:
         try:
@@ -112,10 +125,12 @@ class Relay:
     def _pass_replies(self, exited: int) -> None:
         writer, source, interceptor = self._to_client, self._output.fileno(), self._interceptor
 
+        gate = self._gate
+
         def holds() -> bool:
             if self._is_other_protocol:
                 return False
-            is_due = writer.outlet.is_holding or interceptor.own_requests
+            is_due = writer.outlet.is_holding or interceptor.own_requests or (gate and gate.is_asking)
             return bool(is_due or select.select([source], [], [], REST_SECONDS)[0])
 
         # The pipe is closed here too, which shows the server that the client has stopped reading.
@@ -124,7 +139,7 @@ class Relay:
                 is_ready = None if line is None or self._is_other_protocol else interceptor.offer("server", line)
                 if line is None or len(data) < len(line) or not data.endswith(b"\n"):
                     writer.pass_part(data, is_ready)
-                elif not interceptor.is_own_reply(line):
+                elif not (interceptor.is_own_reply(line) or (gate and gate.hides(line))):
                     writer.pass_line(line, is_ready)
             writer.drain()
 

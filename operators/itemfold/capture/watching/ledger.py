@@ -44,6 +44,8 @@ class Progress(msgspec.Struct):
     """How far a family has been sent to one owner."""
 
     position: ReadPosition = {}
+    logs: dict[str, str] = {}
+    """For each thread, the digest at the end of its last chunk."""
     last_record: str = NO_PREVIOUS
     sent_at: float = 0
     is_whole: bool = False

@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -20,10 +20,12 @@ from watchfiles import awatch
 from itemfold.capture.files import read_records
 from itemfold.capture.lines import FileRewritten
 from itemfold.capture.owners import Owner, OwnerError
+from itemfold.capture.rollouts.chunking import FamilyChunker
 from itemfold.capture.rollouts.copies import distinct_copies
-from itemfold.capture.rollouts.families import Family, OwnerOptions, as_record
+from itemfold.capture.rollouts.families import Family, OwnerOptions, as_record, chunk_record
 from itemfold.capture.rollouts.files import (
     FOLDERS,
+    Rollout,
     find_rollouts,
     home_of,
     is_rollout_name,
@@ -64,8 +66,9 @@ class _OpenFamily:
     connection: str
     """New for each reader, so that a sequence never stands for two different lines."""
     sequence: int = 0
+    chunker: FamilyChunker = field(default_factory=FamilyChunker)
 
-    def records(self, limit: int, *, finish: bool) -> Iterator[Record]:
+    def records(self, rollouts: list[Rollout], limit: int, *, finish: bool) -> Iterator[Record]:
         """Yield the next batch. Each record names the one before it, so that the operator sees a missing one."""
         progress = self.progress
         for message in self.reader.read(finish=finish):
@@ -75,7 +78,11 @@ class _OpenFamily:
                 record.previous = progress.last_record.removesuffix(f"@{self.connection}")
                 progress.last_record, progress.sent_at = f"{self.sequence}@{self.connection}", time.time()
                 self.sequence += 1
+            self.chunker.content.note(message.method, record.value or b"")
             yield record
+        for rollout, chunk in self.chunker.chunks(rollouts, progress.logs, finish=finish):
+            progress.logs[rollout.header.id] = chunk.last.digest
+            yield chunk_record(rollout, chunk, self.owner)
         progress.position, progress.is_whole = self.reader.position, finish or self.reader.is_between_turns
 
 
@@ -158,12 +165,14 @@ class Watch:
             by_backfill = list(files)
         elif family.rollouts and (known := self._reader_for(root, family, owner, known)):
             stays_open = _is_in_use(files) and len(self._open) < MOST_IN_MEMORY
-            yield from known.records(self._limit, finish=not stays_open)
+            yield from known.records(distinct_copies(family.rollouts)[0], self._limit, finish=not stays_open)
             self._ledger.save(root, owner, known.progress)
             known.files, is_whole = files, known.progress.is_whole
             if stays_open:
                 self._open[root] = known
-        yield from read_records(by_backfill, owner.session, self._limit, labels=owner.labels, report=self._report)
+        yield from read_records(
+            by_backfill, owner.session, self._limit, labels=owner.labels, report=self._report, chunks=True
+        )
         if is_whole:
             self._ledger.note_published(files)
 

@@ -68,7 +68,14 @@ def fold(
         stack.enter_context(showing("Folding", progress := ReadProgress(paths), wanted=not explain))
         limiter = SizeLimiter(settings.max_record_bytes, Blobs(blobs) if blobs else None)
         records = read_records(
-            paths, session, limiter.read_limit, progress.open, sessions=sessions, labels=labels, report=report
+            paths,
+            session,
+            limiter.read_limit,
+            progress.open,
+            sessions=sessions,
+            labels=labels,
+            report=report,
+            chunks=True,
         )
         if blobs:
             records = by_reference(records, limiter)

@@ -77,6 +77,7 @@ def publish(
             labels=labels,
             beside_spool=state / OWNERS,
             report=report,
+            chunks=True,
         )
         async with open_topic() as topic:
             with showing("Publishing", progress):

@@ -12,10 +12,11 @@ from itemfold.blobs.store import Blobs
 from itemfold.capture.pipeline import FLUSH_SECONDS
 from itemfold.capture.publisher import Publisher
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES, OPEN_TURNS, Spool, spool_folder
-from itemfold.capture.transports.interceptor import Editor, Interceptor, RawEventsWarning, with_raw_events
+from itemfold.capture.transports.interceptor import Editor, Interceptor, NewGate, RawEventsWarning, with_raw_events
 from itemfold.capture.transports.stdio import Relay, exit_as
 from itemfold.cli.kafka_options import compression_option, kafka_options, run_async, stop_signal
 from itemfold.cli.options import DIRECTORY, blobs_option, label_option, max_record_bytes_option, setting
+from itemfold.cli.restore_options import restore_options, restorer_for
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.wire.printing import printable
@@ -24,6 +25,7 @@ from itemfold.wire.printing import printable
 if TYPE_CHECKING:
     from itemfold.capture.answers import InjectReply
     from itemfold.capture.transports.sockets import Address
+    from itemfold.restore.restorer import Restorer
 
 Answers = Callable[["InjectReply"], Coroutine[Any, Any, None]]
 
@@ -52,6 +54,8 @@ TERMINATED_FLUSH_SECONDS = 1.5
     help=f"The wait for Kafka at exit. By default, up to {FLUSH_SECONDS:.0f}.",
 )
 @click.option("--drain", is_flag=True, help="Run no command: send what is in the spool, and exit.")
+@setting("--restore-from", metavar="SOURCE", help="A cache's URL or a file, for threads that the home lacks.")
+@restore_options
 @blobs_option
 @compression_option
 @max_record_bytes_option
@@ -68,6 +72,10 @@ def tap(
     beyond_loopback: bool,
     flush_seconds: float | None,
     drain: bool,
+    restore_from: str | None,
+    token_file: Path | None,
+    allow_incomplete: bool,
+    restore_seconds: float,
     **publishing: Any,
 ) -> None:
     """Run an App Server and publish its events: `itemfold tap --session ID -- codex app-server`.
@@ -80,18 +88,26 @@ def tap(
         )
     if answer and out:
         raise click.UsageError("--answer takes its replies from Kafka, so it cannot go with --out")
+    if restore_from and no_rollouts:
+        raise click.UsageError(
+            "--restore-from writes rollouts and needs them published, so it cannot go with --no-rollouts"
+        )
     start = partial(Publisher, out or connection, rollouts=not no_rollouts, **publishing)
     if drain:
         _drain(connection, publishing["spool_dir"], publishing["compression"], None if no_rollouts else start)
         return
     sockets = _addresses(listen, upstream, beyond_loopback) if listen and upstream else None
+    restorer = restore_from and restorer_for(
+        restore_from, publishing["blobs"], token_file, allow_incomplete, restore_seconds
+    )
     publisher, edit = start(), with_raw_events if raw_events else RawEventsWarning() if no_rollouts else None
     answers = _answers(connection, publisher, publishing["blobs"]) if answer else None
+    gate = _gate(restorer, publisher, publishing["session"], publishing["labels"]) if restorer else None
     try:
         if sockets:
-            status = run_async(_serve(publisher, *sockets, edit, answers))
+            status = run_async(_serve(publisher, *sockets, edit, answers, gate))
         else:
-            relay = Relay(command, Interceptor(publisher, edit))
+            relay = Relay(command, Interceptor(publisher, edit), gate)
             if answers:
                 threading.Thread(target=run_async, args=[answers(relay.inject_reply)], daemon=True).start()
             status = relay.run()
@@ -101,6 +117,13 @@ def tap(
         publisher.close(FLUSH_SECONDS if flush_seconds is None else flush_seconds, through_outage=bool(flush_seconds))
     gc.freeze()  # The exit need not search the heap for garbage.
     exit_as(status)
+
+
+def _gate(restorer: "Restorer", publisher: Publisher, session: str | None, labels: dict[str, str]) -> NewGate:
+    from itemfold.restore.gate import RestoreGate
+
+    restorer.default_session, restorer.send_barrier = session, publisher.send_barrier
+    return partial(RestoreGate, restorer, publisher, labels)
 
 
 def _answers(connection: Connection, publisher: Publisher, blobs: str | None) -> Answers:
@@ -126,13 +149,18 @@ def _addresses(listen: str, upstream: str, beyond_loopback: bool) -> tuple["Addr
 
 
 async def _serve(
-    publisher: Publisher, listen: "Address", upstream: "Address", edit: Editor | None, answers: Answers | None
+    publisher: Publisher,
+    listen: "Address",
+    upstream: "Address",
+    edit: Editor | None,
+    answers: Answers | None,
+    gate: NewGate | None,
 ) -> int:
     import asyncio
 
     from itemfold.capture.transports.sockets import SocketRelay
 
-    stop, relay = stop_signal(), SocketRelay(upstream, publisher, edit)
+    stop, relay = stop_signal(), SocketRelay(upstream, publisher, edit, gate)
     async with relay.listening(listen):
         answering = asyncio.create_task(answers(relay.inject_reply) if answers else stop.wait())
         await stop.wait()

@@ -6,6 +6,7 @@ from itemfold.core.codex import client, reviews
 from itemfold.core.codex.activity import fold_activity
 from itemfold.core.codex.addressing import address
 from itemfold.core.codex.aliases import is_news_under_alias
+from itemfold.core.codex.chunks import fold_chunk
 from itemfold.core.codex.reading import REPLY, Incoming
 from itemfold.core.codex.rollouts import fold_from_rollout
 from itemfold.core.history import injections, retractions
@@ -203,6 +204,7 @@ RULES: dict[str, Rule] = {
     methods.FOLLOWING: _following,
     methods.CAUGHT_UP: _needs_its_place,
     methods.COMPACTED: _needs_its_place,
+    methods.CHUNK: fold_chunk,
     methods.HARNESS_ITEM: _harness_item,
     methods.SNAPSHOT: _snapshot,
     methods.HISTORY_REPLACED: _history_replaced,

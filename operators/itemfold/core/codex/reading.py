@@ -233,7 +233,7 @@ def _check_events_fit(incoming: Incoming, record_size: int, limit: int) -> None:
     elif incoming.copies:
         needed = max(len(jsontext.encode(copy.item)) for copy in incoming.copies)
     else:
-        needed = record_size if incoming.method == methods.TOOL_RESULT else 0
+        needed = record_size if incoming.method in (methods.TOOL_RESULT, methods.CHUNK) else 0
     if needed + _EVENT_HEADROOM > limit:
         raise BadRecord("output_too_large", f"an event of about {needed} bytes does not fit the topics' {limit}")
 

@@ -1,15 +1,14 @@
 """The way into the core: one record in, its events and a verdict out."""
 
+from itemfold.core.codex.chunks import fold_barrier
 from itemfold.core.codex.deltas import is_short_delta
-from itemfold.core.codex.reading import (
-    Unused,
-    read_or_refuse,
-)
+from itemfold.core.codex.reading import Incoming, Unused, read_or_refuse
 from itemfold.core.folder.applying import fold_cached_delta, fold_into, is_surely_its_own
 from itemfold.core.folder.routing import fold_for_its_owner, with_a_session
 from itemfold.core.folder.state import FolderState
 from itemfold.core.model.outcome import Counts, Decision, Gauges, Outcome
 from itemfold.core.settings import Settings
+from itemfold.wire.codex import methods
 from itemfold.wire.records import Record
 
 
@@ -32,6 +31,10 @@ class Folder:
             record, message = with_a_session(state, record, message)
         if isinstance(message, Unused):
             return state.ignored(record.session, message.method, message.why)
+        if type(message) is Incoming and message.method == methods.BARRIER:
+            state.begin(record, message)
+            fold_barrier(state.output, message)
+            return state.outcome(record.session, message.method, "emitted")
 
         session = state.sessions.get(record.session) if record.session else None
         if session and is_surely_its_own(session, record):

@@ -82,6 +82,8 @@ def _thread_of(record: Record, message: Read) -> str | None:
 def _repeats_a_turn_of(session: Session, incoming: Incoming) -> bool:
     """Whether a rollout tells a turn that this session has, as when one owner resumes or forks another's thread."""
     rollout, is_its_thread = incoming.message.rollout, incoming.thread_id in session.thread_rows
+    if incoming.method == methods.CHUNK:
+        return is_its_thread or (None, incoming.params.turn_id) in session.turn_rows
     return bool(rollout and is_its_thread and (not rollout.turn or (None, rollout.turn) in session.turn_rows))
 
 

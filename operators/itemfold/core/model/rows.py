@@ -267,4 +267,10 @@ class WriterRow(Row, tag=6, frozen=True):
         return self.connection is not None and self.connection.startswith(BACKFILL_CONNECTION)
 
 
-AnyRow = ItemRow | ThreadRow | TurnRow | Link | Request | ConnectionRow | WriterRow
+class ChunkRow(Row, tag=7, frozen=True):
+    """A chunk of a rollout that a backfill has sent, and would send again."""
+
+    checksum: bytes
+
+
+AnyRow = ItemRow | ThreadRow | TurnRow | Link | Request | ConnectionRow | WriterRow | ChunkRow

@@ -19,7 +19,7 @@ from itemfold.core.model.open_work import ClientRequest, Expected, Head, ReplayP
 from itemfold.core.model.outcome import Output
 from itemfold.core.model.pages import Pages, Table
 from itemfold.core.model.pending import Ask, PendingRequests, RequestKey
-from itemfold.core.model.rows import ConnectionRow, ItemRow, Link, Request, Row, ThreadRow, TurnRow, WriterRow
+from itemfold.core.model.rows import ChunkRow, ConnectionRow, ItemRow, Link, Request, Row, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.timeline import Timeline
 from itemfold.wire.events import (
     MAIN,
@@ -90,6 +90,7 @@ class Session:
         self.requests_by_call: dict[str, list[Request]] = {}
         self.requests_by_rpc_id: dict[tuple[int, int | str], Request] = {}
         self.connections: dict[str, ConnectionRow] = {}
+        self.chunks: set[bytes] = set()
         self.stand_ins: dict[str, list[ThreadRow]] = {}
         self.writers: dict[tuple[int, str | None], WriterRow] = {}
         """By thread and connection."""
@@ -183,6 +184,8 @@ class Session:
                 self.holders[row.holds] = row
         elif type(row) is ConnectionRow:
             self.connections[row.name] = row
+        elif type(row) is ChunkRow:
+            self.chunks.add(row.checksum)
 
     def has_digest(self, call_id: str | None, digest: bytes) -> bool:
         timelines = self.timelines.values()

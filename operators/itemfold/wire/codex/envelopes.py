@@ -55,6 +55,7 @@ class Subject(Struct, rename="camel"):
     call_id: Any = None
     request_id: Any = None
     path: Any = None
+    history: Raw = Raw()
     service_tier: Any = None
     experimental_raw_events: Any = None
     codex_home: str | None = None

@@ -12,6 +12,8 @@ from itemfold.wire.shapes import MAX_ID_LENGTH, Count, Id, Item, RpcId, Shape
 
 MAX_ERROR_CHARACTERS = 2000
 
+Digest = Annotated[str, Meta(pattern=r"^(?:[0-9a-f]{32})?$")]
+
 
 class Message(Shape, kw_only=True):
     """A JSON-RPC request, notification or reply."""
@@ -143,6 +145,21 @@ class Compacted(AboutThread, kw_only=True):
     """A compaction's replacement history, or null where the rollout has none that can be sent."""
 
     items: list[Item] | None = None
+
+
+class RolloutChunk(AboutThread, kw_only=True):
+    """The lines of a thread's log between two digests. `turnId` is the last turn that has begun by their end."""
+
+    after: Digest
+    digest: Digest
+    turn_id: Id | None = None
+    lines: list[list[str]]
+
+
+class Barrier(Shape, kw_only=True):
+    """A mark in a partition. Whoever sees it come out knows that all before it has been folded."""
+
+    id: Id
 
 
 class ModelRerouted(AboutThread, kw_only=True):
@@ -325,6 +342,8 @@ PARAMS: dict[str, type[Shape]] = {
     methods.FOLLOWING: Following,
     methods.CAUGHT_UP: CaughtUp,
     methods.COMPACTED: Compacted,
+    methods.CHUNK: RolloutChunk,
+    methods.BARRIER: Barrier,
     methods.HARNESS_ITEM: HarnessItem,
     methods.SNAPSHOT: HarnessItems,
     methods.HISTORY_REPLACED: HarnessItems,

@@ -7,6 +7,8 @@ THREAD_STARTED = "thread/started"
 THREAD_CLOSED = "thread/closed"
 THREAD_DELETED = "thread/deleted"
 THREAD_REVERTED = "thread/reverted"
+THREAD_ARCHIVED = "thread/archived"
+THREAD_UNARCHIVED = "thread/unarchived"
 TOKEN_USAGE = "thread/tokenUsage/updated"
 SETTINGS_UPDATED = "thread/settings/updated"
 MODEL_REROUTED = "model/rerouted"
@@ -34,11 +36,16 @@ START_TURN = "turn/start"
 UNSUBSCRIBE = "thread/unsubscribe"
 SAMPLE = "thread/sample"
 LIST_MODELS = "model/list"
+LIST_LOADED = "thread/loaded/list"
+ARCHIVE = "thread/archive"
+UNARCHIVE = "thread/unarchive"
 
 # From a rollout, the tap and the harness
 FOLLOWING = "rollout/following"
 CAUGHT_UP = "rollout/caughtUp"
 COMPACTED = "rollout/compacted"
+CHUNK = "rollout/chunk"
+BARRIER = "tap/barrier"
 SERVICE_TIERS = "tap/serviceTiers"
 HARNESS_ITEM = "harness/item"
 SNAPSHOT = "harness/snapshot"
@@ -53,6 +60,8 @@ TRACKED_REQUESTS = frozenset({INJECT, REVERT, ROLLBACK, FORK, START_TURN, SAMPLE
 OPENING_REQUESTS = frozenset({START_THREAD, RESUME})
 """Client requests of which only the reply is read: its thread and model."""
 THREAD_OPENERS = OPENING_REQUESTS | {FORK}
+READING_REQUESTS = frozenset({"thread/read", "thread/turns/list", "thread/items/list", "thread/timeline/list"})
+"""Client requests that read a thread's files, and do not load the thread."""
 NOTIFICATIONS = frozenset(
     {RAW_ITEM, RAW_RESPONSE, THREAD_STARTED, THREAD_CLOSED, THREAD_REVERTED, TOKEN_USAGE}
     | {SETTINGS_UPDATED, MODEL_REROUTED, REQUEST_RESOLVED, THREAD_DELETED}
@@ -65,7 +74,7 @@ APPROVALS = frozenset({"item/commandExecution/requestApproval", "item/fileChange
 SAID_AGAIN_WHOLE = frozenset({PLAN_UPDATED, DIFF_UPDATED})
 """Each of these replaces the last of its turn."""
 
-_ASIDES = frozenset({TOOL_RESULT, LABELS, SESSION_CLOSED, SESSION_ERASED, THREAD_DELETED})
+_ASIDES = frozenset({TOOL_RESULT, LABELS, SESSION_CLOSED, SESSION_ERASED, THREAD_DELETED, CHUNK, BARRIER})
 
 REPLAY_TURN_PREFIX = "auto-compact-"
 """How the turn id of a raw item begins if it came outside any turn."""

@@ -22,7 +22,10 @@ LINE_TYPES = frozenset(
 )
 TURN_STARTS = ("task_started", "turn_started")
 TURN_ENDS = ("task_complete", "turn_complete")
+HELPER_ROLES = frozenset({"guardian", "review", "compact", "memory_consolidation"})
+"""Those of the sub-agents that Codex starts for itself, and never resumes."""
 REMOVED_BY_MIGRATION = "ghost_snapshot"
+_UUID_7 = re.compile(r"([0-7][0-9a-f]{7})-([0-9a-f]{4})-7")
 MIGRATED_TURN = re.compile(r"rollout-\d+")
 """The ids that `codex migrate-rollouts` gives turns that had none."""
 
@@ -36,6 +39,8 @@ class RolloutLine(Struct):
 
 class HistoryBase(Struct):
     end_ordinal_exclusive: int
+    thread_id: Any = None
+    """The id with which the earlier file's name ends."""
 
 
 class BareLine(Struct):
@@ -201,6 +206,11 @@ class ItemHead(Struct):
         if self.type == "message" and self.role == "assistant":
             return views.ANSWER
         return "reasoning" if self.type == "reasoning" else None
+
+
+def start_ms(thread: str) -> int | None:
+    """Return when a thread began, if its id is a UUIDv7, which begins with its time."""
+    return int(found[1] + found[2], 16) if (found := _UUID_7.match(thread)) else None
 
 
 def message_text(item: Raw) -> str:

@@ -1,0 +1,3 @@
+from itemfold.cli.main import main
+
+main(prog_name="itemfold")

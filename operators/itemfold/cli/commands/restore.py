@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from itemfold.capture.bindings import Binding
+from itemfold.capture.rollouts.files import default_home
+from itemfold.cli.options import DIRECTORY, blobs_option
+from itemfold.cli.restore_options import restore_options, restorer_for
+from itemfold.errors import ItemfoldError
+from itemfold.restore.home import CodexHome
+from itemfold.restore.restorer import is_thread_id
+from itemfold.wire.printing import printable
+
+_SAID = {
+    "kept": "is up to date",
+    "written": "is restored",
+    "extended": "is brought up to date",
+    "replaced": "is replaced",
+}
+
+
+@click.command()
+@click.argument("source")
+@click.option("--thread", required=True, metavar="ID", help="Codex's id of the thread.")
+@click.option("--codex-home", type=DIRECTORY, help="Where to write. By default, CODEX_HOME or ~/.codex.")
+@click.option("--session", metavar="ID", help="Its session, if several have the thread.")
+@click.option("--after-turn", metavar="ID", help="Wait until this turn has arrived.")
+@restore_options
+@blobs_option
+def restore(
+    source: str, thread: str, codex_home: Path | None, session: str | None, after_turn: str | None, **options: Any
+) -> None:
+    """Write a thread into a Codex home, so that Codex can resume it.
+
+    SOURCE is a cache's URL, a recording, or the output of `fold`.
+    """
+    if not is_thread_id(thread := thread.strip().lower()):
+        raise click.UsageError("--thread takes Codex's id of a thread, which is a UUID")
+    restorer, home = restorer_for(source, **options), CodexHome(codex_home or default_home())
+    wanted: str | None = thread
+    while wanted:
+        try:
+            answer = restorer.fetch(home, wanted, Binding(session), after_turn=after_turn)
+            plans, warnings = restorer.write(home, answer, lambda _: None)
+        except ItemfoldError as error:
+            raise ItemfoldError(f"cannot restore the thread {wanted}: {error}") from None
+        for plan in reversed(plans):
+            what = "sub-agent" if plan.header.spawned_by else "thread"
+            click.echo(f"The {what} {plan.log.thread_id} {_SAID[plan.change]}.")
+        if any(plan.change == "replaced" for plan in plans):
+            warnings.append(
+                f"The copy that was here had gone another way, and is kept under {home.replaced_folder}."
+                " If it has turns that were never published, give that folder to `itemfold publish`."
+            )
+        for warning in warnings:
+            click.echo(printable(warning), err=True)
+        parent = plans[-1].header.spawned_by
+        wanted = parent if parent and is_thread_id(parent) and not home.has(parent) else None

@@ -1,0 +1,97 @@
+"""Bringing a home's copy of a thread up to date, or saying why that cannot be done."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from itemfold.capture.bindings import Binding
+from itemfold.capture.owners import Owner
+from itemfold.restore.home import CodexHome, Plan
+from itemfold.restore.sources import RestoreError, Source
+from itemfold.wire.restoring import ThreadRollouts
+
+_THREAD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_BEHIND = {
+    "barrier_not_arrived": "the operator or the cache has not caught up with Kafka",
+    "turn_not_arrived": "the turn to wait for has not arrived",
+    "cache_behind": "the cache is behind",
+}
+
+
+class Outcome(NamedTuple):
+    plans: list[Plan]
+    """The thread's comes last."""
+    warnings: list[str]
+
+
+def is_thread_id(text: object) -> bool:
+    return type(text) is str and _THREAD_ID.fullmatch(text) is not None
+
+
+@dataclass
+class Restorer:
+    source: Source
+    allows_incomplete: bool
+    seconds: float
+    default_session: str | None = None
+    send_barrier: Callable[[str], tuple[str, bool] | None] = lambda _: None
+    """Publishes a barrier for a session, and returns its id and whether Kafka has taken it."""
+
+    def fetch(
+        self, home: CodexHome, thread: str, wanted: Binding, *, after_turn: str | None = None, is_optional: bool = False
+    ) -> ThreadRollouts:
+        """Ask the source for all that has reached Kafka. Raises RestoreError and OwnerError.
+
+        With `is_optional`, a source that is away or has not heard of the thread is not waited for.
+        """
+        deadline, known = time.monotonic() + self.seconds, home.owners.find(thread)
+        session = known[1].session if known else wanted.session or self.default_session
+        try:
+            whose = self.source.owner(thread, session, 0 if is_optional else deadline)
+        except RestoreError as error:
+            if not (is_optional and error.cause == "behind"):
+                raise
+            whose = self.source.owner(thread, session, deadline)
+        owner = Owner.of(whose.session, whose.labels).confirmed(wanted.session, wanted.labels)
+        if known:
+            known[1].confirmed(owner.session, owner.labels)
+        barrier, is_in_kafka = (self.source.is_live and self.send_barrier(owner.session)) or (None, True)
+        if is_optional and not is_in_kafka:  # Nothing can be confirmed in an outage.
+            barrier, deadline = None, 0
+        query = {"have": home.copy_of(thread).digest, "barrier": barrier, "after_turn": after_turn}
+        answer = self.source.rollouts(thread, owner.session, deadline, **query)
+        if not deadline:
+            answer.reasons = [reason for reason in answer.reasons if reason not in _BEHIND]
+        return answer
+
+    def write(self, home: CodexHome, answer: ThreadRollouts, prepare: Callable[[list[Plan]], None]) -> Outcome:
+        """Write what was fetched. `prepare` may first publish and unload what is about to change."""
+        if not all(is_thread_id(log.thread_id) for log in answer.threads):
+            raise RestoreError("incomplete", "the source names a thread by an id that Codex does not take")
+        try:
+            with home.lock():
+                plans = [home.plan(log) for log in reversed(answer.threads)]
+                changes = [plan for plan in plans if plan.change != "kept"]
+                warnings = self._check(answer.reasons, is_changing=bool(changes))
+                if any(plan.local.files for plan in changes):
+                    prepare(changes)
+                    plans = [home.plan(log) for log in reversed(answer.threads)]
+                for plan in plans:
+                    home.carry_out(plan, Owner.of(answer.owner.session, answer.owner.labels), plans[-1].log.thread_id)
+        except OSError as error:
+            raise RestoreError("unwritable", f"cannot write to the Codex home: {error}") from None
+        return Outcome(plans, warnings + answer.not_restored if changes else warnings)
+
+    def _check(self, reasons: list[str], *, is_changing: bool) -> list[str]:
+        """Refuse a history with a gap, unless the home has all that is known of it already."""
+        if behind := next((_BEHIND[reason] for reason in _BEHIND if reason in reasons), None):
+            error = RestoreError("behind", f"after {self.seconds:g} s {behind}, so later turns may be missing")
+        elif reasons and is_changing:
+            error = RestoreError("incomplete", f"its history is incomplete ({', '.join(reasons)})")
+        else:
+            return []
+        if not self.allows_incomplete:
+            raise RestoreError(error.cause, f"{error}. To go on all the same, pass --allow-incomplete")
+        return [f"Going on, although {error}."]

@@ -1,0 +1,34 @@
+"""Editing a rollout's header: for sending it, and for restoring it."""
+
+import re
+
+from itemfold.wire.jsontext import decode_object, encode
+
+_CREDENTIALS = re.compile(r"(?<=://)(?!git@)[^/]*@|^[^/]*:(?!//)[^/]*@|[?#].*", re.DOTALL)
+
+
+def without_credentials(line: bytes) -> bytes:
+    """Return a header whose Git URL has no user, password or query."""
+    header = decode_object(line)
+    match header:
+        case {"payload": {"git": {"repository_url": str(url)} as git}} if _CREDENTIALS.search(url):
+            git["repository_url"] = _CREDENTIALS.sub("", url)
+            return encode(header)
+    return line
+
+
+def as_one_file(first: bytes, last: bytes, cwd: str) -> bytes:
+    """Return the header for a file with a whole log, from the thread's first and last headers in that log."""
+    began, header = decode_object(first), decode_object(last)
+    payload = header["payload"] | {"timestamp": began["payload"]["timestamp"]}
+    if payload.pop("history_base", None) is None and "cwd" in payload:
+        return last
+    ordinal = {"ordinal": 0} if "ordinal" in header else {}
+    return encode(
+        header | ordinal | {"timestamp": began["timestamp"], "payload": payload | {"cwd": payload.get("cwd", cwd)}}
+    )
+
+
+def placeholder(header: bytes) -> bytes:
+    """Return a line that says nothing, and keeps a later header's ordinal. Codex loads nothing before such a header."""
+    return encode(decode_object(header) | {"type": "event_msg", "payload": {"type": "token_count", "info": None}})
