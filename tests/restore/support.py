@@ -33,7 +33,7 @@ class Assistant(Agent):
 
 
 def comparable(request, known_ids=()):
-    """A request, a line for each item and setting, without what is stamped afresh on the items that its own server added."""
+    """A request, a line for each item and setting, without what its own server stamped on the items that it added."""
     items = copy.deepcopy(request["input"])
     for item in items:
         if item.get("id") not in known_ids:
