@@ -61,7 +61,7 @@ def test_a_publisher_goes_on_with_other_threads(tmp_path, monkeypatch):
         assert (read_lines(out)[-1]["message"], ending.done()) == (raw_item("beside", "other"), False)
         slow.write_the_end()
         ending.result(60)
-        assert read_lines(out)[-1]["message"] == slow.end
+        assert [each["message"] for each in read_lines(out)].count(slow.end) == 1
 
 
 def test_a_tap_passes_other_threads_on_and_keeps_the_order_within_each(tmp_path):

@@ -46,7 +46,7 @@ def worker(request, tmp_path):
     worker.lines = lambda: (
         [record.value() for record in deployment.read("raw")] if deployment else worker.tapped.read_bytes().splitlines()
     )
-    worker.times = lambda text: sum(text.encode() in line for line in worker.lines())
+    worker.times = lambda text: sum(text.encode() in line and b"rollout/chunk" not in line for line in worker.lines())
     return worker
 
 

@@ -56,6 +56,8 @@ def what_recordings_lack():
     send("rawResponseItem/completed", place=place, threadId="t", turnId="u", item=item)
     send("rollout/compacted", place=place | {"index": 1}, threadId="t", items=[item])
     send("rollout/caughtUp", place=place | {"index": 1}, threadId="t")
+    send("rollout/chunk", threadId="t", turnId="u", after="", digest="0" * 32, lines=[["{}"]])
+    send("tap/barrier", id="b")
     send("harness/item", item=item)
     send("harness/historyReplaced", items=[item])
     send("thread/fork", 1, threadId="t")
