@@ -18,7 +18,8 @@ from itemfold.capture.transports.outlet import Outlet, ThreadOf
 log = logging.getLogger("itemfold")
 
 STDIN, STDOUT = 0, 1
-CHUNK_BYTES = 256 * 1024
+CHUNK_BYTES = 64 * 1024
+"""What a pipe holds. For a larger buffer, each read would map and unmap memory."""
 REST_SECONDS = 0.02
 """How long the start of a line waits for its rest. Only a whole line can be held back without the others."""
 MAX_LINE_BYTES = 1024 * 1024 * 1024
