@@ -95,8 +95,11 @@ class Journey:
         for _ in range(steps):
             self.rng.choice(choices)()
         self.turn()
-        self._server.close()
+        self.close()
         return self
+
+    def close(self):
+        self._server.close()
 
     def tick(self):
         self._clock += 1

@@ -1,10 +1,12 @@
 """A thread has one owner for life."""
 
 import json
+import os
 import shutil
 import sqlite3
 import stat
 import subprocess
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -24,6 +26,7 @@ from tests.capture.test_rollouts import ROLLOUTS
 from tests.support.appserver import DEFAULT_MODEL, AppServer, say
 from tests.support.deployment import ITEMFOLD, itemfold
 from tests.support.release import latest_release
+from tests.support.waiting import wait_until
 
 ANN, BOB = {"tenant": "ann"}, {"tenant": "bob"}
 
@@ -76,6 +79,27 @@ def test_the_spool_remembers_an_owner_where_the_home_cannot(tmp_path, gate):
 
     with closing(Spool(spool_folder(connection, tmp_path))) as spool:
         assert owners(spool.head(0, 10**6)[1]) == {Owner.of("s", ANN)}
+
+
+def test_an_owner_is_forgotten_long_after_the_last_rollout_that_needs_it(tmp_path, out):
+    root, fork, gone, moved = (str(uuid.uuid4()) for _ in range(4))
+    folder, owner = owners_folder(tmp_path), Owner.of("s", ANN)
+    files = OwnerFiles([folder])
+    for thread, its_root in ((root, root), (fork, root), (gone, gone)):
+        files.remember(thread, its_root, owner)
+    files.remember(gone, gone, owner.confirmed(None, {"plan": "gold"}))
+    (folder / "pruned").touch()
+    for file in folder.iterdir():
+        os.utime(file, (0, 0))
+    files.remember(moved, moved, owner)
+    (tmp_path / "archived_sessions").mkdir()
+    (tmp_path / "archived_sessions" / f"rollout-1-{fork}.jsonl.zst").touch()
+
+    with publisher_at(tmp_path, out):
+        wait_until(lambda: not files.find(gone), "the owner to go")
+        wait_until(lambda: all(file.stat().st_mtime for file in folder.iterdir()), "the others to be renewed")
+
+    assert {file.name for file in folder.glob("*.json")} == {f"{thread}.0.json" for thread in (root, fork, moved)}
 
 
 def test_of_many_writers_at_once_the_first_wins(tmp_path):

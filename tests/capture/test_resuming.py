@@ -2,11 +2,15 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
 from itemfold.capture.publisher import Connection, Publisher
+from itemfold.capture.spooling import sink
 from tests.capture.journey import Journey
+from tests.capture.support import histories, of_type, raw_item
+from tests.support.waiting import wait_until
 
 
 class Worker(Journey):
@@ -60,6 +64,14 @@ def test_each_turn_is_published_once_and_the_resume_says_what_it_skipped(worker)
     assert skips == [{"by": "catch_up", "turn": turn["id"], "run": 0, "index": 1} for turn in worker.thread.turns[:2]]
 
 
+def test_that_holds_when_long_strings_go_by_reference(worker, tmp_path):
+    worker.settings["blobs"] = tmp_path / "blobs"
+    for text in ("long " * 20_000, "second", "third"):
+        worker.say(text)
+
+    assert [worker.times(text) for text in ("itemfold-blob:", "second")] == [1, 1]
+
+
 def test_a_past_with_other_content_in_the_same_place_is_published_whole(worker):
     worker.say("first")
     worker.say("second")
@@ -92,6 +104,34 @@ def test_a_session_that_was_closed_gets_the_whole_past(worker):
     worker.say("third")
 
     assert [worker.times(text) for text in ("first", "second")] == [2, 1]
+
+
+def test_a_session_that_the_operator_has_expired_comes_back_whole(deployment, tmp_path):
+    deployment.create_topics().start_operator("--idle-retention-days", 1 / 24).ready()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda real=time.time_ns: real() - 2 * 3600 * 10**9)
+        worker = Worker(tmp_path, deployment.connection)
+        worker.say("first")
+        worker.say("second")
+    deployment.produce(("other", raw_item(text)) for text in "abcdef")
+    (closed,) = wait_until(lambda: of_type("session.closed", deployment.events("items")), "the session to expire")
+
+    worker.say("third")
+
+    deployment.drain()
+    events = [e for e in deployment.events("items") if e["session"] == "s" and e["epoch"] != closed["epoch"]]
+    assert (closed["session"], closed["reason"]) == ("s", "expired")
+    assert (histories(events), of_type("timeline.incomplete", events)) == ([["first", "second", "third"]], [])
+
+
+def test_a_session_that_could_expire_at_any_moment_gets_the_whole_past(deployment, tmp_path, monkeypatch):
+    worker = Worker(tmp_path, deployment.create_topics().connection)
+    worker.say("first")
+    monkeypatch.setattr(sink, "TRUST_MS", 0)
+
+    worker.say("second")
+
+    assert sum(b"first" in record.value() for record in deployment.read("raw")) == 2
 
 
 def test_what_one_owner_was_sent_does_not_count_for_another(worker):

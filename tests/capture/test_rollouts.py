@@ -100,7 +100,7 @@ def test_a_codex_home_is_read_with_its_compressed_rollouts_and_without_its_other
     day = shutil.copytree(ROLLOUTS / NEWEST, tmp_path / "sessions/2026/12/25")
     (tmp_path / "history.jsonl").write_text('{"text": "not a rollout"}\n')
     for file in sorted(day.iterdir())[::2]:
-        file.with_suffix(".jsonl.zst").write_bytes(zstd.compress(file.read_bytes()))
+        file.with_suffix(".jsonl.zst").write_bytes(zstd().compress(file.read_bytes()))
         file.unlink()
 
     assert fold(tmp_path) == fold(ROLLOUTS / NEWEST)

@@ -8,15 +8,19 @@ import subprocess
 from contextlib import closing
 
 import pytest
+from confluent_kafka.admin import NewTopic
 
 from itemfold.capture.publisher import Connection, Publisher
 from itemfold.capture.spooling.spool import Spool, spool_folder
+from itemfold.kafka.client.writing import partition_of
 from itemfold.wire.limits import MAX_ITEMS
 from tests.cache.stories import user
-from tests.capture.support import fold, line, of_type, published, raw_item, request
+from tests.capture.support import fold, line, of_type, outgoing, published, raw_item, request
 from tests.capture.test_spool import exchange, texts
 from tests.operator.stage import noise
-from tests.support.deployment import ITEMFOLD
+from tests.support.broker import Broker
+from tests.support.deployment import ITEMFOLD, Deployment
+from tests.support.waiting import wait_until
 
 
 def test_taps_go_on_past_one_that_is_suspended_with_every_lock(deployment, gate, tmp_path):
@@ -38,6 +42,30 @@ def test_taps_go_on_past_one_that_is_suspended_with_every_lock(deployment, gate,
     records = deployment.read("raw")
     assert texts(records) == ["before", "a", "b", "c"]
     assert dict(records[1].headers())["previous"] == b"0@" + dict(records[0].headers())["connection"]
+
+
+@pytest.mark.server
+def test_a_session_goes_on_beside_the_backlog_of_a_partition_with_no_leader(tmp_path):
+    with Broker(tmp_path / "1") as first:
+        second, sessions = Broker(tmp_path / "2"), {partition_of(name, 2): name for name in "abcdef"}
+        listener = f"PLAINTEXT://{second.address}"
+        second.settings |= {"process.roles": "broker", "node.id": 2, "listeners": listener}
+        second.settings |= {"advertised.listeners": listener}
+        second.settings["controller.quorum.voters"] = first.settings["controller.quorum.voters"]
+        second.cluster_id, deployment = first.cluster_id, Deployment(first.address, tmp_path)
+        admin, raw = deployment.admin, deployment.topic("raw")
+        with second:
+            admin.create_topics([NewTopic(raw, 2, replica_assignment=[[1], [2]])])[raw].result(60)
+        wait_until(lambda: admin.list_topics(raw, 60).topics[raw].partitions[1].leader == -1, "the leader to go")
+
+        with closing(Spool(spool_folder(deployment.connection, tmp_path))) as spool:
+            spool.append([outgoing(sessions[1], sequence=number) for number in range(20_000)])
+            with Publisher(deployment.connection, spool_dir=tmp_path) as publisher:
+                for number in range(20):
+                    publisher.item(sessions[0], user(str(number)))
+                    assert publisher.flush(60)
+
+            assert spool.count() == 20_000, "Kafka has taken all of the one partition, and the other has lost nothing"
 
 
 def test_a_record_that_kafka_refuses_is_marked_and_the_rest_go_on(deployment, tmp_path):

@@ -70,7 +70,7 @@ def test_codex_exec_is_followed_through_a_kill_an_archive_and_compression(deploy
 
     (rollout,) = home.rglob("rollout-*")
     (home / "archived_sessions").mkdir()
-    (home / "archived_sessions" / f"{rollout.name}.zst").write_bytes(zstd.compress(rollout.read_bytes()))
+    (home / "archived_sessions" / f"{rollout.name}.zst").write_bytes(zstd().compress(rollout.read_bytes()))
     rollout.unlink()
     with following(deployment, home):
         wait_for(deployment, home)

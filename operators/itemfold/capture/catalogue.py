@@ -1,6 +1,5 @@
 """Which service tiers Codex sends for a model. Its settings and files name the one that was asked for."""
 
-import tempfile
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -8,6 +7,8 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
+
+from itemfold.capture.owners import draft
 
 STANDARD = (None, "default")
 ALWAYS_SENT = "flex"
@@ -75,9 +76,8 @@ class Catalogue(Struct):
         target = home / _FILES[0]
         with suppress(OSError):
             target.parent.mkdir(mode=0o700, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=target.parent, suffix=".draft", delete=False) as draft:
-                draft.write(msgspec.json.encode(self))
-            Path(draft.name).replace(target)
+            with draft(target.parent, self) as path:
+                path.replace(target)
 
 
 def asks_for_all_models(params: Raw) -> bool:

@@ -4,19 +4,15 @@ import sys
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO
 
 import msgspec
 
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex.rollouts import UNREADABLE
 from itemfold.wire.records import Defect
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 STDIN = Path("-")
 LINE_HEADROOM = 16 * 1024
@@ -29,6 +25,11 @@ Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
 
 class FileRewritten(ItemfoldError):
     """A file no longer has what was read from it: it was cut back or replaced."""
+
+
+def zstd() -> Any:
+    """Load the module for compressed files, which most taps never meet."""
+    return import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
 def open_binary(path: Path) -> AbstractContextManager[BinaryIO]:
@@ -60,14 +61,14 @@ class LineReader:
     ) -> Iterator[NumberedLine]:
         """Yield the lines after those already read. Raises FileRewritten if the last of those has changed."""
         with opener(path) as raw:
-            file = cast(BinaryIO, zstd.ZstdFile(raw)) if path.suffix == ".zst" else raw
+            file, damage = (zstd().ZstdFile(raw), (zstd().ZstdError, EOFError)) if path.suffix == ".zst" else (raw, ())
             try:
                 if self._offset:
                     file.seek(self._offset - len(self._last))
                     if file.read(len(self._last)) != self._last:
                         raise FileRewritten(f"{display_name(path)} was rewritten while it was being read")
                 yield from self.read(file, is_growing=is_growing)
-            except (zstd.ZstdError, EOFError):
+            except damage:
                 yield self._newlines + 1, b"", Defect("invalid_json", "the compressed file is damaged from here on")
 
     def read(self, file: BinaryIO, *, is_growing: bool = False) -> Iterator[NumberedLine]:

@@ -3,9 +3,10 @@
 import logging
 import os
 import re
-import tempfile
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
@@ -22,6 +23,8 @@ log = logging.getLogger("itemfold")
 
 OWNERS = "owners"
 """The folder beside a spool. In a Codex home, it is under `itemfold`."""
+KEPT_SECONDS = 400 * 86_400
+"""How long an owner outlasts its thread's rollout, which may only have been moved away for a while."""
 _SEPARATOR = b"\xff"
 _PLAIN_NAME = re.compile(r"[a-z0-9-]{1,100}")
 
@@ -119,6 +122,22 @@ class OwnerFiles:
             log.error("cannot remember the owner of the thread %r in %s", thread, " or ".join(failures))
         return owner
 
+    def prune(self, living: set[str]) -> None:
+        """Forget the threads of the first folder that have long not been `living`, nor the root of one that is.
+
+        A file's time says when its thread last was. Raises OSError and ValueError.
+        """
+        folder = self._writable[0]
+        roots = {entry.root for thread in living if (entry := _latest(folder, thread)[1])}
+        kept = {_path(folder, thread, 0) for thread in living | roots}
+        for first in list(folder.glob("*.0.json")):
+            name = first.name.removesuffix(".0.json")
+            if first in kept:
+                os.utime(first)
+            elif all(time.time() - file.stat().st_mtime > KEPT_SECONDS for file in _files(folder, name)):
+                for file in (file for each in self._writable for file in reversed(_files(each, name))):
+                    file.unlink()
+
     def _entries(self, thread: str) -> list[_Entry]:
         entries = []
         for folder in self._folders:
@@ -132,6 +151,10 @@ class OwnerFiles:
 def _path(folder: Path, thread: str, number: int) -> Path:
     name = thread if _PLAIN_NAME.fullmatch(thread) else sha256(thread.encode()).hexdigest()
     return folder / f"{name}.{number}.json"
+
+
+def _files(folder: Path, thread: str) -> list[Path]:
+    return [_path(folder, thread, number) for number in range(_latest(folder, thread)[0])]
 
 
 def _latest(folder: Path, thread: str) -> tuple[int, _Entry | None]:
@@ -156,9 +179,20 @@ def _write(folder: Path, thread: str, root: str, wanted: Owner) -> Owner:
                 return known
         for each in (folder.parent, folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".draft") as draft, suppress(FileExistsError):
-            draft.write(msgspec.json.encode(_Entry(owner.session, owner.labels, root)))
-            draft.flush()
-            os.fsync(draft.fileno())
-            os.link(draft.name, _path(folder, thread, number))
+        with draft(folder, _Entry(owner.session, owner.labels, root)) as path, suppress(FileExistsError):
+            os.link(path, _path(folder, thread, number))
             return owner
+
+
+@contextmanager
+def draft(folder: Path, content: object) -> Iterator[Path]:
+    """Write JSON to a private file on disk, for the caller to link or move into place."""
+    path = folder / f"{uuid.uuid4()}.draft"
+    try:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(msgspec.json.encode(content))
+            file.flush()
+            os.fsync(file.fileno())
+        yield path
+    finally:
+        path.unlink(missing_ok=True)

@@ -1,13 +1,17 @@
 """The owners of one server's threads. A family of threads has one owner, which outlives the process."""
 
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from itemfold.capture.bindings import Binding
+from itemfold.capture.holding import in_background
 from itemfold.capture.owners import Owner, OwnerError, OwnerFiles, owners_folder
-from itemfold.capture.rollouts.files import Home, default_home
+from itemfold.capture.rollouts.files import FOLDERS, Home, default_home, find_rollouts, thread_named_by
 from itemfold.wire.labels import conflicting_key
+
+PRUNE_SECONDS = 7 * 86_400
 
 
 class Registry:
@@ -31,6 +35,17 @@ class Registry:
     def note_home(self, folder: Path) -> None:
         self._home = Home(folder, self._limit)
         self._files = OwnerFiles([owners_folder(folder)] * self._home.is_visible() + self._folders)
+        with suppress(OSError):
+            if not (stamp := owners_folder(folder) / "pruned").exists():
+                stamp.touch(0o600)
+            elif time.time() - stamp.stat().st_mtime > PRUNE_SECONDS:
+                stamp.touch()
+                in_background(lambda: self._prune(folder))
+
+    def _prune(self, home: Path) -> None:
+        rollouts = find_rollouts(*(home / name for name in FOLDERS))
+        if living := {thread_named_by(path.name) or "" for path in rollouts}:  # Or else they may be out of sight.
+            self._files.prune(living)
 
     def owner_of(self, thread: str | None) -> Owner | None:
         root = self._roots.get(thread or "")

@@ -48,6 +48,7 @@ class Commands(click.Group):
         try:
             command: click.Command = getattr(import_module(f"itemfold.cli.commands.{name}"), name)
         finally:
+            gc.freeze()
             gc.enable()
         return command
 

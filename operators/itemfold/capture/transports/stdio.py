@@ -195,7 +195,8 @@ def exit_as(status: int) -> None:
         with suppress(OSError):  # SIGKILL has no handler to reset.
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-    raise SystemExit(status)
+    logging.shutdown()
+    os._exit(status)  # All is stored by now, and taking the interpreter apart would only cost time.
 
 
 def _check_command(command: Sequence[str]) -> None:

@@ -1,12 +1,12 @@
 """What has been published of a home. It is written only after Kafka has the records."""
 
-import fcntl
 import os
 import sqlite3
 from hashlib import sha256
 from pathlib import Path
 
 import msgspec
+from filelock import FileLock, Timeout
 
 from itemfold.capture.owners import Owner
 from itemfold.capture.rollouts.reader import ReadPosition
@@ -56,9 +56,9 @@ class Ledger:
     def __init__(self, folder: Path, home: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = folder / f"follow-{sha256(os.fsencode(home)).hexdigest()[:16]}.sqlite"
-        self._lock = path.with_suffix(".lock").open("a")
+        self._lock = FileLock(path.with_suffix(".lock"), blocking=False, fallback_to_soft=False)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock.acquire()
             self.database = sqlite3.connect(path)
             self._execute = self.database.execute
             if (version := self._execute("PRAGMA user_version").fetchone()[0]) > len(_MIGRATIONS):
@@ -66,7 +66,7 @@ class Ledger:
             self.database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
             for number, script in enumerate(_MIGRATIONS[version:], version + 1):
                 self.database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT")
-        except BlockingIOError:
+        except Timeout:
             raise ItemfoldError(f"another process follows {home} for these topics") from None
         except sqlite3.Error as error:
             raise ItemfoldError(f"cannot use {path}: {error}. Deleting it is safe: all is sent again") from None
@@ -103,4 +103,4 @@ class Ledger:
 
     def close(self) -> None:
         self.database.close()
-        self._lock.close()
+        self._lock.release()

@@ -1,4 +1,3 @@
-import gc
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
@@ -115,7 +114,6 @@ def tap(
                 publisher.close(TERMINATED_FLUSH_SECONDS, through_outage=False)
     finally:
         publisher.close(FLUSH_SECONDS if flush_seconds is None else flush_seconds, through_outage=bool(flush_seconds))
-    gc.freeze()  # The exit need not search the heap for garbage.
     exit_as(status)
 
 
