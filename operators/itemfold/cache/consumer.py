@@ -292,7 +292,8 @@ class CacheConsumer:
         log.warning("unreadable event", topic=tp[0], partition=tp[1], offset=record.offset)
         self._metrics.unreadable_events.inc()
         if record.key and self._names[tp[0]] == "items":
-            self._store.mark_session_lossy(record.key.decode(errors="replace"))
+            self._store.mark_session_lossy(session := record.key.decode(errors="replace"))
+            self.archive.sessions.note_loss(tp[1], record.offset, session)
 
     def _report(self, reader: Reader, batch: Container[TopicPartition]) -> None:
         now, silent = time.monotonic(), set()

@@ -2,7 +2,9 @@
 
 import sqlite3
 import time
+from contextlib import suppress
 
+from itemfold.cache.archive.objects import Damaged
 from itemfold.cache.archive.residency import Residency
 from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.store import Store
@@ -21,13 +23,14 @@ async def remove_old(
     """Remove some old conversations, and return how many. Call this only when the cache has caught up."""
     removed, before = 0, (time.time() - days * 86400) * 1000
     for session, conversation in database.execute(_OLD, {"before": before}).fetchall():
-        async with sessions.using(session=session):  # Events that waited for it may show that it is not old.
-            with database:
+        with suppress(Damaged, FileNotFoundError):
+            async with sessions.using(session=session):  # Events that waited for it may show that it is not old.
                 epochs = database.execute(_EPOCHS, {"before": before, "conversation": conversation}).fetchall()
-                for own_session, name in epochs:
-                    store.remove(own_session, [name])
-                    if collector:
-                        collector.schedule(SessionClosed(session=own_session, reason="expired"))
-                sessions.note_removal(requested_id(session))
-        removed += bool(epochs)
+                with database:
+                    for own_session, name in epochs:
+                        store.remove(own_session, [name])
+                        sessions.note_removal(requested_id(own_session))
+                        if collector:
+                            collector.schedule(SessionClosed(session=own_session, reason="expired"))
+                removed += bool(epochs)
     return removed

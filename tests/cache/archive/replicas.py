@@ -52,6 +52,7 @@ class Cache:
         settings = ArchiveSettings(str(self.location), **settings)
         self.archive = Archive(self.database, self.store, settings, self.lag, self.metrics)
         api = Api(self.database, self.lag, self.metrics, Access("all", KEY), None, ActivityBuffer(), self.archive)
+        self._stack.callback(api._indexer._reading.shutdown)  # A real kill ends these threads too.
         self.client = await self._stack.enter_async_context(TestClient(TestServer(api.application())))
         await self._connect()
         return self

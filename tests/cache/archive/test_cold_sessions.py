@@ -129,7 +129,7 @@ async def test_a_large_session_has_its_events_appended_and_is_whole_again_when_i
 
     assert sorted(archive.glob("sessions/*/*"))[0] == first
     new = await new_cache()
-    assert (await new.get("/v1/sessions"))["sessions"][0]["reasons"] == ["cache_behind"]
+    assert await new.get("/v1/sessions") == await cache.get("/v1/sessions")
     assert (await new.get(f"/v1/identities/{public_id}"))["session"] == "chat"
     assert await new.everything() == await cache.everything()
     await cache.evict()
@@ -173,6 +173,26 @@ async def test_missed_records_are_never_a_plain_404_until_the_loss_is_accepted(t
         assert {"topic": "items", "partition": 0, "offset": 1} in (await each.get("/v1/archive"))["missed"]
     await (await cache.restart(forget_gaps=True)).catch_up()
     assert (await (await new_cache()).history("lost"))["error"] == "unknown_session"
+
+
+async def test_events_that_waited_for_a_cold_session_do_not_hide_a_later_loss(topics, new_cache):
+    topics.publish(story := said("chat", "one"))
+    cache = await (await new_cache()).catch_up()
+    await cache.evict()
+    story.says("two")
+    topics.publish(story)
+    cache.read()
+    story.says("lost")
+    topics.publish(story)
+    topics.trim()
+    cache.read()
+    await cache.round()
+
+    for each in (cache, await new_cache()):
+        assert (texts(history := await each.history()), judgement(history)) == (
+            ["one", "two"],
+            ("incomplete", "events_lost"),
+        )
 
 
 async def test_a_database_with_cold_sessions_refuses_another_archive_and_takes_a_copy(

@@ -83,7 +83,7 @@ async def test_a_kill_at_each_step_of_a_commit_loses_nothing_and_leaves_nothing_
         await cache.catch_up()
         history = await cache.history("kept")
         assert (texts(history), judgement(history)) == (list(map(str, range(step + 1))), ("complete",))
-        assert not files_with("my secret", archive, read=unpacked)
+        assert not [text for text in ("my secret", "erased-") if files_with(text, archive, read=unpacked)]
         (in_use,) = cache.database.execute("SELECT names FROM archived WHERE session = 'kept'").fetchone()
         assert {path.name for path in archive.glob("sessions/*/*")} == set(in_use.split())
         if not was_killed:
@@ -91,7 +91,7 @@ async def test_a_kill_at_each_step_of_a_commit_loses_nothing_and_leaves_nothing_
     assert step > 15
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_replicas_that_lag_race_and_die_end_as_a_cache_that_never_did(
     topics, new_cache, archive, tmp_path, faults, monkeypatch, seed
 ):

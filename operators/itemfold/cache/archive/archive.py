@@ -28,6 +28,7 @@ from itemfold.observe.metrics import CacheMetrics
 
 RETRY_SECONDS = 1
 REPORT_SECONDS = 30
+FIRST_LOADS_SECONDS = 5
 Result = TypeVar("Result")
 
 
@@ -95,6 +96,8 @@ class Archive:
     def note_gap(self, start: Position) -> None:
         """Note that the records from this position on were missed, in the transaction that skips them."""
         self._journal.note_gap(start)
+        if start.topic == "items":
+            self._local.note_loss(start.partition)
 
     def _note_missing_object(self) -> None:
         if not self._has_missed_an_object:
@@ -122,6 +125,8 @@ class Archive:
                 else:
                     self._report(error)
                     break
+        with suppress(TimeoutError):  # Until those in use are loaded, the list calls them behind.
+            await asyncio.wait_for(self.load_the_awaited(), FIRST_LOADS_SECONDS)
         self._is_connected = True
         self._is_wanted.set()
 
@@ -171,7 +176,7 @@ class Archive:
         """Follow, commit, sweep and evict. Return whether nothing is left to do for now."""
         try:
             async with self._lock:
-                erased = {each for each in self._local.erased if not self._is_waiting(each)}
+                erased = {each for each in self._local.erased if not self.sessions.is_waiting(each)}
                 self._local.erased -= erased
                 self._unswept |= {folder_of(session) for session in erased}
                 if self.must_rewind.is_set() or not await self._follow() or not await self._commit():
@@ -187,10 +192,6 @@ class Archive:
             await self.sessions.evict(self.settings.idle_seconds)
             await release_free_pages(self._database)
         return not self._journal.has_backlog()
-
-    def _is_waiting(self, session: str) -> bool:
-        known = self._local.catalog.find(session)
-        return bool(known and known.is_cold and (known.event_bytes or self._journal.has_events(session)))
 
     async def _follow(self) -> bool:
         """Take in what other replicas have committed. Return False if this cache has yet to read as far."""

@@ -6,8 +6,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from concurrent.futures import Executor
-from contextlib import asynccontextmanager, contextmanager
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 
@@ -45,8 +45,8 @@ class Residency:
         self._used_at: dict[str, float] = {}
         self._readers: Counter[str] = Counter()
         self._loads: dict[str, asyncio.Task[None]] = {}
-        self._scratch_lock = threading.Lock()
-        self.note_removal = local.note_removal
+        self._scratch_lock, self._scanner = threading.Lock(), ThreadPoolExecutor(1, "itemfold-ids")
+        self.note_removal, self.note_loss = local.note_removal, local.note_loss
         self.has_waiting_events = asyncio.Event()
         self.on_missing: Callable[[], object] = lambda: None
         """Called when an object has gone. Another replica has probably replaced it."""
@@ -91,38 +91,45 @@ class Residency:
         self, scope: Scope = EVERYTHING, *, session: str = "", public_id: str = "", thread_id: str = ""
     ) -> AsyncIterator[None]:
         """Keep a session loaded, found by its id, a public id or a provider's thread id. Raises OSError."""
-        awaited = self._catalog.awaited()
         found = [requested_id(session)] if session else self._catalog.with_thread(thread_id) if thread_id else []
-        query = "SELECT session FROM identities JOIN epochs ON epochs.id = epoch WHERE public_id = ?"
-        if public_id:
-            found = [requested_id(row[0]) for row in self._database.execute(query, (public_id,))]
-            found = found or await asyncio.get_running_loop().run_in_executor(self._pool, self._with_id, public_id)
-        held = Counter(each for each in found if each in awaited or self._is_in(scope, each))
-        self._readers += held
+        if public_id and not (found := self._loaded_with(public_id)):
+            found = await asyncio.get_running_loop().run_in_executor(self._scanner, self._with_id, public_id)
+        held = [each for each in found if self._is_for(scope, each)]
+        self._readers.update(held)
         try:
             await self.load(held)
-            if not session and not (public_id and self._database.execute(query, (public_id,)).fetchone()):
-                try:
-                    await self.load(awaited)  # Their newest ids are not in the catalog.
-                except OSError:
-                    if not held:
-                        raise
+            if thread_id or (public_id and not self._loaded_with(public_id)):
+                with suppress(OSError if held else Damaged):
+                    await self.load(self._catalog.awaited())  # Their newest ids are not in the catalog.
             yield
         finally:
-            self._readers -= held
-            self._used_at |= dict.fromkeys(held, time.monotonic())
+            self._readers.subtract(held)
+            for each in held:
+                self._used_at[each] = time.monotonic()
+                if not self._readers[each]:
+                    del self._readers[each]
+
+    def is_waiting(self, session: str) -> bool:
+        """Return whether a session is cold, and has events that came after its snapshot."""
+        known = self._catalog.find(session)
+        return bool(known and known.is_cold and (known.event_bytes or self._journal.has_events(session)))
+
+    def _loaded_with(self, public_id: str) -> list[str]:
+        query = "SELECT session FROM identities JOIN epochs ON epochs.id = epoch WHERE public_id = ?"
+        return [requested_id(session) for (session,) in self._database.execute(query, (public_id,))]
 
     def _with_id(self, public_id: str) -> list[str]:
         assert self._path
         with snapshot(self._path) as database:
             return Catalog(database).with_id(public_id)
 
-    def _is_in(self, scope: Scope, session: str) -> bool:
-        """Return whether a reader may see any of a session. For no other does it wait, or hear of an outage."""
+    def _is_for(self, scope: Scope, session: str) -> bool:
+        """Return whether a reader may see any of a session. It waits for no other, and hears of no other's outage."""
         in_scope, values = scope.condition()
         query = f"SELECT 1 FROM epochs WHERE session = ? AND {in_scope}"
         names = sessions_asking_for(self._database, session)
-        return any(self._database.execute(query, (name, *values)).fetchone() for name in names)
+        is_in_scope = any(self._database.execute(query, (name, *values)).fetchone() for name in names)
+        return is_in_scope or self.is_waiting(session)  # Its waiting events may begin the reader's epoch.
 
     async def load(self, sessions: Iterable[str]) -> None:
         """Load those of these sessions that are cold. If any fails, raise OSError after trying the rest."""
@@ -211,7 +218,7 @@ class Residency:
             database, rows = self._scratch
             try:
                 rows.restore(rows_in(contents))
-                replay(Store(database), [*events_in(contents), *waiting])
+                replay(database, Store(database), session, [*events_in(contents), *waiting])
                 yield database
             finally:
                 database.rollback()

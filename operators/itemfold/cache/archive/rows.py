@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator
+from functools import cache
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class SessionRows:
                     self._where[name] = f"{column} IN ({self._select(parent, parent_column)})"
         self._shared = self._find_shared()
         self._where |= self._shared
+        self._any_row = " UNION ALL ".join(self._select(name, "1") for name in self.roots)
 
     def _select(self, table: str, columns: str) -> str:
         return f"SELECT {columns} FROM {table} WHERE {self._where[table]}"
@@ -99,12 +101,7 @@ class SessionRows:
                 for row in rows:
                     if row[index] not in (None, _NO_ROW):
                         row[index] += base
-            places = (
-                f"iif(?{n} NOT NULL, zeroblob(?{n}), NULL)" if c == "padding" else f"?{n}"
-                for n, c in enumerate(columns, 1)
-            )
-            names = ", ".join(f'"{column}"' for column in columns)
-            self._database.executemany(f"INSERT OR REPLACE INTO {name} ({names}) VALUES ({', '.join(places)})", rows)
+            self._database.executemany(_insert(name, *columns), rows)
 
     def delete(self, session: str, *, keep_resident: bool = False) -> None:
         shared = {name: self.values(name, "rowid", session) for name in self._shared}
@@ -115,11 +112,21 @@ class SessionRows:
             self._database.executemany(f"DELETE FROM {name} WHERE rowid = ?", ids)
 
     def has(self, session: str) -> bool:
-        return any(self.values(name, "1", session) for name in self.roots)
+        return self._execute(self._any_row, _names(session)).fetchone() is not None
 
     def sessions(self) -> set[str]:
         query = " UNION ".join(f"SELECT session FROM {name}" for name in self.roots)
         return {requested_id(session) for (session,) in self._execute(query)}
+
+
+@cache
+def _insert(table: str, *columns: str) -> str:
+    values = (
+        f"iif(?{number} NOT NULL, zeroblob(?{number}), NULL)" if column == "padding" else f"?{number}"
+        for number, column in enumerate(columns, 1)
+    )
+    names = ", ".join(f'"{column}"' for column in columns)
+    return f"INSERT OR REPLACE INTO {table} ({names}) VALUES ({', '.join(values)})"
 
 
 def _names(session: str) -> dict[str, str]:

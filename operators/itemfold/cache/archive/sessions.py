@@ -8,9 +8,11 @@ from itemfold.cache.archive.catalog import Catalog
 from itemfold.cache.archive.journal import Journal
 from itemfold.cache.archive.objects import Entry, Event, unpack
 from itemfold.cache.archive.rows import Batch, SessionRows
+from itemfold.cache.scope import sessions_asking_for
 from itemfold.cache.store import Store
 from itemfold.wire.decoding import Unreadable, decode_event
 from itemfold.wire.events import CLOSED_METHOD, Activity, SessionClosed, SessionEvent
+from itemfold.wire.session_ids import requested_id
 
 
 def is_erasure(event: SessionEvent) -> bool:
@@ -19,13 +21,18 @@ def is_erasure(event: SessionEvent) -> bool:
     return isinstance(event, SessionClosed) and event.reason == "erased"
 
 
-def replay(store: Store, events: Iterable[Event]) -> bool:
-    """Apply events, and return whether one of them was an erasure."""
+def replay(database: sqlite3.Connection, store: Store, session: str, events: Iterable[Event]) -> bool:
+    """Apply a session's events, and return whether one of them was an erasure."""
     has_erased = False
     for topic, partition, body in events:
         try:
             event = decode_event(topic, body)
-        except Unreadable:  # A later release appended it. The next seq shows the gap.
+        except Unreadable:  # An empty one stands for records that were lost there.
+            for name in sessions_asking_for(database, session) if topic == "items" else ():
+                if database.execute(
+                    "SELECT 1 FROM epochs WHERE session = ? AND partition = ?", (name, partition)
+                ).fetchone():
+                    store.mark_session_lossy(name)
             continue
         store.apply(topic, event, partition)
         has_erased |= is_erasure(event)
@@ -63,8 +70,14 @@ class LocalSessions:
             dropped = set(self.rows.values("streams", "session, epoch", session)).difference(streams)
             self.database.executemany("DELETE FROM streams WHERE session = ? AND epoch = ?", dropped)
         self.catalog.set_cold(session, False)
-        if replay(self.store, chain(events_in(contents), self.journal.events(session))):
+        if replay(self.database, self.store, session, chain(events_in(contents), self.journal.events(session))):
             self.note_removal(session)
+
+    def note_loss(self, partition: int, offset: int = -1, session: str | None = None) -> None:
+        """Put a loss of `items` after the events that wait for cold sessions, which would otherwise clear the doubt."""
+        for each in self.catalog.awaited():
+            if session is None or each == requested_id(session):
+                self.journal.append(each, Event("items", partition, b""), offset)
 
     def note_removal(self, session: str) -> None:
         """Drop the copies of a loaded session's text that are kept for the archive, and call for a new snapshot."""
@@ -87,7 +100,7 @@ class LocalSessions:
             self.rows.restore(entry.resident)
         self.record(session, entry, segment, is_cold=True)
         if not (entry and entry.objects):
-            replay(self.store, self.journal.events(session))
+            replay(self.database, self.store, session, self.journal.events(session))
 
     def record(self, session: str, entry: Entry | None, segment: str, *, is_cold: bool) -> None:
         self.catalog.remove(session)

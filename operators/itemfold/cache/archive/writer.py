@@ -18,10 +18,11 @@ from itemfold.cache.archive.summaries import summarize
 from itemfold.cache.listing import Listing
 
 SEGMENT_ENTRIES = 256
-APPEND_FROM_BYTES = 512 * 1024
+APPEND_FROM_BYTES = 64 * 1024
 """A larger session has its events appended until they are as large as its snapshot, so the work stays linear."""
-MOST_OBJECTS = 100
-MOST_BY_THE_WAY = 1000
+FEWEST_OBJECTS, MOST_OBJECTS = 8, 100
+"""How many a session may have, from a small one to a large one. Each costs a request when it is loaded."""
+MOST_BY_THE_WAY = 256
 """How many sessions without new events go in one commit, so that a migration does not hold up the rest."""
 UPLOADS_AT_ONCE = 8
 
@@ -122,4 +123,5 @@ class Commit:
 
 
 def _has_room(known: Archived) -> bool:
-    return APPEND_FROM_BYTES <= known.snapshot_bytes > known.event_bytes and len(known.objects) < MOST_OBJECTS
+    most = min(FEWEST_OBJECTS + known.snapshot_bytes // APPEND_FROM_BYTES, MOST_OBJECTS)
+    return APPEND_FROM_BYTES <= known.snapshot_bytes > known.event_bytes and len(known.objects) < most

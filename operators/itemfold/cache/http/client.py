@@ -12,6 +12,10 @@ from itemfold.cache.listing import Page
 from itemfold.errors import ItemfoldError
 
 DEFAULT_URL = "http://127.0.0.1:8464"
+_ADVICE = {
+    401: ": give its token with --token-file or ITEMFOLD_TOKEN",
+    410: ": it has no such session, but part of the topics left before it had read them",
+}
 
 
 class RemoteCache:
@@ -32,7 +36,7 @@ class RemoteCache:
         except urllib.error.HTTPError as error:
             if error.code == 404 and b'"unknown_' in error.read(100):
                 return None
-            advice = ": give its token with --token-file or ITEMFOLD_TOKEN" if error.code == 401 else ""
+            advice = _ADVICE.get(error.code, "")
             raise ItemfoldError(f"the cache at {self.url} answers {error.code} {error.reason}{advice}") from None
         except (OSError, http.client.HTTPException) as error:
             raise ItemfoldError(f"cannot reach the cache at {self.url}: {getattr(error, 'reason', error)}") from None

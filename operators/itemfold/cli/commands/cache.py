@@ -98,6 +98,8 @@ def cache(
     async def serve() -> None:
         stop, lag, metrics = stop_signal(), LagTracker(), CacheMetrics()
         with open_database(state_dir) as database:
+            if not archive:
+                Path(location).mkdir(0o700, exist_ok=True)  # As private as the database.
             consumer = CacheConsumer(connection, database, lag, metrics, settings, store, buffer)
             api = Api(database, lag, metrics, access, store, buffer, consumer.archive)
             async with serving(api.application(), http_host, http_port):
