@@ -74,3 +74,5 @@ def test_the_command_asks_a_cache(deployment):
     )
     assert table.stdout.splitlines()[1].split() == ["a\\x1b[2J", "-", "complete", "1", "0", "0"]
     assert json.loads(page.stdout)["sessions"][0]["session"] == story.session
+    found = run("sessions", "--cache-url", url, "--search", "HI", env={"ITEMFOLD_TOKEN": "sesame"}).stdout
+    assert found.splitlines()[-1].split() == ["a\\x1b[2J", "-", "prompt", "hi"]

@@ -1,4 +1,4 @@
-"""A new cache on a large archive: its start, its cold sessions, its memory and the archive's size."""
+"""A new cache on a large archive: its start, its cold sessions, its searches, its memory and the archive's size."""
 
 import json
 import random
@@ -16,6 +16,7 @@ from itemfold.cache.archive.catalog import id_digest
 from itemfold.cache.archive.objects import CATALOG, LOG, Entry, Objects, folder_of, new_name, pack, unpack, zstd
 from itemfold.cache.archive.rows import Batch
 from itemfold.cache.archive.writer import SEGMENT_ENTRIES
+from tests.bench import search
 from tests.bench.content import Content
 from tests.bench.home import FIRST_DAY, Rollout
 from tests.bench.meter import peak_mib, verify
@@ -96,7 +97,11 @@ def archive_rollouts(stage, count):
     """Take rollouts through the operator and a cache. Return the archive, and its size against theirs."""
     home, folder = stage.directory / "rollouts", stage.directory / "original"
     size, operator = write_rollouts(home, count), stage.start_operator()
-    verify("the exit status of publish", stage.itemfold("publish", home, "--label", "tenant=a").returncode, 0)
+    first = min(home.iterdir())
+    for path, tenant in ((first.rename(stage.directory / first.name), "small"), (home, "a")):
+        verify(
+            "the exit status of publish", stage.itemfold("publish", path, "--label", f"tenant={tenant}").returncode, 0
+        )
     stage.drain()
     operator.stop()
     cache = stage.start("cache", "--state-dir", stage.state_dir("first"), "--archive", folder).ready()
@@ -131,6 +136,7 @@ def measure(stage, originals, count, folder):
                 milliseconds(cache, f"/v1/identities/{public_id}", lambda found: found["session"], session)
             )
     pages = [milliseconds(cache, "/v1/sessions", lambda page: bool(page["sessions"]), True) for _ in range(5)]
+    filling = search.while_filling(cache)
     row = {
         "Sessions": count,
         "Ready, s": ready,
@@ -143,11 +149,15 @@ def measure(stage, originals, count, folder):
         "Archive, MiB": size_of(folder) / 2**20,
     }
     cache.kill()
-    return row
+    search.fill(state, stage.state_dir("first"))
+    cache = stage.start("cache", "--state-dir", state, "--archive", folder).ready()
+    searches = {"Sessions": count} | search.once_full(cache, state) | filling
+    cache.kill()
+    return row, searches
 
 
 def run(bench):
-    rows = []
+    rows, searches = [], []
     with Stage(bench.broker) as stage:
         bench.say("archiving rollouts")
         objects, share = archive_rollouts(stage, max(4, min(ORIGINALS, bench.scaled(SESSIONS) // 100)))
@@ -157,13 +167,19 @@ def run(bench):
             bench.say(f"copying them to make {count:,} sessions")
             multiply(originals, head, count, folder := stage.directory / "copies")
             bench.say("starting a new cache")
-            rows.append(measure(stage, originals, count, folder))
+            row, searched = measure(stage, originals, count, folder)
+            rows.append(row)
+            searches.append(searched)
             shutil.rmtree(folder)
     bench.report.table("A new cache on a local archive", rows)
+    bench.report.table("Searching its cold sessions", searches)
     targets = [
+        at_most(
+            "The slowest search", max(max(row[title]) for row in searches for title in search.SEARCHES), 200, " ms"
+        ),
         at_most("A cold history, p99", max(row["p99"] for row in rows), 200, " ms"),
         at_most("Time until a new cache is ready", max(row["Ready, s"] for row in rows), 60, " s"),
-        at_most("The cache's peak memory", max(row["Peak RSS, MiB"] for row in rows), 300, " MiB"),
+        at_most("The cache's peak memory", max(row["Peak RSS, MiB"] for row in rows + searches), 300, " MiB"),
         at_most("The archive against the rollouts", share, 0.5),
     ]
     bench.report.targets("archive", targets)

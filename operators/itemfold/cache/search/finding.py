@@ -86,11 +86,15 @@ class Search:
         distinct: dict[str, Passage] = {}
         for passage in (passage for each in texts for passage in each.passages):
             distinct.setdefault(passage.text, passage)
-        found = [(passage, places) for passage in distinct.values() if (places := self._query.find(passage.text))]
-        if found and len({term for _, places in found for term in places}) == len(self._query.terms):
-            # In code mode, the transcript has a command in place of the call that ran it.
-            best = heapq.nlargest(MOST_HITS, found, key=lambda each: (len(each[1]), each[0].kind != "call"))
-            return [_hit(*each) for each in best]
+        found, wanted, with_all = [], len(self._query.terms), 0
+        # Calls come last: in code mode, the transcript has a command in place of the call that ran it.
+        for passage in sorted(distinct.values(), key=lambda passage: passage.kind == "call"):
+            if places := self._query.find(passage.text):
+                found.append((passage, places))
+                if (with_all := with_all + (len(places) == wanted)) == MOST_HITS:
+                    break
+        if found and len({term for _, places in found for term in places}) == wanted:
+            return [_hit(*each) for each in heapq.nlargest(MOST_HITS, found, key=lambda each: len(each[1]))]
         names = [name for each in epochs for name in (each.session, *labels_of(database, each.id).values())]
         return [] if self._query.is_part_of([*names, *(each.first_prompt for each in texts)]) else None
 
