@@ -90,6 +90,7 @@ def test_what_the_latest_release_stored_reaches_the_archive_and_outlives_the_dis
         "/v1/sessions?label=tenant=first",
         f"/v1/identities/{public_id}",
         "/v1/sessions/first/transcript",
+        f"/v1/sessions?search={histories[0]['items'][-1]['content'][0]['text'].split()[0]}",
     ]
 
     upgraded = archived(deployment.start("cache", "--state-dir", state).ready())
@@ -103,6 +104,7 @@ def test_what_the_latest_release_stored_reaches_the_archive_and_outlives_the_dis
     assert [answer(new, path) for path in paths] == answers
     assert [fetch(new, session) for session in ("first", "second")] == histories
     assert histories[0]["items"]
+    assert [bool(summary["hits"]) for summary in answers[-1]["sessions"]] == [True, True]
     assert new.get("/v1/sessions/never/history")[0] == 404
     without = start(deployment, "without", tmp_path / "empty").ready()
     assert (without.get("/v1/sessions/first/history")[0], fetch(without, "first")["error"]) == (410, "events_lost")
