@@ -37,6 +37,7 @@ ADDED_LATER = {
     "moved_position",
     "earlier_usage",
     "only",
+    "exactly",
     "follows",
     "last_sequences",
     "answer_id",

@@ -9,7 +9,7 @@ from itemfold.capture.bindings import Binding
 from itemfold.capture.holding import in_background
 from itemfold.capture.owners import Owner, OwnerError, OwnerFiles, owners_folder
 from itemfold.capture.rollouts.files import FOLDERS, Home, default_home, find_rollouts, thread_named_by
-from itemfold.wire.labels import conflicting_key
+from itemfold.wire.labels import conflicting_key, names_the_owner
 
 PRUNE_SECONDS = 7 * 86_400
 
@@ -58,9 +58,8 @@ class Registry:
         """Return the owner for a family that has none. Raises OwnerError if the binding cannot be honoured."""
         binding = binding or Binding()
         owner = Owner.of(binding.session or self._session or root, self._wanted_labels(binding))
-        with suppress(OwnerError):
-            return owner.confirmed(None, self._stated.get(owner.session, {}))
-        return owner
+        stated = self._stated.get(owner.session, {})
+        return owner.confirmed(None, stated) if names_the_owner(owner.labels, {}, stated) else owner
 
     def _wanted_labels(self, binding: Binding) -> dict[str, str]:
         if key := conflicting_key(binding.labels, self._labels):
@@ -134,18 +133,16 @@ class Registry:
         roots = [root for root, owner in self._owners.items() if owner.session == session]
         closed = roots if may_be_closed and session not in self._stated else []
         roots = [root for root in roots if root not in self._closed] or closed
-        owner = Owner(session) if roots else self.new_owner(session, Binding(session))
-        try:
-            for root in roots:
-                owner = owner.confirmed(None, self._owners[root].labels)
-        except OwnerError:
-            raise OwnerError("several owners use this session id: pass the thread_id of one of its threads") from None
+        owner = self.new_owner(session, Binding(session))
+        owner = max((self._owners[root] for root in roots), key=lambda each: len(each.pairs), default=owner)
+        if not all(owner.shares_session_with(self._owners[root]) for root in roots):
+            raise OwnerError("several owners use this session id: pass the thread_id of one of its threads")
         return owner
 
     def add_labels(self, owner: Owner, labels: Mapping[str, str], thread: str | None) -> Owner:
         """Label this thread's family, and every other in the owner's open session. Raises OwnerError."""
-        owner = owner.confirmed(None, labels)
-        for root in self._roots_of(owner) - (self._closed - {self._roots.get(thread or "")}):
+        roots, owner = self._roots_of(owner), owner.confirmed(None, labels)
+        for root in roots - (self._closed - {self._roots.get(thread or "")}):
             self._owners[root] = self._files.remember(root, root, self._owners[root].confirmed(None, owner.labels))
         self._stated[owner.session] = owner.labels
         return owner

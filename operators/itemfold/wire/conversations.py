@@ -32,7 +32,9 @@ def _goes_on_with(past: list[EpochOwner], epoch: EpochOwner, threads_of: Callabl
         return False  # The operator is keeping them apart.
     if any(conflicting_key(epoch.labels, each.labels) for each in past):
         return False
-    if names_the_owner(epoch.labels, next((each.first_labels for each in past if each.first_labels), {})):
+    first = next((each.first_labels for each in past if each.first_labels), {})
+    known = {key: value for each in past for key, value in each.labels.items()}
+    if names_the_owner(epoch.labels, first, known) or (first and names_the_owner(epoch.first_labels, first, known)):
         return True
     threads = set(threads_of(epoch.epoch))
     return any(not threads.isdisjoint(threads_of(each.epoch)) for each in past)

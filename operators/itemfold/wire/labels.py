@@ -39,9 +39,13 @@ def conflicting_key(labels: Mapping[str, str], others: Mapping[str, str]) -> str
     return next((key for key, value in labels.items() if others.get(key, value) != value), None)
 
 
-def names_the_owner(labels: Mapping[str, str], first_labels: Mapping[str, str]) -> bool:
-    """Return whether a newcomer has all the labels that a session was first given, or none where it has none."""
-    return first_labels.items() <= labels.items() if first_labels else not labels
+def names_the_owner(labels: Mapping[str, str], first: Mapping[str, str], known: Mapping[str, str]) -> bool:
+    """Return whether a newcomer's labels show it to be the owner of a session that began with `first` and has `known`.
+
+    They include the first. They bring a new one only together with all that are known, and those are not none.
+    """
+    is_within, extends = labels.items() <= known.items(), bool(known) and known.items() <= labels.items()
+    return first.items() <= labels.items() and (is_within or extends)
 
 
 def labels_from_pairs(pairs: Iterable[str]) -> dict[str, str]:

@@ -58,9 +58,11 @@ class Tombstones:
         self.any = False
         self._by_digest: dict[bytes, set[Tombstone]] = {}
 
-    def add(self, session_id: str, labels: dict[str, str], time_ms: int) -> None:
+    def add(self, session_id: str, labels: dict[str, str] | None, time_ms: int) -> None:
+        """Refuse the owner with these labels, or with none at all. None stands for every owner."""
         self.any = True
-        self._put(digest_of(session_id), Tombstone(_label_digests(session_id, labels)), time_ms)
+        unlabelled = owner_digest(session_id, {}) if labels == {} else None
+        self._put(digest_of(session_id), Tombstone(_label_digests(session_id, labels or {}), unlabelled), time_ms)
         if owner := owner_digest_in(session_id):
             self._put(digest_of(requested_id(session_id)), Tombstone(diverted_owner=owner), time_ms)
 

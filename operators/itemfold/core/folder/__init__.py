@@ -37,7 +37,7 @@ class Folder:
             return state.outcome(record.session, message.method, "emitted")
 
         session = state.sessions.get(record.session) if record.session else None
-        if session and is_surely_its_own(session, record):
+        if session and is_surely_its_own(session, record, message):
             return fold_into(state, session, record, message)
         return fold_for_its_owner(state, session, record, message)
 

@@ -17,7 +17,7 @@ from itemfold.core.folder.rejecting import add_dead_letter, give_up, reject
 from itemfold.core.folder.state import PASSED_ON, REDELIVERY, FolderState
 from itemfold.core.lifecycle.closing import delete_thread
 from itemfold.core.lifecycle.labels import add_labels, why_not_its_labels
-from itemfold.core.lifecycle.owners import note_claim
+from itemfold.core.lifecycle.owners import Sender, is_named_by, note_claim, note_member
 from itemfold.core.model.open_work import Head
 from itemfold.core.model.outcome import Outcome
 from itemfold.core.model.session import Session
@@ -100,7 +100,9 @@ def _makes_up_for_its_beginning(session: Session, incoming: Incoming) -> bool:
 def fold_cached_delta(state: FolderState, record: Record) -> Outcome | None:
     """Take the short way for a delta that goes on with the one before it. If this gives None, nothing changed."""
     session = state.sessions.get(record.session or "") if state.settings.deltas else None
-    if not (session and type(delta_cache := session.memo) is DeltaCache and is_surely_its_own(session, record)):
+    if not (session and type(delta_cache := session.memo) is DeltaCache):
+        return None
+    if not is_surely_its_own(session, record, delta_cache):
         return None
     if not is_acceptable(record, state.settings) or (delta := delta_cache.next_delta(record)) is None:
         return None
@@ -129,18 +131,23 @@ def _fold_aside(
     if incoming.method == methods.LABELS:
         return _label(state, session_id, record, incoming.params.labels)
     if incoming.method == methods.SESSION_ERASED:
-        erase(state, stored, session_id, record, ErasureScope(incoming.params.labels, incoming.params.epochs))
+        labels = incoming.params.labels or record.labels or {}  # An owner's own request is about its own part.
+        erase(state, stored, session_id, record, ErasureScope(labels, incoming.params.epochs) if labels else None)
     elif stored and delete_thread(stored, incoming.params.thread_id):
-        erase(state, stored, session_id, record, ErasureScope(stored.head.labels, []))
+        erase(state, stored, session_id, record, ErasureScope(stored.head.labels, [], exactly=True))
     return state.outcome(session_id, incoming.method, state.output.verdict())
 
 
 def _label(state: FolderState, session_id: str, record: Record, labels: dict[str, str]) -> Outcome:
     """Add labels to a session, which has the same public ids with them or without."""
-    is_own = state.owners.session_for(session_id, labels) == session_id
     if (session := state.sessions.get(session_id)) is None:
         session = state.sessions[session_id] = Session(session_id, Head(""), {}, state.output)
     session.head.seen_ms = state.seen_ms(session.head.seen_ms, record)
+    is_named = is_named_by(session, labels)
+    # A connection that opens with this message, and has no header, is binding the thread that comes next.
+    is_binding = not record.labels and record.connection is not None and record.connection not in session.connections
+    sender = Sender(labels, record.connection, is_labelling=not is_binding)
+    is_own = bool(record.labels) or state.owners.session_for(session_id, sender) == session_id
     add_labels(session, record.labels or {})
     if defect := why_not_its_labels(session, labels):
         add_dead_letter(state, record, defect)
@@ -149,8 +156,22 @@ def _label(state: FolderState, session_id: str, record: Record, labels: dict[str
     if not record.labels:
         is_anothers = defect.reason == "label_conflict" if defect else not is_own
         note_claim(session, record.connection, labels if is_anothers else None)
+        if is_own and is_named and not defect:
+            note_member(session, record.connection, {})
     return state.outcome(session_id, methods.LABELS, "rejected" if defect else state.output.verdict())
 
 
-def is_surely_its_own(session: Session, record: Record) -> bool:
-    return session.is_open and (record.labels == session.accepted_labels if record.labels else not session.head.claims)
+def is_surely_its_own(session: Session, record: Record, message: Read | DeltaCache) -> bool:
+    """Whether a record needs no search for its owner."""
+    head = session.head
+    if record.labels:
+        return session.is_open and record.labels == session.accepted_labels
+    is_alone = not (head.diverted or head.labels)
+    return session.is_open and not head.claims and (is_alone or _is_member(session, record, message))
+
+
+def _is_member(session: Session, record: Record, message: Read | DeltaCache) -> bool:
+    if isinstance(message, DeltaCache):  # It is of the thread and the connection that came just before.
+        return True
+    is_admitted = session.head.first_labels == {} or (record.connection, {}) in session.head.members
+    return is_admitted and isinstance(message, Incoming) and message.thread_id in session.thread_rows

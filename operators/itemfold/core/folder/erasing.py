@@ -17,9 +17,10 @@ from itemfold.wire.events import ErasureScope
 from itemfold.wire.records import Record
 
 
-def erase(state: FolderState, stored: Session | None, session_id: str, record: Record, scope: ErasureScope) -> None:
-    """Erase what one owner has under a session id or, if the scope has no labels, all that is there."""
-    only = scope if scope.labels else None
+def erase(
+    state: FolderState, stored: Session | None, session_id: str, record: Record, only: ErasureScope | None
+) -> None:
+    """Erase what one owner has under a session id or, with no scope, all that is there."""
     erased = stored if stored and (only is None or only.covers(stored.head.epoch, stored.head.labels)) else None
     if erased and erased.is_open:
         running = meter.running_turns(erased)
@@ -32,7 +33,7 @@ def erase(state: FolderState, stored: Session | None, session_id: str, record: R
             state.close(erased, "erased")
         _announce_erasure(state, session_id, record, only)
         state.output.counts["sessions_closed", "erased"] += 1
-    state.tombstones.add(session_id, scope.labels, max(record.timestamp_ms or 0, state.time.now_ms))
+    state.tombstones.add(session_id, only and only.labels, max(record.timestamp_ms or 0, state.time.now_ms))
 
 
 def _announce_erasure(state: FolderState, session_id: str, record: Record, only: ErasureScope | None) -> None:

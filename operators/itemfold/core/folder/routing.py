@@ -16,9 +16,11 @@ from itemfold.core.delivery.tombstones import Tombstone
 from itemfold.core.folder.applying import fold_into
 from itemfold.core.folder.erasing import fold_erased, tombstone_for
 from itemfold.core.folder.state import FolderState
+from itemfold.core.lifecycle.owners import Sender, is_named_by, note_member
 from itemfold.core.model.outcome import Outcome
 from itemfold.core.model.session import Session
 from itemfold.wire.codex import methods
+from itemfold.wire.codex.messages import ThreadOpened, spawned_by
 from itemfold.wire.jsontext import BadRecord
 from itemfold.wire.labels import labels_message
 from itemfold.wire.records import Defect, Record
@@ -49,15 +51,18 @@ def fold_for_its_owner(state: FolderState, first: Session | None, record: Record
         labels, message = {}, error.defect
     if first and not labels:
         labels = state.owners.claimed_labels(first, record.connection, _thread_of(record, message)) or {}
-    session_id = state.owners.session_for(requested, labels) if labels else requested
+    sender = Sender(labels, record.connection, _threads_of(record, message), _is_labelling(message))
+    session_id = state.owners.session_for(requested, sender)
     record = replace(record, session=session_id, labels=labels)
     tombstone = tombstone_for(state, requested, labels, session_id)
     if tombstone and not _is_beyond_an_erasure(message, tombstone, session_id):
         return fold_erased(state, record, message, tombstone)
+    if (session := state.sessions.get(session_id)) and not is_named_by(session, labels) and sender.threads:
+        note_member(session, record.connection, labels)
     if first and session_id != requested:
         return _fold_diverted(state, first, session_id, record, message)
-    if (session := state.sessions.get(requested)) and labels.items() <= session.head.labels.items():
-        session.accepted_labels = labels
+    if session and session.is_open and not session.head.diverted and is_named_by(session, labels):
+        session.accepted_labels = labels if labels.items() <= session.head.labels.items() else None
     return fold_into(state, session, record, message)
 
 
@@ -77,6 +82,18 @@ def _fold_diverted(state: FolderState, first: Session, session_id: str, record: 
 
 def _thread_of(record: Record, message: Read) -> str | None:
     return (message.thread_id if isinstance(message, Incoming) else dead_letters.thread_named_in(record)) or None
+
+
+def _threads_of(record: Record, message: Read) -> tuple[str, ...]:
+    names = [_thread_of(record, message)]
+    if isinstance(message, Incoming) and type(message.params) is ThreadOpened:
+        thread = message.params.thread
+        names += thread.forked_from_id, thread.parent_thread_id, spawned_by(thread.source)
+    return tuple(filter(None, names))
+
+
+def _is_labelling(message: Read) -> bool:
+    return isinstance(message, Incoming) and message.method == methods.LABELS
 
 
 def _repeats_a_turn_of(session: Session, incoming: Incoming) -> bool:

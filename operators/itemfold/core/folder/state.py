@@ -43,6 +43,8 @@ class FolderState:
         head = replace(stub.head, seq=Head("").seq, threads={}, requests=[]) if stub else Head("")
         head.epoch = derive_epoch(self.settings.namespace, session_id, first)
         head.has_full_digests = False
+        if head.first_labels is None:  # A publisher without the header has given its labels in a message.
+            head.first_labels = first.labels or (head.labels if (first.connection, {}) in head.members else {})
         head.labels = dict(sorted((head.labels | (first.labels or {})).items()))
         return Session(session_id, head, {}, self.output)
 

@@ -178,3 +178,9 @@ class Head(Stored):
     """What the server's model list gives the models that are in use."""
     has_full_digests: bool = True
     """It began in format 1, where a long string counted itself and not its reference."""
+    first_labels: dict[str, str] | None = None
+    """Those that its first record came with. None in a stub, and where an earlier release has not noted them."""
+    members: list[tuple[str | None, dict[str, str]]] = field(default_factory=list)
+    """The latest connections that have shown their records with these labels to be its owner's in another way."""
+    diverted_labels: list[dict[str, str]] = field(default_factory=list)
+    """The labels by which the open sessions of other owners were diverted."""
