@@ -37,7 +37,7 @@ ADDED_LATER = {
     "moved_position",
     "earlier_usage",
     "only",
-    "exactly",
+    "at_most",
     "follows",
     "last_sequences",
     "answer_id",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET, ValidationError, convert
 
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED, TOKENS
+from itemfold.analytics.repeats import Repeats
 from itemfold.analytics.table_buffer import Row, TableBuffer
 from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.context import text_of
@@ -38,6 +39,8 @@ class ExportOptions(NamedTuple):
     mask: Callable[[str], str] | None = None
     """Without one, no text is kept."""
     kept_labels: Collection[str] = ()
+    other_folds: Collection[str] = ()
+    """Stored epochs that the folder which is being exported does not have. `refolding` compares it with those."""
 
 
 def erased_key(key: str) -> str:
@@ -73,6 +76,12 @@ def needs_whole_session(event: SessionEvent, epoch: Row) -> bool:
     """Return whether an event may change any row of a stored epoch. One that begins again replaces its items."""
     begins = event.seq == 0 and not isinstance(event, Activity)
     return begins or isinstance(event, ItemsRetracted | SessionLabelled) or bool(_missed_labels(event, epoch))
+
+
+def may_be_a_repeat(event: SessionEvent) -> bool:
+    """Return whether an event may pair rows with those of an earlier epoch, or change a turn that was so paired."""
+    is_injected = isinstance(event, ItemEvent) and not event.turn_id
+    return is_injected or isinstance(event, ResponseCompleted | TurnCompleted | ItemsRetracted)
 
 
 def _missed_labels(event: SessionEvent, epoch: Row) -> dict[str, str]:
@@ -177,14 +186,19 @@ class Batch:
     def _add_item(self, event: ItemEvent, session: Row) -> None:
         if event.turn_id:
             self._turn(event.turn_id, event, session)
-        if call_id := call_key(event):
-            self._note_call(self._row("tool_calls", call_id, session), event)
         if event.position is not None:
             row = self._row("items", item_key(event.epoch, event.timeline, event.position), session)
             for name in ("timeline", "position", "revision", "item_id", "call_id", "turn_id", "response_id", "origin"):
                 row[name] = getattr(event, name)
             row |= item_columns(event, self._options.mask)
             _widen(row, "time", min, event)
+            if not event.turn_id and self._repeats(session).merge_injected(row):
+                return
+        if call_id := call_key(event):
+            self._note_call(self._row("tool_calls", call_id, session), event)
+
+    def _repeats(self, session: Row) -> Repeats:
+        return Repeats(self.buffers, session, self._options.other_folds)
 
     @staticmethod
     def _note_call(row: Row, event: ItemEvent) -> None:
@@ -214,6 +228,8 @@ class Batch:
             row |= _usage_columns(event) | {
                 name: getattr(event, name) for name in ("timeline", "turn_id", "response_id")
             }
+        else:
+            self._repeats(session).note_response(key, event.response_id)
 
     def _is_new_response(self, key: str) -> bool:
         return not any(
@@ -229,6 +245,8 @@ class Batch:
         row["ended"] = None  # A turn that was given up for dead ends again.
         _widen(row, "ended", min, event)
         row["duration_ms"] = _elapsed(row)
+        if (repeats := self._repeats(session)).earlier:
+            repeats.merge_turn(row)
 
     def _take_items(self, event: ItemsRetracted) -> list[Row]:
         own = self._of_epoch("items", event)
@@ -239,17 +257,21 @@ class Batch:
     def _move(self, event: ItemsRetracted) -> None:
         timeline, turns = str(event.moved_to), set(event.turn_ids)
         for row in self._take_items(event):
+            turns |= {row["turn_id"]} if self._is_of_another_epoch(row) else set()
             position = row["position"] - event.position + (event.moved_position or 0)
             place = item_key(event.epoch, timeline, position)
             self.buffers["items"].put(row | {"place": place, "timeline": timeline, "position": position})
-        for row in (*self._of_epoch("turns", event), *self._of_epoch("responses", event)):
+        for row in (row for table in ("turns", "responses") for row in self.buffers[table].of_session(event.session)):
             if row["turn_id"] in turns:
                 row["timeline"] = timeline
+
+    def _is_of_another_epoch(self, item: Row) -> bool:
+        return bool(self.buffers["turns"].rows.get(item["turn_id"], item)["epoch"] != item["epoch"])
 
     def _retract(self, event: ItemsRetracted) -> None:
         gone = self._take_items(event)
         turns = set() if event.reason == "replaced" else {*event.turn_ids, *(row["turn_id"] for row in gone)} - {None}
-        for row in (*self._of_epoch("turns", event), *self._of_epoch("tool_calls", event)):
+        for row in (row for table in ("turns", "tool_calls") for row in self.buffers[table].of_session(event.session)):
             row["retracted"] |= row["turn_id"] in turns
 
     def _erase_calls(self, session: str, only: ErasureScope | None) -> None:

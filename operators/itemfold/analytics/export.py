@@ -68,6 +68,9 @@ def export_folder(warehouse: Warehouse, options: ExportOptions, folder: Path, re
         warehouse.rewrite(sessions, lambda buffers, session: change(buffers, session, folded[session]), order)
 
     again = {session for session, epoch in stored if session in folded and epoch in folded[session].ids}
+    options = options._replace(
+        other_folds={epoch for name, epoch in stored if name in folded and epoch not in folded[name].ids}
+    )
     sources = {path: _digest(path) for path in paths if path.stem != "identities"}
     # A file that was exported before is not read again, and so replaces nothing.
     if warehouse.offset(sources[folder / "items.jsonl"]) is None:

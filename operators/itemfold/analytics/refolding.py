@@ -29,7 +29,8 @@ def set_aside(buffers: Buffers, session: str, folded: FoldedSession) -> None:
     Two inputs that begin with the same record have the same epoch.
     """
     sessions = buffers["sessions"]
-    for epoch, ids in folded.ids.items():
+    ids = set[str]().union(*folded.ids.values())  # An item that was told again keeps the id of its first epoch.
+    for epoch in folded.ids:
         rows = _rows_of(buffers, session, epoch)
         foreign = [(table, row) for table, row in rows if row[_OWN_ID[table]] not in ids]
         if not foreign or (own := sessions.rows.get(epoch)) is None:
@@ -92,6 +93,8 @@ def _epochs_held_whole(buffers: Buffers, session: str, folded: FoldedSession) ->
     }
     wanted = {(epoch, turn_id) for epoch, turn_id in folded.turns if turn_id}
     wanted |= {(epoch, item_id) for (epoch, _), items in folded.standing.items() for _, item_id in items}
+    if len(folded.ids) > 1:  # What one of them tells again is held once.
+        return set(folded.ids) if wanted & held else set()
     return folded.ids.keys() - {epoch for epoch, _ in wanted - held}
 
 

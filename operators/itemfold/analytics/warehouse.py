@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from itemfold.analytics.batch import Batch, ExportOptions, is_erasure, keys_of, needs_whole_session
+from itemfold.analytics.batch import Batch, ExportOptions, is_erasure, keys_of, may_be_a_repeat, needs_whole_session
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
 from itemfold.analytics.table_buffer import TableBuffer
 from itemfold.errors import ItemfoldError
@@ -89,8 +89,16 @@ class Warehouse:
                 keys[name].add(key)
         known = [(event, epochs.stored[event.epoch]) for event in events if event.epoch in epochs.stored]
         whole = erased | {event.session for event, epoch in known if needs_whole_session(event, epoch)}
+        names: dict[str, set[str]] = defaultdict(set)
+        for row in epochs.stored.values():
+            names[row["session"]].add(row["epoch"])
+        going_on = {
+            event.session for event in events if may_be_a_repeat(event) and names[event.session] - {event.epoch}
+        }
+        whole |= going_on
+        needed = [epoch for _, epoch in known] + [row for row in epochs.stored.values() if row["session"] in going_on]
         # An erasure that was cut short has left rows of epochs that `sessions` has lost.
-        since_ms = 0 if erased else min((epoch[FIRST_EXPORTED] for _, epoch in known), default=None)
+        since_ms = 0 if erased else min((epoch[FIRST_EXPORTED] for epoch in needed), default=None)
         for name, buffer in batch.buffers.items():
             if name != "sessions" and since_ms is not None:
                 buffer.load(self.tables[name].rows({buffer.key: keys[name], "session": whole}, since_ms))

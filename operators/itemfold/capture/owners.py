@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from itemfold.errors import ItemfoldError
-from itemfold.wire.labels import MAX_LABELS, RULE, Labels, conflicting_key, names_the_owner
+from itemfold.wire.labels import MAX_LABELS, RULE, Labels, conflicting_key
 from itemfold.wire.records import Record
 
 log = logging.getLogger("itemfold")
@@ -61,9 +61,8 @@ class Owner(Struct, frozen=True):
         return dict(self.pairs)
 
     def shares_session_with(self, other: "Owner") -> bool:
-        """Whether the operator takes the two for one."""
-        fewer, more = sorted((self.labels, other.labels), key=len)
-        return self.session == other.session and names_the_owner(more, fewer, fewer)
+        """Whether the operator may take the two for one."""
+        return self.session == other.session and not conflicting_key(self.labels, other.labels)
 
     def confirmed(self, session: str | None, labels: Mapping[str, str]) -> "Owner":
         """Return this owner with any labels that it lacked. Raises OwnerError if the arguments contradict it."""

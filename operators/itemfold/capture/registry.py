@@ -9,7 +9,7 @@ from itemfold.capture.bindings import Binding
 from itemfold.capture.holding import in_background
 from itemfold.capture.owners import Owner, OwnerError, OwnerFiles, owners_folder
 from itemfold.capture.rollouts.files import FOLDERS, Home, default_home, find_rollouts, thread_named_by
-from itemfold.wire.labels import conflicting_key, names_the_owner
+from itemfold.wire.labels import are_one_owner, conflicting_key, names_the_owner
 
 PRUNE_SECONDS = 7 * 86_400
 
@@ -135,7 +135,7 @@ class Registry:
         roots = [root for root in roots if root not in self._closed] or closed
         owner = self.new_owner(session, Binding(session))
         owner = max((self._owners[root] for root in roots), key=lambda each: len(each.pairs), default=owner)
-        if not all(owner.shares_session_with(self._owners[root]) for root in roots):
+        if not all(are_one_owner(owner.labels, self._owners[root].labels) for root in roots):
             raise OwnerError("several owners use this session id: pass the thread_id of one of its threads")
         return owner
 
@@ -155,4 +155,8 @@ class Registry:
         return {thread for thread, root in self._roots.items() if root in roots}
 
     def _roots_of(self, owner: Owner) -> set[str]:
-        return {root for root, other in self._owners.items() if owner.shares_session_with(other)}
+        return {
+            root
+            for root, other in self._owners.items()
+            if owner.session == other.session and are_one_owner(owner.labels, other.labels)
+        }

@@ -257,12 +257,12 @@ class ErasureScope(Struct, gc=False):
 
     labels: dict[str, str]
     epochs: list[str]
-    exactly: bool | UnsetType = UNSET
-    """Present, and true, where it covers only the epochs with just these labels, which may be none."""
+    at_most: bool | UnsetType = UNSET
+    """Present, and true, where the epochs have some of these labels and no other. If there are none, they have none."""
 
     def covers(self, epoch: str, labels: dict[str, str]) -> bool:
-        if self.exactly:
-            return epoch in self.epochs or labels == self.labels
+        if self.at_most:
+            return epoch in self.epochs or (labels.items() <= self.labels.items() and bool(labels) == bool(self.labels))
         return epoch in self.epochs or (bool(self.labels) and self.labels.items() <= labels.items())
 
 

@@ -48,6 +48,12 @@ def names_the_owner(labels: Mapping[str, str], first: Mapping[str, str], known: 
     return first.items() <= labels.items() and (is_within or extends)
 
 
+def are_one_owner(labels: Mapping[str, str], others: Mapping[str, str]) -> bool:
+    """Return whether the one are the other with labels added. No labels at all are an owner of their own."""
+    fewer, more = sorted((labels, others), key=len)
+    return names_the_owner(more, fewer, fewer)
+
+
 def labels_from_pairs(pairs: Iterable[str]) -> dict[str, str]:
     """Parse `KEY=VALUE` pairs. Raises ValueError."""
     labels: dict[str, str] = {}

@@ -6,6 +6,7 @@ from hashlib import sha256
 
 from msgspec import Struct
 
+from itemfold.wire.events import ErasureScope
 from itemfold.wire.jsontext import BadRecord, parse
 from itemfold.wire.limits import excess
 from itemfold.wire.records import RESERVED_SESSIONS
@@ -18,7 +19,10 @@ class Tombstone(Struct, frozen=True, array_like=True):
     labels: tuple[tuple[str, str], ...] = ()
     """Digests of the key, and of the key and value, of each label by which it was erased."""
     diverted_owner: str | None = None
-    """The digest in the id of a diverted session, whose records come under the id that it asked for."""
+    """The digest in the id of a diverted session, whose records come under the id that it asked for.
+
+    An owner who was erased with its last thread has one too, so that owners with further labels are not refused.
+    """
 
     @property
     def is_for_all(self) -> bool:
@@ -29,7 +33,7 @@ class Tombstone(Struct, frozen=True, array_like=True):
 
         Labels that neither match nor conflict are refused, unless another owner has the session open.
         """
-        if self.diverted_owner:
+        if self.diverted_owner and (labels or not self.labels):
             return self.diverted_owner == owner_digest(session_id, labels)
         given = dict(_label_digests(session_id, labels))
         if any(given.get(key, pair) != pair for key, pair in self.labels):
@@ -58,11 +62,11 @@ class Tombstones:
         self.any = False
         self._by_digest: dict[bytes, set[Tombstone]] = {}
 
-    def add(self, session_id: str, labels: dict[str, str] | None, time_ms: int) -> None:
-        """Refuse the owner with these labels, or with none at all. None stands for every owner."""
-        self.any = True
-        unlabelled = owner_digest(session_id, {}) if labels == {} else None
-        self._put(digest_of(session_id), Tombstone(_label_digests(session_id, labels or {}), unlabelled), time_ms)
+    def add(self, session_id: str, only: ErasureScope | None, time_ms: int) -> None:
+        """Refuse one owner's records, or with no scope everyone's."""
+        self.any, labels = True, only.labels if only else {}
+        exact = owner_digest(session_id, labels) if only and only.at_most else None
+        self._put(digest_of(session_id), Tombstone(_label_digests(session_id, labels), exact), time_ms)
         if owner := owner_digest_in(session_id):
             self._put(digest_of(requested_id(session_id)), Tombstone(diverted_owner=owner), time_ms)
 

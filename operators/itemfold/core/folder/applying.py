@@ -134,7 +134,7 @@ def _fold_aside(
         labels = incoming.params.labels or record.labels or {}  # An owner's own request is about its own part.
         erase(state, stored, session_id, record, ErasureScope(labels, incoming.params.epochs) if labels else None)
     elif stored and delete_thread(stored, incoming.params.thread_id):
-        erase(state, stored, session_id, record, ErasureScope(stored.head.labels, [], exactly=True))
+        erase(state, stored, session_id, record, ErasureScope(stored.head.labels, [], at_most=True))
     return state.outcome(session_id, incoming.method, state.output.verdict())
 
 

@@ -33,7 +33,7 @@ def erase(
             state.close(erased, "erased")
         _announce_erasure(state, session_id, record, only)
         state.output.counts["sessions_closed", "erased"] += 1
-    state.tombstones.add(session_id, only and only.labels, max(record.timestamp_ms or 0, state.time.now_ms))
+    state.tombstones.add(session_id, only, max(record.timestamp_ms or 0, state.time.now_ms))
 
 
 def _announce_erasure(state: FolderState, session_id: str, record: Record, only: ErasureScope | None) -> None:
