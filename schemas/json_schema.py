@@ -37,7 +37,6 @@ ADDED_LATER = {
     "moved_position",
     "earlier_usage",
     "only",
-    "at_most",
     "follows",
     "last_sequences",
     "answer_id",
@@ -78,7 +77,7 @@ def _definitions(structs):
 
 def may_be_absent(topic, event_name):
     if event_name in ("SessionLabelled", "ResponseMetered", "ErasureScope"):
-        return set()
+        return {"at_most"}
     return ADDED_LATER | ({"request_id"} if topic == "results" else set())
 
 

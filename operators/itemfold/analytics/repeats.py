@@ -25,6 +25,7 @@ class Repeats:
             if row is not epoch
             and row.get("closed")
             and row["epoch"] not in unrelated
+            and not (epoch.get("closed") and (row.get("last_activity") or 0) > (epoch.get("last_activity") or 0))
             and not conflicting_key(row["labels"], epoch["labels"])
         }
 

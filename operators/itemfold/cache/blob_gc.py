@@ -1,9 +1,9 @@
-"""Deleting the blobs of sessions that have closed.
+"""Deletes the blobs of conversations that were erased, or removed for their age.
 
-A closed session can come back and store the same blobs again, and a new cache reads old closes. So a close takes only
-what was written before it. An erasure takes all, and is announced again when a record shows that more were written.
+An erasure takes all of a session's blobs, and is announced again when a record shows that more were written. A removal
+takes only what was written before it, as the session can come back and store the same blobs again.
 
-Neither takes a blob that an open session in the same folder uses: a later epoch, or another owner of the id.
+Neither takes a blob that a stored epoch in the same folder uses, such as that of another owner of the id.
 """
 
 import asyncio
@@ -30,7 +30,8 @@ _SCHEDULE = """
 INSERT INTO sweeps VALUES (?, ?, ?, ?) ON CONFLICT (session)
 DO UPDATE SET closed_ms = excluded.closed_ms, due = excluded.due, erased = erased OR excluded.erased
 """
-_TURNS = "SELECT started_ms, ending FROM turns JOIN epochs ON epochs.id = epoch WHERE session = ? AND started_ms"
+_TURNS = """SELECT started_ms, ending, iif(closed IS NULL, NULL, last_ms) FROM turns JOIN epochs ON epochs.id = epoch
+WHERE session = ? AND started_ms"""
 
 
 class _Job(NamedTuple):
@@ -80,8 +81,8 @@ class BlobCollector:
             before = job.due if others else math.inf
         else:
             before = job.closed_ms / 1000 + (-SKEW_SECONDS if job.session in others else SKEW_SECONDS)
-        used = {digest for session in others for digest in self._references.of_open_epochs(session)}
-        own = self._references.of_closed_epochs(job.session)
+        used = {digest for session in others for digest in self._references.of_stored_epochs(session)}
+        own = self._references.of_removed_epochs(job.session)
         candidates = {name: at for name, at in written.items() if at < before and name not in used}
         spans = [span for session in others for span in self._unaccounted_spans(session)] if candidates else []
         unused, is_final = [], True
@@ -93,13 +94,13 @@ class BlobCollector:
         return unused, is_final
 
     def _unaccounted_spans(self, session: str) -> Iterator[tuple[float, float]]:
-        """Yield the times at which an open session may have stored blobs whose references this cache lacks.
+        """Yield the times at which another session may have stored blobs whose references this cache lacks.
 
         Those of a running turn may be on their way, and some are only on `activity`.
         """
-        for started_ms, ending in self._database.execute(_TURNS, (session,)):
-            if ending is None:
+        for started_ms, ending, closed_ms in self._database.execute(_TURNS, (session,)):
+            if ending is None and closed_ms is None:
                 yield started_ms / 1000 - SKEW_SECONDS, math.inf
             elif not self.reads_activity:
-                ended_ms = decode_object(ending)["time_ms"] or started_ms
+                ended_ms = (decode_object(ending)["time_ms"] if ending else closed_ms) or started_ms
                 yield started_ms / 1000 - SKEW_SECONDS, ended_ms / 1000 + SKEW_SECONDS

@@ -6,7 +6,7 @@ from itemfold.blobs.store import digests_in
 from itemfold.wire.events import SessionEvent, TimelineCompacted
 from itemfold.wire.jsontext import encode
 
-_IS_OPEN = "EXISTS (SELECT 1 FROM epochs WHERE session = blob_references.session AND name = epoch)"
+_IS_STORED = "EXISTS (SELECT 1 FROM epochs WHERE session = blob_references.session AND name = epoch)"
 
 
 class BlobReferences:
@@ -20,16 +20,16 @@ class BlobReferences:
                 values = event.session, event.epoch, digest
                 self._execute("INSERT OR IGNORE INTO blob_references VALUES (?, ?, ?)", values)
 
-    def of_open_epochs(self, session: str) -> set[str]:
-        return self._digests(session, _IS_OPEN)
+    def of_stored_epochs(self, session: str) -> set[str]:
+        return self._digests(session, _IS_STORED)
 
-    def of_closed_epochs(self, session: str) -> set[str]:
-        return self._digests(session, f"NOT {_IS_OPEN}")
+    def of_removed_epochs(self, session: str) -> set[str]:
+        return self._digests(session, f"NOT {_IS_STORED}")
 
-    def forget_closed(self) -> None:
-        """Forget those of closed epochs, unless a sweep still needs them. Call this only when caught up."""
+    def forget_removed(self) -> None:
+        """Forget those of removed epochs, unless a sweep still needs them. Call this only when caught up."""
         self._execute(
-            f"DELETE FROM blob_references WHERE NOT {_IS_OPEN} AND session NOT IN (SELECT session FROM sweeps)"
+            f"DELETE FROM blob_references WHERE NOT {_IS_STORED} AND session NOT IN (SELECT session FROM sweeps)"
         )
 
     def _digests(self, session: str, condition: str) -> set[str]:

@@ -14,7 +14,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from itemfold.cache.archive.summaries import cold_summary
 from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason
 from itemfold.cache.lag import Loading
-from itemfold.cache.scope import Epoch, Scope, conversation_of, diverted_from, labels_of
+from itemfold.cache.scope import Epoch, Scope, conversation_of, diverted_from, labels_of, sessions_asking_for
 from itemfold.cache.search.finding import Hit, Search
 from itemfold.cache.totals import totals_of
 from itemfold.cache.transcript.building import PREVIEW_CHARACTERS, first_prompt
@@ -66,6 +66,7 @@ class Page(Struct):
 
 class Filter(Struct, kw_only=True):
     session: str | None = None
+    requested_id: str | None = None
     labels: dict[str, str] = {}
     verdict: str | None = None
     since_ms: int | None = None
@@ -190,6 +191,9 @@ def _rows(
     after = wanted.after if wanted.until_ms is None else min(wanted.after, (wanted.until_ms, ""))
     # 0 is no time at all, which is in no range.
     since_ms = 0 if wanted.since_ms is None and wanted.until_ms is None else max(wanted.since_ms or 0, 1)
+    if wanted.requested_id is not None:
+        query += "session IN (SELECT value FROM json_each(?)) AND "
+        values.append(msgspec.json.encode(sessions_asking_for(database, wanted.requested_id)).decode())
     if search and wanted.session is None and scope.session is None:
         with_labels = Scope(labels={**wanted.labels, **scope.labels})
         for last_ms, session, conversation in search.candidates(database, with_labels, after, since_ms):

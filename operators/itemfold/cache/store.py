@@ -81,7 +81,7 @@ class Store:
 
     def forget_orphans(self) -> None:
         self._log_has_deleted_text |= self._activity.forget_orphans()
-        self._references.forget_closed()
+        self._references.forget_removed()
 
     def _add_activity(self, event: SessionEvent) -> None:
         if isinstance(event, Activity) and (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased"):

@@ -19,6 +19,7 @@ _NEVER_CHECKED = (
     "the files of operators and caches: each overwrites or rewrites its own, but not while it is stopped",
     "the local stores of partitions that moved to another instance, which stay for a day or more",
 )
+_SHARED_FOLDER = "another owner has the same folder, and only a cache with --blobs can still tell whose each is"
 _YOURS = (
     "Codex's rollouts, logs and databases, in each home where the session ran",
     "the owner files in CODEX_HOME/itemfold/, which name each thread's session and labels",
@@ -55,10 +56,13 @@ class Receipt(Struct):
                 break
             time.sleep(CHECK_SECONDS)
         self.gone.append("the operator's state, but for what it needs to refuse later records and count their usage")
-        self.gone += [target.name for target in targets if target not in waiting]
+        unknown = sorted(session for session, own in erased.own_blobs.items() if own is None)
+        done = [target for target in targets if target not in waiting and not (unknown and type(target) is BlobStore)]
+        self.gone += [target.name for target in done]
         self.not_gone += [target.name for target in waiting if target not in errors]
         self.not_checked += [f"{target.name}: {error}" for target, error in errors.items()]
         self.not_checked += [text for kind, text in _IF_NOT_GIVEN.items() if kind not in map(type, targets)]
+        self.not_checked += [f"the blobs of {session}: {_SHARED_FOLDER}" for session in unknown]
         self.not_checked += _NEVER_CHECKED
 
     def lines(self) -> Iterator[str]:

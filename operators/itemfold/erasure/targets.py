@@ -1,13 +1,14 @@
 """Asks the stores beside Kafka what they have of a session, before an erasure and after."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.blobs.store import Blobs
 from itemfold.cache.http.client import RemoteCache
-from itemfold.cache.listing import MAX_LIMIT
+from itemfold.cache.listing import MAX_LIMIT, Summary
 from itemfold.wire.jsontext import decode_object
+from itemfold.wire.session_ids import requested_id
 
 Epochs = dict[str, set[str]]
 """Sessions, each with those of its wanted epochs that the place can name."""
@@ -30,8 +31,8 @@ class Erased(NamedTuple):
     wanted: Selection
     announced: Mapping[str, int]
     """The offset after the last announcement in each partition of `items`, by the export's name."""
-    own_blobs: Mapping[str, set[str]]
-    """For each session whose folder another owner still uses, the blobs that were its alone."""
+    own_blobs: Mapping[str, set[str] | None]
+    """For each session whose folder another owner still uses, the blobs that were its alone, or None if not known."""
 
 
 class Target(Protocol):
@@ -48,15 +49,33 @@ class Cache:
 
     def find(self, wanted: Selection) -> Epochs:
         self._cache.get("/readyz")  # One that is catching up may not have come to the session yet.
+        found = Epochs()
+        for summary in self._list(wanted):
+            if wanted.sessions and set(wanted.sessions).isdisjoint(summary.epochs.values()):
+                continue
+            for epoch, session in summary.epochs.items():
+                # A conversation that went on under a diverted id has told its past there again.
+                if wanted.labels or session in wanted.sessions or session != requested_id(session):
+                    found.setdefault(session, set()).add(epoch)
+        return found
+
+    def neighbours(self, sessions: Collection[str]) -> Epochs:
+        """Return the epochs, of whichever owner, that keep their blobs in the same folders as these sessions."""
+        found = Epochs()
+        for summary in self._list(Selection(sessions, {})):
+            for epoch, session in summary.epochs.items():
+                found.setdefault(session, set()).add(epoch)
+        return found
+
+    def _list(self, wanted: Selection) -> Iterator[Summary]:
         by_label = [("label", "=".join(pair)) for pair in wanted.labels.items()]
-        found: Epochs = {}
-        for query in [[("session", session), *by_label] for session in wanted.sessions] or [by_label]:
+        ids = sorted(set(map(requested_id, wanted.sessions)))
+        for query in [[("requested_id", each), *by_label] for each in ids] or [by_label]:
             after: str | None = ""
             while after is not None:
                 page = self._cache.page([*query, ("limit", MAX_LIMIT), ("after", after)])
-                found |= {summary.session: set() for summary in page.sessions}
+                yield from page.sessions
                 after = page.next
-        return found
 
     def is_gone(self, erased: Erased) -> bool:
         if self.find(erased.wanted):
@@ -91,6 +110,6 @@ class BlobStore:
     def is_gone(self, erased: Erased) -> bool:
         for session in erased.wanted.sessions:
             left = set(self._blobs.written(session))
-            if left & erased.own_blobs.get(session, left):
+            if left & (erased.own_blobs.get(session, left) or set()):
                 return False
         return True

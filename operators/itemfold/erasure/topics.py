@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import aclosing, suppress
 
-from itemfold.blobs.store import digests_in
+from itemfold.erasure.epochs import Scopes
 from itemfold.erasure.targets import Epochs, Selection
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin, retry_transient
@@ -17,16 +17,13 @@ from itemfold.kafka.tailing import follow
 from itemfold.kafka.topics import ALL_TOPICS, RAW, STATE
 from itemfold.wire.codex import methods
 from itemfold.wire.decoding import CachedTopic, Unreadable, decode_event
-from itemfold.wire.events import ErasureScope, IdentityAssigned, ResponseMetered, SessionClosed, SessionEvent
+from itemfold.wire.events import ErasureScope, ResponseMetered, SessionClosed, SessionEvent
 from itemfold.wire.jsontext import encode
 from itemfold.wire.records import Record
-from itemfold.wire.session_ids import requested_id
 
 _FOR_EVER_MS = 1000 * 365 * 24 * 3_600_000
 Partitions = dict[str, set[int]]
 """Where each session has been seen. A publisher may have put one where it does not hash to."""
-Scopes = Mapping[str, ErasureScope | None]
-"""The sessions to erase, each with whose part of it. None stands for all that has had the id."""
 
 
 def _event(topic: CachedTopic, value: bytes | None) -> SessionEvent | None:
@@ -58,42 +55,6 @@ async def find(connection: Connection, wanted: Selection, known: Collection[str]
                 if record.key in keys:
                     found[keys[record.key]].add(partition)
     return found, epochs
-
-
-async def thread_ids(connection: Connection, scopes: Scopes) -> list[str]:
-    """Find Codex's own ids of the threads that are to be erased, which name the rollouts."""
-    keys, found = {session.encode() for session in scopes}, set()
-    async for _, record in scan(connection, "identities", scopes):
-        event = _event("identities", record.value) if record.key in keys else None
-        if isinstance(event, IdentityAssigned) and event.kind == "thread" and _is_erased(event, scopes):
-            found.add(event.provider_id)
-    return sorted(filter(None, found))
-
-
-async def own_blobs(connection: Connection, scopes: Scopes) -> dict[str, set[str]]:
-    """Find, for each session whose folder another owner has open, the blobs that only the erased epochs name."""
-    folders = set(map(requested_id, scopes))
-    named: dict[tuple[str, str], set[str]] = defaultdict(set)
-    erased, closed = set(), set()
-    for topic in ("items", "activity"):
-        async for _, record in scan(connection, topic, folders):
-            is_near = requested_id((record.key or b"").decode(errors="replace")) in folders
-            event = _event(topic, record.value) if is_near else None
-            if event and not isinstance(event, ResponseMetered):
-                named[key := (requested_id(event.session), event.epoch)] |= digests_in(record.value or b"")
-                if _is_erased(event, scopes):
-                    erased.add(key)
-                elif isinstance(event, SessionClosed):
-                    closed.add(key)
-    own: dict[str, set[str]] = defaultdict(set)
-    used: dict[str, set[str]] = defaultdict(set)
-    for key in named.keys() - closed:
-        (own if key in erased else used)[key[0]] |= named[key]
-    return {session: own[folder] - used[folder] for session in scopes if (folder := requested_id(session)) in used}
-
-
-def _is_erased(event: SessionEvent, scopes: Scopes) -> bool:
-    return event.session in scopes and ((only := scopes[event.session]) is None or event.epoch in only.epochs)
 
 
 def _request(session: str, partition: int, only: ErasureScope | None) -> Record:

@@ -45,6 +45,90 @@ def test_the_second_tenant_gets_a_session_of_its_own_and_is_told(chat):
     assert (chat.counts["diverted_sessions",], chat.of("timeline.incomplete")) == (1, [])
 
 
+def sessions_of(chat):
+    """The session that each prompt went to."""
+    return {event["item"]["content"][0]["text"]: event["session"] for event in chat.of("item.added")}
+
+
+def begin(chat, labels, connection, text):
+    chat.headers = {"labels": labels, "connection": connection}
+    chat.new_thread()
+    converse(chat, text)
+    return chat.thread
+
+
+@pytest.mark.parametrize("connection", ["1", "2"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (A, {"org": "b"}),
+        (A, None),
+        (None, B),
+        (A | {"env": "prod"}, {"env": "prod"}),
+        (A | {"env": "prod"}, {"env": "prod", "org": "b"}),
+    ],
+)
+def test_a_new_thread_whose_labels_do_not_name_the_owner_is_kept_apart(chat, first, second, connection):
+    owners = [(first, "1", begin(chat, first, "1", "a1")), (second, connection, begin(chat, second, connection, "b1"))]
+    for (labels, own, chat.thread), text in zip(owners, ("a2", "b2"), strict=True):
+        chat.headers = {"labels": labels, "connection": own}
+        converse(chat, text)
+    begin(chat, second, "3", "b3")
+
+    apart = diverted_id("chat", second or {})
+    assert sessions_of(chat) == {"a1": "chat", "b1": apart, "a2": "chat", "b2": apart, "b3": apart}
+    labelled = {event["session"]: event["labels"] for event in chat.of("session.labelled")}
+    assert (labelled.get("chat"), labelled.get(apart)) == (first, second)
+
+
+@pytest.mark.parametrize("first", [A, None])
+def test_a_label_that_is_added_later_splits_nothing(chat, first):
+    later = (first or {}) | {"user": "ann"}
+    begin(chat, first, "1", "begun")
+    chat.fold(
+        {"method": "harness/labels", "params": {"labels": {"plan": "pro"}}}, labels={"plan": "pro"}, connection="b"
+    )
+    chat.headers = {"labels": later, "connection": "2"}
+    converse(chat, "resumed with another label")
+    begin(chat, first, "3", "rebuilt as it began")
+    begin(chat, later, "4", "rebuilt as it went on")
+
+    assert set(sessions_of(chat).values()) == {"chat"}
+    assert chat.of("session.labelled", "labels")[-1] == later | {"plan": "pro"}
+
+
+def test_a_thread_that_is_resumed_with_no_labels_stays_with_its_owner_and_so_do_its_branches(chat):
+    thread = begin(chat, A, "1", "begun")
+    chat.headers = {"connection": "2"}
+    converse(chat, "resumed")
+    chat.new_thread(forkedFromId=thread)
+    converse(chat, "forked")
+    assert set(sessions_of(chat).values()) == {"chat"}
+
+
+def test_a_diverted_session_that_gains_a_label_stays_one_session(chat):
+    begin(chat, A, "1", "a1")
+    chat.headers = {"labels": {"org": "b"}, "connection": "2", "sequence": 0}
+    chat.new_thread()
+    chat.headers = {"labels": (more := {"org": "b", "user": "bob"}), "connection": "2"}
+    chat.harness("labels", labels={"user": "bob"})
+    converse(chat, "b1")
+    assert sessions_of(chat)["b1"] == diverted_id("chat", {"org": "b"})
+    assert chat.of("session.labelled", "labels") == [A, {"org": "b"}, more]
+
+
+@pytest.mark.parametrize(("labels", "is_apart"), [({"org": "b"}, True), (None, True), (A, False)])
+def test_a_tap_that_labels_only_with_a_message_joins_by_the_same_rule(chat, labels, is_apart):
+    for own, connection in ((A, "1"), (labels, "2")):
+        chat.headers = {"connection": connection}
+        if own:
+            chat.harness("labels", labels=own)
+        chat.new_thread()
+        converse(chat, connection)
+    assert (sessions_of(chat)["2"] != "chat") == is_apart
+    assert [event["labels"] for event in chat.of("session.labelled") if event["session"] == "chat"] == [A]
+
+
 def test_a_diverted_session_outlives_the_first_and_then_nothing_is_left(chat):
     for labels, text in ((A, "a1"), (B, "b1")):
         chat.headers = {"labels": labels}

@@ -140,8 +140,12 @@ class Api:
         return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
 
     async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        query = Query(request, "session", "label", "verdict", "search", "since", "until", "limit", "after")
-        wanted = Filter(limit=query.number("limit", DEFAULT_LIMIT, 1, MAX_LIMIT))
+        query = Query(
+            request, "session", "requested_id", "label", "verdict", "search", "since", "until", "limit", "after"
+        )
+        wanted = Filter(
+            limit=query.number("limit", DEFAULT_LIMIT, 1, MAX_LIMIT), requested_id=query.get("requested_id")
+        )
         if (session := query.get("session")) is not None:
             wanted.session = own_session(self._database, session, scope.labels)
         wanted.verdict = query.choice("verdict", HistoryVerdict) if query.get("verdict") else None
@@ -159,8 +163,8 @@ class Api:
             await self._indexer.catch_up(scope)
         search = self._indexer.search(text) if text else None
         lag, backlog = self._lag, self._lag.backlog  # As it is when the snapshot is taken.
-        if wanted.session is not None:
-            refuse_while_catching_up(lag, wanted.session, Histories(self._database, scope=scope))
+        if (named := wanted.requested_id if wanted.session is None else wanted.session) is not None:
+            refuse_while_catching_up(lag, named, Histories(self._database, scope=scope))
         elif backlog.numbers and lag.problem:
             raise cache_behind(lag)
 

@@ -42,6 +42,7 @@ def description() -> dict[str, Any]:
         "parameters": [
             _parameter("session", "query", "Only this one.", TEXT),
             _parameter("label", "query", "KEY=VALUE. All must hold.", {"type": "array", "items": TEXT}),
+            _parameter("requested_id", "query", "Only those that have this id, or were diverted from it.", TEXT),
             _parameter("verdict", "query", "Only those with it.", TEXT | {"enum": list(get_args(HistoryVerdict))}),
             _parameter("search", "query", "Words that were said, or part of an id or of a label's value.", TEXT),
             _parameter("since", "query", "Last active then or later. ISO 8601, or milliseconds since 1970.", TEXT),

@@ -1,4 +1,5 @@
 import json
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,12 +11,14 @@ from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
 from itemfold.cli.progress import showing
 from itemfold.erasure import topics
+from itemfold.erasure.epochs import Epoch, Scopes, own_blobs, read_epochs, thread_ids, whole_conversations
 from itemfold.erasure.receipt import Receipt, deadlines
-from itemfold.erasure.targets import BlobStore, Cache, Erased, Selection, Tables, Target
+from itemfold.erasure.targets import BlobStore, Cache, Epochs, Erased, Selection, Tables, Target
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.wire.events import ErasureScope
 from itemfold.wire.printing import printable
+from itemfold.wire.session_ids import requested_id
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
 
@@ -52,11 +55,19 @@ def erase(
         raise click.UsageError(f"give either --label, or --session with an id of up to {MAX_ID_LENGTH:,} characters")
     targets: list[Target] = [Cache(url, bearer_token(token_file)) for url in cache_urls]
     targets += [kind(location) for kind, location in ((Tables, tables), (BlobStore, blobs)) if location]
-    scopes, seen = _find(connection, Selection(sessions, labels), targets, force=force)
+    holdings, seen = _find(connection, Selection(sessions, labels), targets, force=force)
     with showing("Finding their threads and blobs"):
         lifetimes = run_async(topics.lifetimes_ms(connection))
-        threads = run_async(topics.thread_ids(connection, scopes))
-        own_blobs = run_async(topics.own_blobs(connection, scopes)) if blobs else {}
+        epochs = run_async(read_epochs(connection, {*sessions, *_merged(holdings.values())}, with_activity=bool(blobs)))
+        scopes = _scopes(Selection(sessions, labels), _merged(holdings.values()), epochs)
+        caches = [target for target in targets if isinstance(target, Cache)]
+        own = own_blobs(epochs, scopes, _merged(cache.neighbours(scopes) for cache in caches)) if blobs else {}
+    for session in scopes:
+        where = "; ".join(name for name, held in holdings.items() if session in held)
+        is_nowhere = not where and session in sessions
+        click.echo(
+            printable(f"{session}: {'found nowhere' if is_nowhere else 'in ' + (where or 'the topics')}"), err=True
+        )
     if not yes:
         click.confirm(f"Erase {'it' if len(scopes) == 1 else f'all {len(scopes):,}'} for good?", abort=True, err=True)
 
@@ -64,10 +75,10 @@ def erase(
     with showing("Waiting for the operator"):
         announced = run_async(topics.erase(connection, scopes, seen, wait_seconds))
     now = datetime.now(UTC).replace(microsecond=0)
-    receipt = Receipt(sorted(scopes), now, threads, deadlines(now, lifetimes))
+    receipt = Receipt(sorted(scopes), now, thread_ids(epochs, scopes), deadlines(now, lifetimes))
     offsets = {sources[tp]: offset for tp, offset in announced.items()}
     with showing("Checking that they are gone"):
-        receipt.check(targets, Erased(Selection(list(scopes), labels), offsets, own_blobs), wait_seconds)
+        receipt.check(targets, Erased(Selection(list(scopes), labels), offsets, own), wait_seconds)
     click.echo(json.dumps(msgspec.to_builtins(receipt)) if as_json else "\n".join(map(printable, receipt.lines())))
     if any(target.name not in receipt.gone for target in targets):
         raise SystemExit(1)
@@ -75,8 +86,8 @@ def erase(
 
 def _find(
     connection: Connection, wanted: Selection, targets: list[Target], *, force: bool
-) -> tuple[topics.Scopes, topics.Partitions]:
-    """Say where each session is, and return what is to be erased of it."""
+) -> tuple[dict[str, Epochs], topics.Partitions]:
+    """Return what each place has of the wanted sessions, and the partitions that they were seen on."""
     with showing("Searching"):
         holdings = {target.name: target.find(wanted) for target in targets}
         known = {session for held in holdings.values() for session in held}
@@ -87,13 +98,23 @@ def _find(
         raise ItemfoldError(
             f"found in no cache, table or topic: {names}. Nothing was erased. Check the id, or pass --force"
         )
-    if not (found := sorted({*wanted.sessions, *known, *partitions})):
+    if not (wanted.sessions or known or partitions):
         raise ItemfoldError("no session in a cache, table or topic has these labels. Nothing was erased")
-    for session in found:
-        where = "; ".join(name for name, held in holdings.items() if session in held)
-        click.echo(printable(f"{session}: {f'in {where}' if where else 'found nowhere'}"), err=True)
-    scopes: dict[str, ErasureScope | None] = dict.fromkeys(found)
-    for session in found if wanted.labels else ():
-        named = {epoch for held in holdings.values() for epoch in held.get(session, ())}
-        scopes[session] = ErasureScope(dict(wanted.labels), sorted(named))
-    return scopes, partitions
+    return holdings, partitions
+
+
+def _scopes(wanted: Selection, found: Epochs, epochs: list[Epoch]) -> Scopes:
+    """Return what is to be erased of each session, which is all of every conversation that has been found."""
+    if wanted.labels:
+        named = _merged([found, whole_conversations(epochs, found)])
+        return {session: ErasureScope(dict(wanted.labels), sorted(named[session])) for session in sorted(named)}
+    own = _merged({each.session: {each.name}} for each in epochs if each.session in wanted.sessions)
+    diverted = (session for session in whole_conversations(epochs, own) if session != requested_id(session))
+    return dict.fromkeys(sorted({*wanted.sessions, *found, *diverted}))
+
+
+def _merged(parts: Iterable[Epochs]) -> Epochs:
+    merged = Epochs()
+    for session, names in (pair for part in parts for pair in part.items()):
+        merged.setdefault(session, set()).update(names)
+    return merged
