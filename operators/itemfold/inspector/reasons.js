@@ -20,6 +20,8 @@ export const GAPS = {
   missing_mapping: ["An item's original id has not reached the cache.", WAIT],
   events_lost: ["Events left the topic before the cache read them, and some may be this session's.", "The session's next event will tell."],
   overlapping_epochs: ["It began again without closing, so this is only its latest part.", `Check that all publishers partition by murmur2. ${RESTATE}`],
+  diverged_after_close: ["It went on after a close, from a copy that lacks the end of its past.", RESTATE],
+  continued_out_of_scope: ["It went on after a close, without a label that this token needs.", "Give the session that label again."],
   cache_behind: ["The cache has not caught up with Kafka.", WAIT],
   turn_not_arrived: ["The turn that was waited for has not arrived.", WAIT],
   compaction_not_captured: ["The result of its last compaction is not known, so all of it is shown.", BACKFILL],
