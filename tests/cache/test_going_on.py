@@ -265,6 +265,8 @@ async def test_another_owner_who_takes_the_id_neither_sees_nor_continues_nor_hid
         assert "error" in await ask(cache, f"{path}?epoch={first['epoch']}", **claims)
         assert "error" in await ask(cache, f"/v1/identities/{first['item_id']}", **claims)
     assert texts(await ask(cache, path, labels=A)) == texts(await ask(cache, f"{path}?epoch={first['epoch']}")) == PAST
+    restored = str(await ask(cache, "/v1/threads/thread-1/rollouts"))
+    assert ("1?" in restored, "mine" in restored) == (True, False)
     assert sorted(each["items"] for each in (await ask(cache, "/v1/sessions"))["sessions"]) == [1, 4]
 
     chat.headers = {"labels": A}

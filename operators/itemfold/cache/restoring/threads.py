@@ -64,7 +64,7 @@ def owner_of(database: sqlite3.Connection, epochs: list[Epoch]) -> ThreadOwner:
 class RolloutBuilder:
     def __init__(self, database: sqlite3.Connection, epochs: list[Epoch], scope: Scope, blobs: Blobs | None) -> None:
         self._database, self._epochs, self._blobs, self._session = database, epochs, blobs, epochs[-1].session
-        self._histories = Histories(database, blobs, scope)
+        self._histories = Histories(database, blobs, scope._replace(epoch=epochs[-1].name))
         self._chunks = Chunks(database, [epoch.id for epoch in epochs], self._resolve)
         self._branches = {
             epoch.id: [
@@ -112,7 +112,7 @@ class RolloutBuilder:
         return turns
 
     def _log_of(self, thread: str, have: str | None) -> ThreadLog:
-        timeline, turns = self._timeline_of(thread, self._epochs_with(thread)[-1]), self._turns_of(thread)
+        timeline, turns = self._timeline_of(thread, self._epochs_with(thread)[0]), self._turns_of(thread)
         whole, reasons = self._histories.entries(self._session, timeline, "all")
         self._reasons |= reasons
         # A thread that was rebuilt from this one has gone on in the same timeline.
