@@ -32,19 +32,21 @@ def schedule():
 @pytest.mark.soak
 @pytest.mark.timeout(300 + 30 * HOW_MANY)
 def test_the_outputs_survive_a_long_run_of_faults(own_broker, broker_address, tmp_path):
-    faults, started, compared = list(islice(schedule(), HOW_MANY)), time.monotonic(), 0
+    faults, started, compared, histories = list(islice(schedule(), HOW_MANY)), time.monotonic(), 0, 0
     for first in range(0, HOW_MANY, FAULTS_A_TRIAL):
-        with open_trial(own_broker, broker_address, tmp_path / str(first), seed=SEED + first) as trial:
+        with open_trial(own_broker, broker_address, tmp_path / str(first), seed=SEED + first, archived=True) as trial:
             for number, kind in enumerate(faults[first : first + FAULTS_A_TRIAL], first + 1):
                 print(f"{time.monotonic() - started:5.0f} s  {number:4}  {kind}", flush=True)
                 outputs = trial.suffer(EVERY_KIND[kind])
-            assert outputs
+            histories += trial.archived.compare(outputs, all_sessions=True)
+            assert trial.archived.loads
             compared += size(outputs)
 
     counts = Counter(faults)
     print("\n| Fault | Injected |\n|---|---:|")
     print(*(f"| {kind} | {counts[kind]} |" for kind in EVERY_KIND), f"| All | {counts.total()} |", sep="\n")
-    print(f"\nSeed {SEED}: {compared:,} output records, none different, in {time.monotonic() - started:.0f} s.")
+    print(f"\nSeed {SEED}: {compared:,} output records and {histories:,} archived histories, none different.")
+    print(f"It took {time.monotonic() - started:.0f} s.")
 
 
 @pytest.mark.soak

@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack, contextmanager, suppress
 
 from tests.faults import launcher
+from tests.faults.archived import ArchivedCache
 from tests.faults.load import Load
 from tests.faults.outputs import Witness, assert_same, read_outputs, size
 from tests.faults.rivals import check_one_writer
@@ -34,7 +35,7 @@ class Trial:
         self.calm.create_topics(partitions).start_operator()
         self.load = Load([self.run, self.calm], seed)
         self.witness = stack.enter_context(Witness(self.run))
-        self.instances = {}
+        self.instances, self.archived = {}, None
 
     def start(self, name):
         """`a` and `b` are static members with a cache so small that sessions keep going through the store."""
@@ -89,6 +90,8 @@ class Trial:
         """Inject a fault under load, let the instances recover, and compare the two runs."""
         with self.load.flowing():
             fault(self)
+            if self.archived:
+                self.archived.kill_and_start()
             self.settle()
         return self.compare()
 
@@ -101,12 +104,23 @@ class Trial:
             wait_until(lambda: size(self.witness.outputs) >= size(expected), "the witness")
         assert_same(self.witness.outputs, expected, "the reader that ran throughout")
         assert check_one_writer(self.witness.outputs, self.run) >= 3
+        if self.archived:
+            self.archived.compare(expected)
         return expected
 
 
 @contextmanager
 def open_trial(
-    broker, calm_address, directory, *, seed=SEED, partitions=4, env=None, proxied=True, session_timeout_ms=1500
+    broker,
+    calm_address,
+    directory,
+    *,
+    seed=SEED,
+    partitions=4,
+    env=None,
+    proxied=True,
+    session_timeout_ms=1500,
+    archived=False,
 ):
     with ExitStack() as stack:
         trial = Trial(stack, broker, calm_address, directory, seed, partitions, env or {}, proxied, session_timeout_ms)
@@ -115,4 +129,5 @@ def open_trial(
         trial.load.send(1500)
         trial.load.flush()
         trial.settle()
+        trial.archived = ArchivedCache(trial) if archived else None
         yield trial

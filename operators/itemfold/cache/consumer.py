@@ -23,6 +23,7 @@ from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import Admin, open_admin, retry_transient
 from itemfold.kafka.client.failures import KafkaError, is_fatal
 from itemfold.kafka.client.reading import FetchedRecord, OffsetsGone, Reader, TopicPartition, open_reader
+from itemfold.kafka.client.retrying import Retries
 from itemfold.kafka.client.topic_ids import TopicInfo
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.topics import require_topics
@@ -33,7 +34,9 @@ from itemfold.wire.session_ids import requested_id
 
 BATCH_RECORDS = 250
 """Requests wait while a batch is stored, so batches are small."""
-POLL_MS = 100
+POLL_MS = 500
+LINGER_MS = 20
+"""An operator's partitions commit on one beat, so this gathers their transactions into one batch."""
 CHECK_SECONDS = 1
 SILENCE_SECONDS = 5
 """How long Kafka may fail to answer before the cache stops vouching for what it has."""
@@ -67,6 +70,7 @@ class CacheConsumer:
         self._once_current: set[TopicPartition] = set()
         """Those that this process has read to their end, and on which it has found no backlog since."""
         self._answered_at: dict[TopicPartition, float] = {}
+        self._reported_lag: dict[TopicPartition, int] = {}
         self._before: dict[TopicPartition, int] = {}
         """Where the latest batch of each partition ended."""
         metrics.sessions.set_function(Histories(database).session_count)
@@ -118,17 +122,21 @@ class CacheConsumer:
 
     async def _keep_following(self) -> None:
         while True:
-            try:
-                await self._connect_and_follow()
-            except (ItemfoldError, KafkaError, OSError) as error:
-                cause = str(error) if isinstance(error, ItemfoldError) else f"Kafka: {error!r}"
-                is_new = not self._database.execute("SELECT 1 FROM offsets").fetchone()
-                may_do_without = is_fatal(error) and self._connection.topic("activity") in error.args
-                if (is_new or is_fatal(error)) and not may_do_without:
-                    raise ItemfoldError(cause) from None
-                self._lag.problem = "cut off from Kafka"
-                log.warning("cut off from Kafka", cause=cause)
-                await asyncio.sleep(CHECK_SECONDS)
+            async for attempt in Retries(self._may_go_on_after, CHECK_SECONDS):
+                with attempt:
+                    await self._connect_and_follow()
+
+    def _may_go_on_after(self, error: Exception) -> bool:
+        if not isinstance(error, ItemfoldError | KafkaError | OSError):
+            return False
+        cause = str(error) if isinstance(error, ItemfoldError) else f"Kafka: {error!r}"
+        is_new = not self._database.execute("SELECT 1 FROM offsets").fetchone()
+        may_do_without = is_fatal(error) and self._connection.topic("activity") in error.args
+        if (is_new or is_fatal(error)) and not may_do_without:
+            raise ItemfoldError(cause) from None
+        self._lag.problem = "cut off from Kafka"
+        log.warning("cut off from Kafka", cause=cause)
+        return True
 
     async def _connect_and_follow(self) -> None:
         async with open_admin(self._connection) as admin:
@@ -138,7 +146,7 @@ class CacheConsumer:
             if len(self._topics) < len(self._names):
                 raise ItemfoldError("a topic was deleted")
             await self.archive.connect(self._names.values(), self._start_over)
-            async with open_reader(self._connection, wait_ms=POLL_MS) as reader:
+            async with open_reader(self._connection, wait_ms=POLL_MS, linger_ms=LINGER_MS) as reader:
                 try:
                     self._resume(reader)
                     watches = self._watch(admin), self._await_activity(admin), self.archive.must_rewind.wait()
@@ -213,10 +221,8 @@ class CacheConsumer:
             except OffsetsGone as error:
                 await self._skip_to_start(reader, error.tps)
                 continue
-            # Positions, unlike records' offsets, pass the transaction markers.
-            positions = {tp: await reader.position(tp) for tp in self._stored}
-            moved = {tp: position for tp, position in positions.items() if position != self._stored[tp]}
-            sessions = self._commit(batch, moved)
+            moved = {tp: position for tp, position in reader.positions.items() if position != self._stored[tp]}
+            sessions = self._commit(batch, moved) if moved else set()
             self._lag.announce(sessions | self._note_transactions(reader, batch, moved))
             self._report(reader, batch)
             if self._buffer:
@@ -310,7 +316,9 @@ class CacheConsumer:
                     self._once_current.add(tp)
                 else:
                     self._once_current.discard(tp)
-            self._metrics.lag.labels(self._names[tp[0]], tp[1]).set(max(0, (end or 0) - offset))
+            if self._reported_lag.get(tp) != (records := max(0, (end or 0) - offset)):
+                self._metrics.lag.labels(self._names[tp[0]], tp[1]).set(records)
+                self._reported_lag[tp] = records
         self._report_backlog()
         if len(silent) == len(self._stored):
             raise ItemfoldError("no partition's leader answers")

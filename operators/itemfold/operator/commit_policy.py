@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itemfold.wire.events import (
     TURN_ENDED_METHOD,
     Activity,
+    BarrierReached,
     Event,
     ResultAccepted,
     ResultRejected,
@@ -15,7 +16,7 @@ from itemfold.wire.events import (
 
 AT_ONCE, NEVER = -math.inf, math.inf
 
-_AWAITED = frozenset({ResultAccepted, ResultRejected, SessionClosed, TurnCompleted})
+_AWAITED = frozenset({BarrierReached, ResultAccepted, ResultRejected, SessionClosed, TurnCompleted})
 
 
 def is_awaited(event: Event) -> bool:

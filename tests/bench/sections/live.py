@@ -30,7 +30,7 @@ CARRIED_MS = 1000
 class Traffic:
     title: str
     agents: int = AGENTS
-    turns: int = 3
+    turns: int = 1
     turn_seconds: float = 10
     on_one_tap: bool = False
     new_servers: bool = False
@@ -55,12 +55,15 @@ class Result:
 
 def run(bench):
     with ScriptedModel(script, DEFAULT_MODEL) as model:
-        measure(bench, model, Traffic("Warming the broker up", turns=1))
-        usual = measure(bench, model, Traffic("A tap each"))
+        measure(bench, model, Traffic("Warming the broker up", turn_seconds=5))
+        # One long turn, since the start of each costs Codex as much as hundreds of deltas, which would flatter us.
+        usual = measure(bench, model, Traffic("A tap each", turn_seconds=29))
+        short = measure(bench, model, Traffic("A tap each, with turns of a second", turns=8, turn_seconds=1))
         results = [
             usual,
-            measure(bench, model, Traffic("All on one tap", turns=2, on_one_tap=True)),
-            measure(bench, model, Traffic("A new server for each turn", turn_seconds=3, new_servers=True)),
+            short,
+            measure(bench, model, Traffic("All on one tap", on_one_tap=True)),
+            measure(bench, model, Traffic("A new server for each turn", turns=2, turn_seconds=3, new_servers=True)),
             *fill_the_machine(bench, model, usual),
         ]
     title = f"Agents that each stream {DELTAS_A_SECOND} deltas a second to a feed's client, on {PARTITIONS} partitions"
@@ -69,7 +72,7 @@ def run(bench):
         bench.report.table(f"{title}: {what}", rows)
     targets = [
         at_most("Taps, operator and cache together, against Codex", usual.against_codex(*OURS), 1.5),
-        at_most("From a turn's end to its served history, median", median(usual.turn_delays), 150, " ms"),
+        at_most("From a turn's end to its served history, median", median(short.turn_delays), 150, " ms"),
         at_most("From a delta to a feed's client, median", median(usual.delta_delays), 350, " ms"),
         at_most(f"An idle operator on {IDLE_PARTITIONS} partitions", idle_cores(bench), 0.012, " cores"),
         at_most("State bytes against output bytes", usual.state_against_output, 1),
@@ -86,7 +89,7 @@ def fill_the_machine(bench, model, last):
         if room < 1.1 or p99(last.delta_delays) > CARRIED_MS:
             return
         agents = last.traffic.agents + bench.scaled(last.traffic.agents * (room - 1))
-        yield (last := measure(bench, model, Traffic("A tap each", agents, turns=1)))
+        yield (last := measure(bench, model, Traffic("A tap each", agents)))
 
 
 def measure(bench, model, traffic):
