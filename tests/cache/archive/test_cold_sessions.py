@@ -1,5 +1,7 @@
 """One cache, and the one that replaces it."""
 
+import asyncio
+import json
 import shutil
 import time
 from copy import deepcopy
@@ -13,9 +15,12 @@ from itemfold.cache.history import Histories
 from itemfold.cache.retention import remove_old
 from itemfold.errors import ItemfoldError
 from itemfold.wire.session_ids import diverted_id
+from tests.bench.home import write_home
 from tests.cache.archive.replicas import unpacked
 from tests.cache.live import exchange, labelled_chat
 from tests.cache.stories import Story, call, judgement, output, texts
+from tests.cli.support import run
+from tests.support.deployment import itemfold
 from tests.support.disk import files_with
 
 
@@ -71,7 +76,42 @@ async def test_a_cold_session_is_found_by_a_public_id_and_by_a_thread(topics, ne
         assert cache.count("items") == 1
 
 
-async def test_a_thread_reads_a_cold_session_without_loading_it(topics, new_cache):
+async def test_a_thread_is_restored_from_a_cold_session_and_from_a_new_cache(topics, new_cache, tmp_path):
+    write_home(tmp_path / "home", 1, turns=2)
+    (rollout,) = (tmp_path / "home").rglob("*.jsonl")
+    assert run("fold", tmp_path / "home", "--out", tmp_path / "out").exit_code == 0
+    topics.records = {name: (tmp_path / f"out/{name}.jsonl").read_bytes().splitlines() for name in topics.records}
+    cache, thread = await (await new_cache()).catch_up(), rollout.stem[-36:]
+    expected = await cache.get(f"/v1/threads/{thread}/rollouts")
+    await cache.evict()
+    topics.trim()
+
+    assert (cache.count("rollout_chunks"), expected["reasons"]) == (0, [])
+    for index, each in enumerate([cache, await new_cache()]):
+        url, home = str(each.client.make_url("")), tmp_path / f"worker-{index}"
+        done = await asyncio.to_thread(
+            itemfold, "restore", url, "--thread", thread, "--codex-home", home, env={"ITEMFOLD_TOKEN": "all"}
+        )
+        assert done.returncode == 0, done.stderr
+        (restored,) = home.rglob("rollout-*")
+        assert list(map(json.loads, restored.read_bytes().splitlines())) == list(
+            map(json.loads, rollout.read_bytes().splitlines())
+        )
+        assert await each.get(f"/v1/threads/{thread}/rollouts") == expected
+
+
+async def test_a_reader_that_waits_for_a_new_thread_of_a_cold_session_finds_it(topics, new_cache):
+    topics.publish(story := said("chat", "one"))
+    cache = await (await new_cache()).catch_up()
+    await cache.evict()
+    story.public("thread", "second")
+    topics.publish(story)
+    asyncio.get_running_loop().call_later(0.1, cache.read)
+
+    assert (await cache.get("/v1/threads/second", wait_ms=500))["session"] == "chat"
+
+
+async def test_a_cold_session_can_be_read_in_the_background_without_loading_it(topics, new_cache):
     topics.publish(story := said("chat", "one"))
     cache = await (await new_cache()).catch_up()
     await cache.evict()

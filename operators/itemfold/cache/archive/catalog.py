@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from itemfold.cache.archive.objects import Entry, folder_of
 from itemfold.cache.database import PAGE_BYTES
-from itemfold.wire.session_ids import requested_id
 
 
 class Archived(NamedTuple):
@@ -28,12 +27,6 @@ class Archived(NamedTuple):
 def id_digest(public_id: str) -> bytes:
     """Digest an id. So few bytes sometimes match a session that lacks it, which costs only a load."""
     return sha256(public_id.encode(errors="replace")).digest()[:4]
-
-
-def is_cold(database: sqlite3.Connection, session: str) -> bool:
-    """Return whether a session has only its resident rows in this database."""
-    query = "SELECT 1 FROM archived WHERE session = ? AND is_cold"
-    return database.execute(query, (requested_id(session),)).fetchone() is not None
 
 
 class Catalog:

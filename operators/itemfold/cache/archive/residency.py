@@ -89,19 +89,23 @@ class Residency:
     @asynccontextmanager
     async def using(
         self, scope: Scope = EVERYTHING, *, session: str = "", public_id: str = "", thread_id: str = ""
-    ) -> AsyncIterator[None]:
-        """Keep a session loaded, found by its id, a public id or a provider's thread id. Raises OSError."""
+    ) -> AsyncIterator[bool]:
+        """Keep a session loaded, found by its id, a public id or a provider's thread id.
+
+        It gives whether any had to be loaded, and raises OSError.
+        """
         found = [requested_id(session)] if session else self._catalog.with_thread(thread_id) if thread_id else []
         if public_id and not (found := self._loaded_with(public_id)):
             found = await asyncio.get_running_loop().run_in_executor(self._scanner, self._with_id, public_id)
         held = [each for each in found if self._is_for(scope, each)]
         self._readers.update(held)
         try:
-            await self.load(held)
+            was_cold = await self.load(held)
             if thread_id or (public_id and not self._loaded_with(public_id)):
                 with suppress(OSError if held else Damaged):
-                    await self.load(self._catalog.awaited())  # Their newest ids are not in the catalog.
-            yield
+                    await self.load(awaited := self._catalog.awaited())  # Their newest ids are not in the catalog.
+                    was_cold |= bool(awaited) and self._has_thread(thread_id)
+            yield was_cold
         finally:
             self._readers.subtract(held)
             for each in held:
@@ -113,6 +117,10 @@ class Residency:
         """Return whether a session is cold, and has events that came after its snapshot."""
         known = self._catalog.find(session)
         return bool(known and known.is_cold and (known.event_bytes or self._journal.has_events(session)))
+
+    def _has_thread(self, provider_id: str) -> bool:
+        query = "SELECT 1 FROM identities WHERE kind = 'thread' AND provider_id = ?"
+        return self._database.execute(query, (provider_id,)).fetchone() is not None
 
     def _loaded_with(self, public_id: str) -> list[str]:
         query = "SELECT session FROM identities JOIN epochs ON epochs.id = epoch WHERE public_id = ?"
@@ -131,8 +139,8 @@ class Residency:
         is_in_scope = any(self._database.execute(query, (name, *values)).fetchone() for name in names)
         return is_in_scope or self.is_waiting(session)  # Its waiting events may begin the reader's epoch.
 
-    async def load(self, sessions: Iterable[str]) -> None:
-        """Load those of these sessions that are cold. If any fails, raise OSError after trying the rest."""
+    async def load(self, sessions: Iterable[str]) -> bool:
+        """Load those of these sessions that are cold, and return whether any was. A damaged one stops no other."""
         cold = [each for each in sessions if (known := self._catalog.find(each)) and known.is_cold]
         failure: BaseException | None = None
         for start in range(0, len(cold), LOADS_AT_ONCE):
@@ -142,6 +150,7 @@ class Residency:
                     raise failure
         if failure:
             raise failure
+        return bool(cold)
 
     def _start(self, session: str) -> asyncio.Task[None]:
         if session not in self._loads:

@@ -13,7 +13,6 @@ from msgspec import UNSET
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity_buffer import ActivityBuffer
 from itemfold.cache.archive.archive import Archive
-from itemfold.cache.archive.catalog import is_cold
 from itemfold.cache.history import Histories, HistoryVerdict
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
@@ -105,24 +104,28 @@ class Api:
                 raise bad_request("percent-encode the URL")
             async with AsyncExitStack() as loaded:
                 await self._load(request, scope, loaded)
-                try:
-                    return await route(request, scope)
-                except NotFound as unknown:
-                    raise self._not_found(unknown, request.match_info.get("id"), scope) from None
+                while True:
+                    try:
+                        return await route(request, own_scope(self._database, scope))
+                    except NotFound as unknown:
+                        # While the route waited, its session may have turned up among the cold ones.
+                        if "public_id" in request.match_info or not await self._load(request, scope, loaded):
+                            raise self._not_found(unknown, request.match_info.get("id"), scope) from None
 
         return handler
 
-    async def _load(self, request: web.Request, scope: Scope, loaded: AsyncExitStack) -> None:
-        """Keep the session that a path names loaded, whichever kind of id names it."""
+    async def _load(self, request: web.Request, scope: Scope, loaded: AsyncExitStack) -> bool:
+        """Keep the session that a path names loaded, whichever kind of id names it. Return whether it was cold."""
         names = {"session" if key == "id" else key: value for key, value in request.match_info.items()}
-        if self._archive and names:
-            try:
-                await loaded.enter_async_context(self._archive.using(scope, **names))
-            except OSError:
-                if self._lag.backlog.numbers:
-                    raise cache_behind(self._lag) from None
-                detail = "the session is in the archive, which cannot be read now"
-                raise Refusal(503, "archive_unavailable", detail, {"Retry-After": "1"}) from None
+        if not (self._archive and names):
+            return False
+        try:
+            return await loaded.enter_async_context(self._archive.using(scope, **names))
+        except OSError:
+            if self._lag.backlog.numbers:
+                raise cache_behind(self._lag) from None
+            detail = "the session is in the archive, which cannot be read now"
+            raise Refusal(503, "archive_unavailable", detail, {"Retry-After": "1"}) from None
 
     def _not_found(self, unknown: NotFound, session: str | None, scope: Scope) -> Refusal:
         """Choose the refusal for something that was not found.
@@ -131,8 +134,6 @@ class Api:
         """
         lag, histories = self._lag, Histories(self._database, scope=scope)
         if lag.is_behind(session, histories) if session else lag.why_not_ready or lag.behind:
-            return cache_behind(lag)
-        if session and is_cold(self._database, session) and histories.knows(session):  # Another replica's copy won.
             return cache_behind(lag)
         if self._archive and self._archive.gaps and unknown.what != "timeline":
             detail = f"the cache has no such {unknown.what}, but part of the topics left before any cache had read it"
