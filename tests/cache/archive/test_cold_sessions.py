@@ -130,7 +130,8 @@ async def test_every_row_belongs_to_a_session_and_is_restored_among_the_rows_of_
     exchange(chat, "hello")
     topics.publish(chat, branching())
     (cache := await new_cache()).read()
-    query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'archive*' AND name != 'offsets'"
+    others = "name GLOB 'archive*' OR name IN ('offsets', 'barriers')"
+    query = f"SELECT name FROM sqlite_master WHERE type = 'table' AND NOT ({others})"
     tables, rows = [name for (name,) in cache.database.execute(query)], SessionRows(cache.database)
     dumps = {session: list(rows.dump(session)) for session in ("branching", "chat")}
 
@@ -211,6 +212,7 @@ async def test_missed_records_are_never_a_plain_404_until_the_loss_is_accepted(t
         assert judgement(await each.history()) == ("incomplete", "events_lost")
         assert (await each.history("lost"))["error"] == "events_lost"
         assert {"topic": "items", "partition": 0, "offset": 1} in (await each.get("/v1/archive"))["missed"]
+    assert (await cache.get("/v1/archive", {"tenant": "a"}))["error"] == "unknown_archive"
     await (await cache.restart(forget_gaps=True)).catch_up()
     assert (await (await new_cache()).history("lost"))["error"] == "unknown_session"
 

@@ -89,6 +89,9 @@ class Archive:
         state = self._journal.state
         return [gap for gap in state.base.gaps + state.gaps if gap.start.topic != "activity"]
 
+    def is_reading_catalog(self) -> bool:
+        return self._journal.state.is_rewinding
+
     def status(self) -> ArchiveStatus:
         missed = [MissedRecords(gap.start.topic, gap.start.partition, gap.start.offset) for gap in self.gaps]
         return ArchiveStatus(self._journal.lag_seconds(), bool(self._local.erased or self._unswept), missed)

@@ -31,7 +31,7 @@ def id_digest(public_id: str) -> bytes:
 
 class Catalog:
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._execute = database.execute
+        self._database, self._execute = database, database.execute
 
     def find(self, session: str) -> Archived | None:
         row = self._execute(
@@ -60,25 +60,21 @@ class Catalog:
         rows = self._execute("SELECT names FROM archived WHERE folder = ?", (folder,))
         return {name for (names,) in rows for name in names.split()}
 
-    def add(self, entry: Entry, segment: str, *, is_cold: bool) -> None:
-        row = Archived(
-            segment,
-            entry.version,
-            entry.origin,
-            " ".join(entry.objects),
-            entry.snapshot_bytes,
-            entry.event_bytes,
-            is_cold,
-        )
-        query = f"INSERT INTO archived (session, folder, {', '.join(row._fields)}) VALUES (?, ?{', ?' * len(row)})"
-        key = self._execute(query, (entry.session, folder_of(entry.session), *row)).lastrowid
-        if entry.objects:
-            self._execute(
-                "INSERT INTO archive_summaries VALUES (?, zeroblob(?), ?)", (key, PAGE_BYTES, entry.summaries)
-            )
-            self._execute("INSERT INTO archive_ids VALUES (?, ?)", (key, entry.id_digests))
-            for digest in entry.thread_digests:
-                self._execute("INSERT OR IGNORE INTO archive_threads VALUES (?, ?)", (key, digest))
+    def add(self, entries: list[Entry], segment: str, *, is_cold: bool) -> None:
+        """Add entries of sessions that the catalog lacks. One with no objects is never cold."""
+        (last,) = self._execute("SELECT coalesce(max(id), 0) FROM archived").fetchone()
+        rows, summaries, ids, threads = [], [], [], list[tuple[int, bytes]]()
+        for key, each in enumerate(entries, last + 1):
+            objects = " ".join(each.objects), each.snapshot_bytes, each.event_bytes, is_cold and bool(each.objects)
+            rows.append((key, each.session, folder_of(each.session), segment, each.version, each.origin, *objects))
+            if each.objects:
+                summaries.append((key, PAGE_BYTES, each.summaries))
+                ids.append((key, each.id_digests))
+                threads += [(key, digest) for digest in each.thread_digests]
+        self._database.executemany(f"INSERT INTO archived VALUES (?, ?, ?{', ?' * len(Archived._fields)})", rows)
+        self._database.executemany("INSERT INTO archive_summaries VALUES (?, zeroblob(?), ?)", summaries)
+        self._database.executemany("INSERT INTO archive_ids VALUES (?, ?)", ids)
+        self._database.executemany("INSERT OR IGNORE INTO archive_threads VALUES (?, ?)", threads)
 
     def read_details(self, entry: Entry) -> None:
         """Fill in an entry's summaries and digests, as they were at the session's last snapshot."""

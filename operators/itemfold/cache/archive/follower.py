@@ -131,7 +131,13 @@ class Follower:
                     self._journal.forget(session)
                 self._local.replace(session, entry, segment)
 
-        await self._take_changes(head, take, changed)
+        if changed or self._catalog.segments() or self._local.rows.sessions():
+            await self._take_changes(head, take, changed)
+        else:  # A new cache has nothing to compare.
+            async for segment, entries in self._read(head.segments):
+                with self._database:
+                    self._local.rows.restore(self._local.rows.merge(entry.resident for entry in entries))
+                    self._catalog.add(entries, segment, is_cold=True)
         with self._database:
             self._take_offsets(head)
             self._journal.state = State(base=head)

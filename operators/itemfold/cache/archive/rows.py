@@ -1,7 +1,8 @@
 """Copies a session's rows out of a database and into another. The schema says which rows those are."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
@@ -92,16 +93,30 @@ class SessionRows:
 
     def restore(self, batches: Iterable[Batch]) -> None:
         """Insert dumped rows, with ids above all that are in use."""
-        bases: dict[str, int] = {}
+        last_id = cache(lambda table: self._execute(f"SELECT coalesce(max(rowid), 0) FROM {table}").fetchone()[0])
         for name, columns, rows in batches:
-            ids = self._tables[name].ids
-            for target in {*ids.values()} - bases.keys():
-                bases[target] = self._execute(f"SELECT coalesce(max(rowid), 0) FROM {target}").fetchone()[0]
-            for index, base in [(columns.index(column), bases[ids[column]]) for column in ids if column in columns]:
+            self._shift_ids(name, columns, rows, last_id)
+            self._database.executemany(_insert(name, *columns), rows)
+
+    def merge(self, dumps: Iterable[list[Batch]]) -> list[Batch]:
+        """Join the dumps of several sessions into one, which is quicker to restore."""
+        merged: dict[tuple[str, ...], Batch] = {}
+        counts: Counter[str] = Counter()
+        for dump in dumps:
+            for name, columns, rows in dump:
+                self._shift_ids(name, columns, rows, counts.__getitem__)
+                merged.setdefault((name, *columns), (name, columns, []))[2].extend(rows)
+            for name, _, rows in dump:
+                counts[name] += len(rows)
+        return sorted(merged.values(), key=lambda batch: list(self._tables).index(batch[0]))
+
+    def _shift_ids(self, name: str, columns: list[str], rows: list[list[Any]], shift: Callable[[str], int]) -> None:
+        for column, target in self._tables[name].ids.items():
+            if column in columns:
+                index, by = columns.index(column), shift(target)
                 for row in rows:
                     if row[index] not in (None, _NO_ROW):
-                        row[index] += base
-            self._database.executemany(_insert(name, *columns), rows)
+                        row[index] += by
 
     def delete(self, session: str, *, keep_resident: bool = False) -> None:
         shared = {name: self.values(name, "rowid", session) for name in self._shared}

@@ -105,7 +105,7 @@ class LocalSessions:
     def record(self, session: str, entry: Entry | None, segment: str, *, is_cold: bool) -> None:
         self.catalog.remove(session)
         if entry:
-            self.catalog.add(entry, segment, is_cold=is_cold and bool(entry.objects))
+            self.catalog.add([entry], segment, is_cold=is_cold)
 
 
 def wholeness(rows: SessionRows, session: str) -> tuple[bool, int, int]:

@@ -55,7 +55,7 @@ class Api:
         self._database, self._lag, self._metrics = database, lag, metrics
         self._access, self._blobs, self._buffer = access, blobs, buffer
         self._responses, self._listing = ResponseBuilder(database), Listing()
-        self._indexer = Indexer(database, blobs, archive.opened if archive else None)
+        self._indexer = Indexer(database, blobs, *((archive.opened, archive.is_reading_catalog) if archive else ()))
         metrics.search_pending.set_function(self._indexer.count_pending)
 
     def application(self) -> web.Application:

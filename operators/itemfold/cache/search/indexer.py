@@ -54,9 +54,16 @@ Result = TypeVar("Result")
 
 
 class Indexer:
-    def __init__(self, database: sqlite3.Connection, blobs: Blobs | None = None, opener: Opener | None = None) -> None:
+    def __init__(
+        self,
+        database: sqlite3.Connection,
+        blobs: Blobs | None = None,
+        opener: Opener | None = None,
+        is_held: Callable[[], bool] = bool,
+    ) -> None:
         """Index a database: in threads if it has a file that they can open, and otherwise in the caller's."""
         self._database, self._blobs, self._path = database, blobs, file_of(database)
+        self._is_held = is_held
         self._open = opener or (lambda _: self._snapshot())
         self._index = SearchIndex(self._path and self._path.parent)
         self._reader = SearchIndex(self._path.parent) if self._path else self._index
@@ -134,6 +141,8 @@ class Indexer:
     async def _keep_indexing(self) -> None:
         sorted_count = 0
         while True:
+            while self._is_held() and self._has_compared.is_set():  # A new cache is ready sooner without this work.
+                await asyncio.sleep(_TICK_SECONDS)
             # A flood, as from an archive's catalog, comes in any order, and the newest should be indexed first.
             if not self._has_compared.is_set() or len(self._queued) > 2 * sorted_count + _FLOOD:
                 await self._compare()

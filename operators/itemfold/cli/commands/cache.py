@@ -1,5 +1,6 @@
 import gc
 import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -109,6 +110,8 @@ def cache(
     # Every request waits while the collector walks the modules, or a history that is being built.
     gc.freeze()
     gc.set_threshold(10_000)
+    # SQLite lets go of the interpreter at each row, and a request would wait 5 ms for it whenever a thread is busy.
+    sys.setswitchinterval(0.0005)
     run_async(serve())
 
 
