@@ -26,8 +26,8 @@ from itemfold.wire.restoring import ThreadLog
 
 Change = Literal["kept", "written", "extended", "replaced"]
 
-_FORGET_PATH = "DELETE FROM threads WHERE id = ?"
-"""Codex looks for a thread's file only if its index names none."""
+_FORGET = "DELETE FROM threads WHERE id = ?"
+"""Codex takes a thread's file and model from its index, and looks at the files only for a thread that is not there."""
 _LINK_TO_PARENT = (
     "INSERT OR IGNORE INTO thread_spawn_edges (parent_thread_id, child_thread_id, status) VALUES (?, ?, 'open')"
 )
@@ -101,13 +101,13 @@ class CodexHome:
         if self.is_loaded(thread):
             raise RestoreError("in_use", f"a running Codex has an older copy of {thread} open. Stop it first")
         text = b"".join(line + b"\n" for line in plan.lines)
+        was_known = self._update_index(_FORGET, thread) or plan.local.files
         if plan.change == "extended":
             path = plan.local.files[-1].path
             whole, newline, torn = path.read_bytes().rpartition(b"\n")
             _write_whole(path, whole + newline + (torn + b"\n" if is_object(torn) else b"") + text)
             return
         # Codex indexes turns by a file's name, so other lines need another name.
-        was_known = self._update_index(_FORGET_PATH, thread) or plan.local.files
         suffix = f"_{uuid.uuid4()}" if was_known and b'"ordinal"' in plan.lines[0] else ""
         began = plan.header.timestamp
         folder = self.replaced_folder / uuid.uuid4().hex

@@ -1,0 +1,50 @@
+"""A tap that restores for a server which stays up."""
+
+import pytest
+
+from tests.capture.oracle import Folded, text_of
+from tests.restore.support import Assistant, turns_of, with_sub_agent
+from tests.restore.workers import prompts
+from tests.support.appserver import DEFAULT_MODEL, AppServer
+from tests.support.deployment import ITEMFOLD
+
+pytestmark = pytest.mark.codex
+
+
+def test_a_server_that_has_an_older_copy_loaded_goes_on_from_the_latest(tmp_path):
+    out = tmp_path / "out.jsonl"
+    tap = {"wrapper": (ITEMFOLD, "tap", "--out", out, "--restore-from", out, "--session", "s", "--"), "raw": False}
+    with (
+        Assistant(DEFAULT_MODEL) as model,
+        AppServer(tmp_path / "a", model, **tap) as a,
+        AppServer(tmp_path / "b", model, **tap) as b,
+    ):
+        thread = a.start_thread()
+        with_sub_agent(a, thread, "delegate")
+        a.turn(thread, "say one")
+        assert turns_of(b, thread) == turns_of(a, thread) != []
+        fork = b.request("thread/fork", threadId=thread)["thread"]["id"]
+        b.turn(fork, "say it in a fork")
+        b.request("thread/resume", threadId=thread)
+        with_sub_agent(b, thread, "follow up")
+        b.request("thread/revert", threadId=thread, beforeTurnId=b.turn(thread, "say a mistake"))
+        b.turn(thread, "say two")
+
+        a.request("thread/resume", threadId=thread)
+        a.turn(thread, "say three")
+        assert prompts(model) == ["delegate", "say one", "follow up", "say two", "say three"]
+        with_sub_agent(a, thread, "follow up")
+        assert max(str(shown).count("second task") for shown in model.inputs if "child task" in str(shown[-9:])) >= 2
+        a.request("thread/resume", threadId=fork)
+        a.turn(fork, "say more")
+        assert prompts(model) == ["delegate", "say one", "say it in a fork", "say more"]
+        for server in (a, b):
+            server.stop()
+
+    for server in (a, b):
+        assert [m for m in server.received if "archived" in m.get("method", "") or type(m.get("id")) is str] == []
+    folded = Folded(out)
+    said = [text_of(item) for item in folded.served()["items"] if item.get("role") == "user"]
+    assert said == ["delegate", "say one", "follow up", "say two", "say three", "follow up"]
+    assert sorted(folded.of("timeline.started", "reason")) == ["fork", "sub_agent"]
+    assert (folded.tokens, folded.of("timeline.incomplete")) == (15 * len(model.inputs), [])
