@@ -140,7 +140,7 @@ def test_a_thread_is_restored_for_its_tenant_after_a_close_and_never_after_an_er
     assert prompts(model) == [long, "say it on b", "say it on a"]
     own = {"Authorization": f"Bearer {token('acme')}"}
     history = json.loads(cache.get(f"/v1/sessions/s/history?after_turn={turn}", own)[1])
-    assert (history["verdict"], len(history["items"])) == ("complete", 6)
+    assert (history["reasons"], len(history["items"])) == ([], 6)
 
     deployment.produce([("s", {"method": "harness/sessionErased"})])
     wait_until(lambda: cache.get(f"/v1/threads/{thread.id}", own)[0] == 404, "the erasure")
