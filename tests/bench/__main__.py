@@ -28,6 +28,7 @@ from tests.bench.sections import (
     peers,
     plain_job,
     replay,
+    restore,
     scaling,
     shapes,
     state,
@@ -54,6 +55,7 @@ SECTIONS = {
         extremes,
         tap,
         home,
+        restore,
         archive,
     )
 }

@@ -1,4 +1,4 @@
-"""`make demo-kafka`: a real App Server is killed before every turn, and rebuilt from the cache alone."""
+"""`make demo-kafka`: every turn of a conversation runs on a new worker, which restores the thread from the cache."""
 
 import os
 import signal
@@ -7,12 +7,15 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.loop.harness import conversation, converse_undisturbed, converse_with_restarts, forgetful_model, prompt
-from tests.support.appserver import NEWEST, ScriptedModel
+from openai_codex import Codex
+
+from tests.restore.support import Assistant, comparable
+from tests.restore.workers import Workers
+from tests.support.appserver import DEFAULT_MODEL, WITH_THE_SDK
 from tests.support.broker import Broker, MissingTool
 from tests.support.deployment import Deployment
 
-TURNS = 6
+PROMPTS = ("run a command", "continue", "continue", "run another", "say goodbye")
 
 
 def show(text=""):
@@ -21,8 +24,8 @@ def show(text=""):
 
 def demo(stack):
     directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    show(f"Codex App Server {NEWEST} -> tap -> Kafka -> operator -> cache -> the next App Server")
-    show("Only the model is scripted. It names every call call_0, and most prompts are the same.\n")
+    show(f"OpenAI's SDK -> tap -> Codex {WITH_THE_SDK}, and tap -> Kafka -> operator -> cache -> the next worker")
+    show("Only the model is scripted.\n")
     if not (address := os.environ.get("ITEMFOLD_TEST_BROKER")):
         show("Starting Apache Kafka on loopback (the first time, Maven fetches it)...")
         address = stack.enter_context(Broker(directory / "kafka")).address
@@ -32,20 +35,28 @@ def demo(stack):
     operator.ready()
     cache.ready()
 
-    model = stack.enter_context(ScriptedModel(forgetful_model))
-    for number, history in enumerate(converse_with_restarts(deployment, cache, model, NEWEST, "demo", TURNS)):
-        rebuilt = f"{len(history['items']):2} items from the cache ({history['verdict']})"
-        show(f"  turn {number + 1}: new server, {rebuilt}, prompt {prompt(number)!r}, then SIGKILL")
+    model = stack.enter_context(Assistant(DEFAULT_MODEL))
+    url = f"http://127.0.0.1:{cache.port}"
+    workers = Workers(directory, model, bootstrap_servers=address, prefix=deployment.prefix, restore_from=url)
+    with workers.on("0") as codex:
+        thread = codex.thread_start()
+        thread.run("hello")
+        workers.kill()
+    show(f"  worker 1 starts the thread {thread.id}, and is killed")
+    for number, prompt in enumerate(PROMPTS, 1):
+        start = len(model.requests)
+        with workers.mounted(str(number - 1)), Codex(workers.config()) as codex:
+            codex.thread_resume(thread.id).run(prompt)
+        native, start = model.requests[start], len(model.requests)
+        workers.lose(str(number - 1))
+        with workers.on(str(number)) as codex:
+            codex.thread_resume(thread.id).run(prompt)
+            workers.kill()
+        if comparable(model.requests[start]) != comparable(native):
+            sys.exit(f"The request of worker {number + 1} DIFFERS from that of a resume on the disk before it.")
+        show(f"  worker {number + 1} has an empty disk, resumes with {len(native['input'])} items, and is killed")
 
-    deployment.drain()
-    kept = sum(event.get("class") == "history" for event in deployment.events("items"))
-    show(f"\nThe operator kept {kept} history items and dropped {operator.metric('itemfold_echoes_total'):.0f} echoes.")
-    undisturbed = stack.enter_context(ScriptedModel(forgetful_model))
-    converse_undisturbed(directory / "undisturbed", undisturbed, NEWEST, TURNS)
-    seen = conversation(model.inputs[-1])
-    if seen != conversation(undisturbed.inputs[-1]):
-        sys.exit("The model's last input DIFFERS from that of a server that never restarted.")
-    show(f"The model's last input, {len(seen)} items, equals that of a server that never restarted.")
+    show("\nEach request to the model equalled that of a resume on the disk that had the thread.")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ class Assistant(Agent):
         text, has_code_mode = text_of(last), any(item["type"] == "additional_tools" for item in shown)
         if last["type"] == "compaction_trigger":
             return [{"type": "compaction", "id": "cmp_1", "encrypted_content": "sealed " * 20}]
+        if text == "pay":
+            return [run_code("await tools.exec_command({cmd: 'touch paid; sleep 60', login: false})")]
         if text.startswith("use "):
             code = f"text(await tools.{text[4:]}({{q: 'a word'}}))"
             return [run_code(code) if has_code_mode else call(text[4:], {"q": "a word"})]

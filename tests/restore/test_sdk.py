@@ -1,7 +1,7 @@
 """`tapped`, with OpenAI's SDK and a file in place of Kafka."""
 
 import pytest
-from openai_codex import AsyncCodex, Codex, CodexConfig, JsonRpcError
+from openai_codex import AsyncCodex, Codex, CodexConfig, JsonRpcError, Sandbox
 
 from itemfold.errors import ItemfoldError
 from itemfold.sdk import tapped
@@ -75,6 +75,24 @@ async def test_a_thread_goes_from_one_worker_to_another_and_back(workers):
     recording = (workers.folder / "out.jsonl").read_text().splitlines()
     answer = "say one and so on and so on"
     assert sum(answer in line and ("rawResponseItem" in line or "rollout/chunk" in line) for line in recording) == 1
+
+
+@pytest.mark.codex
+def test_a_call_that_was_running_on_a_lost_machine_is_shown_as_aborted(workers):
+    with workers.on("a") as codex:
+        thread = codex.thread_start(sandbox=Sandbox.full_access, base_instructions="Be brief.")
+        thread.turn("pay")
+        wait_until((workers.workspace / "paid").exists, "the command")
+        wait_until(lambda: '"commandExecution"' in (workers.folder / "out.jsonl").read_text(), "its start")
+        workers.kill()
+
+    with workers.on("b") as codex:
+        codex.thread_resume(thread.id).run("say what happened")
+
+    call, output = [item for item in workers.model.inputs[-1] if "call_id" in item]
+    assert ("touch paid" in call["input"], "aborted" in str(output["output"])) == (True, True)
+    assert "Be brief." in str(workers.model.requests[-1])
+    assert Folded(workers.folder / "out.jsonl").of("turn.completed", "status") == ["interrupted", "completed"]
 
 
 @pytest.mark.codex

@@ -37,8 +37,8 @@ class SentBefore(Struct):
 
     digests: dict[str, int] = {}
     since: OpenSince = field(default_factory=OpenSince)
-    is_closed: bool = False
-    """The operator is known to have forgotten the session, and with it the record that its next one would name."""
+    may_be_closed: bool = False
+    """The operator may have forgotten the record that the next one would name, even if the session is open again."""
 
 
 class _Turn(Struct):

@@ -20,7 +20,7 @@ _AWAITED = frozenset({BarrierReached, ResultAccepted, ResultRejected, SessionClo
 
 
 def is_awaited(event: Event) -> bool:
-    """Return whether someone waits on this: a tool's request, an approval, a result, or a turn's or session's end."""
+    """Return whether someone waits on this: a tool's request, an approval, a result, a barrier, or an end."""
     if type(event) is Activity:
         return event.request_id is not None or event.method == TURN_ENDED_METHOD
     return type(event) in _AWAITED

@@ -35,9 +35,10 @@ def confirm_marks(connection: Connection, session: str, marks: dict[str, SentMar
             end = (await reader.ends([tp]))[tp]
             sent.since = OpenSince(sent.since.time_ms, end)
             points = {mark.since for mark in marks.values()} or {OpenSince(last_ms or 0)}
-            if last_ms and (start := await _first_offset(reader, tp, points, end)) is not None:
-                was_closed, sent.is_closed = await _closes(reader, tp, session, start, end)
-                sent.digests = {} if was_closed else {thread: mark.digest for thread, mark in marks.items()}
+            if last_ms:
+                start = await _first_offset(reader, tp, points, end)
+                sent.may_be_closed = start is None or await _was_closed(reader, tp, session, start, end)
+                sent.digests = {} if sent.may_be_closed else {thread: mark.digest for thread, mark in marks.items()}
 
     try:
         uvloop.run(asyncio.wait_for(look(), CHECK_SECONDS))
@@ -61,13 +62,11 @@ async def _first_offset(reader: Reader, tp: TopicPartition, points: Iterable[Ope
     return min(offsets) if max(oldest, end - MAX_OFFSETS) <= min(offsets) <= max(offsets) <= end else None
 
 
-async def _closes(reader: Reader, tp: TopicPartition, session: str, start: int, end: int) -> tuple[bool, bool]:
-    """Return whether the session was closed between these offsets, and whether it has had no event since."""
-    was_closed, is_closed = False, dict[str, bool]()
+async def _was_closed(reader: Reader, tp: TopicPartition, session: str, start: int, end: int) -> bool:
     reader.read_from({tp: start})
     while await reader.position(tp) < end:
         for record in (await reader.fetch(0.02)).get(tp, ()):
-            if session in (key := (record.key or b"").decode(errors="replace"), requested_id(key)):
-                is_closed[key] = b'"session.closed"' in (record.value or b"")
-                was_closed |= is_closed[key]
-    return was_closed, was_closed and all(is_closed.values())
+            key = (record.key or b"").decode(errors="replace")
+            if session in (key, requested_id(key)) and b'"session.closed"' in (record.value or b""):
+                return True
+    return False

@@ -84,7 +84,7 @@ class KafkaSink:
             import itemfold.capture.spooling.batch_sender  # noqa: F401 (Two threads must not load the client at once.)
             from itemfold.capture.spooling.closures import confirm_marks
 
-            if (sent := confirm_marks(self._connection, owner.session, marks, last_ms)).is_closed and last_ms:
+            if (sent := confirm_marks(self._connection, owner.session, marks, last_ms)).may_be_closed and last_ms:
                 with suppress(sqlite3.OperationalError):
                     queue.end_chain(owner, last_ms)
             return sent

@@ -4,7 +4,7 @@ import re
 
 from itemfold.wire.jsontext import decode_object, encode
 
-_CREDENTIALS = re.compile(r"(?<=://)(?!git@)[^/]*@|^[^/]*:(?!//)[^/]*@|[?#].*", re.DOTALL)
+_CREDENTIALS = re.compile(r"(?<=://)(?!git@)(?:[^/]*@|[^/:]*:(?!\d+/)[^@]*@)|^[^/]*:(?!//)[^/]*@|[?#].*", re.DOTALL)
 
 
 def without_credentials(line: bytes) -> bytes:
