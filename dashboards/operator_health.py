@@ -186,6 +186,13 @@ CACHE = [
         stacked=True,
     ),
     graph(
+        "Restores",
+        "Threads that workers asked for. Behind, incomplete, unknown and ambiguous ones were not resumed.",
+        "reqps",
+        {"{{outcome}}": per_second("itemfold_cache_restores_total", by="outcome")},
+        stacked=True,
+    ),
+    graph(
         "Time to build a history",
         "Without time spent waiting for events.",
         "s",

@@ -33,7 +33,8 @@ async def cache(tmp_path):
             "ours": labelled_chat("ours", tenant="acme"),
             "theirs": labelled_chat("theirs", tenant="other"),
         }
-        for chat in running.chats.values():
+        for session, chat in running.chats.items():
+            chat.thread = f"of-{session}"
             chat.play(user("hi"))
             running.read(chat)
         yield running
@@ -42,7 +43,9 @@ async def cache(tmp_path):
 async def ask(cache, route, session, headers):
     """The status and the body's start. A parameter of a new kind fails here."""
     public_id = cache.chats[session].of("item.added", "item_id")[0] if session in cache.chats else "none"
-    async with cache.client.get(route.format(id=session, public_id=public_id), headers=headers) as response:
+    async with cache.client.get(
+        route.format(id=session, public_id=public_id, thread_id=f"of-{session}"), headers=headers
+    ) as response:
         return response.status, await response.content.readany()
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from tests.capture.oracle import Agent
 from tests.capture.support import fold, histories, of_type
-from tests.support.appserver import DEFAULT_MODEL, codex_binary
+from tests.support.appserver import DEFAULT_MODEL, AppServer, codex_binary
 from tests.support.deployment import ITEMFOLD, itemfold
 from tests.support.waiting import free_port, wait_until
 
@@ -37,14 +37,14 @@ class Machine:
     def wait_for_log(self, text):
         wait_until(lambda: text in (self.folder / "log").read_text(), (self.folder / "log").read_text)
 
-    def serve(self, listen, upstream, *flags):
+    def serve(self, listen, upstream, *flags, tap=()):
         self.start(codex_binary(), "app-server", "--listen", upstream, *flags)
         if upstream.startswith("unix"):
             path = upstream.removeprefix("unix://") or self.folder / "app-server-control/app-server-control.sock"
             wait_until(Path(path).exists, "the server's socket")
         else:
             self.wait_for_log(upstream)
-        tap = self.start(ITEMFOLD, "tap", "--out", self.out, "--listen", listen, "--upstream", upstream)
+        tap = self.start(ITEMFOLD, "tap", "--out", self.out, "--listen", listen, "--upstream", upstream, *tap)
         self.wait_for_log('"listening on')
         return tap
 
@@ -171,3 +171,21 @@ async def test_a_refusal_comes_back_and_the_taps_own_question_does_not(machine):
 
     assert "another session" in refusal["error"]["message"]
     assert b'"tap/serviceTiers"' in machine.out.read_bytes()
+
+
+async def test_a_client_resumes_a_thread_that_another_machine_ran(machine):
+    recorder = ITEMFOLD, "tap", "--out", machine.out, "--"
+    with AppServer(machine.folder / "elsewhere", machine.model, wrapper=recorder, raw=False) as elsewhere:
+        elsewhere.turn(thread := elsewhere.start_thread(), "from elsewhere")
+        elsewhere.stop()
+    listen, upstream = (f"ws://127.0.0.1:{free_port()}" for _ in range(2))
+    machine.serve(listen, upstream, tap=["--restore-from", machine.out])
+
+    async with connect(listen) as client:
+        assert (await client.request("thread/resume", threadId=thread[:-4] + "0000"))["error"]["code"] == -32050
+        await client.request("thread/resume", threadId=thread)
+        await client.start_turn(thread, "from here")
+        await client.finish_turn()
+
+    assert "from elsewhere" in str(machine.model.inputs[-1])
+    assert histories(fold(machine.out)) == [["from elsewhere", "ok", "from here", "ok"]]

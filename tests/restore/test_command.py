@@ -112,6 +112,18 @@ def test_a_thread_that_two_sessions_have_needs_its_session(tmp_path):
     assert ("of a" in written.read_text(), "of b" in written.read_text()) == (False, True)
 
 
+@pytest.mark.parametrize("named", [{"threadId": THREAD}, {}])
+def test_a_harness_that_states_its_own_items_gets_them_back(tmp_path, named):
+    items = [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]} for text in "ab"]
+    message = {"method": "harness/historyReplaced", "params": {"items": items, **named}}
+    (source := tmp_path / "stated.jsonl").write_bytes(lines({"session": "s" if named else THREAD, "message": message}))
+
+    assert "could not be brought back" in restore(source, tmp_path / "home").stderr
+
+    written = map(json.loads, (tmp_path / "home" / NAME).read_bytes().splitlines())
+    assert [each["payload"] for each in written if each["type"] == "response_item"] == items
+
+
 @pytest.mark.parametrize(
     ("url", "sent"),
     [

@@ -1,11 +1,15 @@
 """A tap that restores for a server which stays up."""
 
+import os
+import subprocess
+
 import pytest
 
 from tests.capture.oracle import Folded, text_of
+from tests.cli.support import run
 from tests.restore.support import Assistant, turns_of, with_sub_agent
 from tests.restore.workers import prompts
-from tests.support.appserver import DEFAULT_MODEL, AppServer
+from tests.support.appserver import DEFAULT_MODEL, AppServer, codex_binary
 from tests.support.deployment import ITEMFOLD
 
 pytestmark = pytest.mark.codex
@@ -48,3 +52,24 @@ def test_a_server_that_has_an_older_copy_loaded_goes_on_from_the_latest(tmp_path
     assert said == ["delegate", "say one", "follow up", "say two", "say three", "follow up"]
     assert sorted(folded.of("timeline.started", "reason")) == ["fork", "sub_agent"]
     assert (folded.tokens, folded.of("timeline.incomplete")) == (15 * len(model.inputs), [])
+
+
+def test_the_homes_of_two_workers_fold_together_though_one_has_merged_a_revert(tmp_path):
+    with Assistant(DEFAULT_MODEL) as model:
+        with AppServer(tmp_path / "workers" / "a", model, raw=False) as a:
+            thread = a.start_thread()
+            a.turn(thread, "say one")
+            a.request("thread/revert", threadId=thread, beforeTurnId=a.turn(thread, "say a mistake"))
+            a.turn(thread, "say two")
+            a.stop()
+        run("fold", a.home, "--out", tmp_path / "folded")
+        run("restore", tmp_path / "folded", "--thread", thread, "--codex-home", home := tmp_path / "workers" / "b")
+        (home / "config.toml").write_text(model.config)
+        env = {"PATH": os.environ["PATH"], "HOME": str(home), "CODEX_HOME": str(home)}
+        command = codex_binary(), "exec", "--skip-git-repo-check", "resume", thread, "say three"
+        subprocess.run(command, env=env, cwd=a.workspace, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+
+    folded = Folded(tmp_path / "workers")
+    said = [text_of(item) for item in folded.served()["items"] if item.get("role") == "user"]
+    assert prompts(model) == said == ["say one", "say two", "say three"]
+    assert (folded.tokens, folded.served()["reasons"], folded.of("timeline.started")) == (60, [], [])

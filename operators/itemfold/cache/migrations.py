@@ -197,7 +197,7 @@ CREATE TABLE archive_threads (
     PRIMARY KEY (id, digest)
 ) WITHOUT ROWID;
 CREATE INDEX archive_threads_by_digest ON archive_threads (digest);
-CREATE INDEX threads_by_provider_id ON identities (provider_id) WHERE kind = 'thread';
+CREATE INDEX identities_by_thread ON identities (provider_thread_id, epoch);
 CREATE TABLE rollout_chunks (
     id INTEGER PRIMARY KEY,
     epoch INTEGER NOT NULL REFERENCES epochs ON DELETE CASCADE,

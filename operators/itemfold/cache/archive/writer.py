@@ -115,9 +115,11 @@ class Commit:
         return entry if resident else None
 
     def _describe(self, entry: Entry) -> None:
-        identities = self._rows.values("identities", "public_id, kind, provider_id", entry.session)
-        entry.id_digests = b"".join(id_digest(public_id) for public_id, _, _ in identities)
-        entry.thread_digests = [id_digest(thread) for _, kind, thread in identities if kind == "thread" and thread]
+        identities = self._rows.values("identities", "public_id, provider_thread_id", entry.session)
+        entry.id_digests = b"".join(id_digest(public_id) for public_id, _ in identities)
+        entry.thread_digests = list(
+            map(id_digest, sorted({thread for _, thread in identities if thread} or {entry.session}))
+        )
         entry.wholeness = wholeness(self._rows, entry.session)
         entry.summaries = summarize(self._database, entry.session, partial(Listing().summary_of, self._database))
 

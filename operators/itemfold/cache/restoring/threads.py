@@ -32,7 +32,11 @@ _NO_LINES = (
     " tools, model, settings and earlier context could not be brought back, and `thread/read` shows only its messages."
 )
 _TOO_FEW_LINES = "The end of the thread {} comes from its history, without the settings and context of those turns."
-_HAS_THREAD = "SELECT epoch FROM identities WHERE kind = 'thread' AND provider_id = ?"
+# A harness's messages need name no thread. Their session's id then stands for one.
+_HAS_THREAD = """
+SELECT DISTINCT epoch FROM identities WHERE provider_thread_id = ?1 UNION SELECT id FROM epochs WHERE session = ?1
+AND NOT EXISTS (SELECT 1 FROM identities WHERE epoch = epochs.id AND provider_thread_id NOT NULL)
+"""
 
 
 class AmbiguousThread(ItemfoldError):

@@ -10,8 +10,8 @@ from itemfold.capture.rollouts.files import Rollout
 from itemfold.wire.codex.rollouts import UNREADABLE, RolloutLine
 
 
-def distinct_copies(rollouts: Iterable[Rollout]) -> tuple[list[Rollout], list[Rollout]]:
-    """Return the latest copy of each file, oldest file first, and the other copies that have lines of their own."""
+def distinct_copies(rollouts: Iterable[Rollout]) -> tuple[list[Rollout], list[list[Rollout]]]:
+    """Return the latest copy of each file, oldest file first, and that list with each copy that has other lines."""
     by_file: dict[tuple[datetime, str], list[Rollout]] = {}
     for rollout in rollouts:
         by_file.setdefault(rollout.key, []).append(rollout)
@@ -20,7 +20,16 @@ def distinct_copies(rollouts: Iterable[Rollout]) -> tuple[list[Rollout], list[Ro
         *others, last = _longest(copies) if len(copies) > 1 else copies
         latest.append(last)
         diverged += others
-    return latest, diverged
+    if not diverged:
+        return latest, []
+    others = [[old if old.key == file.key else file for file in latest] for old in diverged]
+    return _without_merged(latest), list(map(_without_merged, others))
+
+
+def _without_merged(files: list[Rollout]) -> list[Rollout]:
+    """Leave out the files of a reverted thread that a restore has made one of."""
+    merged = {file.header.id: (file, until) for file in files if (until := file.header.itemfold_merged_until)}
+    return [f for f in files if (m := merged.get(f.header.id)) is None or f is m[0] or f.header.timestamp > m[1]]
 
 
 def _longest(copies: list[Rollout]) -> list[Rollout]:

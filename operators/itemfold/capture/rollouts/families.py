@@ -104,7 +104,7 @@ def read_families(
             continue
         latest, diverged = distinct_copies(family.rollouts)
         # The operator drops what it has had, and puts the turns that only an older copy has on a branch.
-        for files in (latest, *([old if old.key == file.key else file for file in latest] for old in diverged)):
+        for files in (latest, *diverged):
             chunker = FamilyChunker()
             for message in RolloutReader(files, report=report, item_ids=item_ids[owner]).read(finish=True):
                 record = as_record(message, owner, limit)

@@ -23,6 +23,7 @@ def as_one_file(first: bytes, last: bytes, cwd: str) -> bytes:
     payload = header["payload"] | {"timestamp": began["payload"]["timestamp"]}
     if payload.pop("history_base", None) is None and "cwd" in payload:
         return last
+    payload["itemfold_merged_until"] = header["payload"]["timestamp"]
     ordinal = {"ordinal": 0} if "ordinal" in header else {}
     return encode(
         header | ordinal | {"timestamp": began["timestamp"], "payload": payload | {"cwd": payload.get("cwd", cwd)}}

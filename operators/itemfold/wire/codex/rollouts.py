@@ -67,6 +67,8 @@ class Header(Struct):
     agent_nickname: Any = None
     agent_path: Any = None
     cli_version: Any = None
+    itemfold_merged_until: Annotated[datetime, Meta(tz=True)] | None = None
+    """A restore made this file of the thread's files, the last of which began then."""
 
     def agent(self) -> dict[str, str]:
         """Return a sub-agent's role and name, as `thread/started` gives them."""
