@@ -131,7 +131,10 @@ def test_a_session_that_could_expire_at_any_moment_gets_the_whole_past(deploymen
 
     worker.say("second")
 
-    assert sum(b"first" in record.value() for record in deployment.read("raw")) == 2
+    assert (
+        sum(b"first" in record.value() and b"rollout/chunk" not in record.value() for record in deployment.read("raw"))
+        == 2
+    )
 
 
 def test_what_one_owner_was_sent_does_not_count_for_another(worker):
@@ -165,4 +168,7 @@ def test_while_kafka_is_away_the_whole_past_is_published(deployment, gate, tmp_p
 
     deployment.itemfold("tap", "--drain", "--spool-dir", tmp_path / "spool", "--bootstrap-servers", gate.address)
 
-    assert sum(b"first" in record.value() for record in deployment.read("raw")) == 2
+    assert (
+        sum(b"first" in record.value() and b"rollout/chunk" not in record.value() for record in deployment.read("raw"))
+        == 2
+    )

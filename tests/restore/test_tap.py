@@ -62,7 +62,7 @@ def test_the_homes_of_two_workers_fold_together_though_one_has_merged_a_revert(t
             a.request("thread/revert", threadId=thread, beforeTurnId=a.turn(thread, "say a mistake"))
             a.turn(thread, "say two")
             a.stop()
-        run("fold", a.home, "--out", tmp_path / "folded")
+        run("fold", a.home, "--session", "s", "--out", tmp_path / "folded")
         run("restore", tmp_path / "folded", "--thread", thread, "--codex-home", home := tmp_path / "workers" / "b")
         (home / "config.toml").write_text(model.config)
         env = {"PATH": os.environ["PATH"], "HOME": str(home), "CODEX_HOME": str(home)}

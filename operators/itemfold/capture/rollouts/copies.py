@@ -22,8 +22,8 @@ def distinct_copies(rollouts: Iterable[Rollout]) -> tuple[list[Rollout], list[li
         diverged += others
     if not diverged:
         return latest, []
-    others = [[old if old.key == file.key else file for file in latest] for old in diverged]
-    return _without_merged(latest), list(map(_without_merged, others))
+    ways = [[old if old.key == file.key else file for file in latest] for old in diverged]
+    return _without_merged(latest), list(map(_without_merged, ways))
 
 
 def _without_merged(files: list[Rollout]) -> list[Rollout]:
