@@ -11,7 +11,7 @@ from itemfold.wire.labels import are_one_owner, conflicting_key
 
 SKEW_MS = 1000
 """Between the time at which a turn was seen live, and the one in its rollout."""
-_KEPT = ("item_id", "call_id", "turn_id", "response_id", "origin", "time")
+_KEPT = ("item_id", "call_id", "origin", "time")
 
 
 class Repeats:
@@ -33,6 +33,7 @@ class Repeats:
         """Give a stored response the id under which it has come again, which ties the later items to its turn."""
         if (row := self._buffers["responses"].rows.get(key)) and row["epoch"] in self.earlier:
             row["response_id"] = response_id
+            self._buffers["responses"].put(row)
 
     def merge_injected(self, new: Row) -> bool:
         """Let an item outside any turn take over from its like at the same position, and return whether it did."""
@@ -40,8 +41,9 @@ class Repeats:
         for epoch in filter(self._has_same_owner, self.earlier):
             old = items.rows.get(epoch + new["place"].removeprefix(new["epoch"]))
             if old and all(old[column] == new[column] for column in ("type", "role", "bytes", "text")):
-                new |= {column: old.get(column) for column in _KEPT}
+                new |= {column: old.get(column) for column in (*_KEPT, "turn_id", "response_id")}
                 items.remove([old])
+                items.put(new)
                 return True
         return False
 
@@ -52,41 +54,39 @@ class Repeats:
             return
         repeated_calls, originals = set(), self._of_turn("items", old)
         for item in items:
-            item["turn_id"] = old["turn_id"]
             if original := next((each for each in originals if _shape(each) == _shape(item)), None):
                 originals.remove(original)
                 self._buffers["items"].remove([original])
                 repeated_calls.add(item["call_id"] or item["item_id"])
-                item |= {column: original.get(column) for column in _KEPT if column != "response_id"}
-        for table in ("tool_calls", "responses"):
-            rows = self._of_turn(table, new)
-            self._buffers[table].remove(
-                [row for row in rows if table == "tool_calls" and row["call_id"] in repeated_calls]
-            )
-            for row in rows:
+                item |= {column: original.get(column) for column in _KEPT}
+        calls = self._of_turn("tool_calls", new)
+        self._buffers["tool_calls"].remove(row for row in calls if row["call_id"] in repeated_calls)
+        for table in ("items", "tool_calls", "responses"):
+            for row in self._of_turn(table, new):
                 row["turn_id"] = old["turn_id"]
+                self._buffers[table].put(row)
         if old.get("status") is None or (new["total_tokens"] or 0) > (old.get("total_tokens") or 0):
             old |= {column: new[column] for column in ("status", "model", "total_tokens", "error_code", "ended")}
             old["duration_ms"] = None if None in (old.get("started"), old["ended"]) else old["ended"] - old["started"]
         self._buffers["turns"].remove([new])
 
     def _by_response(self, new: Row, items: list[Row]) -> Row | None:
-        ids = {item["response_id"] for item in items}
-        for row in self._rows("responses"):
-            if row["response_id"] in ids and row["turn_id"] != new["turn_id"]:
+        ids = filter(None, dict.fromkeys(item["response_id"] for item in items))
+        for row in (row for each in ids for row in self._buffers["responses"].having("response_id", each)):
+            if row["turn_id"] != new["turn_id"]:
                 return self._buffers["turns"].rows.get(row["turn_id"])
         return None
 
     def _by_time(self, new: Row, items: list[Row]) -> Row | None:
         """Find the turn, from before a close, that ran at the same time and has no item that shows a response."""
+        closed_by = max(epoch.get("last_activity") or 0 for epoch in self.earlier.values())
+        if new.get("started") is None or new["started"] > closed_by:
+            return None
         found = []
-        for old in self._rows("turns"):
+        for old in self._buffers["turns"].of_session(new["session"]):
             if old["epoch"] not in self.earlier or not self._has_same_owner(old["epoch"]):
                 continue
-            started, closed_by = old.get("started"), self.earlier[old["epoch"]].get("last_activity")
-            if None in (started, closed_by, new.get("started")) or new["started"] > closed_by:
-                continue
-            if (apart := abs(new["started"] - started)) <= SKEW_MS:
+            if old.get("started") is not None and (apart := abs(new["started"] - old["started"])) <= SKEW_MS:
                 own = self._of_turn("items", old)
                 is_answered = any(item["response_id"] for item in own)
                 if not is_answered and list(map(_shape, own)) == list(map(_shape, items))[: len(own)]:
@@ -96,11 +96,8 @@ class Repeats:
     def _has_same_owner(self, epoch: str) -> bool:
         return are_one_owner(self.earlier[epoch]["labels"], self._epoch["labels"])
 
-    def _rows(self, table: str) -> list[Row]:
-        return self._buffers[table].of_session(self._epoch["session"])
-
     def _of_turn(self, table: str, turn: Row) -> list[Row]:
-        rows = [row for row in self._rows(table) if row.get("turn_id") == turn["turn_id"]]
+        rows = self._buffers[table].having("turn_id", turn["turn_id"])
         return sorted(rows, key=lambda row: row.get("position") or 0)
 
 

@@ -16,6 +16,9 @@ class TableBuffer:
         self.stored: dict[str, Row] = {}
         """As the table has them."""
         self._by_session: dict[str, list[str]] = defaultdict(list)
+        self._put: list[Row] = []
+        self._indexes: dict[str, tuple[int, dict[str, list[Row]]]] = {}
+        """By column, with how many of the rows that were put each has taken in."""
 
     def load(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -29,7 +32,17 @@ class TableBuffer:
     def put(self, row: Row) -> Row:
         self.rows[row[self.key]] = row
         self._by_session[row["session"]].append(row[self.key])
+        self._put.append(row)
         return row
+
+    def having(self, column: str, value: str) -> list[Row]:
+        """Return the rows with this value. A row whose value has changed is found only if it was put again."""
+        taken, index = self._indexes.get(column) or (0, defaultdict(list))
+        for row in self._put[taken:]:
+            index[row.get(column, "")].append(row)
+        self._indexes[column] = len(self._put), index
+        found = {row[self.key]: row for row in index.get(value, ()) if self.rows.get(row[self.key]) is row}
+        return [row for row in found.values() if row[column] == value]
 
     def of_session(self, session: str) -> list[Row]:
         """Return the session's rows, which are all of them only if the session was loaded whole."""
