@@ -222,3 +222,17 @@ def test_a_session_that_is_not_loaded_yet_opens_when_it_is(page):
         expect(page.get_by_text("still loading file 1 of 3")).to_be_visible()
         page.unroute("**/transcript")
         expect(page.get_by_role("heading", name=summary["session"])).to_be_visible()
+
+
+def test_a_closed_conversation_opens_though_another_owner_has_its_id(page, tmp_path):
+    chat = labelled_chat("order-1", tenant="a")
+    chat.play(user("from the first"))
+    chat.harness("sessionClosed")
+    chat.harness("labels", labels={"tenant": "b"})
+    chat.play(user("from the second"))
+    with inspecting(recording(tmp_path / "tapped.jsonl", chat)) as url:
+        page.goto(url)
+        page.get_by_role("row").filter(has_text="from the first").get_by_role("link", name="order-1").click()
+        expect(page.get_by_text("from the first")).to_be_visible()
+        page.get_by_role("link", name="History").click()
+        expect(page.locator("section.content")).to_contain_text("from the first")

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from confluent_kafka import TopicPartition
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.http.tokens import sign
@@ -167,3 +168,29 @@ def test_erasing_by_label_leaves_the_other_owner_of_the_id_whole(deployment, tmp
     wait_until(lambda: not files_with(f"secret of {erased}", *folders), "the later upload to go")
     wait_until(lambda: served(kept) == [*conversation(kept), "and more"], "the other's history")
     assert all(files_with(f"secret of {kept}", folder) for folder in folders)
+
+
+def test_closed_conversations_that_only_the_cache_has_are_found_and_erased(deployment, tmp_path):
+    deployment.create_topics().start_operator()
+    cache = start_cache(deployment, "--blobs", blobs := tmp_path / "blobs").ready()
+    for session, tenant in (("own", "a"), ("shared", "a"), ("shared", "b"), ("by id", "c")):
+        options = {"headers": {"labels": json.dumps({"tenant": tenant})}}
+        text = Blobs(blobs).offload(session, json.dumps(said(f"secret of {tenant} " * 9000)[1]).encode())
+        deployment.produce([(session, text, options), (session, {"method": "harness/sessionClosed"}, options)])
+
+    def closed():
+        summaries = json.loads(cache.get("/v1/sessions")[1]).get("sessions", ())
+        return [summary["labels"]["tenant"] for summary in summaries if summary["closed"]]
+
+    wait_until(lambda: len(closed()) == 4, "the closes")
+    for trimming in deployment.admin.delete_records([TopicPartition(deployment.topic("items"), 0, -1)]).values():
+        trimming.result(30)
+
+    places = "--cache-url", f"http://127.0.0.1:{cache.port}", "--blobs", blobs, "--yes", "--json"
+    assert deployment.itemfold("erase", "--session", "by id", *places).returncode == 0
+    done = deployment.itemfold("erase", "--label", "tenant=a", *places)
+    receipt = json.loads(done.stdout)
+    assert (done.returncode, receipt["sessions"], closed()) == (1, ["own", "shared"], ["b"])
+    assert [line for line in receipt["not_checked"] if line.startswith("the blobs of shared")]
+    wait_until(lambda: not files_with("secret of a", blobs), "the cache to delete the blobs all the same")
+    assert (len(files_with("secret of b", blobs)), files_with("secret of c", blobs)) == (1, [])

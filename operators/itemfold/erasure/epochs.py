@@ -67,7 +67,8 @@ def _note(epoch: Epoch, event: SessionEvent, earlier: Collection[Epoch]) -> None
 def whole_conversations(epochs: list[Epoch], wanted: Epochs) -> Epochs:
     """Return all the epochs of the conversations that have a wanted one. Not each of them need have the labels."""
     by_id: dict[str, list[EpochOwner]] = defaultdict(list)
-    for each in (each for each in epochs if not each.was_erased):
+    # One whose labels may have left the topic could be anyone's.
+    for each in (each for each in epochs if (each.is_whole or each.labels) and not each.was_erased):
         owner = EpochOwner(each.name, each.session, each.first_labels, each.labels, each.is_closed)
         by_id[requested_id(each.session)].append(owner)
     threads, found = {each.name: each.threads for each in epochs}, Epochs()

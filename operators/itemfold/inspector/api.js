@@ -1,5 +1,7 @@
 // The cache's routes. The token stays in this tab, and travels only in a header.
 
+import { chosenEpoch } from "./dom.js";
+
 const TOKEN = "itemfold-token";
 const SILENCE_MS = 40_000;
 
@@ -13,7 +15,11 @@ export class Problem extends Error {
 
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
-export const sessionPath = (session, route) => `v1/sessions/${encodeURIComponent(session)}/${route}`;
+
+export function sessionPath(session, route, query = {}) {
+  const given = new URLSearchParams(chosenEpoch() ? { ...query, epoch: chosenEpoch() } : query);
+  return `v1/sessions/${encodeURIComponent(session)}/${route}${given.size ? `?${given}` : ""}`;
+}
 
 async function request(path, signal, headers = {}) {
   if (hasToken()) headers.Authorization = `Bearer ${sessionStorage.getItem(TOKEN)}`;

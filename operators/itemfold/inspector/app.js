@@ -30,7 +30,7 @@ function showFailure(error) {
   if (error.status === 401) return askForToken();
   const again = h("button", { onclick: route }, "Try again");
   if (error.code === "unknown_session") {
-    const why = "It was never seen, it has been closed, or your token does not reach it.";
+    const why = "It was never seen, it has been erased, or your token does not reach it.";
     return fill(main, notice("No such session", h("p", null, why), h("a", { href: "#/" }, "All sessions")));
   }
   if (error.code === "cache_behind") {

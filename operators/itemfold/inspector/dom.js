@@ -57,8 +57,11 @@ export function link(path, query = {}) {
   return `#/${path.map(encodeURIComponent).join("/")}${given.size ? `?${given}` : ""}`;
 }
 
+// Another owner may have taken the id of a closed session, so its links name one of its epochs.
+export const chosenEpoch = () => new URLSearchParams(location.hash.split(/\?(.*)/s)[1]).get("epoch");
+
 export function sessionLink(session, view, timeline, more) {
-  return link(["sessions", session, view], { timeline: timeline !== "main" && timeline, ...more });
+  return link(["sessions", session, view], { timeline: timeline !== "main" && timeline, epoch: chosenEpoch(), ...more });
 }
 
 export function labelChips(labels) {

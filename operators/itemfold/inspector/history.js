@@ -28,13 +28,13 @@ export async function showHistory({ session, timeline, params, signal, content }
   const view = params.get("view") === "model" ? "model" : "all";
   let history;
   try {
-    history = await get(`${sessionPath(session, "history")}?${new URLSearchParams({ timeline, view })}`, signal);
+    history = await get(sessionPath(session, "history", { timeline, view }), signal);
   } catch (error) {
     if (error.status !== 404) throw error;
     return fill(content, notice("This timeline has no history yet"));
   }
   const choice = (value, title) =>
-    h("a", { href: link(["sessions", session, "history"], { timeline, view: value }), "aria-current": value === view && "page" }, title);
+    h("a", { href: link(["sessions", session, "history"], { timeline, view: value, epoch: params.get("epoch") }), "aria-current": value === view && "page" }, title);
   const items = h("div.items");
   fill(
     content,

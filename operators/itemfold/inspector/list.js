@@ -27,9 +27,9 @@ function filters(params) {
   return form;
 }
 
-function hitLink(session, { timeline, turn_id, item_id, kind, snippet, match }) {
+function hitLink(session, epoch, { timeline, turn_id, item_id, kind, snippet, match }) {
   const [before, ...after] = snippet.split(match);
-  const href = sessionLink(session, "transcript", timeline, { turn: turn_id, item: item_id });
+  const href = sessionLink(session, "transcript", timeline, { turn: turn_id, item: item_id, epoch });
   return h("a.hit", { href }, h("span.muted", null, `${kind} `), before, after.map((text) => [h("mark", null, match), text]));
 }
 
@@ -49,9 +49,10 @@ function progress(loading, indexing) {
 
 function row(summary, isLoading) {
   const verdict = isLoading && summary.reasons.includes("cache_behind") ? "loading" : summary.verdict;
-  const name = h("a.name", { href: sessionLink(summary.session, "transcript") }, summary.session);
+  const epoch = summary.closed && Object.keys(summary.epochs)[0];
+  const name = h("a.name", { href: sessionLink(summary.session, "transcript", "main", { epoch }) }, summary.session);
   const conflict = summary.requested_id && h("div.muted", null, `Kept apart: another owner had the id ${summary.requested_id}`);
-  const hits = (summary.hits ?? []).map((hit) => hitLink(summary.session, hit));
+  const hits = (summary.hits ?? []).map((hit) => hitLink(summary.session, epoch, hit));
   const number = (title, value) => h("td.number", { "data-title": title }, count(value));
   return h(
     "tr",

@@ -17,6 +17,8 @@ def add_labels(session: Session, labels: dict[str, str]) -> None:
     """Take labels against which `why_not_its_labels` has nothing."""
     known = session.head.labels
     if not labels.keys() <= known.keys():
+        if session.head.epoch and session.head.first_labels is None:  # An earlier release has not noted them.
+            session.head.first_labels = known
         session.head.labels = dict(sorted((known | labels).items()))
         announce_labels(session)
 
