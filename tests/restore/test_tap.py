@@ -72,4 +72,5 @@ def test_the_homes_of_two_workers_fold_together_though_one_has_merged_a_revert(t
     folded = Folded(tmp_path / "workers")
     said = [text_of(item) for item in folded.served()["items"] if item.get("role") == "user"]
     assert prompts(model) == said == ["say one", "say two", "say three"]
-    assert (folded.tokens, folded.served()["reasons"], folded.of("timeline.started")) == (60, [], [])
+    assert (folded.tokens, folded.served()["reasons"]) == (60, [])
+    assert sum(text_of(item) == "say a mistake" for item in folded.of("item.added", "item")) == 1
