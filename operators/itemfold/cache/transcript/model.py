@@ -1,4 +1,4 @@
-"""A transcript's shape. Its items are Codex's own views, as on `activity`, so one renderer serves it and the feed."""
+"""A transcript's shape. Its items are Codex's own views, as on `activity`, also where they are made from history."""
 
 from typing import Any, Literal
 
@@ -10,6 +10,8 @@ SUPERSEDED = (
     "Another writer took over the parent timeline. These turns were written by the one that lost it, "
     "and the parent's model did not see them."
 )
+RUNNING, UNFINISHED = "inProgress", "unfinished"
+EntryStatus = Literal["running", "waiting", "completed", "failed", "declined", "abandoned"]
 
 
 class Request(Struct):
@@ -18,32 +20,58 @@ class Request(Struct):
     request_id: int
     method: str
     params: dict[str, Any]
-    outcome: Literal["waiting", "accepted", "declined"] | None = "waiting"
+    outcome: Literal["waiting", "accepted", "declined", "answered"] | None = "waiting"
 
 
 class Entry(Struct):
-    """One item of a turn. Until it is `done`, the item holds what has streamed so far."""
+    """One item of a turn. Until it is `done`, the item holds what has streamed so far.
+
+    `id` is unique in the transcript. An `abandoned` entry had not ended when its turn did. `timelines` are those of
+    the sub-agents that it started or addressed. `repairs` name what a repaired history changes of it.
+    """
 
     item: dict[str, Any]
     done: bool = False
     requests: list[Request] = []
+    id: str = ""
+    status: EntryStatus = "running"
+    timelines: list[str] = []
+    repairs: list[str] = []
+
+
+class Gap(Struct):
+    """A reason why a history is incomplete. It lies after the entry `after`, or else at the start of its turn."""
+
+    reason: str
+    timeline: str
+    after: str | None = None
+    file: str | None = None
+    line: int | None = None
 
 
 class Turn(Struct, kw_only=True):
-    """A turn, or its part on one timeline. One with no id holds items from outside any turn, such as injected ones."""
+    """A turn, or its part on one timeline. One with no `turn_id` holds items from outside any turn.
+
+    `id` is unique in the transcript, and `number` counts the turns of its timeline. The status is `unfinished` where
+    the turn's end never came and nothing runs it any more.
+    """
 
     turn_id: str | None
     timeline: str
+    id: str = ""
+    number: int | None = None
     source: Literal["activity", "items"] = "activity"
     status: str | None = None
     started_ms: int | None = None
     ended_ms: int | None = None
     model: str | None = None
     usage: Usage | None = None
+    dollars: float | None = None
     error: TurnError | None = None
     echoes: int = 0
     saved_bytes: int = 0
     plan: Any = None
+    gaps: list[Gap] = []
     entries: list[Entry] = []
 
 
@@ -59,10 +87,34 @@ class Branch(Struct):
     explanation: str | None = None
 
 
+class TurnSpending(Struct):
+    """What the responses of one turn used. A `reverted` turn was paid for, and is not in the transcript."""
+
+    turn_id: str
+    timeline: str
+    reverted: bool
+    usage: Usage
+    dollars: float | None
+
+
+class Spending(Struct):
+    """What all of a session's responses used, as `itemfold usage` counts it. `turns` add up to it.
+
+    `dollars` leaves out the models in `unpriced`, and is null if no response has a price.
+    """
+
+    responses: int
+    usage: Usage
+    dollars: float | None
+    unpriced: list[str]
+    turns: list[TurnSpending]
+
+
 class Transcript(Struct):
     """What a person saw. The feed goes on from `cursor`, which is null where there is no feed.
 
-    `requested_id` is set where the session was kept apart, because another owner had that id.
+    `requested_id` is set where the session was kept apart, because another owner had that id. `spending` is null
+    where no usage was recorded. `gaps` are those that belong to no turn.
     """
 
     session: str
@@ -70,4 +122,9 @@ class Transcript(Struct):
     cursor: str | None
     timelines: list[Branch]
     requested_id: str | None = None
+    title: str = ""
+    folder: str | None = None
+    closed: str | None = None
+    spending: Spending | None = None
+    gaps: list[Gap] = []
     turns: list[Turn] = []
