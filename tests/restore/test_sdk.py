@@ -164,7 +164,7 @@ def test_a_request_fails_with_its_cause_and_leaves_the_home_empty(workers, tmp_p
         thread.run("say two")
 
     assert cause("01234567-89ab-7def-8123-456789abcdef")[0] == "unknown"
-    assert cause(thread.id, labels={"tenant": "other"})[0] == "refused"
+    assert cause(thread.id, labels={"tenant": "other"})[0] == cause(thread.id, labels={"org": "other"})[0] == "refused"
     assert cause(thread.id, {"config": {"itemfold": {"session": "another"}}})[0] == "refused"
     lines = (tmp_path / "out.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "out.jsonl").write_text("".join(e for e in lines if not ("rawResponseItem" in e and "say one" in e)))

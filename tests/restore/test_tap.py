@@ -9,7 +9,7 @@ from tests.capture.oracle import Folded, text_of
 from tests.cli.support import run
 from tests.restore.support import Assistant, turns_of, with_sub_agent
 from tests.restore.workers import prompts
-from tests.support.appserver import DEFAULT_MODEL, AppServer, codex_binary
+from tests.support.appserver import DEFAULT_MODEL, OLD_MODEL, OLDEST, AppServer, codex_binary
 from tests.support.deployment import ITEMFOLD
 
 pytestmark = pytest.mark.codex
@@ -74,3 +74,17 @@ def test_the_homes_of_two_workers_fold_together_though_one_has_merged_a_revert(t
     assert prompts(model) == said == ["say one", "say two", "say three"]
     assert (folded.tokens, folded.served()["reasons"]) == (60, [])
     assert sum(text_of(item) == "say a mistake" for item in folded.of("item.added", "item")) == 1
+
+
+def test_an_old_server_reads_a_restored_thread_and_gains_no_other(tmp_path):
+    out = tmp_path / "out.jsonl"
+    tap = {"wrapper": (ITEMFOLD, "tap", "--out", out, "--restore-from", out, "--"), "raw": False}
+    with (
+        Assistant(OLD_MODEL) as model,
+        AppServer(tmp_path / "a", model, OLDEST, **tap) as a,
+        AppServer(tmp_path / "b", model, OLDEST, **tap) as b,
+    ):
+        a.turn(thread := a.start_thread(), "say one")
+
+        assert turns_of(b, thread) == turns_of(a, thread) != []
+        assert (b.request("thread/loaded/list")["data"], len(list(b.home.rglob("rollout-*")))) == ([], 1)

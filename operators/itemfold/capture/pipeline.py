@@ -162,7 +162,7 @@ class Pipeline:
 
     def note_restored(self, thread: str, restored: Restored) -> None:
         with self._lock:
-            self._follower.restored[thread] = restored
+            self._follower.note_restored(thread, restored)
 
     def publish_past(self, thread: str) -> None:
         """Publish what the home has of a thread that the server has not loaded."""

@@ -40,8 +40,8 @@ class RestoreGate:
         self._changed = threading.Condition()
         self._held: dict[str, deque[bytes]] = {}
         self._asked: dict[object, Future[Envelope]] = {}
-        self._archived: list[str] | None = None
-        """While threads are being unloaded, those that the server has archived."""
+        self._unloading: dict[str, tuple[CodexHome, list[str]]] = {}
+        """For each thread that is being unloaded, it and its sub-agents as the server archives them."""
         self._away_until = 0.0
 
     @property
@@ -60,12 +60,15 @@ class RestoreGate:
             return thread in self._held
 
     def hides(self, line: bytes) -> bool:
-        if not self._asked and self._archived is None:
+        if not self._asked and not self._unloading:
             return False
         message = envelope_of(line)
-        if self._archived is not None and message.method in (methods.THREAD_ARCHIVED, methods.THREAD_UNARCHIVED):
-            self._archived += [subject_of(message).thread_id or ""] * (message.method == methods.THREAD_ARCHIVED)
-            return True
+        if message.method in (methods.THREAD_ARCHIVED, methods.THREAD_UNARCHIVED):
+            thread = subject_of(message).thread_id or ""
+            for root, (home, archived) in self._unloading.copy().items():
+                if thread in archived or root in home.lineage(thread):
+                    archived += [thread] * (thread not in archived)
+                    return True
         if not message.method and (asked := self._asked.get(message.id)):
             asked.set_result(message)
             return True
@@ -108,8 +111,8 @@ class RestoreGate:
         binding = binding_in(request.params) or Binding()
         wanted = Binding(binding.session, Owner.of("", self._labels).confirmed(None, binding.labels).labels)
         self._restore(home, thread, wanted, loaded)
-        if is_reading:  # Codex indexes a file's turns as it begins a fork, and this one goes no further.
-            self._ask(methods.FORK, threadId=thread, lastTurnId=str(uuid.uuid4()))
+        if is_reading:  # Codex indexes a file's turns as it begins a fork. Any version refuses one of these two.
+            self._ask(methods.FORK, threadId=thread, lastTurnId=(none := str(uuid.uuid4())), modelProvider=none)
 
     def _restore(self, home: CodexHome, thread: str, wanted: Binding, loaded: list[str]) -> None:
         is_here = home.has(thread)
@@ -118,15 +121,17 @@ class RestoreGate:
         try:
             answer = self._restorer.fetch(home, thread, wanted, is_optional=is_here)
         except RestoreError as error:
-            if not (is_here and error.cause in ("unknown", "unreachable")):
+            if not is_here or error.cause == "refused":
                 raise
-            if error.cause == "unreachable":
+            if error.cause != "unknown":
                 self._away_until = time.monotonic() + AWAY_SECONDS
                 log.warning("going on with this home's copy of the thread %s, as %s", thread, error)
             return
-        outcome = self._restorer.write(home, answer, lambda changes: self._make_way(changes, loaded))
+        outcome = self._restorer.write(home, answer, lambda changes: self._make_way(home, changes, loaded))
         for plan in outcome.plans:
-            self._pipeline.note_restored(plan.log.thread_id, Restored(plan.log.folded_turn_id, plan.log.digest))
+            self._pipeline.note_restored(
+                plan.log.thread_id, Restored(plan.log.folded_turn_id, plan.log.digest, time.monotonic())
+            )
             if plan.change != "kept":
                 log.info("restored the thread %s: %s", plan.log.thread_id, plan.change)
         for warning in outcome.warnings:
@@ -134,26 +139,26 @@ class RestoreGate:
         if (parent := outcome.plans[-1].header.spawned_by) and is_thread_id(parent) and not home.has(parent):
             self._restore(home, parent, wanted, loaded)
 
-    def _make_way(self, changes: list[Plan], loaded: list[str]) -> None:
+    def _make_way(self, home: CodexHome, changes: list[Plan], loaded: list[str]) -> None:
         """Unload the copies that are about to change, and publish those that have lines of their own."""
         for plan in changes:
             if plan.log.thread_id in loaded:
-                self._unload(plan.log.thread_id)
+                self._unload(home, plan.log.thread_id)
             if plan.change == "replaced":
                 self._pipeline.publish_past(plan.log.thread_id)
 
-    def _unload(self, thread: str) -> None:
+    def _unload(self, home: CodexHome, thread: str) -> None:
         """Archive a thread and bring it back, which is the one way to make a server let go of it at once."""
-        self._archived = []
+        self._unloading[thread] = home, (archived := list[str]())
         try:
             self._ask(methods.ARCHIVE, threadId=thread)
             self._ask(methods.LIST_LOADED)  # The notifications follow the reply.
-            for each in self._archived:
+            for each in archived:
                 self._pipeline.mark_unobserved(each)
                 self._ask(methods.UNARCHIVE, threadId=each)
             self._ask(methods.LIST_LOADED)
         finally:
-            self._archived = None
+            del self._unloading[thread]
 
     def _ask(self, method: str, **params: Any) -> Envelope:
         own_id = f"itemfold-{uuid.uuid4()}"

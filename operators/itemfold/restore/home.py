@@ -7,6 +7,7 @@ import tempfile
 import tomllib
 import uuid
 from contextlib import closing, suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -57,13 +58,16 @@ class CodexHome:
         self.owners = OwnerFiles([owners_folder(folder)])
         self.replaced_folder = folder / FOLDERS[0] / REPLACED
 
-    def lock(self) -> FileLock:
-        """Keep other restores out."""
-        _make_private(self.folder / "itemfold")
-        return FileLock(self.folder / "itemfold" / "restore.lock", mode=0o600, fallback_to_soft=False)
+    def lock(self, session: str) -> FileLock:
+        """Keep other restores of a session out. Sessions share 256 locks, so that the files do not pile up."""
+        _make_private(folder := self.folder / "itemfold" / "locks")
+        return FileLock(folder / sha256(session.encode()).hexdigest()[:2], mode=0o600, fallback_to_soft=False)
 
     def has(self, thread: str) -> bool:
         return bool(self._home.rollouts_of(thread))
+
+    def lineage(self, thread: str) -> list[str]:
+        return self._home.lineage(thread)
 
     def copy_of(self, thread: str) -> LocalCopy:
         files, digest, digests, turns = self._home.rollouts_of(thread), START, set(), set()
@@ -181,5 +185,5 @@ def _write_whole(path: Path, content: bytes) -> None:
         draft.write(content)
         draft.flush()
         os.fsync(draft.fileno())
-        os.link(draft.name, linked := Path(f"{draft.name}.whole"))
+        os.link(draft.name, linked := Path(f"{draft.name}.whole"))  # The draft itself goes, whatever happens.
         linked.replace(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from itemfold.capture.bindings import Binding
-from itemfold.capture.owners import Owner
+from itemfold.capture.owners import Owner, OwnerError
 from itemfold.restore.home import CodexHome, Plan
 from itemfold.restore.sources import RestoreError, Source
 from itemfold.wire.restoring import ThreadRollouts
@@ -55,6 +55,8 @@ class Restorer:
                 raise
             whose = self.source.owner(thread, session, deadline)
         owner = Owner.of(whose.session, whose.labels).confirmed(wanted.session, wanted.labels)
+        if whose.labels and wanted.labels and whose.labels.keys().isdisjoint(wanted.labels):
+            raise OwnerError("the thread's owner has none of these labels")
         if known:
             known[1].confirmed(owner.session, owner.labels)
         barrier, is_in_kafka = (self.source.is_live and self.send_barrier(owner.session)) or (None, True)
@@ -71,7 +73,7 @@ class Restorer:
         if not all(is_thread_id(log.thread_id) for log in answer.threads):
             raise RestoreError("incomplete", "the source names a thread by an id that Codex does not take")
         try:
-            with home.lock():
+            with home.lock(answer.owner.session):
                 plans = [home.plan(log) for log in reversed(answer.threads)]
                 changes = [plan for plan in plans if plan.change != "kept"]
                 warnings = self._check(answer.reasons, is_changing=bool(changes))

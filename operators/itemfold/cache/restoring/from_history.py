@@ -58,7 +58,8 @@ class LineMaker:
         """`compactions` has replacement histories, by how many of the items come before each."""
         if not self._log:
             yield self._line(new_lines.header(self._thread, self._time))
-        if 0 in compactions:
+        content = (line.line.type for line in reversed(self._log) if line.line.type in ("compacted", "response_item"))
+        if 0 in compactions and next(content, None) != "compacted":
             yield self._line(new_lines.compacted(compactions[0]))
         # A turn of another thread was injected into this one, or inherited by it.
         by_turn = groupby(enumerate(items, 1), lambda pair: pair[1].turn if pair[1].thread == self._thread else None)

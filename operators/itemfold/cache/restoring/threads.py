@@ -130,17 +130,9 @@ class RolloutBuilder:
             return answer
         log = list(self._chunks.lines(chain))
         missing = missing_from(log, history)
-        compactions = self._compaction_in(missing, timeline, whole, history)
-        if (
-            next((e.line.type for e in reversed(log) if e.line.type in ("compacted", "response_item")), None)
-            == "compacted"
-        ):
-            compactions.pop(0, None)
-        made = LineMaker(thread, log, turns).lines(missing, compactions)
-        answer.lines, answer.digest = (
-            [line.decode() for line in (*(e.text for e in log), *made)],
-            log[-1].digest if log else START,
-        )
+        made = LineMaker(thread, log, turns).lines(missing, self._compaction_in(missing, timeline, whole, history))
+        answer.lines = [line.text.decode() for line in log] + [line.decode() for line in made]
+        answer.digest = log[-1].digest if log else START
         recorded = {None, *(line.turn for line in log)}
         unrecorded = list(dict.fromkeys(e.turn for e in missing if e.thread == thread and e.turn not in recorded))
         answer.unrecorded_turn_id = unrecorded[-1] if unrecorded else None

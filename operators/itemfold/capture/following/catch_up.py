@@ -26,6 +26,7 @@ class Restored(NamedTuple):
 
     turn: str | None
     digest: str
+    shown_at: float
 
 
 class CatchUp:
@@ -76,9 +77,7 @@ class CatchUp:
             if count % MESSAGES_A_STEP == 0:
                 yield None
         if behind:
-            yield from self.news(
-                SentBefore(since=sent.since), {t: Restored(None, r.digest) for t, r in restored.items()}
-            )
+            yield from self.news(SentBefore(since=sent.since), {t: r._replace(turn=None) for t, r in restored.items()})
         for thread in () if behind else self.threads:
             self._recorders[thread].skip_through(restored[thread].digest if thread in restored else None)
             yield from self._recorders[thread].chunks(everything=True)

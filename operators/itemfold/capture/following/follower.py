@@ -36,6 +36,8 @@ END_SECONDS = 2.0
 ITEM_SECONDS = 0.1
 """The same for a prompt or a call. One that comes later is still taken."""
 SENT_BEFORE_SECONDS = 5.0
+RESTORED_SECONDS = 30.0
+"""For how long a restore shows what a session has. It may be closed after that."""
 
 _STEPS = frozenset({methods.ITEM_STARTED, methods.TURN_COMPLETED, methods.THREAD_REVERTED})
 """After these, and after a reply, a thread's new lines go out. Its history has any items that come between."""
@@ -65,14 +67,21 @@ class Follower:
         self._home: Home | None = None
         self._threads: dict[str, FollowedThread] = {}
         self._reviewers, self._recorders = Reviewers(self._new_thread), Recorders()
-        self.restored: dict[str, Restored] = {}
-        """What a restore has shown of each thread, until its next catch-up."""
+        self._restored: dict[str, Restored] = {}
         self._replaying: set[Owner] = set()
         """Those whose past is going out. The live messages of an ancestor must not come in the middle of it."""
 
     def note_home(self, folder: Path) -> None:
         if self._home is None and self._reads_files:
             self._home = Home(folder, self._limit)
+
+    def note_restored(self, thread_id: str, restored: Restored) -> None:
+        self._forget_old_restores()
+        self._restored[thread_id] = restored
+
+    def _forget_old_restores(self) -> None:
+        oldest = time.monotonic() - RESTORED_SECONDS
+        self._restored = {thread: each for thread, each in self._restored.items() if each.shown_at > oldest}
 
     def before(self, owner: Owner, message: Selected) -> Found:
         if message.thread is None or not methods.is_link(message.method):
@@ -165,7 +174,8 @@ class Follower:
             if not (rollouts and self._home):
                 return
             past = self._past(thread, self._home, rollouts, has_ended=has_ended)
-            restored = {member: self.restored.pop(member) for member in past.threads if member in self.restored}
+            self._forget_old_restores()
+            restored = {member: shown for member in past.threads if (shown := self._restored.get(member))}
             asked, deadline = self._sent_before(owner, past.threads), time.monotonic() + SENT_BEFORE_SECONDS
             while owner in self._replaying or not (asked.done() or time.monotonic() > deadline):
                 yield None
@@ -313,6 +323,7 @@ class Follower:
             thread.turn, thread.is_closed = None, True
             thread.stop_reading()
             self._recorders.forget(thread.owner)
+            self._restored.pop(thread.id, None)
             self._reviewers.release(thread.id)
             self._open_turns.remove(thread.id)
 
