@@ -50,7 +50,7 @@ class Itemfold(Contender):
 
     @contextmanager
     def running(self):
-        self.service = self.stage.start_operator()
+        self.service = self.stage.start_operator("--commit-interval-ms", 100)  # As the peers have.
         self.group, self.process, self.log = self.stage.topic("operator"), self.service.process, self.service.log
         yield self
         verify("itemfold's exit status", self.service.stop(), 0)

@@ -32,11 +32,9 @@ def read_message(message: FetchedRecord, topic: str, partition: int) -> tuple[Re
         if key := message.key:
             record.session = key.decode()
         for name, value in message.headers:
-            if not name.isascii():
-                name.encode()  # A name that was not UTF-8 cannot be encoded again.
             if not value:
-                continue
-            if name == "direction" and value in _DIRECTIONS:
+                name.encode()
+            elif name == "direction" and value in _DIRECTIONS:
                 record.direction = _DIRECTIONS[value]
             elif name == "connection":
                 record.connection = value.decode()
@@ -50,6 +48,8 @@ def read_message(message: FetchedRecord, topic: str, partition: int) -> tuple[Re
                 record.defect = _BAD_HEADER
             elif name in _TRACE_HEADERS and len(value) <= MAX_TRACE_HEADER_BYTES:
                 trace[name] = value
+            else:
+                name.encode()  # A name that was not UTF-8 cannot be encoded again.
     except UnicodeError:
         record.defect = Defect("invalid_utf8", "the key or a header is not UTF-8")
     return record, list(trace.items()) if trace else []

@@ -35,12 +35,11 @@ class Transactions:
     def add(self, events: Sequence[tuple[Topic, Event]], timestamp_ms: int, headers: Headers) -> None:
         for topic, event in events:
             all_headers = headers + cloudevent_headers(self._source, topic, event) if self._source else headers
-            value = encode(event)
+            value, session = encode(event), event.session
             self.size_bytes += len(value)
-            self.is_awaited = self.is_awaited or is_awaited(event)
-            self._batches[topic].add(
-                event.session.encode() if event.session else None, value, timestamp_ms, all_headers
-            )
+            if not self.is_awaited:
+                self.is_awaited = is_awaited(event)
+            self._batches[topic].add(session.encode() if session else None, value, timestamp_ms, all_headers)
 
     async def commit(self, changes: Changes, group_offset: int | None) -> int:
         """Commit the outputs, the state changes and any group offset together. Return the state's next offset."""

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from itemfold.core.codex.reading import METHOD_WITHIN
+from itemfold.core.codex.reading import MAX_SEQUENCE, METHOD_WITHIN
+from itemfold.core.settings import Settings
 from itemfold.wire.codex.messages import Message
 from itemfold.wire.codex.methods import is_fragment
 from itemfold.wire.records import Record
@@ -42,12 +43,16 @@ class DeltaCache(msgspec.Struct, gc=False):
     connection: str | None
     previous: str | None
 
-    def next_delta(self, record: Record) -> Delta | None:
+    def next_delta(self, record: Record, settings: Settings) -> Delta | None:
         """Return the message under public ids, if it goes on with the cached delta."""
         if record.previous != self.previous or record.connection != self.connection:
             return None
+        value = record.value or b""
+        # Its connection has passed the other checks of a record, and it is too short to fail the rest.
+        if record.defect or len(value) > settings.max_record_bytes or not 0 <= (record.sequence or 0) < MAX_SEQUENCE:
+            return None
         try:
-            delta = _decode_delta(record.value or b"")
+            delta = _decode_delta(value)
         except (ValueError, RecursionError):
             return None
         params = delta.params

@@ -169,14 +169,6 @@ def labels_of(record: Record) -> dict[str, str]:
     return _as_labels(record.labels) if record.labels else {}
 
 
-def is_acceptable(record: Record, settings: Settings) -> bool:
-    try:
-        _checked_value(record, settings)
-    except BadRecord:
-        return False
-    return True
-
-
 def _checked_value(record: Record, settings: Settings) -> bytes:
     if record.defect:
         raise BadRecord(record.defect.reason, record.defect.detail)

@@ -8,7 +8,6 @@ from itemfold.core.codex.reading import (
     REPLY,
     Incoming,
     Read,
-    is_acceptable,
     order_sensitivity,
 )
 from itemfold.core.delivery import missing_records
@@ -71,8 +70,8 @@ def _apply_rule(state: FolderState, session: Session, record: Record, incoming: 
     if not is_dropped and (failure := state.attempt(session, route, incoming)):
         return give_up(state, session, record, failure, is_new=is_new)
     # The short way skips the check of `previous`, so it may only follow a delta that had it.
-    is_checked = is_chained or record.previous is None
-    session.memo = cache_delta(record, incoming.message) if is_checked and is_short_delta(record) else None
+    may_cache = (is_chained or record.previous is None) and not incoming.copies
+    session.memo = cache_delta(record, incoming.message) if may_cache and is_short_delta(record) else None
     if not is_new or state.open_unless_stray(session, is_chained):
         state.note_arrival(session, record)
     return state.outcome(session.id, incoming.method, state.output.verdict())
@@ -104,7 +103,7 @@ def fold_cached_delta(state: FolderState, record: Record) -> Outcome | None:
         return None
     if not is_surely_its_own(session, record, delta_cache):
         return None
-    if not is_acceptable(record, state.settings) or (delta := delta_cache.next_delta(record)) is None:
+    if (delta := delta_cache.next_delta(record, state.settings)) is None:
         return None
     if state.is_redelivery(session, record):
         return state.ignored(session.id, delta.method, REDELIVERY)

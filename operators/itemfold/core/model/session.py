@@ -52,6 +52,7 @@ class Sessions(Protocol):
 class Session:
     def __init__(self, session_id: str, head: Head, tables: dict[TableKey, Pages[Any]], output: Output) -> None:
         self.id = session_id
+        self._is_reserved = session_id.startswith(RESERVED_SESSIONS)
         self.tables = tables
         self.dropped_tables: list[tuple[TableKey, int]] = []
         """Tables that went since the last save, each with how many pages of it were stored."""
@@ -112,7 +113,7 @@ class Session:
     @property
     def is_open(self) -> bool:
         """Whether it is a conversation that consumers have heard of: neither a stub nor a meter."""
-        return bool(self.head.epoch) and not self.id.startswith(RESERVED_SESSIONS)
+        return self.head.epoch != "" and not self._is_reserved
 
     def begin_record(self) -> Head:
         """Begin a record, and return what `undo` needs besides the journal."""

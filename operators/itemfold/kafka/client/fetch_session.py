@@ -9,7 +9,7 @@ from aiokafka.protocol.api import Request
 from aiokafka.protocol.fetch import FetchRequest_v4, FetchRequest_v10
 
 PARTITION_BYTES = 1024 * 1024
-ANSWER_BYTES = 32 * 1024 * 1024
+ANSWER_BYTES = 8 * 1024 * 1024
 FEWEST_PARTITIONS = 4
 """A broker has few places for sessions, and one for fewer partitions would save nothing."""
 
