@@ -27,11 +27,12 @@ class FileSource:
             raise RestoreError("unknown", f"there is no file {self._path}")
         files = EventFiles.at([self._path], CACHED_TOPICS)
         with loaded(files.events()) as database:
+            has_faults = files.report_faults()
             try:
                 epochs = conversation_with(database, thread, EVERYTHING, session)
             except NotFound:
-                files.report_faults()
-                raise RestoreError("unknown", f"{self._path} has no such thread, or it has been erased") from None
+                why = "in what could be read of it" if has_faults else "or it has been erased"
+                raise RestoreError("unknown", f"{self._path} has no such thread, {why}") from None
             except AmbiguousThread as error:
                 raise RestoreError("refused", str(error)) from None
             answer = self._latest.answer = RolloutBuilder(database, epochs, EVERYTHING, self._blobs).build(thread)
