@@ -11,6 +11,7 @@ from itemfold.blobs.store import Blobs
 from itemfold.capture.publisher import Publisher
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.failures import KafkaError
+from itemfold.kafka.client.retrying import Retries
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.tailing import list_partitions, tail
 from itemfold.wire.events import ResultAccepted, ResultsEvent
@@ -34,18 +35,21 @@ async def deliver_answers(
 ) -> None:
     """It never ends: the agent goes on, whatever happens to Kafka."""
     since_ms, said = int(time.time() * 1000) - CLOCK_SKEW_MS, None
-    while True:
-        try:
+
+    def should_retry(error: Exception) -> bool:
+        nonlocal said
+        if (is_expected := isinstance(error, ItemfoldError | KafkaError | OSError)) and str(error) != said:
+            log.error("NOT ANSWERING for now: %s", said := str(error))
+        return is_expected
+
+    async for attempt in Retries(should_retry, RETRY_SECONDS):
+        with attempt:
             async for batch, *_ in tail(connection, await list_partitions(connection, "results"), since_ms):
                 for value in (record.value or b"" for records in batch.values() for record in records):
                     if event := _own_result(value, publisher.connection):
                         reply = await _reply(event, blobs)
                         about = event.reply["id"], event.provider_thread_id, event.provider_call_id
                         await write(event.provider_thread_id, reply, partial(publisher.claim, *about))
-        except (ItemfoldError, KafkaError, OSError) as error:
-            if str(error) != said:
-                log.error("NOT ANSWERING for now: %s", said := str(error))
-            await asyncio.sleep(RETRY_SECONDS)
 
 
 def _own_result(value: bytes, connection: str) -> ResultAccepted | None:

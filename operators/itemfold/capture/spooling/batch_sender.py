@@ -14,6 +14,7 @@ from itemfold.capture.markers import CLOSING_MESSAGE, loss_marker, too_large_mar
 from itemfold.capture.spooling.spool import Spool
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.failures import is_invalid_timestamp, is_too_large
+from itemfold.kafka.client.retrying import Retries
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.raw_topic import RawTopic, raw_topic
 from itemfold.wire.records import Record
@@ -28,7 +29,7 @@ SCAN_SECONDS = 1.0
 LOCK_POLL_SECONDS = 0.01
 IN_FLIGHT_SECONDS = 0.4
 """How long a sender that stops or reconnects waits for the batches that it has begun."""
-FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
+LONGEST_RETRY_SECONDS = 5.0
 REPEAT_WARNING_SECONDS = 60
 OLDEST_TIMESTAMP_MS = 24 * 3_600_000
 _LOSSES = -1
@@ -79,25 +80,15 @@ class BatchSender:
 
     async def _keep_sending(self) -> None:
         """Send until cancelled, through any outage. The records are safe, and each new producer starts afresh."""
-        delay, task = FIRST_RETRY_SECONDS, asyncio.current_task()
-        while task and not task.cancelling():
-            started = time.monotonic()
-            try:
-                await self._connect_and_send(until_empty=False)
-            except Reconnect:
-                pass
-            except Exception as error:
-                is_fresh = not self.is_failing or time.monotonic() - started > LONGEST_RETRY_SECONDS
-                delay = FIRST_RETRY_SECONDS if is_fresh else min(2 * delay, LONGEST_RETRY_SECONDS)
-                self._report(error)
-                self._spool.scrub()
-                await asyncio.sleep(0 if task.cancelling() else delay)
+        async for attempt in Retries(self._note_failure, LONGEST_RETRY_SECONDS):
+            with attempt:
+                await self.send(until_empty=False)
 
-    async def drain(self) -> None:
-        """Empty the spool, or raise what stands in the way."""
+    async def send(self, *, until_empty: bool) -> None:
+        """Send what is in the spool, or raise what stands in the way."""
         while True:
             with suppress(Reconnect):
-                return await self._connect_and_send(until_empty=True)
+                return await self._connect_and_send(until_empty=until_empty)
 
     async def _connect_and_send(self, *, until_empty: bool) -> None:
         async with raw_topic(self._connection, self._compression) as topic:
@@ -206,9 +197,13 @@ class BatchSender:
             await topic.send([owner.record(loss_marker(None, "could not be stored"))])
             self._spool.losses.forget(owner)
 
-    def _report(self, error: Exception) -> None:
+    def _note_failure(self, error: Exception) -> bool:
+        if self._main and self._main.cancelling():  # The client can turn a cancellation into an error of its own.
+            raise asyncio.CancelledError
+        self._spool.scrub()
         self.is_failing = True
         if time.monotonic() - self._warned_at > REPEAT_WARNING_SECONDS:
             self._warned_at = time.monotonic()
             cause = error if isinstance(error, ItemfoldError) else type(error).__name__
             log.warning("events are waiting in %s: %s", self._spool.folder, cause)
+        return True

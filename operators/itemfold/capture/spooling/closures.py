@@ -63,9 +63,8 @@ async def _first_offset(reader: Reader, tp: TopicPartition, points: Iterable[Ope
 
 
 async def _was_closed(reader: Reader, tp: TopicPartition, session: str, start: int, end: int) -> bool:
-    reader.read_from({tp: start})
-    while await reader.position(tp) < end:
-        for record in (await reader.fetch(0.02)).get(tp, ()):
+    async for records in reader.read_range(tp, start, end):
+        for record in records:
             key = (record.key or b"").decode(errors="replace")
             if session in (key, requested_id(key)) and b'"session.closed"' in (record.value or b""):
                 return True

@@ -36,6 +36,7 @@ from itemfold.capture.rollouts.reader import Report, RolloutReader
 from itemfold.capture.watching.ledger import Ledger, Progress
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.failures import KafkaError, is_fatal
+from itemfold.kafka.client.retrying import Retries
 from itemfold.kafka.connection import Unreachable
 from itemfold.kafka.raw_topic import RawTopic
 from itemfold.wire.positions import BACKFILL_CONNECTION
@@ -98,18 +99,22 @@ class Watch:
     ) -> None:
         """Publish until stopped. It waits out a Kafka or a blob store that is away, as the files lose nothing."""
         with closing(self._ledger):
-            while not stop.is_set():
-                try:
+            async for attempt in Retries(self._should_start_again, RETRY_SECONDS):
+                if stop.is_set():
+                    return
+                with attempt:
                     async with open_topic() as topic, aclosing(changes(self._home, stop)) as ticks:
                         log.info("following %s", self._home)
                         async for paths in ticks:
                             await self._publish(topic, send, paths, stop)
-                except (Unreachable, KafkaError, OSError) as error:
-                    if is_fatal(error):
-                        raise ItemfoldError(f"Kafka refused: {error}") from None
-                    log.warning("starting again: %s", error)
-                    self._open.clear()
-                    await asyncio.sleep(RETRY_SECONDS)
+
+    def _should_start_again(self, error: Exception) -> bool:
+        if is_expected := isinstance(error, Unreachable | KafkaError | OSError):
+            if is_fatal(error):
+                raise ItemfoldError(f"Kafka refused: {error}") from None
+            log.warning("starting again: %s", error)
+            self._open.clear()
+        return is_expected
 
     async def _publish(self, topic: RawTopic, send: Send, paths: list[Path], stop: asyncio.Event) -> None:
         with self._ledger.database:

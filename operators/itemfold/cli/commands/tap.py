@@ -176,7 +176,7 @@ def _drain(
         waiting = spool.count()
         if start and any((spool.folder / OPEN_TURNS).glob("*.json")):
             start().close()  # It begins by finishing the turns of killed taps.
-        run_async(BatchSender(spool, connection, compression).drain())
+        run_async(BatchSender(spool, connection, compression).send(until_empty=True))
     finally:
         spool.close()
     click.echo(printable(f"sent {waiting:,} events from {spool.folder}"))
