@@ -67,7 +67,7 @@ def read_records(
     options = OwnerOptions(session, sessions or {}, labels or {}, beside_spool)
     rollouts, others = [], []
     for path in paths:
-        if rollout := _as_rollout(path, max_record_bytes, opener):
+        if rollout := as_rollout(path, max_record_bytes, opener):
             rollouts.append(rollout)
         else:
             records = _other_records(path, opener, options, report, max_record_bytes)
@@ -104,7 +104,8 @@ def _with_labels(records: Iterable[Record], labels: Mapping[str, str], report: R
             yield record
 
 
-def _as_rollout(path: Path, limit: int, opener: Opener) -> Rollout | None:
+def as_rollout(path: Path, limit: int = MAX_RECORD_BYTES, opener: Opener = open_binary) -> Rollout | None:
+    """Return the rollout at this path, if it is a file that begins with a header."""
     with suppress(OSError):  # It comes again when the file is read.
         return open_rollout(path, limit, opener) if path != STDIN and path.is_file() else None
     return None

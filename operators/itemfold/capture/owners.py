@@ -176,6 +176,8 @@ def _write(folder: Path, thread: str, root: str, wanted: Owner) -> Owner:
             with suppress(OwnerError):
                 owner = known.confirmed(wanted.session, wanted.labels)
             if owner == known:
+                with suppress(OSError):  # It is in use, wherever its rollout is.
+                    os.utime(_path(folder, thread, 0))
                 return known
         for each in (folder.parent, folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)

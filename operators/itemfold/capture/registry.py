@@ -38,7 +38,7 @@ class Registry:
         with suppress(OSError):
             if not (stamp := owners_folder(folder) / "pruned").exists():
                 stamp.touch(0o600)
-            elif time.time() - stamp.stat().st_mtime > PRUNE_SECONDS:
+            elif time.time() - stamp.stat().st_mtime > PRUNE_SECONDS and self._home.is_visible():
                 stamp.touch()
                 in_background(lambda: self._prune(folder))
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+from itemfold.capture.files import as_rollout
 from itemfold.capture.owners import OwnerError
 from itemfold.capture.rollouts.families import Family, OwnerOptions, find_families
-from itemfold.capture.rollouts.files import Rollout, open_rollout
-from itemfold.wire.records import MAX_RECORD_BYTES
+from itemfold.capture.rollouts.files import Rollout
 from itemfold.wire.session_ids import requested_id
 
 Order = Callable[[list[Path]], list[list[Path]]]
@@ -46,17 +46,11 @@ def rollouts_of(families: Iterable[Family]) -> list[Rollout]:
 
 def by_session(paths: list[Path]) -> tuple[dict[str, list[Family]], list[Path]]:
     """Return each session's families, oldest first, and the other files."""
-    rollouts = {path: _open(path) for path in paths}
+    rollouts = {path: as_rollout(path) for path in paths}
     sessions: dict[str, list[Family]] = defaultdict(list)
     for family in find_families(filter(None, rollouts.values())):
         sessions[_session_of(family)].append(family)
     return sessions, [path for path in paths if rollouts[path] is None]
-
-
-def _open(path: Path) -> Rollout | None:
-    with suppress(OSError):  # It is reported when the file is read.
-        return open_rollout(path, MAX_RECORD_BYTES) if path.is_file() else None
-    return None
 
 
 def _session_of(family: Family) -> str:
