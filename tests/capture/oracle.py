@@ -76,12 +76,13 @@ class Folded(Wire):
         self.add(*paths)
 
     def add(self, *paths):
-        """Returns the events of `items` that these files gave."""
+        """Returns the events of `items` that these files gave, but for the rollouts' own lines."""
         start = len(self.events)
         for path in paths:
             for record in read_records(expand([path]), "s"):
                 self.take(record)
-        return [event for event in self.events[start:] if event["type"] not in ("activity", "identity.assigned")]
+        others = "activity", "identity.assigned", "rollout.recorded"
+        return [event for event in self.events[start:] if event["type"] not in others]
 
     def served(self, timeline="main", **options):
         with open_database() as database:

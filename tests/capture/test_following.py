@@ -84,9 +84,9 @@ def test_a_resumed_thread_goes_on_giving_items_under_the_ids_that_activity_shows
     assert shown_ids(folded) <= set(folded.of("item.added", "item_id"))
     assert folded.of("timeline.incomplete") == []
     assert len(folded.of("turn.completed")) == 5
-    assert str(bench.home) not in "".join(
-        str(line) for line in read_lines(bench.tapped) if "rawResponseItem" not in str(line)
-    )
+    # The model's own context names the home, in its items and in the rollout's lines.
+    rest = [text for text in map(str, read_lines(bench.tapped)) if "rawResponseItem" not in text]
+    assert not any(str(bench.home) in text for text in rest if "rollout/chunk" not in text)
 
 
 @each_server

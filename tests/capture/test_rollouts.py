@@ -196,5 +196,5 @@ def test_publish_takes_a_folder_or_a_rollout_on_standard_input(deployment):
 
     deployment.create_topics().itemfold("publish", ROLLOUTS / NEWEST, "-", input=piped.read_text())
 
-    expected = [*read_records(expand([ROLLOUTS / NEWEST])), *read_records([piped])]
+    expected = [*read_records(expand([ROLLOUTS / NEWEST]), chunks=True), *read_records([piped])]
     assert [(r.key().decode(), r.value()) for r in deployment.read("raw")] == [(r.session, r.value) for r in expected]

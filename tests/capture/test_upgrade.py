@@ -93,8 +93,8 @@ def test_a_folder_that_the_latest_release_published_doubles_nothing(deployment, 
     assert sorted(map(in_order, histories(after))) == sorted(map(in_order, histories(fresh)))
     assert tokens(after) == tokens(before) == tokens(fresh)
     assert of_type("turn.completed", after) == of_type("turn.completed", before)
-    # Only what a sub-agent began with is new.
-    assert "main" not in {event["timeline"] for event in after[len(before) :]}
+    # Only what a sub-agent began with is new, and the rollouts' own lines.
+    assert "main" not in {event["timeline"] for event in after[len(before) :] if event["type"] != "rollout.recorded"}
 
 
 def test_a_home_that_the_latest_release_followed_goes_on_though_a_file_was_cut_back(deployment, latest, tmp_path):

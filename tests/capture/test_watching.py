@@ -164,6 +164,6 @@ def test_a_restart_sends_nothing_of_old_rollouts(deployment, tmp_path):
     for count in (1001, 1002):
         with following(deployment, tmp_path) as process:
             add_old_rollout(home, count)
-            wait_until(lambda count=count: deployment.ends("raw")[0] >= count, "the new rollout")
+            wait_until(lambda count=count: deployment.ends("raw")[0] >= 2 * count, "the new rollout")
             process.terminate()
-            assert (process.wait(30), deployment.ends("raw")) == (0, [count])
+            assert (process.wait(30), deployment.ends("raw")) == (0, [2 * count]), "a thread's start, and its one line"
