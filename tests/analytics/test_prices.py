@@ -7,8 +7,8 @@ import pytest
 from genai_prices import types
 from genai_prices.data_snapshot import get_snapshot
 
-from itemfold.analytics.price_list import listed_rates
-from itemfold.analytics.prices import Prices
+from itemfold.pricing.price_list import listed_rates
+from itemfold.pricing.prices import Prices
 from itemfold.wire.events import Usage
 
 

@@ -19,7 +19,6 @@ with atheris.instrument_imports(include=["itemfold"]):
     from itemfold import ItemfoldError
     from itemfold.analytics.batch import ExportOptions
     from itemfold.analytics.masking import Masker
-    from itemfold.analytics.prices import Prices
     from itemfold.analytics.warehouse import Warehouse
     from itemfold.cache.history import Histories
     from itemfold.cache.http.tokens import ALGORITHM, verify
@@ -31,6 +30,7 @@ with atheris.instrument_imports(include=["itemfold"]):
     from itemfold.capture.files import read_records
     from itemfold.capture.traffic import Traffic
     from itemfold.capture.transports.interceptor import with_raw_events
+    from itemfold.pricing.prices import Prices
     from itemfold.wire.decoding import WITH_ACTIVITY
     from itemfold.wire.events import Usage
 

@@ -4,16 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
-from decimal import Decimal
-from operator import add
 
-from msgspec import Struct, field
-from msgspec.structs import astuple
+from msgspec import Struct
 
 from itemfold.analytics.batch import erased_key, response_key
 from itemfold.analytics.columns import TOKENS
-from itemfold.analytics.prices import Prices, priced_as
 from itemfold.analytics.warehouse import Warehouse
+from itemfold.pricing.prices import Prices, priced_as
+from itemfold.pricing.total import Total
 from itemfold.wire.events import ResponseCompleted, ResponseMetered, SessionEvent, SessionLabelled, Usage
 
 GROUPINGS = ("day", "month", "model", "session", "label")
@@ -28,21 +26,6 @@ class UsageRecord(Struct, gc=False):
     tier: str | None
     labels: dict[str, str]
     usage: Usage
-
-
-class Total(Struct):
-    responses: int = 0
-    usage: Usage = field(default_factory=Usage)
-    dollars: Decimal | None = None
-    """Of those that have a price."""
-    unpriced: set[str] = set()
-
-    def add(self, responses: int, usage: Usage, dollars: Decimal | None, unpriced: Iterable[str]) -> None:
-        self.responses += responses
-        self.usage = Usage(*map(add, astuple(self.usage), astuple(usage)))
-        self.unpriced.update(unpriced)
-        if dollars is not None:
-            self.dollars = (self.dollars or 0) + dollars
 
 
 def usage_in_events(events: Iterable[SessionEvent]) -> list[UsageRecord]:

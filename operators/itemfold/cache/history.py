@@ -39,7 +39,7 @@ BYTES_AN_ITEM = 400
 _decode_replacement = decoder(list[ReplacementItem])
 
 _WITH_IDS = """
-SELECT body, typed, blobs, items.call_id, response_id,
+SELECT body, typed, blobs, items.item_id, items.call_id, response_id,
        item.public_id IS NOT NULL, item.provider_id, call.public_id IS NOT NULL, call.provider_id,
        item.provider_thread_id, item.provider_turn_id
 FROM {}
@@ -110,7 +110,7 @@ class Histories:
             self._with_content(session, entry, incomplete_reasons)
             for entry in self._entries(timeline_id, view, incomplete_reasons)
         ]
-        verdict, reasons = _verdict_of(incomplete_reasons, repair(entries) if repairs == "openai" else [])
+        verdict, reasons = verdict_of(incomplete_reasons, repair(entries) if repairs == "openai" else [])
         return History([entry.item for entry in entries], verdict, reasons)
 
     def entries(self, session: str, timeline: str, view: View) -> tuple[list[HistoryItem], set[Reason]]:
@@ -120,12 +120,14 @@ class Histories:
 
     def verdict(self, session: str, caller_reasons: Iterable[CacheReason]) -> tuple[HistoryVerdict, list[Reason], int]:
         """Return the verdict, the reasons and the item count of `main`, without fetching any blob."""
-        timeline_id, incomplete_reasons = self._find(session, MAIN, caller_reasons)
-        skeleton = [
-            entry.skeleton(number) for number, entry in enumerate(self._entries(timeline_id, "all", incomplete_reasons))
-        ]
+        skeleton, incomplete_reasons = self.skeleton(session, MAIN)
         count = len(skeleton)
-        return *_verdict_of(incomplete_reasons, repair(skeleton)), count
+        return *verdict_of({*incomplete_reasons, *caller_reasons}, repair(skeleton)), count
+
+    def skeleton(self, session: str, timeline: str) -> tuple[list[HistoryItem], set[Reason]]:
+        """Return what the repairs read of a timeline's items, and why any may be missing."""
+        found, reasons = self._find(session, timeline, ())
+        return [entry.skeleton(number) for number, entry in enumerate(self._entries(found, "all", reasons))], reasons
 
     def write_history(
         self,
@@ -152,7 +154,7 @@ class Histories:
                 )
             write(b"," if index else b"")
             write(encode(item))
-        ending = History([], *_verdict_of(incomplete_reasons, repaired))
+        ending = History([], *verdict_of(incomplete_reasons, repaired))
         write(encode(ending).removeprefix(b'{"items":['))
         return ending
 
@@ -209,10 +211,12 @@ class Histories:
         else:
             segments = self._forks.segments(timeline)
             runs = (self._execute(_ITEMS, (each.timeline, start - each.shift, each.below)) for each in segments)
-        for body, typed, blobs, *ids in chain.from_iterable(runs):
+        for body, typed, blobs, public_id, *ids in chain.from_iterable(runs):
             item = decode_object(body)
             if not is_stored_context(item, typed):
-                yield _restore_ids(item, ids, incomplete_reasons, blobs)
+                entry = _restore_ids(item, ids, incomplete_reasons, blobs)
+                entry.public_id = public_id
+                yield entry
 
     def _last_compaction(
         self, timeline: int | Joined, incomplete_reasons: set[Reason]
@@ -273,7 +277,7 @@ class Histories:
         return [epoch for epoch in conversation(self._database, session, self.scope) if epoch.ordinal]
 
 
-def _verdict_of(incomplete_reasons: set[Reason], repaired: list[RepairReason]) -> tuple[HistoryVerdict, list[Reason]]:
+def verdict_of(incomplete_reasons: set[Reason], repaired: list[RepairReason]) -> tuple[HistoryVerdict, list[Reason]]:
     return "incomplete" if incomplete_reasons else "repaired" if repaired else "complete", [
         *sorted(incomplete_reasons),
         *repaired,

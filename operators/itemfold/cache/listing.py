@@ -16,8 +16,10 @@ from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reaso
 from itemfold.cache.lag import Loading
 from itemfold.cache.scope import Epoch, Scope, conversation_of, diverted_from, labels_of, sessions_asking_for
 from itemfold.cache.search.finding import Hit, Search
-from itemfold.cache.totals import totals_of
-from itemfold.cache.transcript.building import PREVIEW_CHARACTERS, first_prompt
+from itemfold.cache.totals import spending_of, totals_of
+from itemfold.cache.transcript.heading import heading_of
+from itemfold.cache.transcript.model import Spending
+from itemfold.pricing.prices import LIST_PRICES, Prices
 
 DEFAULT_LIMIT, MAX_LIMIT = 50, 500
 PAGE_SECONDS = 2
@@ -33,6 +35,7 @@ class Summary(Struct):
 
     `requested_id` is set where the session was kept apart, because another owner had that id. `closed` is the reason,
     unless it has gone on since. `epochs` has those of the conversation, oldest first, each with its session's id.
+    Without `has_usage`, none was recorded. `dollars` leaves out the models in `unpriced`.
     `hits` comes with a search, and is empty where only an id, a label or a part of `first_prompt` matched.
     """
 
@@ -49,6 +52,11 @@ class Summary(Struct):
     requested_id: str | None = None
     closed: str | None = None
     epochs: dict[str, str] = {}
+    title: str = ""
+    folder: str | None = None
+    has_usage: bool = False
+    dollars: float | None = None
+    unpriced: list[str] = []
     hits: list[Hit] | UnsetType = UNSET
 
 
@@ -103,10 +111,11 @@ def decode_cursor(after: str) -> PageCursor:
 
 
 class Listing:
-    """Lists sessions, and remembers each verdict until its session changes."""
+    """Lists sessions, and remembers each verdict and cost until its session changes."""
 
-    def __init__(self) -> None:
-        self._verdicts: dict[int, tuple[object, VerdictDetails]] = {}
+    def __init__(self, prices: Prices = LIST_PRICES) -> None:
+        self._prices = prices
+        self._verdicts: dict[int, tuple[object, VerdictDetails, Spending | None]] = {}
 
     def page(
         self,
@@ -145,26 +154,30 @@ class Listing:
     ) -> Summary:
         if cold := cold_summary(database, row.session, row.id, scope):
             return _as_of_now(database, row, epochs, cold[0], is_behind=is_behind or cold[1])
-        prompt = next(filter(None, (first_prompt(database, each.id) for each in epochs)), "")[:PREVIEW_CHARACTERS]
-        histories = Histories(database, scope=scope._replace(epoch=epochs[-1].name))
-        reasons: list[CacheReason] = ["cache_behind"] if is_behind else []
-        details = self._verdict(histories, row.id, row.session, reasons, [row, epochs, scope.labels])
-        labels, totals = labels_of(database, row.id), totals_of(database, epochs)
+        details, spending = self._judged(database, scope, row, epochs, ["cache_behind"] if is_behind else [])
+        labels, (prompt, title, folder) = labels_of(database, row.id), heading_of(database, epochs)
+        totals = totals_of(database, epochs, spending)
         summary = Summary(row.session, row.last_ms or None, labels, *details, *totals, prompt)
         summary.requested_id, summary.closed = diverted_from(row.session), epochs[-1].closed
-        summary.epochs = {each.name: each.session for each in epochs}
+        summary.epochs, summary.title, summary.folder = {each.name: each.session for each in epochs}, title, folder
+        if spending:
+            summary.has_usage, summary.dollars, summary.unpriced = True, spending.dollars, spending.unpriced
         return summary
 
-    def _verdict(
-        self, histories: Histories, epoch: int, session: str, caller_reasons: list[CacheReason], version: list[object]
-    ) -> VerdictDetails:
-        if not histories.knows(session):
-            return None, [], 0
-        if (known := self._verdicts.get(epoch)) is None or known[0] != (version, caller_reasons):
+    def _judged(
+        self, database: sqlite3.Connection, scope: Scope, row: _Row, epochs: list[Epoch], reasons: list[CacheReason]
+    ) -> tuple[VerdictDetails, Spending | None]:
+        histories = Histories(database, scope=scope._replace(epoch=epochs[-1].name))
+        if not histories.knows(row.session):
+            return (None, [], 0), None
+        version = row, epochs, scope.labels, reasons
+        if (known := self._verdicts.get(row.id)) is None or known[0] != version:
             if len(self._verdicts) > _MOST_REMEMBERED:
                 self._verdicts.clear()
-            known = self._verdicts[epoch] = (version, caller_reasons), histories.verdict(session, caller_reasons)
-        return known[1]
+            if spending := spending_of(database, epochs, self._prices):
+                spending.turns = []
+            known = self._verdicts[row.id] = version, histories.verdict(row.session, reasons), spending
+        return known[1:]
 
 
 def _as_of_now(

@@ -160,10 +160,28 @@ ALTER TABLE epochs ADD COLUMN follows TEXT; -- As its latest `records_missing` h
 ALTER TABLE epochs ADD COLUMN last_sequences BLOB; -- As its `session.closed` has them.
 CREATE INDEX epochs_by_name ON epochs (name);
 CREATE TABLE responses ( -- A later epoch can report one again, under the same key.
-    epoch INTEGER REFERENCES epochs ON DELETE CASCADE, turn_id TEXT, key TEXT, tokens INTEGER NOT NULL,
+    epoch INTEGER REFERENCES epochs ON DELETE CASCADE, turn_id TEXT, key TEXT,
+    time_ms INTEGER, model TEXT, tier TEXT, usage TEXT NOT NULL,
     PRIMARY KEY (epoch, turn_id, key)
 ) WITHOUT ROWID;
-INSERT INTO responses SELECT epoch, turn_id, '', 0 FROM turns WHERE ending NOT NULL; -- Their keys were not kept.
+INSERT INTO responses -- Their keys were not kept, so a turn's end stands for them.
+SELECT epoch, turn_id, '', json_extract(body, '$.time_ms'), json_extract(body, '$.model'),
+       json_extract(body, '$.service_tier'), json_extract(body, '$.usage')
+FROM (SELECT epoch, turn_id, CAST(ending AS TEXT) body FROM turns) WHERE json_type(body, '$.usage') = 'object';
+INSERT INTO responses -- Of the turns that have not ended, only the number of tokens is known.
+SELECT id, 'unended-' || name, '', NULL, NULL, NULL, json_object('total_tokens', rest) FROM (
+    SELECT id, name, tokens - (
+        SELECT coalesce(sum(json_extract(usage, '$.total_tokens')), 0) FROM responses WHERE epoch = epochs.id
+    ) rest FROM epochs
+) WHERE rest > 0;
+CREATE TABLE marks ( -- Where a transcript shows a gap or a compaction: after an item, or at the start of a turn.
+    id INTEGER PRIMARY KEY,
+    epoch INTEGER NOT NULL REFERENCES epochs ON DELETE CASCADE, timeline TEXT NOT NULL,
+    turn_id TEXT NOT NULL, after TEXT NOT NULL, -- Either may be empty.
+    reason TEXT NOT NULL, compaction TEXT NOT NULL, -- One of them is empty.
+    file TEXT, line INTEGER,
+    UNIQUE (epoch, timeline, reason, compaction, turn_id, after)
+);
 UPDATE epochs SET ordinal = id WHERE next_items_seq > 0;
 UPDATE epochs SET conversation = name || ' ' || session;
 CREATE INDEX epochs_by_conversation ON epochs (conversation, ordinal);

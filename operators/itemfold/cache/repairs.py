@@ -67,11 +67,12 @@ class HistoryItem(Struct, gc=False):
     """These two are the provider's ids, where the item first came."""
     is_compacted: bool = False
     """It is part of a compaction's result."""
+    public_id: str | None = None
 
     def skeleton(self, number: int) -> "HistoryItem":
         """Return a copy with only the fields that the rules read or change."""
         item: dict[str, Any] = {key: self.item[key] for key in ("id", "call_id", "role") if key in self.item}
-        return HistoryItem(self.type, item, self.call, self.response, number)
+        return HistoryItem(self.type, item, self.call, self.response, number, public_id=self.public_id)
 
     def fill(self, whole: "HistoryItem") -> dict[str, Any]:
         """Return the whole item, with the changes that were made to this skeleton of it."""

@@ -1,4 +1,4 @@
-"""Stores what `items` says of a session beside its histories: its labels, totals, turns and branches."""
+"""Stores what `items` says of a session beside its histories: its labels, totals, turns, branches and gaps."""
 
 import sqlite3
 
@@ -11,6 +11,10 @@ from itemfold.wire.events import (
     ResponseCompleted,
     SessionEvent,
     SessionLabelled,
+    Source,
+    TimelineCompacted,
+    TimelineFilled,
+    TimelineIncomplete,
     TimelineStarted,
     TurnCompleted,
 )
@@ -21,6 +25,11 @@ _TURNS_BETWEEN = """
 SELECT DISTINCT turn_id FROM timelines JOIN places ON places.timeline = timelines.id JOIN items ON items.id = item
 WHERE epoch = ? AND name = ? AND position BETWEEN ? AND ? AND turn_id IS NOT NULL
 """
+_ITEM_BEFORE = """
+SELECT coalesce(call_id, item_id), turn_id FROM timelines JOIN places ON places.timeline = timelines.id
+JOIN items ON items.id = item WHERE epoch = ? AND name = ? AND position >= 0 AND position < ?
+ORDER BY position DESC LIMIT 1
+"""
 # Only where a writer has lost a timeline can one turn be on two.
 _HAS_LOST_WRITER = """EXISTS (SELECT 1 FROM branches WHERE epoch = ?1 AND instr(started, '"reason":"superseded"'))"""
 _GO_ON_ELSEWHERE = f"""
@@ -29,6 +38,12 @@ UPDATE turns SET timeline = ?3, reverted = 0 WHERE epoch = ?1 AND turn_id = ?2 A
 _REVERT = (
     f"UPDATE turns SET reverted = 1 WHERE epoch = ?1 AND turn_id = ?2 AND (timeline = ?3 OR NOT {_HAS_LOST_WRITER})"
 )
+
+
+class LocatedGap(TimelineIncomplete, tag="timeline.incomplete", kw_only=True):
+    """A gap with the file and line that caused it, as a command that reads files knows them. No topic has one."""
+
+    source: Source
 
 
 class SessionSummaries:
@@ -43,10 +58,14 @@ class SessionSummaries:
                 self._execute(_GO_ON_ELSEWHERE, (epoch, event.turn_id, event.timeline))
         match event:
             case ResponseCompleted() if event.usage:
-                tokens = min(abs(event.usage.total_tokens), _MOST)
-                self._execute("UPDATE epochs SET tokens = min(tokens + ?, ?) WHERE id = ?", (tokens, _MOST, epoch))
-                response = epoch, event.turn_id, event.key or event.response_id, tokens
-                self._execute("INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?)", response)
+                about = event.key or event.response_id, event.time_ms, event.model, event.service_tier
+                response = epoch, event.turn_id, *about, encode(event.usage).decode()
+                self._execute("INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?, ?, ?, ?)", response)
+            case TimelineIncomplete() | TimelineCompacted():
+                self._mark(epoch, event)
+            case TimelineFilled():
+                query = "DELETE FROM marks WHERE epoch = ? AND timeline = ? AND reason = ?"
+                self._execute(query, (epoch, event.timeline, event.reason))
             case TurnCompleted():
                 self._end_turn(epoch, event)
             case ItemsRetracted(moved_to=str(target)):
@@ -62,9 +81,19 @@ class SessionSummaries:
                 self._label(epoch, event.labels)
 
     def start_over(self, epoch: int) -> None:
-        for table in ("turns", "branches", "responses"):
+        for table in ("turns", "branches", "responses", "marks"):
             self._execute(f"DELETE FROM {table} WHERE epoch = ?", (epoch,))
-        self._execute("UPDATE epochs SET tokens = 0 WHERE id = ?", (epoch,))
+
+    def _mark(self, epoch: int, event: TimelineIncomplete | TimelineCompacted) -> None:
+        """Note the place of a gap or a compaction: after the item before it, unless that is of another turn."""
+        end = event.position if isinstance(event, TimelineCompacted) else _MOST
+        after, turn_id = self._execute(_ITEM_BEFORE, (epoch, event.timeline, end)).fetchone() or (None, None)
+        if event.turn_id not in (None, turn_id):
+            after, turn_id = None, event.turn_id
+        source = event.source if isinstance(event, LocatedGap) else Source()
+        what = ("", event.compaction_id) if isinstance(event, TimelineCompacted) else (event.reason, "")
+        values = epoch, event.timeline, turn_id or "", after or "", *what, source.file, source.line
+        self._execute("INSERT OR IGNORE INTO marks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values)
 
     def _note_turn(self, epoch: int, turn_id: str, timeline: str, time_ms: int | None) -> None:
         query = "INSERT OR IGNORE INTO turns (epoch, turn_id, timeline, started_ms) VALUES (?, ?, ?, ?)"

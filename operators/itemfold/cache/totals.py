@@ -1,10 +1,22 @@
-"""Adds up what the epochs of a conversation have counted, with each response's tokens once."""
+"""Adds up what the epochs of a conversation have counted, with each response's tokens and dollars once."""
 
 import sqlite3
+from collections import defaultdict
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from itemfold.cache.joining import Joiner
 from itemfold.cache.scope import Epoch
+from itemfold.cache.transcript.model import Spending, TurnSpending
+from itemfold.pricing.prices import Prices, priced_as
+from itemfold.pricing.total import Total
+from itemfold.wire.events import MAIN, Usage
+from itemfold.wire.jsontext import decoder
+
+_decode_usage = decoder(Usage)
+_RESPONSES = """SELECT turn_id, key, time_ms, model, tier, usage, timeline, reverted
+FROM responses LEFT JOIN turns USING (epoch, turn_id) WHERE epoch = ? ORDER BY turns.id"""
 
 
 class Totals(NamedTuple):
@@ -13,18 +25,41 @@ class Totals(NamedTuple):
     saved_bytes: int
 
 
-def totals_of(database: sqlite3.Connection, epochs: list[Epoch]) -> Totals:
-    query = "SELECT tokens, echoes, saved_bytes FROM epochs WHERE id = ?"
+def totals_of(database: sqlite3.Connection, epochs: list[Epoch], spending: Spending | None) -> Totals:
+    query = "SELECT echoes, saved_bytes FROM epochs WHERE id = ?"
     rows = [database.execute(query, (epoch.id,)).fetchone() for epoch in epochs]
-    tokens, echoes, saved_bytes = map(sum, zip(*rows, strict=True))
-    return Totals(tokens - (_repeated_tokens(database, epochs) if len(epochs) > 1 else 0), echoes, saved_bytes)
+    return Totals(spending.usage.total_tokens if spending else 0, *map(sum, zip(*rows, strict=True)))
 
 
-def _repeated_tokens(database: sqlite3.Connection, epochs: list[Epoch]) -> int:
-    """Add up the responses that an earlier epoch has too. A turn that was stored without keys stands for all of its."""
-    joiner, counted, repeated = Joiner(database, epochs), set[str](), 0
+def spending_of(database: sqlite3.Connection, epochs: list[Epoch], prices: Prices) -> Spending | None:
+    """Add up a conversation's responses, or return None if none has any usage.
+
+    A turn that was stored without its responses' keys has one row, which stands for all of them.
+    """
+    first_id = Joiner(database, epochs).first_id if len(epochs) > 1 else str
+    turns, keys, whole_turns = defaultdict[str, Total](Total), set[str](), set[str]()
+    places: dict[str, tuple[str, bool]] = {}
     for epoch in epochs:
-        rows = database.execute("SELECT turn_id, key, tokens FROM responses WHERE epoch = ?", (epoch.id,)).fetchall()
-        repeated += sum(tokens for turn, key, tokens in rows if key in counted or joiner.first_id(turn) in counted)
-        counted.update(key or joiner.first_id(turn) for turn, key, _ in rows)
-    return repeated
+        for own_id, key, time_ms, model, tier, body, timeline, reverted in database.execute(_RESPONSES, (epoch.id,)):
+            turn_id = first_id(own_id)
+            places[turn_id] = places.get(turn_id, (first_id(timeline or MAIN),))[0], bool(reverted)
+            if key in keys or turn_id in whole_turns:
+                continue
+            (keys if key else whole_turns).add(key or turn_id)
+            dollars = prices.cost(model, tier, usage := _decode_usage(body), _moment(time_ms))
+            turns[turn_id].add(1, usage, dollars, [priced_as(model, tier)] if dollars is None else [])
+    whole, parts = Total(), []
+    for turn_id, total in turns.items():
+        whole.add(total.responses, total.usage, total.dollars, total.unpriced)
+        parts.append(TurnSpending(turn_id, *places[turn_id], total.usage, _dollars(total)))
+    return Spending(whole.responses, whole.usage, _dollars(whole), sorted(whole.unpriced), parts) if parts else None
+
+
+def _dollars(total: Total) -> float | None:
+    return None if total.dollars is None else float(total.dollars)
+
+
+def _moment(time_ms: int | None) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        return None if time_ms is None else datetime.fromtimestamp(time_ms / 1000, UTC)
+    return None

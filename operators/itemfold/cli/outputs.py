@@ -15,6 +15,7 @@ from itemfold.capture.files import expand, read_records
 from itemfold.capture.lines import read_lines
 from itemfold.capture.rollouts.files import is_rollout_name
 from itemfold.capture.rollouts.reader import Report
+from itemfold.cli.gaps import GapLocator, located
 from itemfold.cli.inputs import report_bad_files
 from itemfold.cli.ordering import Order
 from itemfold.cli.progress import ReadProgress, showing
@@ -65,10 +66,11 @@ class EventFiles:
     def stored_events(self) -> Events:
         """Yield the events that `fold` wrote."""
         for topic, path in self._outputs:
+            locator = GapLocator(path.with_name("dead-letters.jsonl"))
             with self.progress.open(path) as file:
                 for number, line, _ in read_lines(file, MAX_EVENT_BYTES):
                     try:
-                        yield topic, decode_event(topic, line)
+                        yield topic, locator.locate(decode_event(topic, line))
                     except Unreadable as error:
                         fault = f"{path}:{number} is not an event of `{topic}`: {error}"
                         raise ItemfoldError(printable(fault)) from None
@@ -81,7 +83,8 @@ class EventFiles:
             for count, record in enumerate(chain.from_iterable(map(read, groups)), 1):
                 outcome = folder.fold(record)
                 self._rejected += outcome.verdict == "rejected"
-                yield from cast(Events, [pair for pair in outcome.events if pair[0] in topics])
+                events = located(outcome.events) if outcome.verdict == "rejected" else outcome.events
+                yield from cast(Events, [pair for pair in events if pair[0] in topics])
                 if count % RECORDS_BETWEEN_TRIMS == 0:
                     folder.cache.trim()
 

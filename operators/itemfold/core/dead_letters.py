@@ -39,9 +39,12 @@ def dead_letter(record: Record, session: str | None, defect: Defect, max_event_b
 
 def damage(record: Record) -> IncompleteReason | None:
     """Why the history may now be wrong. The record could not be read, so its bytes are only searched."""
+    return "dead_letter" if changes_history(record.value) else None
+
+
+def changes_history(value: bytes | None) -> bool:
     # The first `method` may be a tool's own data.
-    named = (found[1].replace(b"\\/", b"/") for found in _METHOD.finditer(record.value or b""))
-    return None if _CHANGES_HISTORY.isdisjoint(named) else "dead_letter"
+    return not _CHANGES_HISTORY.isdisjoint(found[1].replace(b"\\/", b"/") for found in _METHOD.finditer(value or b""))
 
 
 def thread_named_in(record: Record) -> str | None:

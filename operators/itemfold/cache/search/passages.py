@@ -9,11 +9,10 @@ from msgspec import Struct
 
 from itemfold.cache.activity import ActivityLog, text_at
 from itemfold.cache.migrations import is_stored_context
-from itemfold.cache.transcript.items_to_views import StoredItem, items_to_views
+from itemfold.cache.transcript.items_to_views import StoredItem, is_poll, items_to_views
 from itemfold.cache.transcript.model import Turn
 from itemfold.cache.transcript.turn_builder import TurnBuilder
 from itemfold.wire.codex import views
-from itemfold.wire.codex.context import opening_tag, text_of
 from itemfold.wire.events import MAIN
 from itemfold.wire.jsontext import decode_object
 
@@ -30,14 +29,16 @@ _SEARCHED: dict[str, tuple[Kind, tuple[str, ...]]] = {
     views.REVIEW_EXITED: ("answer", ("review",)),
     "plan": ("answer", ("text",)),
     views.COMMAND: ("command", ("command",)),
-    "fileChange": ("file", ("changes",)),
+    views.GOAL: ("prompt", ("objective",)),
+    views.TODO_LIST: ("call", ("plan", "explanation")),
+    "imageGeneration": ("call", ("revisedPrompt",)),
+    views.EDIT: ("file", ("changes",)),
     "imageView": ("file", ("path",)),
     views.DYNAMIC_CALL: ("call", ("tool", "arguments")),
     views.MCP_CALL: ("call", ("tool", "arguments")),
-    "collabAgentToolCall": ("call", ("prompt",)),
+    views.AGENT_CALL: ("call", ("prompt",)),
     "webSearch": ("call", ("query",)),
 }
-_PATCHED_FILE = re.compile(r"^\*\*\* (?:\w+ File|Move to): (.+)", re.M)
 _ESCAPE = re.compile(r"""\\(?:[nrt]|u((?![dD][89a-fA-F])[0-9a-fA-F]{4})|([\\"'`]))""")
 _OWN_ITEMS = """
 SELECT name, turn_id, body, blobs, item_id, call_id, typed
@@ -72,9 +73,6 @@ def _of_items(database: sqlite3.Connection, epoch: int, resolve: Resolve) -> Ite
         if type(item.get("content")) is list:
             item["content"] = [part for part in item["content"] if text_at(part, "text")]
         item = resolve(item) if has_blobs else item
-        if not typed and opening_tag(item) == "user_shell_command":
-            command = text_of(item["content"]).partition("<command>")[2].partition("</command>")[0]
-            yield Passage(timeline, turn_id, item_id, "command", command.strip())
         for entry in items_to_views([StoredItem(item, item_id, call_id, typed)]):
             yield from _of_view(entry.item, timeline, turn_id)
 
@@ -101,7 +99,7 @@ def _of_activity(database: sqlite3.Connection, epoch: int, resolve: Resolve) -> 
 def _of_view(
     view: dict[str, Any], timeline: str, turn_id: str | None, resolve: Resolve | None = None
 ) -> Iterator[Passage]:
-    if (searched := _SEARCHED.get(str(view.get("type")))) is None:
+    if (searched := _SEARCHED.get(str(view.get("type")))) is None or is_poll(view):
         return
     kind, fields = searched
     values = [_searched_part(field, view.get(field)) for field in fields]
@@ -115,13 +113,7 @@ def _searched_part(field: str, value: Any) -> Any:
     if type(value) is list and field == "content":
         return [text_at(part, "text") or text_at(part, "path") for part in value]
     if type(value) is list and field == "changes":
-        return [
-            [
-                text_at(each, "path") or _PATCHED_FILE.findall(text_at(each, "diff") or ""),
-                text_at(each, "kind", "move_path"),
-            ]
-            for each in value
-        ]
+        return [[text_at(each, "path"), text_at(each, "kind", "move_path")] for each in value]
     return value
 
 

@@ -1,23 +1,24 @@
 """Builds the turns of one epoch from what is stored, with one turn in memory at a time."""
 
+import math
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
-from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import astuple
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.activity import ActivityLog, text_at
+from itemfold.cache.activity import ActivityLog
 from itemfold.cache.migrations import is_stored_context
 from itemfold.cache.scope import Epoch
+from itemfold.cache.transcript.entries import merged
 from itemfold.cache.transcript.items_to_views import StoredItem, items_to_views
-from itemfold.cache.transcript.model import SUPERSEDED, Branch, Turn
+from itemfold.cache.transcript.model import SUPERSEDED, Branch, Entry, Gap, Turn
 from itemfold.cache.transcript.turn_builder import TurnBuilder
 from itemfold.wire.codex import views
-from itemfold.wire.codex.context import is_prompt, text_of
 from itemfold.wire.decoding import decode_event
 from itemfold.wire.events import MAIN, TimelineStarted, TurnCompleted, Usage
 from itemfold.wire.jsontext import decode_object
@@ -26,8 +27,9 @@ _OWN_ITEMS = """
 FROM timelines JOIN places ON places.timeline = timelines.id JOIN items ON items.id = item
 WHERE epoch = ? AND position >= 0
 """
-_LOOK_AHEAD = 8
-PREVIEW_CHARACTERS = 160
+SILENT_MS = 30 * 60 * 1000
+SILENT_LIVE_MS = 24 * 60 * 60 * 1000
+"""After this long without an event, a turn is taken for cut off. One that is shown live may be waiting for a person."""
 Key = str | tuple[str, int]
 """A turn's id. For a run of items outside any turn, their timeline and the first one's row."""
 
@@ -43,6 +45,8 @@ class _Row(NamedTuple):
     timeline: str
     position: int
     item: int
+    entry_id: str
+    size: int
 
 
 class _Part(NamedTuple):
@@ -54,19 +58,37 @@ class _Part(NamedTuple):
     is_split: bool = False
 
 
+class _Mark(NamedTuple):
+    place: Gap
+    turn_id: str
+    compaction: str
+
+
 class Plan(NamedTuple):
     """A turn that is still to be built."""
 
     turn_id: str | None
     timeline: str
     build: Callable[[], Turn]
+    entry_ids: list[str]
+    """Those of its items' entries, in order."""
+    gaps: list[Gap]
+    may_run: bool
+    stamp: object
 
 
 class EpochTranscript:
     """The turns of one epoch, less the rows of `items` that are `repeats`."""
 
     def __init__(
-        self, database: sqlite3.Connection, epoch: Epoch, blobs: Blobs | None = None, repeats: Container[int] = ()
+        self,
+        database: sqlite3.Connection,
+        epoch: Epoch,
+        blobs: Blobs | None,
+        repeats: Container[int],
+        *,
+        is_live: bool,
+        is_last: bool,
     ) -> None:
         self._execute, self._blobs, self._log = database.execute, blobs, ActivityLog(database)
         self._epoch, self._session, self._repeats = epoch.id, epoch.session, repeats
@@ -74,6 +96,12 @@ class EpochTranscript:
         self.cursor = f"{epoch.name}:{self._stream.next_seq - 1 if self._stream else -1}"
         self.timelines = [Branch(MAIN), *self._branches()]
         self._has_lost_writer = any(branch.reason == "superseded" for branch in self.timelines)
+        self._is_live, self._is_open = is_live, is_last and not epoch.closed
+        (last_ms,) = self._execute("SELECT last_ms FROM epochs WHERE id = ?", (epoch.id,)).fetchone()
+        self._silent_ms = time.time() * 1000 - last_ms if last_ms or not is_live else 0
+        query = "SELECT reason, timeline, after, file, line, turn_id, compaction FROM marks WHERE epoch = ? ORDER BY id"
+        self._marks = [_Mark(Gap(*row[:5]), *row[5:]) for row in self._execute(query, (epoch.id,))]
+        self.gaps = [mark.place for mark in self._marks if not mark.compaction]
 
     def _branches(self) -> Iterator[Branch]:
         query = "SELECT after_turn, started FROM branches WHERE epoch = ? ORDER BY id"
@@ -86,29 +114,73 @@ class EpochTranscript:
         others = self._execute("SELECT name FROM timelines WHERE epoch = ? ORDER BY id", (self._epoch,))
         yield from (Branch(name) for (name,) in others if name not in named)
 
-    def turns(self) -> Iterator[Turn]:
-        return (turn for plan in self.planned() if (turn := plan.build()).entries or turn.status)
-
     def planned(self) -> Iterator[Plan]:
-        """Yield the turns in order, without building any."""
+        """Yield the turns in order. Only one that `items` does not have yet is built for this."""
         stored, (items, before) = self._stored_turns(), self._items()
         savings = _savings([turn.ending for turn in stored.values() if turn.ending])
-        branches = {branch.timeline for branch in self.timelines}
+        streamed = self._streamed_turns()
         order: list[Key] = []
-        for turn_id in [*_merged(self._log.turns(self._stream) if self._stream else [], list(stored)), None]:
+        for turn_id in [*_merged(list(streamed), list(stored)), None]:
             order += [*before[turn_id], turn_id] if turn_id else before[None]
         parts = [part for key in order for part in self._parts(key, stored, items[key])]
+        marks = self._place_marks(parts)
 
-        def build(part: _Part) -> Turn:
+        def build(part: _Part, compactions: list[_Mark]) -> Turn:
             known = stored.get(part.turn_id or "")
             if known and known.timeline != part.timeline:
-                return self._part_left_behind(part, known)
-            turn = self._turn(part, known, branches, items[part.turn_id or ""])
-            turn.echoes, turn.saved_bytes = savings.get(part.turn_id or "", (0, 0))
+                turn = self._part_left_behind(part, known)
+            else:
+                turn = self._turn(part, known, items[part.turn_id or ""])
+                turn.echoes, turn.saved_bytes = savings.get(part.turn_id or "", (0, 0))
+            self._add_compactions(turn, part, compactions)
             return turn
 
+        planned = []
         for part in _in_history_order(parts) if self._has_lost_writer else parts:
-            yield Plan(part.turn_id, part.timeline or MAIN, partial(build, part))
+            own, known = marks[id(part)], stored.get(part.turn_id or "")
+            builder: Callable[[], Turn] = partial(build, part, [mark for mark in own if mark.compaction])
+            if (timeline := part.timeline) is None:
+                turn = (builder := cache(builder))()
+                if not (turn.entries or turn.status):
+                    continue
+                timeline = turn.timeline
+            planned.append((part, timeline, builder, own, known))
+        latest = {timeline: part for part, timeline, *_ in planned if part.turn_id}
+        for part, timeline, builder, own, known in planned:
+            last_seq, count = streamed.get(part.turn_id or "", (None, 0))
+            # A backfill shows only the start of a turn, and little else.
+            patience = SILENT_LIVE_MS if self._is_live and count > 1 else SILENT_MS
+            ending = known.ending.seq if known and known.ending else None
+            may_run = self._is_open and ending is None and latest.get(timeline) is part and self._silent_ms < patience
+            stamp = last_seq, len(part.rows), sum(row.size for row in part.rows), ending, may_run, len(own)
+            gaps = [mark.place for mark in own if not mark.compaction]
+            yield Plan(part.turn_id, timeline, builder, [row.entry_id for row in part.rows], gaps, may_run, stamp)
+
+    def _streamed_turns(self) -> dict[str, tuple[int, int]]:
+        """Return the turns of `activity` in order, each with the seq of its last event and the number of its events."""
+        query = """SELECT turn_id, max(seq), count(*) FROM activity WHERE stream = ? AND turn_id NOT NULL
+        GROUP BY turn_id ORDER BY min(seq)"""
+        return {row[0]: row[1:] for row in self._execute(query, (self._stream.id,))} if self._stream else {}
+
+    def _place_marks(self, parts: list[_Part]) -> dict[int, list[_Mark]]:
+        """Return the marks by the identity of the part that has their item or, failing that, their turn."""
+        marks: dict[int, list[_Mark]] = defaultdict(list)
+        if self._marks:
+            owners = {name: part for part in parts for name in (part.turn_id, *(row.entry_id for row in part.rows))}
+            query = "SELECT compactions.name FROM timelines JOIN compactions ON timeline = timelines.id WHERE epoch = ?"
+            standing = {"", *(name for (name,) in self._execute(query, (self._epoch,)))}
+            for mark in (mark for mark in self._marks if mark.compaction in standing):
+                marks[id(owners.get(mark.place.after or "") or owners.get(mark.turn_id))].append(mark)
+        return marks
+
+    def _add_compactions(self, turn: Turn, part: _Part, marks: list[_Mark]) -> None:
+        """Add the compactions that have no view, as a remote one in a rollout."""
+        shown = sum(entry.item.get("type") == views.COMPACTION for entry in turn.entries) if marks else 0
+        for name, after in [*{mark.compaction: mark.place.after for mark in marks}.items()][shown:]:
+            reached = max((index for index, row in enumerate(part.rows) if row.entry_id == after), default=-1)
+            later = {row.entry_id for row in part.rows[reached + 1 :]}
+            index = next((index for index, entry in enumerate(turn.entries) if entry.id in later), len(turn.entries))
+            turn.entries.insert(index, Entry({"type": views.COMPACTION, "id": name}, done=True, id=name))
 
     def _parts(self, key: Key, stored: dict[str, _Stored], rows: list[_Row]) -> Iterator[_Part]:
         """Yield what a turn left on timelines that its writer lost, and then the rest of it."""
@@ -138,11 +210,12 @@ class EpochTranscript:
         items: dict[Key, list[_Row]] = defaultdict(list)
         before: dict[str | None, list[Key]] = defaultdict(list)
         loose: dict[str, Key] = {}
-        query = f"SELECT name, position, items.id, turn_id {_OWN_ITEMS} ORDER BY timelines.id, position"
-        for timeline, position, row, turn_id in self._execute(query, (self._epoch,)):
+        query = "SELECT name, position, items.id, turn_id, coalesce(call_id, item_id), length(body) "
+        query += f"{_OWN_ITEMS} ORDER BY timelines.id, position"
+        for timeline, position, row, turn_id, *more in self._execute(query, (self._epoch,)):
             if turn_id and timeline in loose:
                 before[turn_id].append(loose.pop(timeline))
-            items[turn_id or loose.setdefault(timeline, (timeline, row))].append(_Row(timeline, position, row))
+            items[turn_id or loose.setdefault(timeline, (timeline, row))].append(_Row(timeline, position, row, *more))
         before[None] = list(loose.values())
         return items, before
 
@@ -156,29 +229,38 @@ class EpochTranscript:
             entries=items_to_views(self._stored_items(part.rows), is_part=True),
         )
 
-    def _turn(self, part: _Part, known: _Stored | None, branches: set[str], all_rows: list[_Row]) -> Turn:
+    def _turn(self, part: _Part, known: _Stored | None, all_rows: list[_Row]) -> Turn:
         turn = Turn(turn_id=part.turn_id, timeline=MAIN, started_ms=known.started_ms if known else None)
         live = TurnBuilder(turn)
         for event in self._log.of_turn(self._stream, part.turn_id) if self._stream and part.turn_id else ():
             event.params = self._with_blobs(event.params, event.blobs)
             live.take(event)
-        turn.timeline, turn.entries = (
-            part.timeline or (live.thread_id if live.thread_id in branches else MAIN),
-            live.entries(),
-        )
+        is_branch = part.timeline is None and any(branch.timeline == live.thread_id for branch in self.timelines)
+        turn.timeline, shown = part.timeline or (live.thread_id if is_branch else None) or MAIN, live.entries()
+        is_part = part.is_split or self._has_lost_writer or bool(self._repeats)
+        made, rank = items_to_views(self._stored_items(part.rows), is_part=is_part), cache(self._rank)
         if part.is_split:  # `activity` does not say where the turn changed timelines.
-            kept = {name for item in self._stored_items(all_rows) for name in (item.item_id, item.call_id)}
-            streaming = [entry for entry in turn.entries if not entry.done and text_at(entry.item, "id") not in kept]
-            turn.source, turn.entries = "items", items_to_views(self._stored_items(part.rows), is_part=True) + streaming
-        elif part.rows and not (live.saw_content and live.saw_start):
+            kept = {row.entry_id for row in all_rows}
             turn.source, turn.entries = (
                 "items",
-                items_to_views(self._stored_items(part.rows), is_part=self._has_lost_writer or bool(self._repeats)),
+                made + [each for each in shown if not each.done and each.id not in kept],
             )
+        elif part.rows and not (live.saw_content and live.saw_start):
+            ended = {entry.id: entry for entry in shown if entry.done or entry.requests}
+            # A turn that an earlier epoch has too has its views there.
+            extra = [] if all(row.item in self._repeats for row in part.rows) else [*ended.values()]
+            turn.source, turn.entries = "items", merged([ended.get(entry.id, entry) for entry in made], extra, rank)
+        else:
+            turn.entries = merged(shown, made, rank)
         if ending := known and known.ending:
             turn.status, turn.ended_ms, turn.model = ending.status, ending.time_ms, ending.model
             turn.usage, turn.error = _whole_usage(ending), ending.error
         return turn
+
+    def _rank(self, public_id: str) -> float:
+        """Return where an id comes among all, which were assigned in the order in which things happened."""
+        row = self._execute("SELECT rowid FROM identities WHERE public_id = ?", (public_id,)).fetchone()
+        return row[0] if row else math.inf
 
     def _stored_items(self, rows: list[_Row]) -> Iterator[StoredItem]:
         query = "SELECT body, blobs, item_id, call_id, typed FROM items WHERE id = ?"
@@ -226,17 +308,3 @@ def _savings(endings: list[TurnCompleted]) -> dict[str, tuple[int, int]]:
         savings[ending.turn_id] = max(ending.session_echoes - echoes, 0), max(ending.session_saved_bytes - size, 0)
         echoes, size = ending.session_echoes, ending.session_saved_bytes
     return savings
-
-
-def first_prompt(database: sqlite3.Connection, epoch: int) -> str:
-    items = f"SELECT body {_OWN_ITEMS} AND name = '{MAIN}' ORDER BY position LIMIT {_LOOK_AHEAD}"
-    activity = f"""SELECT body FROM epochs JOIN streams ON streams.session = epochs.session AND streams.epoch = name
-    JOIN activity ON stream = streams.id WHERE epochs.id = ? ORDER BY seq LIMIT {_LOOK_AHEAD}"""
-    for query in (items, activity):
-        with closing(database.execute(query, (epoch,))) as rows:
-            for found in (decode_object(body) for (body,) in rows):
-                if is_prompt(found):
-                    return text_of(found.get("content"))
-                if text_at(found, "params", "item", "type") == views.PROMPT:
-                    return text_of(found["params"]["item"].get("content"))
-    return ""

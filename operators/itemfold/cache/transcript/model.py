@@ -27,7 +27,8 @@ class Entry(Struct):
     """One item of a turn. Until it is `done`, the item holds what has streamed so far.
 
     `id` is unique in the transcript. An `abandoned` entry had not ended when its turn did. `timelines` are those of
-    the sub-agents that it started or addressed. `repairs` name what a repaired history changes of it.
+    the sub-agents that it started or addressed. `repairs` name what a repaired history changes of it. `diffs` has one
+    for each of an edit's `changes`, with a sign before every line.
     """
 
     item: dict[str, Any]
@@ -37,6 +38,7 @@ class Entry(Struct):
     status: EntryStatus = "running"
     timelines: list[str] = []
     repairs: list[str] = []
+    diffs: list[str] = []
 
 
 class Gap(Struct):
@@ -76,7 +78,10 @@ class Turn(Struct, kw_only=True):
 
 
 class Branch(Struct):
-    """A timeline. It goes on from its parent's turn `after_turn`, where that is known."""
+    """A timeline. It goes on from its parent's turn `after_turn`, where that is known.
+
+    `turns` counts its own. The verdict and the reasons are those of its history.
+    """
 
     timeline: str
     reason: str | None = None
@@ -85,6 +90,9 @@ class Branch(Struct):
     role: str | None = None
     name: str | None = None
     explanation: str | None = None
+    turns: int = 0
+    verdict: str | None = None
+    reasons: list[str] = []
 
 
 class TurnSpending(Struct):

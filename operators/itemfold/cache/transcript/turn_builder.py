@@ -1,4 +1,4 @@
-"""Builds a turn from its `activity`. The inspector's live.js does the same with the feed."""
+"""Builds a turn from its `activity`."""
 
 from typing import Any
 
@@ -8,6 +8,9 @@ from itemfold.wire.codex import methods, views
 from itemfold.wire.events import Activity
 
 _MOST_PARTS = 1000
+_IN_A_BACKFILL = (views.COMPACTION, views.COMMAND, views.EDIT, views.MCP_CALL)
+_OPEN = ("waiting", "answered", None)
+_REFUSED_MCP_CALL = ("user rejected", "user cancelled")
 
 
 class TurnBuilder:
@@ -16,10 +19,11 @@ class TurnBuilder:
         self._entries: dict[str, Entry] = {}
         self._deltas: dict[str, dict[tuple[str, int | None], list[str]]] = {}
         """By item, field and part. They are joined once, since adding each to the text would copy all of it."""
+        self._asked: dict[object, tuple[Entry, Request]] = {}
         self.thread_id: str | None = None
         self.saw_start = False
         self.saw_content = False
-        """A backfill shows compactions and some starts, and nothing that anybody said."""
+        """A backfill shows compactions, what scripts ran and some starts, and nothing that anybody said."""
 
     def take(self, event: Activity) -> None:
         method, params, turn = event.method, event.params, self._turn
@@ -32,10 +36,14 @@ class TurnBuilder:
             turn.plan = params.get("plan")
         elif method in (methods.ITEM_STARTED, methods.ITEM_COMPLETED) and type(params.get("item")) is dict:
             self._take_view(params["item"], str(event.seq), done=method == methods.ITEM_COMPLETED)
+        elif method == methods.REQUEST_RESOLVED:
+            self._take_answer(params.get("requestId"))
         elif event.request_id is not None:
             self._take_request(event.request_id, method, params)
         elif (field := views.STREAMED_FIELDS.get(method)) and (item_id := text_at(params, "itemId")):
             self._take_delta(item_id, views.view_named_by(method), *field, params)
+        if methods.is_fragment(method) and (entry := self._entries.get(text_at(params, "itemId") or "")):
+            _note_progress(entry, method)
 
     def entries(self) -> list[Entry]:
         """Return the entries, each with all that has streamed into it."""
@@ -47,18 +55,24 @@ class TurnBuilder:
 
     def _entry(self, item_id: str, view_type: str) -> Entry:
         self.saw_content = True
-        return self._entries.setdefault(item_id, Entry({"type": view_type, "id": item_id}))
+        return self._entries.setdefault(item_id, Entry({"type": view_type, "id": item_id}, id=item_id))
 
     def _take_view(self, view: dict[str, Any], unnamed: str, *, done: bool) -> None:
-        entry = self._entries.setdefault(item_id := text_at(view, "id") or unnamed, Entry(view))
+        item_id = text_at(view, "id") or f"activity-{unnamed}"
+        entry = self._entries.setdefault(item_id, Entry(view, id=item_id))
         if done or not entry.done:
             entry.item, entry.done = view, done
             self._deltas.pop(item_id, None)
-        self.saw_content |= done and view.get("type") != views.COMPACTION
-        for request in entry.requests if done else ():
-            if request.method in methods.APPROVALS and request.outcome != "accepted":
-                request.outcome = "declined" if view.get("status") == "declined" else "accepted"
-            elif request.outcome == "waiting":
+        self.saw_content |= done and view.get("type") not in _IN_A_BACKFILL
+        refused = (text_at(view, "error", "message") or "").startswith(_REFUSED_MCP_CALL)
+        for request in (each for each in entry.requests if done and each.outcome in _OPEN):
+            if not _is_approval(request):
+                request.outcome = "answered" if self._turn.ended_ms is None else request.outcome
+            elif request is entry.requests[-1] and (refused or view.get("status") == "declined"):
+                request.outcome = "declined"
+            elif request.outcome == "answered" or view.get("status") != "failed" or _has_run(view):
+                request.outcome = "accepted"
+            else:
                 request.outcome = None
 
     def _take_request(self, request_id: int, method: str, params: dict[str, Any]) -> None:
@@ -67,7 +81,14 @@ class TurnBuilder:
         if method == methods.TOOL_CALL:
             entry.item = {name: params.get(name) for name in ("tool", "arguments")} | entry.item
         else:
-            entry.requests.append(Request(request_id, method, params))
+            entry.requests.append(request := Request(request_id, method, params))
+            self._asked[request_id] = entry, request
+
+    def _take_answer(self, request_id: object) -> None:
+        if type(request_id) is int and request_id in self._asked:
+            entry, request = self._asked[request_id]
+            request.outcome = "answered" if request.outcome == "waiting" else request.outcome
+            entry.done |= entry.item.get("type") not in views.TOOLS  # A question has no result but its answer.
 
     def _take_delta(
         self, item_id: str, view_type: str, field: str, index_name: str | None, params: dict[str, Any]
@@ -79,9 +100,23 @@ class TurnBuilder:
 
     def _end(self, event: Activity) -> None:
         self._turn.status, self._turn.ended_ms = text_at(event.params, "turn", "status"), event.time_ms
-        for request in (request for entry in self._entries.values() for request in entry.requests):
-            if request.outcome == "waiting":
-                request.outcome = None
+
+
+def _is_approval(request: Request) -> bool:
+    return request.method in methods.APPROVALS or (
+        request.method == methods.ELICITATION and text_at(request.params, "_meta", "codex_approval_kind") is not None
+    )
+
+
+def _has_run(view: dict[str, Any]) -> bool:
+    return view.get("exitCode") is not None or view.get("result") is not None
+
+
+def _note_progress(entry: Entry, method: str) -> None:
+    """Take a command's output or a tool's progress for the sign that its approval was given."""
+    for request in entry.requests if method.endswith(("/outputDelta", "/progress")) else ():
+        if _is_approval(request) and request.outcome in _OPEN:
+            request.outcome = "accepted"
 
 
 def _append(item: dict[str, Any], field: str, index: int | None, text: str) -> None:

@@ -1,8 +1,9 @@
 """Translating one thread's rollout lines into the messages that a live server would have sent."""
 
 import re
+from typing import Any
 
-from msgspec import Raw, ValidationError
+from msgspec import Raw, Struct, ValidationError
 from msgspec.json import decode, encode
 
 from itemfold.capture.lines import display_name
@@ -13,7 +14,7 @@ from itemfold.capture.rollouts.opening import OUTSIDE_ANY_TURN, ThreadOpening
 from itemfold.capture.rollouts.parser import ParsedLine
 from itemfold.capture.rollouts.turns import Turns
 from itemfold.errors import ItemfoldError
-from itemfold.wire.codex import methods, rollouts, views
+from itemfold.wire.codex import methods, rollouts, script_views, views
 from itemfold.wire.codex.rollouts import TURN_ENDS, TURN_STARTS, UNREADABLE, Header, ItemHead
 from itemfold.wire.records import Defect
 
@@ -26,12 +27,21 @@ class JoinedRollouts(ItemfoldError):
     """Several rollouts were joined into one file."""
 
 
+class _Calls(Struct):
+    """The ids of the calls and views that a turn has had."""
+
+    turn: str | None = None
+    ids: set[str] = set()
+    has_script: bool = False
+
+
 class Translator:
     """Sends one thread's items and compactions to `out`, and passes the lines about its turns to `turns`."""
 
     def __init__(self, header: Header, parent: "Translator | None", item_ids: set[str] | None) -> None:
         """`item_ids` has those that its session has seen. With None, the items are left out."""
         self._header, self._item_ids, self._summaries = header, item_ids, 0
+        self._calls = _Calls()
         self._ancestors = {header.id, header.forked_from_id, header.spawned_by}
         self._lineage: Lineage = Lineage(header, parent._lineage if parent else None)
         self.out = Outbox(header.id, header.timestamp)
@@ -71,6 +81,8 @@ class Translator:
             case "item_completed" if b"EnteredReviewMode" in parsed.text:
                 if decode(payload, type=rollouts.CompletedView).item.type == "EnteredReviewMode":
                     self.turns.note_review(parsed.turn_id)
+            case kind if kind in script_views.EVENTS and self._calls.has_script:
+                self._show_script_step(payload)
             case "entered_review_mode":
                 self.turns.note_review(parsed.turn_id)
             case "inter_agent_communication":
@@ -128,11 +140,24 @@ class Translator:
             if head.id in known_ids and not turn.implied:
                 # Each line is a distinct item, so the provider has reused the id.
                 self.out.notify(methods.ITEM_STARTED, at, turnId=turn.id, item={"type": view, "id": head.id})
+        if type(head.call_id) is str and turn:
+            if self._calls.turn != turn.id:
+                self._calls = _Calls(turn.id)
+            self._calls.ids.add(head.call_id)
+            self._calls.has_script |= head.type == "custom_tool_call" and head.name == "exec"
         if view and head.id:
             known_ids.add(head.id)
         # A killed server's turn has no end, and only an item's own turn id shows that it is no part of that turn.
         turn_id = turn.id if turn and not head.turn_id.startswith(methods.REPLAY_TURN_PREFIX) else OUTSIDE_ANY_TURN
         return self.out.notify(methods.RAW_ITEM, at, turnId=turn_id, item=item)
+
+    def _show_script_step(self, event: Raw) -> None:
+        """Send the view of what a script ran, for which the history has no call."""
+        if turn := self.turns.own:
+            view = script_views.script_view(decode(event, type=dict[str, Any]))
+            if view and view["id"] not in self._calls.ids:
+                self._calls.ids.add(view["id"])
+                self.out.notify(methods.ITEM_COMPLETED, self._lineage.position(), turnId=turn.id, item=view)
 
     def _compacted(self, compacted: rollouts.Compacted) -> None:
         summary = rollouts.message_text(self.out.held_text) if self.out.held_text is not None else ""

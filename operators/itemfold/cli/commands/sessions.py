@@ -17,9 +17,11 @@ from itemfold.cache.search.indexer import Indexer
 from itemfold.cli.columns import table
 from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
 from itemfold.cli.outputs import EventFiles
+from itemfold.pricing.total import in_dollars
 from itemfold.wire.decoding import WITH_ACTIVITY
 
-COLUMNS = ("session", "last activity", "verdict", "items", "tokens", "echoes", "labels")
+COLUMNS = ("session", "last activity", "verdict", "items", "tokens", "dollars", "labels", "title")
+_TITLE_WIDTH = 50
 
 
 def local_time(text: str) -> int:
@@ -97,5 +99,8 @@ def _row(summary: Summary) -> list[object]:
     moment = None
     with suppress(ValueError, OverflowError):
         moment = summary.last_activity_ms and f"{datetime.fromtimestamp(summary.last_activity_ms / 1000):%F %R}"
-    counts = (f"{count:,}" for count in (summary.items, summary.tokens, summary.echoes))
-    return [summary.session, moment, summary.verdict, *counts, " ".join(map("=".join, summary.labels.items()))]
+    tokens, dollars = "not recorded", None
+    if summary.has_usage:
+        tokens, dollars = f"{summary.tokens:,}", in_dollars(summary.dollars, summary.unpriced)
+    labels, title = " ".join(map("=".join, summary.labels.items())), summary.title[:_TITLE_WIDTH]
+    return [summary.session, moment, summary.verdict, f"{summary.items:,}", tokens, dollars, labels, title]

@@ -11,14 +11,15 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import click
 
 from itemfold.analytics.columns import TOKENS
-from itemfold.analytics.prices import Prices
-from itemfold.analytics.usage import GROUPINGS, Group, Total, add_up, usage_in_tables
+from itemfold.analytics.usage import GROUPINGS, Group, add_up, usage_in_tables
 from itemfold.analytics.warehouse import Warehouse, is_warehouse
 from itemfold.cli.columns import table
 from itemfold.cli.options import EXISTING_FILE, setting
 from itemfold.cli.outputs import EventFiles
 from itemfold.cli.progress import showing
 from itemfold.cli.rollout_usage import usage_in_files
+from itemfold.pricing.prices import Prices
+from itemfold.pricing.total import Total, in_dollars
 from itemfold.wire.printing import printable
 
 DAY = click.DateTime(["%Y-%m-%d"])
@@ -104,8 +105,7 @@ def _as_text(value: str | None) -> str:
 def _print_table(by: tuple[str, ...], totals: dict[Group, Total], whole: Total) -> None:
     def figures(total: Total) -> list[str]:
         counts = [total.responses, *(getattr(total.usage, name) for name in TOKENS if "reasoning" not in name)]
-        dollars = "no price" if total.dollars is None else f"{total.dollars:,.{2 if total.dollars >= 1 else 4}f}"
-        return [*(f"{count:,}" for count in counts), dollars + ("+" if total.unpriced and total.dollars else "")]
+        return [*(f"{count:,}" for count in counts), in_dollars(total.dollars, total.unpriced)]
 
     rows = [[*group, *figures(total)] for group, total in totals.items()]
     last = ["all", *[""] * (len(by) - 1), *figures(whole)]

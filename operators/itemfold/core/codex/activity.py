@@ -130,6 +130,13 @@ def _emit(linker: Linker, thread: Thread, turn: Turn, incoming: Incoming) -> Non
     session.emit("activity", Activity(method=method, params=params, request_id=request_id, blobs=blobs or UNSET))
 
 
+def announce_answer(session: Session, thread: Thread, turn: Turn, rpc_id: int | str) -> None:
+    """Say that an approval or a question no longer waits. A tool's own result says as much of a call."""
+    if (request := session.requests_by_rpc_id.get((turn.row, rpc_id))) and request.method != methods.TOOL_CALL:
+        params = {"threadId": session.thread_id(thread.row), "turnId": session.turn_id(session.turn_at[turn.row])}
+        session.emit("activity", Activity(method=methods.REQUEST_RESOLVED, params=params | {"requestId": request.row}))
+
+
 def _note_hook(turn: Turn, run: dict[str, Any]) -> None:
     entries = run["entries"] if type(run.get("entries")) is list else []
     notes = [text_of([entry]) for entry in entries if type(entry) is dict and entry.get("kind") == "context"]

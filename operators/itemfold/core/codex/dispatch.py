@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from itemfold.core.codex import client, reviews
-from itemfold.core.codex.activity import fold_activity
+from itemfold.core.codex.activity import announce_answer, fold_activity
 from itemfold.core.codex.addressing import address
 from itemfold.core.codex.aliases import is_news_under_alias
 from itemfold.core.codex.chunks import fold_chunk
@@ -126,6 +126,7 @@ def _request_resolved(session: Session, incoming: Incoming) -> None:
     thread = session.active.get(incoming.params.thread_id)
     if thread and thread.state.turn:
         server_requests.settle(session, thread.state.turn, "resolved", lambda r: r.rpc_id == incoming.params.request_id)
+        announce_answer(session, thread, thread.state.turn, incoming.params.request_id)
 
 
 def _settings_updated(session: Session, incoming: Incoming) -> None:

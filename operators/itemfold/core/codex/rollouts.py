@@ -114,12 +114,12 @@ class RolloutRules:
             reconciler.fold(None if in_pause else self._turn(row))
 
     def view(self) -> None:
-        """Pass on a backfill's view of a compaction, or of an item whose id is not new.
+        """Pass on a backfill's view of a compaction, of what a script ran, or of an item whose id is not new.
 
         The wire has views of its own.
         """
         row, view, is_start = self._row(), self.incoming.params.item, self.incoming.method == methods.ITEM_STARTED
-        links = self.session.links.get((row.row, view.id), []) if view.type == views.COMPACTION else []
+        links = [] if view.type in views.MESSAGES else self.session.links.get((row.row, view.id), [])
         is_repeat = any(is_start or link.stage == "completed" for link in links)
         if (
             self.rollout.by == "backfill"

@@ -188,6 +188,7 @@ class ItemHead(Struct):
     id: str | None = None
     role: str | None = None
     call_id: Any = None
+    name: Any = None
     metadata: Any = field(name=METADATA, default=None)
 
     @property

@@ -7,6 +7,8 @@ ANSWER = "agentMessage"
 COMMAND = "commandExecution"
 MCP_CALL = "mcpToolCall"
 DYNAMIC_CALL = "dynamicToolCall"
+EDIT = "fileChange"
+AGENT_CALL = "collabAgentToolCall"
 SUB_AGENT = "subAgentActivity"
 COMPACTION = "contextCompaction"
 REVIEW_ENTERED = "enteredReviewMode"
@@ -15,9 +17,13 @@ HOOK = "hook"
 """Not one of Codex's: it stands for a hook's run."""
 ASYNC_ANSWER = "asyncMessage"
 """Nor this: an `agentMessage` that a tool shows under its call id. No raw message follows it."""
+GOAL, TODO_LIST = "goal", "todoList"
+"""Nor these, which only a transcript has: the objective of a `/goal`, and a call of `update_plan`."""
+TYPED = "userShell"
+"""The `source` of a command that a person typed after `!`."""
 
 MESSAGES = frozenset({PROMPT, ANSWER, "reasoning"})
-TOOLS = frozenset({COMMAND, MCP_CALL, DYNAMIC_CALL, "fileChange", "collabAgentToolCall", "imageView", "sleep"})
+TOOLS = frozenset({COMMAND, MCP_CALL, DYNAMIC_CALL, EDIT, AGENT_CALL, "imageView", "sleep"})
 HOSTED_TOOLS = frozenset({"webSearch", "imageGeneration"})
 OF_RAW_ITEMS = MESSAGES | TOOLS | HOSTED_TOOLS
 NEVER_CALLS = MESSAGES | HOSTED_TOOLS | {HOOK, ASYNC_ANSWER, "plan"}
@@ -32,7 +38,7 @@ RAW_TYPES = {
 """The type of the raw item that has the same id as its view."""
 TOOL_NAMES = {
     COMMAND: "exec_command",
-    "fileChange": "apply_patch",
+    EDIT: "apply_patch",
     "imageView": "view_image",
     "webSearch": "web_search",
     "imageGeneration": "image_generation",

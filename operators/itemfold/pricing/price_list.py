@@ -5,13 +5,17 @@ It would match an id by its beginning, and price a tier as the standard one wher
 
 import re
 from datetime import UTC, datetime, time
+from decimal import Decimal
 from functools import cache
+from operator import mul
 from typing import NamedTuple
 
 from genai_prices import types
 from genai_prices.data_snapshot import get_snapshot
 
-STANDARD_TIERS = (None, "", "default", "auto", "standard")
+from itemfold.pricing.total import STANDARD_TIERS
+from itemfold.wire.events import Usage
+
 _OTHER_NAME = {"priority": "fast", "fast": "priority"}
 _PROVIDER_IDS = {"bedrock": "aws", "amazon-bedrock": "aws", "gemini": "google", "vertex-ai": "google", "xai": "x-ai"}
 _BEDROCK_ID = re.compile(r"([a-z-]+\.){1,2}[a-z]")
@@ -99,3 +103,38 @@ def _tier_starts(model: types.ModelInfo) -> dict[str, list[datetime]]:
 def _listed_tiers() -> set[str]:
     (openai,) = (provider for provider in get_snapshot().providers if provider.id == "openai")
     return {tier for model in openai.models for tier in _tier_starts(model)}
+
+
+def own_rates(**dollars: float | None) -> types.ModelPrice:
+    return types.ModelPrice(
+        **{f"{name}_mtok": Decimal(str(rate)) for name, rate in dollars.items() if rate is not None}
+    )
+
+
+def cost_of(rates: types.ModelPrice, usage: Usage) -> Decimal:
+    cached, written = usage.cached_input_tokens, usage.cache_write_input_tokens
+    sent = max(usage.input_tokens, cached + written)
+    flat = tuple([(name, _rate_for(sent, rate)) for name, rate in vars(rates).items() if not name.startswith("_")])
+    request, *each = _unit_costs(flat)
+    return sum(map(mul, each, (sent - cached - written, cached, written, usage.output_tokens)), request)
+
+
+def _rate_for(input_tokens: int, rate: Decimal | types.TieredPrices | None) -> Decimal | None:
+    if not isinstance(rate, types.TieredPrices):
+        return rate
+    return next((tier.price for tier in reversed(rate.tiers) if input_tokens > tier.start), rate.base)
+
+
+@cache
+def _unit_costs(rates: tuple[tuple[str, Decimal | None], ...]) -> list[Decimal]:
+    """Return the cost of a request, and of one plain, cached, cache-written and output token.
+
+    genai-prices takes longer to price a response than it takes to read it, so it is asked once for each set of rates.
+    """
+    none = {"input_tokens": 0, "cache_read_tokens": 0, "cache_write_tokens": 0, "output_tokens": 0}
+
+    def cost(**tokens: int) -> Decimal:
+        return types.ModelPrice(**dict(rates)).calc_price(types.Usage(**none | tokens))["total_price"]
+
+    cached, written = cost(input_tokens=1, cache_read_tokens=1), cost(input_tokens=1, cache_write_tokens=1)
+    return [cost(), *(each - cost() for each in (cost(input_tokens=1), cached, written, cost(output_tokens=1)))]

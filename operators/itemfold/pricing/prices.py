@@ -2,16 +2,13 @@
 
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cache
-from operator import mul
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from genai_prices import types
 
-from itemfold.analytics.price_list import STANDARD_TIERS, listed_rates
 from itemfold.errors import ItemfoldError
+from itemfold.pricing.total import STANDARD_TIERS
 from itemfold.wire.events import Usage
 
 Dollars = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -30,17 +27,14 @@ class Rates(msgspec.Struct, forbid_unknown_fields=True):
     above: "dict[int, Rates]" = {}
     """Rates for the whole of a response that has more input tokens than this."""
 
-    def price(self, input_tokens: int) -> types.ModelPrice:
+    def price(self, input_tokens: int) -> dict[str, float | None]:
         rates = self.above[max(passed)] if (passed := [n for n in self.above if input_tokens > n]) else self
-        named = {
+        return {
             "input": rates.input,
             "output": rates.output,
             "cache_read": rates.cached_input,
             "cache_write": rates.cache_write,
         }
-        return types.ModelPrice(
-            **{f"{name}_mtok": Decimal(str(rate)) for name, rate in named.items() if rate is not None}
-        )
 
 
 def priced_as(model: str | None, tier: str | None) -> str:
@@ -62,39 +56,16 @@ class Prices:
 
         A model that the file has is priced from the file alone.
         """
+        # Loading the list takes longer than most commands that never price anything.
+        from itemfold.pricing.price_list import cost_of, listed_rates, own_rates
+
         if own := self._own.get(priced_as(model, tier)):
-            return _cost(own.price(usage.input_tokens), usage)
+            return cost_of(own_rates(**own.price(usage.input_tokens)), usage)
         if not model or model in self._own:
             return None
         rates = listed_rates(model, tier, when or datetime.now(UTC))
         # The list has entries without token rates, which are not free.
-        return _cost(rates, usage) if rates and getattr(rates, "input_mtok", None) else None
+        return cost_of(rates, usage) if rates and getattr(rates, "input_mtok", None) else None
 
 
-def _cost(rates: types.ModelPrice, usage: Usage) -> Decimal:
-    cached, written = usage.cached_input_tokens, usage.cache_write_input_tokens
-    sent = max(usage.input_tokens, cached + written)
-    flat = tuple([(name, _rate_for(sent, rate)) for name, rate in vars(rates).items() if not name.startswith("_")])
-    request, *each = _unit_costs(flat)
-    return sum(map(mul, each, (sent - cached - written, cached, written, usage.output_tokens)), request)
-
-
-def _rate_for(input_tokens: int, rate: Decimal | types.TieredPrices | None) -> Decimal | None:
-    if not isinstance(rate, types.TieredPrices):
-        return rate
-    return next((tier.price for tier in reversed(rate.tiers) if input_tokens > tier.start), rate.base)
-
-
-@cache
-def _unit_costs(rates: tuple[tuple[str, Decimal | None], ...]) -> list[Decimal]:
-    """Return the cost of a request, and of one plain, cached, cache-written and output token.
-
-    genai-prices takes longer to price a response than it takes to read it, so it is asked once for each set of rates.
-    """
-    none = {"input_tokens": 0, "cache_read_tokens": 0, "cache_write_tokens": 0, "output_tokens": 0}
-
-    def cost(**tokens: int) -> Decimal:
-        return types.ModelPrice(**dict(rates)).calc_price(types.Usage(**none | tokens))["total_price"]
-
-    cached, written = cost(input_tokens=1, cache_read_tokens=1), cost(input_tokens=1, cache_write_tokens=1)
-    return [cost(), *(each - cost() for each in (cost(input_tokens=1), cached, written, cost(output_tokens=1)))]
+LIST_PRICES = Prices()

@@ -1,0 +1,58 @@
+"""Finds what a session is known by: its first request, and its project's folder."""
+
+import sqlite3
+from contextlib import closing
+from typing import NamedTuple
+
+from itemfold.cache.activity import text_at
+from itemfold.cache.scope import Epoch
+from itemfold.cache.transcript.items_to_views import StoredItem, items_to_views
+from itemfold.wire.codex import views
+from itemfold.wire.codex.context import text_of
+from itemfold.wire.codex.user_messages import folder_in, request_in
+from itemfold.wire.events import MAIN
+from itemfold.wire.jsontext import decode_object
+
+PREVIEW_CHARACTERS = 160
+_LOOK_AHEAD = 8
+_FIRST_ITEMS = f"""SELECT body, typed FROM timelines JOIN places ON places.timeline = timelines.id
+JOIN items ON items.id = item WHERE epoch = ? AND name = '{MAIN}' AND position >= 0
+ORDER BY position LIMIT {_LOOK_AHEAD}"""
+_STREAM = "epochs JOIN streams ON streams.session = epochs.session AND streams.epoch = name"
+_FIRST_ACTIVITY = f"""SELECT body, 0 FROM {_STREAM} JOIN activity ON stream = streams.id WHERE epochs.id = ?
+ORDER BY seq LIMIT {_LOOK_AHEAD}"""
+_CONTEXT = "SELECT body FROM rollout_texts WHERE epoch = ? AND instr(body, '<environment_context>') ORDER BY id"
+
+
+class Heading(NamedTuple):
+    first_prompt: str
+    title: str
+    folder: str | None
+
+
+def heading_of(database: sqlite3.Connection, epochs: list[Epoch]) -> Heading:
+    prompt = next(filter(None, (first_prompt(database, epoch.id) for epoch in epochs)), "")
+    folder = next(filter(None, (_folder(database, epoch.id) for epoch in epochs)), None)
+    return Heading(prompt, " ".join(prompt.split()), folder)
+
+
+def first_prompt(database: sqlite3.Connection, epoch: int) -> str:
+    """Return the start of the first request or goal or, if there is none, of the first command that was typed."""
+    command = ""
+    for query in (_FIRST_ITEMS, _FIRST_ACTIVITY):
+        for body, typed in database.execute(query, (epoch,)).fetchall():
+            found = decode_object(body)
+            made = [entry.item for entry in items_to_views([StoredItem(found, "", None, typed)])]
+            for view in [found["params"]["item"]] if text_at(found, "params", "item", "type") else made:
+                is_request = view["type"] in (views.PROMPT, views.GOAL)
+                if is_request and (text := request_in(text_of(view.get("objective", view.get("content"))))):
+                    return text[:PREVIEW_CHARACTERS]
+                if view.get("source") == views.TYPED:
+                    command = command or f"!{view.get('command')}"
+    return command[:PREVIEW_CHARACTERS]
+
+
+def _folder(database: sqlite3.Connection, epoch: int) -> str | None:
+    with closing(database.execute(_CONTEXT, (epoch,))) as rows:
+        contexts = (item for (body,) in rows if (item := decode_object(body)).get("role") == "user")
+        return next(filter(None, (folder_in(text_of(item.get("content"))) for item in contexts)), None)
