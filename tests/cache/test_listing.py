@@ -40,6 +40,7 @@ async def test_pages_go_from_the_newest_with_each_sessions_totals(served, chats)
     assert last["sessions"] == [
         {"session": "a", "last_activity_ms": 1, "labels": {"tenant": "acme"}, "verdict": "complete", "reasons": []}
         | {"items": 2, "tokens": 15, "echoes": 2, "first_prompt": "Question 0", "requested_id": None}
+        | {"title": "Question 0", "folder": None, "has_usage": True, "dollars": None, "unpriced": ["(no model)"]}
         | {"closed": None, "epochs": {chats["a"].events[0]["epoch"]: "a"}}
         | {"saved_bytes": sum(count for key, count in chats["a"].counts.items() if key[0] == "suppressed_bytes")}
     ]
@@ -72,7 +73,7 @@ def test_the_command_asks_a_cache(deployment):
     table, page = (
         run("sessions", "--cache-url", url, *more, env={"ITEMFOLD_TOKEN": "sesame"}) for more in ([], ["--json"])
     )
-    assert table.stdout.splitlines()[1].split() == ["a\\x1b[2J", "-", "complete", "1", "0", "0"]
+    assert table.stdout.splitlines()[1].split() == ["a\\x1b[2J", "-", "complete", "1", "not", "recorded", "-", "hi"]
     assert json.loads(page.stdout)["sessions"][0]["session"] == story.session
     found = run("sessions", "--cache-url", url, "--search", "HI", env={"ITEMFOLD_TOKEN": "sesame"}).stdout
     assert found.splitlines()[-1].split() == ["a\\x1b[2J", "-", "prompt", "hi"]

@@ -117,7 +117,7 @@ def test_in_markdown_what_was_said_stays_text(tmp_path):
     printed = run("transcript", tmp_path / "in.jsonl", "--session", "`<b>`", "--format", "markdown").stdout
 
     html = MarkdownIt().render(printed)
-    assert (html.count("&lt;img src=x&gt;"), html.count("<h1>"), "\x1b" in printed) == (5, 1, False)
+    assert (html.count("&lt;img src=x&gt;"), html.count("<h1>"), "\x1b" in printed) == (6, 1, False)
     assert not any(tag in html for tag in ("<img", "<a ", "<b>"))
 
 

@@ -16,7 +16,7 @@ from itemfold.cache.totals import spending_of
 from itemfold.cache.transcript.building import EpochTranscript, Plan
 from itemfold.cache.transcript.entries import agents_named, settle
 from itemfold.cache.transcript.findings import Findings, findings_of
-from itemfold.cache.transcript.heading import heading_of
+from itemfold.cache.transcript.heading import first_request, heading_of
 from itemfold.cache.transcript.model import RUNNING, UNFINISHED, Branch, Gap, Spending, Transcript, Turn, TurnSpending
 from itemfold.pricing.prices import LIST_PRICES, Prices
 from itemfold.wire.events import MAIN
@@ -73,7 +73,9 @@ class TranscriptBuilder:
         labels = {key: value for epoch in self._rows for key, value in labels_of(self._database, epoch.id).items()}
         head = Transcript(self._session, labels, self.cursor, [], diverted_from(self._session))
         _, head.title, head.folder = heading_of(self._database, self._rows)
-        head.closed, head.spending = self._rows[-1].closed, self._spending
+        head.closed, numbers = self._rows[-1].closed, {block.turn_id: block.number for block in self.blocks()}
+        if spending := self._spending:
+            head.spending = replace(spending, turns=[replace(t, number=numbers.get(t.turn_id)) for t in spending.turns])
         counts = Counter(plan.timeline for plan, _ in self._plans if plan.turn_id)
         placed = {(gap.timeline, gap.reason) for plan, later in self._plans for gap in self._gaps(plan, *later)}
         for name, branch in self._branches.items():
@@ -126,6 +128,7 @@ class TranscriptBuilder:
             settle(entry, is_running=is_running)
             entry.timelines = [*dict.fromkeys(filter(None, map(self._agents.get, agents_named(entry.item))))]
             entry.repairs = repairs.get(entry.id, [])
+        turn.title = " ".join(first_request(entry.item for entry in turn.entries).split())
         shown = {entry.id for entry in turn.entries}
         for gap in self._gaps(*plans):
             turn.gaps.append(replace(gap, after=_last_shown(plans, gap.after, shown)))

@@ -2,7 +2,8 @@
 
 import sqlite3
 from contextlib import closing
-from typing import NamedTuple
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple
 
 from itemfold.cache.activity import text_at
 from itemfold.cache.scope import Epoch
@@ -19,7 +20,7 @@ _FIRST_ITEMS = f"""SELECT body, typed FROM timelines JOIN places ON places.timel
 JOIN items ON items.id = item WHERE epoch = ? AND name = '{MAIN}' AND position >= 0
 ORDER BY position LIMIT {_LOOK_AHEAD}"""
 _STREAM = "epochs JOIN streams ON streams.session = epochs.session AND streams.epoch = name"
-_FIRST_ACTIVITY = f"""SELECT body, 0 FROM {_STREAM} JOIN activity ON stream = streams.id WHERE epochs.id = ?
+_FIRST_ACTIVITY = f"""SELECT body FROM {_STREAM} JOIN activity ON stream = streams.id WHERE epochs.id = ?
 ORDER BY seq LIMIT {_LOOK_AHEAD}"""
 _CONTEXT = "SELECT body FROM rollout_texts WHERE epoch = ? AND instr(body, '<environment_context>') ORDER BY id"
 
@@ -37,19 +38,29 @@ def heading_of(database: sqlite3.Connection, epochs: list[Epoch]) -> Heading:
 
 
 def first_prompt(database: sqlite3.Connection, epoch: int) -> str:
+    with closing(_first_views(database, epoch)) as shown:
+        return first_request(shown)
+
+
+def first_request(shown: Iterable[dict[str, Any]]) -> str:
     """Return the start of the first request or goal or, if there is none, of the first command that was typed."""
     command = ""
-    for query in (_FIRST_ITEMS, _FIRST_ACTIVITY):
-        for body, typed in database.execute(query, (epoch,)).fetchall():
-            found = decode_object(body)
-            made = [entry.item for entry in items_to_views([StoredItem(found, "", None, typed)])]
-            for view in [found["params"]["item"]] if text_at(found, "params", "item", "type") else made:
-                is_request = view["type"] in (views.PROMPT, views.GOAL)
-                if is_request and (text := request_in(text_of(view.get("objective", view.get("content"))))):
-                    return text[:PREVIEW_CHARACTERS]
-                if view.get("source") == views.TYPED:
-                    command = command or f"!{view.get('command')}"
+    for view in shown:
+        is_request = view.get("type") in (views.PROMPT, views.GOAL)
+        if is_request and (text := request_in(text_of(view.get("objective", view.get("content"))))):
+            return text[:PREVIEW_CHARACTERS]
+        if view.get("source") == views.TYPED:
+            command = command or f"!{view.get('command')}"
     return command[:PREVIEW_CHARACTERS]
+
+
+def _first_views(database: sqlite3.Connection, epoch: int) -> Generator[dict[str, Any], None, None]:
+    with closing(database.execute(_FIRST_ITEMS, (epoch,))) as rows:
+        for body, typed in rows:
+            yield from (entry.item for entry in items_to_views([StoredItem(decode_object(body), "", None, typed)]))
+    with closing(database.execute(_FIRST_ACTIVITY, (epoch,))) as rows:
+        events = (decode_object(body) for (body,) in rows)
+        yield from (event["params"]["item"] for event in events if text_at(event, "params", "item", "type"))
 
 
 def _folder(database: sqlite3.Connection, epoch: int) -> str | None:

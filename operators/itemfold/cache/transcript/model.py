@@ -26,7 +26,7 @@ class Request(Struct):
 class Entry(Struct):
     """One item of a turn. Until it is `done`, the item holds what has streamed so far.
 
-    `id` is unique in the transcript. An `abandoned` entry had not ended when its turn did. `timelines` are those of
+    `id` is unique on its timeline. An `abandoned` entry had not ended when its turn did. `timelines` are those of
     the sub-agents that it started or addressed. `repairs` name what a repaired history changes of it. `diffs` has one
     for each of an edit's `changes`, with a sign before every line.
     """
@@ -62,6 +62,7 @@ class Turn(Struct, kw_only=True):
     timeline: str
     id: str = ""
     number: int | None = None
+    title: str = ""
     source: Literal["activity", "items"] = "activity"
     status: str | None = None
     started_ms: int | None = None
@@ -103,6 +104,7 @@ class TurnSpending(Struct):
     reverted: bool
     usage: Usage
     dollars: float | None
+    number: int | None = None
 
 
 class Spending(Struct):
