@@ -1,8 +1,8 @@
 """Finds what a session is known by: its first request, and its project's folder."""
 
 import sqlite3
-from contextlib import closing
 from collections.abc import Generator, Iterable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from itemfold.cache.activity import text_at
