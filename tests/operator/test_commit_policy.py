@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from itemfold.operator.commit_policy import AT_ONCE, NEVER, CommitPolicy, Progress, is_awaited
+from itemfold.wire.events import BarrierReached
 from tests.cache.stories import call, user
 from tests.core.chat import Chat
 
@@ -40,7 +41,7 @@ def test_the_groups_offset_moves_every_few_seconds_with_a_backlog_and_on_going_i
     assert POLICY.due_at(replace(idle, is_offset_stale=False)) == NEVER
 
 
-def test_someone_waits_on_a_request_a_result_and_the_ends_of_a_turn_and_a_session():
+def test_someone_waits_on_a_request_a_result_a_barrier_and_the_ends_of_a_turn_and_a_session():
     chat = Chat()
 
     def is_anything_awaited(step, *arguments, **options):
@@ -53,5 +54,6 @@ def test_someone_waits_on_a_request_a_result_and_the_ends_of_a_turn_and_a_sessio
     assert is_anything_awaited(chat.ask, 7)
     assert is_anything_awaited(chat.answer, chat.of("activity", "params")[-1]["callId"])
     assert is_anything_awaited(chat.answer, "unknown")
+    assert is_awaited(BarrierReached(epoch="of a tap that restores"))
     assert is_anything_awaited(chat.end_turn)
     assert is_anything_awaited(chat.harness, "sessionClosed")

@@ -1,15 +1,20 @@
 """Commits that fail, hang or arrive late."""
 
+import sys
 import threading
 
 import pytest
 
-from tests.operator.stage import RECORDS, noise, refusal
+from tests.operator.stage import ON_PARTITION, RECORDS, noise, refusal, said
 from tests.support.proxy import END_TXN, FETCH, PRODUCE
 from tests.support.waiting import wait_until
 
 MIB = 1024 * 1024
 COORDINATOR_BUSY = (51).to_bytes(2)  # CONCURRENT_TRANSACTIONS
+
+
+def itemfold_after(statements):
+    return sys.executable, "-c", f"{statements}; from itemfold.cli.main import main; main()"
 
 
 def texts_for_several_batches():
@@ -98,3 +103,31 @@ def test_a_broker_that_takes_no_writes_stops_the_fetching_and_fails_the_health_c
 
     wait_until(lambda: operator.metric(RECORDS) == len(texts), "the backlog")
     wait_until(lambda: operator.get("/healthz")[0] == 200, "/healthz to pass")
+
+
+def test_a_turns_end_does_not_wait_for_the_commit_interval(stage):
+    def turn(method):
+        return "chat", {"method": method, "params": {"threadId": "t", "turn": {"id": "1", "status": "completed"}}}
+
+    # No beat comes within the test, and only a commit counts records.
+    longest = "import itemfold.operator.partition as p; P = p.CommitPolicy; p.CommitPolicy = lambda _: P(1e9)"
+    operator = stage.with_topics().start_operator(program=itemfold_after(longest)).ready()
+    stage.say("first")
+    stage.drain()
+    stage.produce([turn("turn/started")])
+    wait_until(lambda: operator.metric("itemfold_lag_records") == 1, "the record to be folded")
+    assert operator.metric(RECORDS) == 1
+
+    stage.produce([turn("turn/completed")])
+    wait_until(lambda: operator.metric(RECORDS) == 3, "the commit")
+
+
+def test_a_large_record_whose_commit_hangs_holds_up_no_other_partition(stage, proxy):
+    patient = "from itemfold.kafka.client.internals import network; network.ANSWER_SECONDS = 3600"
+    stage.with_topics(2).start_operator(env=proxy.env, program=itemfold_after(patient)).ready()
+    with proxy.holding(END_TXN) as held:
+        stage.produce(said(noise(2 * MIB), session) for session in ON_PARTITION)
+        wait_until(lambda: len(held) >= 2, "both commits", seconds=25)
+    stage.drain()
+
+    assert [len(stage.history(session)) for session in ON_PARTITION] == [1, 1]
