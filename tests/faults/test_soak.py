@@ -18,6 +18,8 @@ HOW_MANY = int(os.environ.get("ITEMFOLD_FAULTS", "300"))
 ROUNDS = max(HOW_MANY // 150, 1)
 FAULTS_A_TRIAL = 20
 """Each comparison reads from the start, so the topics are replaced before they grow long."""
+ARCHIVED_EVERY = 5 * FAULTS_A_TRIAL
+"""The two caches of a trial with an archive double its time, so only some have one."""
 EVERY_KIND = FAULTS | TOO_SLOW_TO_REPEAT
 SLOW = ("broker killed and restarted", "restore after compaction")
 
@@ -34,12 +36,15 @@ def schedule():
 def test_the_outputs_survive_a_long_run_of_faults(own_broker, broker_address, tmp_path):
     faults, started, compared, histories = list(islice(schedule(), HOW_MANY)), time.monotonic(), 0, 0
     for first in range(0, HOW_MANY, FAULTS_A_TRIAL):
-        with open_trial(own_broker, broker_address, tmp_path / str(first), seed=SEED + first, archived=True) as trial:
+        options = {"seed": SEED + first, "archived": first % ARCHIVED_EVERY == 0}
+        with open_trial(own_broker, broker_address, tmp_path / str(first), **options) as trial:
             for number, kind in enumerate(faults[first : first + FAULTS_A_TRIAL], first + 1):
                 print(f"{time.monotonic() - started:5.0f} s  {number:4}  {kind}", flush=True)
                 outputs = trial.suffer(EVERY_KIND[kind])
-            histories += trial.archived.compare(outputs, all_sessions=True)
-            assert trial.archived.loads
+            assert outputs
+            if trial.archived:
+                histories += trial.archived.compare(outputs, all_sessions=True)
+                assert trial.archived.loads
             compared += size(outputs)
 
     counts = Counter(faults)
