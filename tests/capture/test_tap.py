@@ -115,3 +115,4 @@ def test_a_tap_with_nothing_to_send_loads_nothing_that_is_slow_to_load(tmp_path)
     loaded = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
     assert "sqlite3" in loaded
     assert loaded.isdisjoint({"aiohttp", "aiokafka", "asyncio", "itemfold.core", "ssl", "structlog"})
+    assert loaded.isdisjoint({"itemfold.capture.rollouts.reader", "tempfile"})

@@ -7,8 +7,9 @@ import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Raw
 from msgspec.json import encode
@@ -16,8 +17,6 @@ from msgspec.json import encode
 from itemfold.capture.bindings import Binding, checked_binding, checked_session
 from itemfold.capture.chains import Role, role_of
 from itemfold.capture.deltas import JOIN_SECONDS, DeltaJoiner
-from itemfold.capture.following.catch_up import Restored
-from itemfold.capture.following.follower import Follower, Found
 from itemfold.capture.following.open_turns import OpenTurnMarkers
 from itemfold.capture.holding import HeldThreads, IsReady, Steps, in_background, wait_until
 from itemfold.capture.markers import CLOSING_MESSAGE
@@ -38,6 +37,10 @@ from itemfold.wire.labels import LabelValue, labels_message
 from itemfold.wire.limits import excess
 from itemfold.wire.records import Direction
 
+if TYPE_CHECKING:
+    from itemfold.capture.following.catch_up import Restored
+    from itemfold.capture.following.follower import Follower, Found
+
 log = logging.getLogger("itemfold")
 
 FLUSH_SECONDS = 5.0
@@ -54,17 +57,23 @@ class Pipeline:
         self._writer, self._tiers, self._held = Writer(sink, self.connection), Tiers(), HeldThreads()
         self._registry = Registry(defaults.session, defaults.labels, sink.owners, limiter.read_limit)
         self._traffic, self._sessions = Traffic(self._registry.bind, self._note_reply), ThreadSessions(self._registry)
-        owner_of, open_turns = self._sessions.owner_of, OpenTurnMarkers(sink.open_turns, self._writer.commit)
-        self._follower = Follower(
-            owner_of, self._sent_before, self._tiers, open_turns, limiter.read_limit, reads_files=rollouts
-        )
-        self._deltas = DeltaJoiner(owner_of, self._store_joined, limiter.limit)
+        self._deltas = DeltaJoiner(self._sessions.owner_of, self._store_joined, limiter.limit)
         self._has_deltas = threading.Event()
         self._timer: threading.Thread | None = None
         self._pastless: set[str] = set()
         """The threads whose session was closed, and has not been given their past again."""
-        self._is_closed = False
-        self._run_to_end(None, self._store_found(self._follower.recover_open_turns()))
+        self._is_closed, self._reads_rollouts = False, rollouts
+        if sink.open_turns and any(sink.open_turns.glob("*.json")):
+            self._run_to_end(None, self._store_found(self._follower.recover_open_turns()))
+
+    @cached_property
+    def _follower(self) -> "Follower":
+        """Load the rollout reader at its first use, so that a server's start does not wait for that."""
+        from itemfold.capture.following.follower import Follower
+
+        owner_of, limit = self._sessions.owner_of, self._limiter.read_limit
+        open_turns = OpenTurnMarkers(self._sink.open_turns, self._writer.commit)
+        return Follower(owner_of, self._sent_before, self._tiers, open_turns, limit, reads_files=self._reads_rollouts)
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -138,7 +147,8 @@ class Pipeline:
             self._has_deltas.set()
             self._start(self._sessions.release_all())
         self._settle()
-        self._run_to_end(None, self._store_found(self._follower.close()))
+        if "_follower" in vars(self):
+            self._run_to_end(None, self._store_found(self._follower.close()))
         self._writer.end_gaps()
         self._sink.flush(seconds, through_outage=through_outage)
         self._sink.close()
@@ -160,7 +170,7 @@ class Pipeline:
         wait_until(self._sink.delivery(owner))
         return name, not self._sink.is_away(owner)
 
-    def note_restored(self, thread: str, restored: Restored) -> None:
+    def note_restored(self, thread: str, restored: "Restored") -> None:
         with self._lock:
             self._follower.note_restored(thread, restored)
 
@@ -219,7 +229,7 @@ class Pipeline:
             while not is_delivered():
                 yield
 
-    def _store_found(self, found: Found) -> Steps:
+    def _store_found(self, found: "Found") -> Steps:
         try:
             for each in found:
                 yield from self._store(*each) if each else [None]
