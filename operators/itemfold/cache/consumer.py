@@ -14,7 +14,7 @@ from itemfold.cache.activity_buffer import ActivityBuffer
 from itemfold.cache.archive.archive import Archive, ArchiveSettings
 from itemfold.cache.archive.objects import Event, Position
 from itemfold.cache.blob_gc import BlobCollector
-from itemfold.cache.database import size_bytes
+from itemfold.cache.database import checkpoint, file_of, size_bytes
 from itemfold.cache.history import Histories
 from itemfold.cache.lag import Backlog, LagTracker
 from itemfold.cache.retention import AT_ONCE, remove_old
@@ -38,6 +38,7 @@ POLL_MS = 500
 LINGER_MS = 20
 """An operator's partitions commit on one beat, so this gathers their transactions into one batch."""
 CHECK_SECONDS = 1
+CHECKPOINT_SECONDS = 0.3
 SILENCE_SECONDS = 5
 """How long Kafka may fail to answer before the cache stops vouching for what it has."""
 
@@ -81,6 +82,7 @@ class CacheConsumer:
         await _first_to_end(
             self._keep_following(),
             self._keep_erasing(),
+            self._keep_checkpointing(),
             self._keep_collecting_blobs(),
             self._keep_deleting_orphans(),
             self._keep_removing_old(),
@@ -92,6 +94,13 @@ class CacheConsumer:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             self._store.erase_deleted_text()
+
+    async def _keep_checkpointing(self) -> None:
+        path = file_of(self._database)
+        while True:
+            await asyncio.sleep(CHECKPOINT_SECONDS)
+            if path:
+                await asyncio.to_thread(checkpoint, path)
 
     async def _keep_collecting_blobs(self) -> None:
         while True:

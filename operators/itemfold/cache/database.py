@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -25,7 +25,7 @@ PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL; -- A commit that a power cut loses takes its offsets with it, and is read again.
 PRAGMA wal_autocheckpoint = 32768;
-PRAGMA cache_size = -65536;
+PRAGMA cache_size = -32768;
 PRAGMA temp_store = MEMORY;
 PRAGMA secure_delete = ON;
 PRAGMA foreign_keys = ON;
@@ -89,6 +89,12 @@ def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
 def empty_log(database: sqlite3.Connection) -> bool:
     """Truncate the write-ahead log, which may hold deleted text. Return False if an open snapshot prevents that."""
     return not database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+
+def checkpoint(path: Path) -> None:
+    """Copy the write-ahead log into the file, from a thread. Otherwise a commit does that, while all requests wait."""
+    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
 
 async def release_free_pages(database: sqlite3.Connection) -> None:

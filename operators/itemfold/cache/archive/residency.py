@@ -235,6 +235,6 @@ class Residency:
     @cached_property
     def _scratch(self) -> tuple[sqlite3.Connection, SessionRows]:
         database = sqlite3.connect("", check_same_thread=False)
-        database.executescript(SETTINGS)
+        database.executescript(f"{SETTINGS} PRAGMA cache_size = -8192;")
         migrate(database, None)
         return database, SessionRows(database)
