@@ -46,6 +46,7 @@ def s3_process(folder):
     def takes_writes():
         with suppress(BaseError, OSError):  # An administrator's first write makes the bucket.
             store.put("probe", bytes(5_000_000))
+            store.put("probe", b"small")  # The first small object waits for volumes of its own.
             store.delete("probe")
             return True
 

@@ -211,8 +211,12 @@ def test_an_outage_of_s3_holds_up_only_cold_sessions_and_an_erasure_follows_it(d
     (store, server), archive = s3, f"s3://{BUCKET}/archive"
     writer = Writer(deployment.create_topics())
     writer.send(cold := said("cold", "one"), erased := said("erased", "my secret"))
-    stop_at_the_end(start(deployment, "first", archive).ready())
+    first = start(deployment, "first", archive)
+    for session in ("cold", "erased"):
+        eventually(first, session, verdict="complete")
+    stop_at_the_end(first)
     cache = archived(start(deployment, "second", archive).ready())
+    assert cache.metric("itemfold_cache_cold_sessions") == 2
 
     server.send_signal(signal.SIGSTOP)
     cold.says("two")
