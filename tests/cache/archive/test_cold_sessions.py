@@ -63,6 +63,7 @@ async def test_a_new_cache_answers_as_the_old_one_did_and_loads_only_what_is_ask
 async def test_a_cold_session_is_found_by_a_public_id_and_by_a_thread(topics, new_cache):
     story = said("chat", "one", tenant="a")
     public_id = story.public("thread", "codex-thread")
+    story.identities[-1].provider_thread_id = "codex-thread"
     topics.publish(story, said("other", "two"))
     cache = await (await new_cache()).catch_up()
     await cache.evict()
@@ -100,11 +101,21 @@ async def test_a_thread_is_restored_from_a_cold_session_and_from_a_new_cache(top
         assert await each.get(f"/v1/threads/{thread}/rollouts") == expected
 
 
+async def test_a_cold_session_that_names_no_thread_is_found_by_its_own_id(topics, new_cache):
+    story = said("chat", "one")
+    story.identities[-1].provider_thread_id = None
+    topics.publish(story)
+    await (await new_cache()).catch_up()
+
+    assert (await (await new_cache()).get("/v1/threads/chat"))["session"] == "chat"
+
+
 async def test_a_reader_that_waits_for_a_new_thread_of_a_cold_session_finds_it(topics, new_cache):
     topics.publish(story := said("chat", "one"))
     cache = await (await new_cache()).catch_up()
     await cache.evict()
     story.public("thread", "second")
+    story.identities[-1].provider_thread_id = "second"
     topics.publish(story)
     asyncio.get_running_loop().call_later(0.1, cache.read)
 

@@ -94,7 +94,8 @@ class Residency:
 
         It gives whether any had to be loaded, and raises OSError.
         """
-        found = [requested_id(session)] if session else self._catalog.with_thread(thread_id) if thread_id else []
+        # Where a harness names no thread, the session's id stands for one.
+        found = [requested_id(session or thread_id), *(self._catalog.with_thread(thread_id) if thread_id else ())]
         if public_id and not (found := self._loaded_with(public_id)):
             found = await asyncio.get_running_loop().run_in_executor(self._scanner, self._with_id, public_id)
         held = [each for each in found if self._is_for(scope, each)]
@@ -119,7 +120,7 @@ class Residency:
         return bool(known and known.is_cold and (known.event_bytes or self._journal.has_events(session)))
 
     def _has_thread(self, provider_id: str) -> bool:
-        query = "SELECT 1 FROM identities WHERE kind = 'thread' AND provider_id = ?"
+        query = "SELECT 1 FROM identities WHERE provider_thread_id = ?"
         return self._database.execute(query, (provider_id,)).fetchone() is not None
 
     def _loaded_with(self, public_id: str) -> list[str]:

@@ -117,9 +117,7 @@ class Commit:
     def _describe(self, entry: Entry) -> None:
         identities = self._rows.values("identities", "public_id, provider_thread_id", entry.session)
         entry.id_digests = b"".join(id_digest(public_id) for public_id, _ in identities)
-        entry.thread_digests = list(
-            map(id_digest, sorted({thread for _, thread in identities if thread} or {entry.session}))
-        )
+        entry.thread_digests = sorted({id_digest(thread) for _, thread in identities if thread})
         entry.wholeness = wholeness(self._rows, entry.session)
         entry.summaries = summarize(self._database, entry.session, partial(Listing().summary_of, self._database))
 
