@@ -114,7 +114,7 @@ def test_a_worker_waits_for_the_operator_and_fails_without_it(deployment, model,
     assert (prompts(model)[-2:], failure.value.data) == (["say three", "say four"], {"cause": "unreachable"})
 
 
-def test_a_thread_is_restored_for_its_tenant_after_a_close_and_never_after_an_erasure(deployment, model, tmp_path):
+def test_a_thread_is_restored_for_its_tenant_from_the_archive_and_never_after_an_erasure(deployment, model, tmp_path):
     def token(tenant):
         return deployment.itemfold("token", "--label", f"tenant={tenant}", env=KEY).stdout.strip()
 
@@ -125,20 +125,26 @@ def test_a_thread_is_restored_for_its_tenant_after_a_close_and_never_after_an_er
 
     blobs, long = tmp_path / "blobs", "say " + "a long prompt " * 6000
     deployment.create_topics(2).start_operator().ready()
-    cache = deployment.start("cache", "--state-dir", tmp_path / "cache", "--blobs", blobs, env=KEY).ready()
+    kept = "--blobs", blobs, "--archive", tmp_path / "archive", "--archive-interval-seconds", 1
+    cache = deployment.start("cache", "--state-dir", tmp_path / "lost", *kept, env=KEY).ready()
     workers = workers_on(deployment, model, cache)
     with workers.on("a", session="s", labels={"tenant": "acme"}, blobs=blobs) as codex:
         thread = codex.thread_start()
         thread.run(long)
     deployment.produce([("s", {"method": "harness/sessionClosed"})])
     deployment.drain()
+    own = {"Authorization": f"Bearer {token('acme')}"}
+    wait_until(lambda: b'"closed":"closed"' in cache.get("/v1/sessions", own)[1], "the close")
+    wait_until(lambda: cache.metric("itemfold_cache_archive_lag_seconds") == 0, "the archive")
+    cache.kill()
+    cache = deployment.start("cache", "--state-dir", tmp_path / "cache", *kept, env=KEY).ready()
+    workers = workers_on(deployment, model, cache)
 
     assert (cause(token=token("other")), cause(token="wrong")) == ("unknown", "refused")
     for worker in "ba":
         with workers.on(worker, token=token("acme"), blobs=blobs) as codex:
             turn = codex.thread_resume(thread.id).run(f"say it on {worker}").id
     assert prompts(model) == [long, "say it on b", "say it on a"]
-    own = {"Authorization": f"Bearer {token('acme')}"}
     history = json.loads(cache.get(f"/v1/sessions/s/history?after_turn={turn}", own)[1])
     assert (history["reasons"], len(history["items"])) == ([], 6)
 
