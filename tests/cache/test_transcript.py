@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.cache.live import exchange, say_in_pieces
+from tests.cache.live import exchange, replica, say_in_pieces
 from tests.cache.stories import assistant, call, output, user
+from tests.cache.test_erasing import copy_to_format_2
 from tests.cli.support import lines, run
 from tests.core.chat import USAGE
 from tests.support.deployment import RECORDINGS
@@ -128,3 +129,91 @@ async def test_each_part_of_a_streamed_field_gets_its_own_deltas_after_what_the_
         chat.activity("item/reasoning/summaryTextDelta", itemId="r", summaryIndex=index, delta=delta)
     ((entry,),) = (turn["entries"] for turn in (await served.transcript(chat))["turns"])
     assert entry["item"]["summary"] == ["ab", "", "xy"]
+
+
+async def state(served, chat):
+    (turn,) = (await served.transcript(chat))["turns"]
+    (entry,) = turn["entries"]
+    return turn["status"], entry["status"], entry["requests"][0]["outcome"]
+
+
+def ask_to_run(chat):
+    chat.start_turn()
+    chat.view("started", "commandExecution", "c", command="ls")
+    params = {"threadId": chat.thread, "turnId": chat.turn, "itemId": "c"}
+    chat.fold({"id": 0, "method": "item/commandExecution/requestApproval", "params": params})
+
+
+async def test_an_approval_waits_is_answered_and_then_has_its_result(served, chat):
+    ask_to_run(chat)
+    assert await state(served, chat) == ("inProgress", "waiting", "waiting")
+    chat.notify("serverRequest/resolved", requestId=0)
+    assert await state(served, chat) == ("inProgress", "running", "answered")
+    chat.activity("item/commandExecution/outputDelta", itemId="c", delta="a")
+    assert await state(served, chat) == ("inProgress", "running", "accepted")
+    chat.view("completed", "commandExecution", "c", command="ls", status="failed", exitCode=1)
+    assert await state(served, chat) == ("inProgress", "failed", "accepted")
+
+
+@pytest.mark.parametrize(
+    ("result", "status", "outcome"),
+    [
+        ({"status": "completed"}, "completed", "accepted"),
+        ({"status": "failed", "error": {"message": "it broke"}}, "failed", "accepted"),
+        ({"status": "failed", "error": {"message": "user rejected MCP tool call"}}, "declined", "declined"),
+    ],
+)
+async def test_so_does_that_of_an_mcp_tool(served, chat, result, status, outcome):
+    chat.start_turn()
+    chat.view("started", "mcpToolCall", "c", tool="wipe")
+    params = {"threadId": chat.thread, "turnId": chat.turn, "_meta": {"codex_approval_kind": "mcp_tool_call"}}
+    chat.fold({"id": 0, "method": "mcpServer/elicitation/request", "params": params})
+    assert await state(served, chat) == ("inProgress", "waiting", "waiting")
+    chat.notify("serverRequest/resolved", requestId=0)
+    assert await state(served, chat) == ("inProgress", "running", "answered")
+    chat.view("completed", "mcpToolCall", "c", tool="wipe", **result)
+    assert await state(served, chat) == ("inProgress", status, outcome)
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+async def test_nothing_waits_once_the_turn_has_ended_or_the_session_has_closed(served, chat, is_closed):
+    ask_to_run(chat)
+    chat.harness("sessionClosed") if is_closed else chat.end_turn("interrupted")
+    assert await state(served, chat) == ("unfinished" if is_closed else "interrupted", "abandoned", None)
+
+
+async def test_a_gap_shows_in_its_turn_until_it_is_filled(served, chat):
+    chat.play(user("one"))
+    chat.start_turn()
+    chat.show("userMessage", "u", content=[{"type": "text", "text": "two"}])
+    gaps = [[gap["reason"] for gap in turn["gaps"]] for turn in (await served.transcript(chat))["turns"]]
+    assert gaps == [[], ["missing_raw_items"]]
+    chat.raw(user("two"))
+    chat.end_turn()
+    assert [turn["gaps"] for turn in (await served.transcript(chat))["turns"]] == [[], []]
+
+
+async def test_a_name_is_passed_on_once_and_only_for_a_thread_of_the_session(served, chat):
+    exchange(chat, "one")
+    assert len(chat.notify("thread/name/updated", threadName="Mine")) == 1
+    assert chat.notify("thread/name/updated", threadName="Mine") == []
+    assert chat.notify("thread/name/updated", threadId="another", threadName="Theirs") == []
+    assert (await served.transcript(chat))["title"] == "Mine"
+    chat.notify("thread/name/updated", threadName=None)
+    assert (await served.transcript(chat))["title"] == "one"
+
+
+async def test_the_usage_that_format_2_stored_is_kept(tmp_path, chat):
+    for has_ended in (True, False):
+        chat.start_turn(user(str(has_ended)), assistant("ok"))
+        chat.end_response(usage=USAGE)
+        chat.end_turn() if has_ended else None
+    async with replica(tmp_path / "today") as today:
+        today.read(chat)
+        with today.database:
+            today.database.execute("UPDATE epochs SET tokens = 30")
+    copy_to_format_2(tmp_path / "today", tmp_path / "old")
+    async with replica(tmp_path / "old") as migrated:
+        spending = (await migrated.get("/v1/sessions/chat/transcript"))["spending"]
+    assert sorted(part["usage"]["input_tokens"] for part in spending["turns"]) == [0, USAGE["inputTokens"]]
+    assert spending["usage"]["total_tokens"] == 30

@@ -48,6 +48,7 @@ def what_recordings_lack():
     send("tap/serviceTiers", threadId="t", models={"other": ["priority"]})
     send("thread/sample", 3, threadId="t", model="other")
     send("model/rerouted", threadId="t", toModel="other")
+    send("thread/name/updated", threadId="t", threadName="Mine")
     send("serverRequest/resolved", threadId="t", requestId=0)
     send("thread/settings/updated", threadId="t", threadSettings={"model": "other"})
     send("rollout/following", threadId="t", found=False)

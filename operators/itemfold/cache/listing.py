@@ -36,7 +36,7 @@ class Summary(Struct):
     `requested_id` is set where the session was kept apart, because another owner had that id. `closed` is the reason,
     unless it has gone on since. `epochs` has those of the conversation, oldest first, each with its session's id.
     Without `has_usage`, none was recorded. `dollars` leaves out the models in `unpriced`.
-    `hits` comes with a search, and is empty where only an id, a label or a part of `first_prompt` matched.
+    `hits` comes with a search, and is empty where only an id, a label or a part of the title matched.
     """
 
     session: str

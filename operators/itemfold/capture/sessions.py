@@ -42,6 +42,8 @@ class ThreadSessions:
         if message.announced:
             self._introduce(thread, message, binding)
         elif not (self.owner_of(thread) or registry.look_up(thread, recent=thread in self._held)):
+            if message.method == methods.THREAD_NAMED:  # A thread can be renamed while no server has it loaded.
+                return []
             self._guess(thread, message, bool(open_requests))
         if self.owner_of(thread) is None:
             self._held.setdefault(thread, []).append(message)

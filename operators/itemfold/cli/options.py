@@ -85,3 +85,8 @@ def _labels(_context: click.Context, _option: click.Parameter, pairs: tuple[str,
 def label_option(meaning: str, *, variable: bool = True) -> Callable[[Function], Function]:
     option = setting if variable else click.option
     return option("--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help=meaning)
+
+
+prices_option = setting(
+    "--prices", "prices_file", type=EXISTING_FILE, help="A TOML file of prices that override the built-in ones."
+)

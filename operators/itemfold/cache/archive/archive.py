@@ -25,6 +25,7 @@ from itemfold.cache.store import Store
 from itemfold.errors import ItemfoldError
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
+from itemfold.pricing.prices import LIST_PRICES, Prices
 
 RETRY_SECONDS = 1
 REPORT_SECONDS = 30
@@ -38,6 +39,7 @@ class ArchiveSettings(NamedTuple):
     idle_seconds: float = 600
     keep_days: float | None = None
     forget_gaps: bool = False
+    prices: Prices = LIST_PRICES
 
 
 class MissedRecords(Struct):
@@ -215,7 +217,7 @@ class Archive:
         path = file_of(self._database)
         assert path
         with snapshot(path) as database:
-            commit = Commit(database, self._objects, self._pool)
+            commit = Commit(database, self._objects, self._pool, self.settings.prices)
             try:
                 manifest = await self._in_thread(partial(commit.write, forget_gaps=self._forget_gaps))
                 is_won = await self._in_thread(self._objects.head) == manifest

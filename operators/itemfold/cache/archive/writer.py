@@ -16,6 +16,7 @@ from itemfold.cache.archive.rows import SessionRows
 from itemfold.cache.archive.sessions import wholeness
 from itemfold.cache.archive.summaries import summarize
 from itemfold.cache.listing import Listing
+from itemfold.pricing.prices import Prices
 
 SEGMENT_ENTRIES = 256
 APPEND_FROM_BYTES = 64 * 1024
@@ -28,7 +29,8 @@ UPLOADS_AT_ONCE = 8
 
 
 class Commit:
-    def __init__(self, database: sqlite3.Connection, objects: Objects, pool: Executor) -> None:
+    def __init__(self, database: sqlite3.Connection, objects: Objects, pool: Executor, prices: Prices) -> None:
+        self._prices = prices
         self._execute, self._objects, self._pool = database.execute, objects, pool
         self._database, self._rows = database, SessionRows(database)
         self._catalog, self._journal = Catalog(database), Journal(database)
@@ -119,7 +121,9 @@ class Commit:
         entry.id_digests = b"".join(id_digest(public_id) for public_id, _ in identities)
         entry.thread_digests = sorted({id_digest(thread) for _, thread in identities if thread})
         entry.wholeness = wholeness(self._rows, entry.session)
-        entry.summaries = summarize(self._database, entry.session, partial(Listing().summary_of, self._database))
+        entry.summaries = summarize(
+            self._database, entry.session, partial(Listing(self._prices).summary_of, self._database)
+        )
 
 
 def _has_room(known: Archived) -> bool:

@@ -31,6 +31,7 @@ from itemfold.cache.transcript.writing import Format, write_transcript
 from itemfold.observe.http import add_service_routes
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
+from itemfold.pricing.prices import LIST_PRICES, Prices
 from itemfold.wire.jsontext import encode
 from itemfold.wire.labels import labels_from_pairs
 
@@ -50,11 +51,12 @@ class Api:
         blobs: Blobs | None = None,
         buffer: ActivityBuffer | None = None,
         archive: Archive | None = None,
+        prices: Prices = LIST_PRICES,
     ) -> None:
-        self._archive = archive
+        self._archive, self._prices = archive, prices
         self._database, self._lag, self._metrics = database, lag, metrics
         self._access, self._blobs, self._buffer = access, blobs, buffer
-        self._responses, self._listing = ResponseBuilder(database), Listing()
+        self._responses, self._listing = ResponseBuilder(database), Listing(prices)
         self._indexer = Indexer(database, blobs, *((archive.opened, archive.is_reading_catalog) if archive else ()))
         metrics.search_pending.set_function(self._indexer.count_pending)
 
@@ -187,7 +189,11 @@ class Api:
 
         def write(database: sqlite3.Connection, out: Write) -> None:
             write_transcript(
-                TranscriptBuilder(database, session, scope, self._blobs, is_live=bool(self._buffer)), wanted, out
+                TranscriptBuilder(
+                    database, session, scope, self._blobs, is_live=bool(self._buffer), prices=self._prices
+                ),
+                wanted,
+                out,
             )
 
         with ExitStack() as files:

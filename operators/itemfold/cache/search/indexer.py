@@ -20,7 +20,7 @@ from itemfold.cache.scope import Scope, labels_of
 from itemfold.cache.search.finding import Search
 from itemfold.cache.search.index import Document, EpochText, SearchIndex
 from itemfold.cache.search.passages import read_passages
-from itemfold.cache.transcript.heading import first_prompt
+from itemfold.cache.transcript.heading import first_prompt, thread_name
 from itemfold.observe.logs import log
 from itemfold.wire.jsontext import encode
 
@@ -255,7 +255,7 @@ class Indexer:
             if not (row := database.execute(query, (session, name)).fetchone()):
                 missing.append(None)
                 return EpochText(session, name)
-            prompt = first_prompt(database, row[0])
+            prompt = "\n".join(filter(None, (thread_name(database, row[0]), first_prompt(database, row[0]))))
             return EpochText(
                 session, name, labels_of(database, row[0]), prompt, read_passages(database, row[0], resolve)
             )

@@ -1,4 +1,4 @@
-"""Finds what a session is known by: its first request, and its project's folder."""
+"""Finds what a session is known by: its name, its first request and its project's folder."""
 
 import sqlite3
 from collections.abc import Generator, Iterable
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from itemfold.cache.activity import text_at
 from itemfold.cache.scope import Epoch
 from itemfold.cache.transcript.items_to_views import StoredItem, items_to_views
-from itemfold.wire.codex import views
+from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.context import text_of
 from itemfold.wire.codex.user_messages import folder_in, request_in
 from itemfold.wire.events import MAIN
@@ -22,6 +22,9 @@ ORDER BY position LIMIT {_LOOK_AHEAD}"""
 _STREAM = "epochs JOIN streams ON streams.session = epochs.session AND streams.epoch = name"
 _FIRST_ACTIVITY = f"""SELECT body FROM {_STREAM} JOIN activity ON stream = streams.id WHERE epochs.id = ?
 ORDER BY seq LIMIT {_LOOK_AHEAD}"""
+_NAMES = f"""SELECT body FROM {_STREAM} JOIN activity INDEXED BY activity_by_turn ON stream = streams.id
+WHERE epochs.id = ? AND turn_id IS NULL ORDER BY seq DESC"""
+_IS_BRANCH = "SELECT 1 FROM timelines WHERE epoch = ? AND name = ?"
 _CONTEXT = "SELECT body FROM rollout_texts WHERE epoch = ? AND instr(body, '<environment_context>') ORDER BY id"
 
 
@@ -34,7 +37,18 @@ class Heading(NamedTuple):
 def heading_of(database: sqlite3.Connection, epochs: list[Epoch]) -> Heading:
     prompt = next(filter(None, (first_prompt(database, epoch.id) for epoch in epochs)), "")
     folder = next(filter(None, (_folder(database, epoch.id) for epoch in epochs)), None)
-    return Heading(prompt, " ".join(prompt.split()), folder)
+    names = (name for epoch in reversed(epochs) if (name := thread_name(database, epoch.id)) is not None)
+    return Heading(prompt, " ".join((next(names, "") or prompt).split()), folder)
+
+
+def thread_name(database: sqlite3.Connection, epoch: int) -> str | None:
+    """Return the latest name of a thread of `main`. It is empty if it was taken away, and None if there was none."""
+    with closing(database.execute(_NAMES, (epoch,))) as rows:
+        for event in (decode_object(body) for (body,) in rows):
+            is_branch = database.execute(_IS_BRANCH, (epoch, text_at(event, "params", "threadId"))).fetchone()
+            if event["method"] == methods.THREAD_NAMED and not is_branch:
+                return text_at(event, "params", "threadName") or ""
+    return None
 
 
 def first_prompt(database: sqlite3.Connection, epoch: int) -> str:

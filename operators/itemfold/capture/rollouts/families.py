@@ -8,10 +8,11 @@ from pathlib import Path
 
 from itemfold.capture.lines import display_name
 from itemfold.capture.owners import Owner, OwnerError, OwnerFiles, owners_folder
-from itemfold.capture.rollouts.chunking import Chunk, FamilyChunker
+from itemfold.capture.rollouts.chunking import FamilyChunker
 from itemfold.capture.rollouts.copies import distinct_copies
 from itemfold.capture.rollouts.files import Rollout
 from itemfold.capture.rollouts.messages import RolloutMessage
+from itemfold.capture.rollouts.names import name_message
 from itemfold.capture.rollouts.reader import Report, RolloutReader
 from itemfold.wire.positions import BACKFILL_CONNECTION
 from itemfold.wire.records import Record
@@ -112,13 +113,19 @@ def read_families(
                     chunker.content.note(message.method, record.value or b"")
                 yield record
             for rollout, chunk in chunker.chunks(files, {}, finish=True) if chunks else ():
-                yield chunk_record(rollout, chunk, owner)
+                yield aside_record(rollout, chunk.value, owner)
+        yield from name_records(family.root, owner)
         if owner.session == family.root.header.id:
             del item_ids[owner]
 
 
-def chunk_record(rollout: Rollout, chunk: Chunk, owner: Owner) -> Record:
-    record = owner.record(chunk.value)
+def name_records(root: Rollout, owner: Owner) -> list[Record]:
+    return [aside_record(root, message, owner)] if (message := name_message(root)) else []
+
+
+def aside_record(rollout: Rollout, value: bytes, owner: Owner) -> Record:
+    """Make the record of a message that is about a rollout, and has no position in it."""
+    record = owner.record(value)
     record.source, record.line, record.connection = (
         display_name(rollout.path),
         1,

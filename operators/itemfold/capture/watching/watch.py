@@ -22,7 +22,7 @@ from itemfold.capture.lines import FileRewritten
 from itemfold.capture.owners import Owner, OwnerError
 from itemfold.capture.rollouts.chunking import FamilyChunker
 from itemfold.capture.rollouts.copies import distinct_copies
-from itemfold.capture.rollouts.families import Family, OwnerOptions, as_record, chunk_record
+from itemfold.capture.rollouts.families import Family, OwnerOptions, as_record, aside_record, name_records
 from itemfold.capture.rollouts.files import (
     FOLDERS,
     Rollout,
@@ -68,6 +68,7 @@ class _OpenFamily:
     """New for each reader, so that a sequence never stands for two different lines."""
     sequence: int = 0
     chunker: FamilyChunker = field(default_factory=FamilyChunker)
+    name: bytes | None = None
 
     def records(self, rollouts: list[Rollout], limit: int, *, finish: bool) -> Iterator[Record]:
         """Yield the next batch. Each record names the one before it, so that the operator sees a missing one."""
@@ -83,7 +84,11 @@ class _OpenFamily:
             yield record
         for rollout, chunk in self.chunker.chunks(rollouts, progress.logs, finish=finish):
             progress.logs[rollout.header.id] = chunk.last.digest
-            yield chunk_record(rollout, chunk, self.owner)
+            yield aside_record(rollout, chunk.value, self.owner)
+        for record in name_records(rollouts[0], self.owner):
+            if record.value != self.name:
+                self.name = record.value
+                yield record
         progress.position, progress.is_whole = self.reader.position, finish or self.reader.is_between_turns
 
 

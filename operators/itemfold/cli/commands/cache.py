@@ -21,6 +21,7 @@ from itemfold.cli.options import (
     EXISTING_FILE,
     bearer_token,
     blobs_option,
+    prices_option,
     setting,
     signing_key,
     signing_key_file_option,
@@ -29,6 +30,7 @@ from itemfold.cli.options import (
 from itemfold.kafka.connection import Connection
 from itemfold.observe.http import is_loopback, serving
 from itemfold.observe.metrics import CacheMetrics
+from itemfold.pricing.prices import Prices
 
 
 @click.command()
@@ -68,6 +70,7 @@ from itemfold.observe.metrics import CacheMetrics
 @setting("--allow-origin", "origins", multiple=True, metavar="URL", help="Let its pages call the routes. Repeat it.")
 @setting("--activity/--no-activity", default=True, help="Read `activity` too, for live feeds and fuller transcripts.")
 @blobs_option
+@prices_option
 @kafka_options
 def cache(
     connection: Connection,
@@ -85,6 +88,7 @@ def cache(
     origins: tuple[str, ...],
     activity: bool,
     blobs: str | None,
+    prices_file: Path | None,
 ) -> None:
     """Serve histories, transcripts and the inspector over HTTP."""
     previous_key = signing_key(previous_signing_key_file, "ITEMFOLD_PREVIOUS_SIGNING_KEY")
@@ -93,8 +97,9 @@ def cache(
     if access.is_open and (origins or not is_loopback(http_host)):
         raise click.UsageError("to serve beyond loopback, give a token with --token-file or ITEMFOLD_TOKEN")
     store, buffer = Blobs(blobs) if blobs else None, ActivityBuffer() if activity else None
+    prices = Prices(prices_file)
     location = archive or str(state_dir / "archive")
-    settings = ArchiveSettings(location, archive_interval_seconds, cold_after_seconds, keep_days, forget_gaps)
+    settings = ArchiveSettings(location, archive_interval_seconds, cold_after_seconds, keep_days, forget_gaps, prices)
 
     async def serve() -> None:
         stop, lag, metrics = stop_signal(), LagTracker(), CacheMetrics()
@@ -102,7 +107,7 @@ def cache(
             if not archive:
                 Path(location).mkdir(0o700, exist_ok=True)  # As private as the database.
             consumer = CacheConsumer(connection, database, lag, metrics, settings, store, buffer)
-            api = Api(database, lag, metrics, access, store, buffer, consumer.archive)
+            api = Api(database, lag, metrics, access, store, buffer, consumer.archive, prices=prices)
             async with serving(api.application(), http_host, http_port):
                 await consumer.run(stop)
 

@@ -15,8 +15,17 @@ from itemfold.cache.loading import loaded
 from itemfold.cache.scope import EVERYTHING
 from itemfold.cache.search.indexer import Indexer
 from itemfold.cli.columns import table
-from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
+from itemfold.cli.options import (
+    bearer_token,
+    blobs_option,
+    label_option,
+    prices_option,
+    setting,
+    token_file_option,
+    utf8,
+)
 from itemfold.cli.outputs import EventFiles
+from itemfold.pricing.prices import Prices
 from itemfold.pricing.total import in_dollars
 from itemfold.wire.decoding import WITH_ACTIVITY
 
@@ -41,6 +50,7 @@ def local_time(text: str) -> int:
 @click.option("--since", type=local_time, metavar="TIME", help="Only sessions that were last active then or later.")
 @click.option("--until", type=local_time, metavar="TIME", help="Only sessions that were last active before then.")
 @blobs_option
+@prices_option
 @click.option("--limit", type=click.IntRange(1, MAX_LIMIT), default=DEFAULT_LIMIT, show_default=True)
 @click.option("--after", help="Go on after an earlier page.")
 @click.option("--json", "as_json", is_flag=True, help="Print the page as the cache serves it.")
@@ -54,6 +64,7 @@ def sessions(
     since: int | None,
     until: int | None,
     blobs: str | None,
+    prices_file: Path | None,
     limit: int,
     after: str | None,
     as_json: bool,
@@ -65,7 +76,7 @@ def sessions(
     except ValueError:
         raise click.UsageError("--after takes what an earlier page ended with") from None
     if path:
-        page = _page_of_files(path, wanted, search, Blobs(blobs) if blobs else None)
+        page = _page_of_files(path, wanted, search, Blobs(blobs) if blobs else None, Prices(prices_file))
     else:
         given = {"verdict": verdict, "search": search, "since": since, "until": until, "limit": limit, "after": after}
         query = [
@@ -87,12 +98,12 @@ def sessions(
         click.echo(f"There are more: add --after {page.next}", err=True)
 
 
-def _page_of_files(path: Path, wanted: Filter, search: str | None, blobs: Blobs | None) -> Page:
+def _page_of_files(path: Path, wanted: Filter, search: str | None, blobs: Blobs | None, prices: Prices) -> Page:
     with loaded(EventFiles.at([path], WITH_ACTIVITY).read()) as database, closing(Indexer(database, blobs)) as indexer:
         if search:
             indexer.index_everything()
         prepared = indexer.search(search) if search else None
-        return Listing().page(database, EVERYTHING, wanted, lambda _: False, search=prepared)
+        return Listing(prices).page(database, EVERYTHING, wanted, lambda _: False, search=prepared)
 
 
 def _row(summary: Summary) -> list[object]:

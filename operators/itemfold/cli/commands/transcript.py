@@ -8,9 +8,10 @@ from itemfold.cache.loading import loaded
 from itemfold.cache.scope import Scope
 from itemfold.cache.transcript.conversation import TranscriptBuilder
 from itemfold.cache.transcript.writing import Format, write_transcript
-from itemfold.cli.options import blobs_option
+from itemfold.cli.options import blobs_option, prices_option
 from itemfold.cli.ordering import only_session
 from itemfold.cli.outputs import EventFiles, explaining_not_found
+from itemfold.pricing.prices import Prices
 from itemfold.wire.decoding import WITH_ACTIVITY
 
 
@@ -20,10 +21,14 @@ from itemfold.wire.decoding import WITH_ACTIVITY
 @click.option("--epoch", help="An epoch of the conversation to print, where several owners have had the id.")
 @click.option("--format", "wanted", type=click.Choice(get_args(Format)), default="json", show_default=True)
 @blobs_option
-def transcript(path: Path, session: str, epoch: str | None, wanted: Format, blobs: str | None) -> None:
+@prices_option
+def transcript(
+    path: Path, session: str, epoch: str | None, wanted: Format, blobs: str | None, prices_file: Path | None
+) -> None:
     """Print what a person saw of a session, from the output of `fold`, a recording or rollouts."""
+    store, prices = Blobs(blobs) if blobs else None, Prices(prices_file)
     events = EventFiles.at([path], WITH_ACTIVITY).read(order=only_session(session))
     with loaded(events, session) as database, explaining_not_found(path, session):
-        builder = TranscriptBuilder(database, session, Scope(epoch=epoch), Blobs(blobs) if blobs else None)
+        builder = TranscriptBuilder(database, session, Scope(epoch=epoch), store, prices=prices)
         write_transcript(builder, wanted, lambda part: click.echo(part, nl=False))
     click.echo(nl=wanted == "json")

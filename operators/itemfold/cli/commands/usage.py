@@ -14,7 +14,7 @@ from itemfold.analytics.columns import TOKENS
 from itemfold.analytics.usage import GROUPINGS, Group, add_up, usage_in_tables
 from itemfold.analytics.warehouse import Warehouse, is_warehouse
 from itemfold.cli.columns import table
-from itemfold.cli.options import EXISTING_FILE, setting
+from itemfold.cli.options import prices_option
 from itemfold.cli.outputs import EventFiles
 from itemfold.cli.progress import showing
 from itemfold.cli.rollout_usage import usage_in_files
@@ -36,7 +36,7 @@ _NOT_TEXT_TO_A_SPREADSHEET = re.compile(r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\d\
 @click.option("--timezone", metavar="Europe/Oslo", help="Where days begin. By default, this machine's.")
 @click.option("--since", type=DAY, help="The first day.")
 @click.option("--until", type=DAY, help="The last day.")
-@setting("--prices", "prices_file", type=EXISTING_FILE, help="A TOML file of prices that override the built-in ones.")
+@prices_option
 def usage(
     paths: tuple[str, ...],
     by: tuple[str, ...],

@@ -4,6 +4,7 @@ Only the fields that wire/messages.py names are touched. Users' text and tools' 
 """
 
 from typing import Any
+from zlib import crc32
 
 from msgspec import UNSET
 
@@ -26,6 +27,8 @@ from itemfold.wire.codex.context import text_of
 from itemfold.wire.codex.messages import AnyActivity, TurnInfo, View
 from itemfold.wire.events import Activity
 from itemfold.wire.shapes import MAX_ID_LENGTH
+
+_LONGEST_NAME = 200
 
 
 def fold_activity(session: Session, incoming: Incoming) -> None:
@@ -135,6 +138,15 @@ def announce_answer(session: Session, thread: Thread, turn: Turn, rpc_id: int | 
     if (request := session.requests_by_rpc_id.get((turn.row, rpc_id))) and request.method != methods.TOOL_CALL:
         params = {"threadId": session.thread_id(thread.row), "turnId": session.turn_id(session.turn_at[turn.row])}
         session.emit("activity", Activity(method=methods.REQUEST_RESOLVED, params=params | {"requestId": request.row}))
+
+
+def announce_name(session: Session, incoming: Incoming) -> None:
+    """Pass on a thread's new name. That of a thread which the session does not have is dropped."""
+    row, name = session.thread_rows.get(incoming.params.thread_id), (incoming.params.thread_name or "")[:_LONGEST_NAME]
+    if row and row.timeline and row.title != (checksum := crc32(name.encode())):
+        session.change(row, title=checksum)
+        params = {"threadId": session.thread_id(row), "threadName": name or None}
+        session.emit("activity", Activity(method=methods.THREAD_NAMED, params=params))
 
 
 def _note_hook(turn: Turn, run: dict[str, Any]) -> None:

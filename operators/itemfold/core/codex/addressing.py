@@ -26,7 +26,9 @@ _WRITE_NOTHING = _ABOUT_THE_OPEN_TURN | {
     methods.HOOK_STARTED,
     methods.HOOK_COMPLETED,
 }
-_NOT_ADDRESSED = frozenset({REPLY, methods.THREAD_STARTED, methods.TOOL_RESULT, methods.SERVICE_TIERS, methods.CHUNK})
+_NOT_ADDRESSED = frozenset(
+    {REPLY, methods.THREAD_STARTED, methods.TOOL_RESULT, methods.SERVICE_TIERS, methods.CHUNK, methods.THREAD_NAMED}
+)
 _USAGE = frozenset({methods.TOKEN_USAGE, methods.RAW_RESPONSE})
 _CUTS = frozenset({methods.REVERT, methods.ROLLBACK, methods.THREAD_REVERTED})
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from itemfold.core.codex import client, reviews
-from itemfold.core.codex.activity import announce_answer, fold_activity
+from itemfold.core.codex.activity import announce_answer, announce_name, fold_activity
 from itemfold.core.codex.addressing import address
 from itemfold.core.codex.aliases import is_news_under_alias
 from itemfold.core.codex.chunks import fold_chunk
@@ -192,6 +192,7 @@ RULES: dict[str, Rule] = {
     methods.THREAD_CLOSED: _thread_closed,
     methods.THREAD_REVERTED: _thread_reverted,
     methods.SETTINGS_UPDATED: _settings_updated,
+    methods.THREAD_NAMED: announce_name,
     methods.MODEL_REROUTED: _model_rerouted,
     methods.REQUEST_RESOLVED: _request_resolved,
     methods.START_TURN: client.start_turn,

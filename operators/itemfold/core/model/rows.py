@@ -103,6 +103,8 @@ class ThreadRow(Row, tag=1, frozen=True):
     """The session first met it at this turn, and has nothing of it from before."""
     may_inherit: bool = False
     """It is a sub-agent of a kind that can begin with its parent's items, and no rollout has said if it did."""
+    title: int = 0
+    """A checksum of the name that a person gave it."""
 
     @property
     def name(self) -> str:

@@ -162,6 +162,10 @@ class Barrier(Shape, kw_only=True):
     id: Id
 
 
+class ThreadNamed(AboutThread, kw_only=True):
+    thread_name: str | None = None
+
+
 class ModelRerouted(AboutThread, kw_only=True):
     to_model: Id
 
@@ -326,6 +330,7 @@ PARAMS: dict[str, type[Shape]] = {
     methods.THREAD_REVERTED: AboutThread,
     methods.TOKEN_USAGE: TokenUsageUpdated,
     methods.SETTINGS_UPDATED: SettingsUpdated,
+    methods.THREAD_NAMED: ThreadNamed,
     methods.MODEL_REROUTED: ModelRerouted,
     methods.REQUEST_RESOLVED: RequestResolved,
     methods.TURN_STARTED: TurnLifecycle,

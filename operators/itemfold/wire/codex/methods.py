@@ -9,6 +9,7 @@ THREAD_DELETED = "thread/deleted"
 THREAD_REVERTED = "thread/reverted"
 THREAD_ARCHIVED = "thread/archived"
 THREAD_UNARCHIVED = "thread/unarchived"
+THREAD_NAMED = "thread/name/updated"
 TOKEN_USAGE = "thread/tokenUsage/updated"
 SETTINGS_UPDATED = "thread/settings/updated"
 MODEL_REROUTED = "model/rerouted"
@@ -64,7 +65,7 @@ READING_REQUESTS = frozenset({"thread/read", "thread/turns/list", "thread/items/
 """Client requests that read a thread's files, and do not load the thread."""
 NOTIFICATIONS = frozenset(
     {RAW_ITEM, RAW_RESPONSE, THREAD_STARTED, THREAD_CLOSED, THREAD_REVERTED, TOKEN_USAGE}
-    | {SETTINGS_UPDATED, MODEL_REROUTED, REQUEST_RESOLVED, THREAD_DELETED}
+    | {SETTINGS_UPDATED, MODEL_REROUTED, REQUEST_RESOLVED, THREAD_DELETED, THREAD_NAMED}
 )
 """Server notifications that a rule reads, besides those that become activity."""
 CHANGE_HISTORY = frozenset({RAW_ITEM, INJECT, ROLLBACK, THREAD_REVERTED, HARNESS_ITEM, SNAPSHOT, HISTORY_REPLACED})
@@ -74,7 +75,7 @@ APPROVALS = frozenset({"item/commandExecution/requestApproval", "item/fileChange
 SAID_AGAIN_WHOLE = frozenset({PLAN_UPDATED, DIFF_UPDATED})
 """Each of these replaces the last of its turn."""
 
-_ASIDES = frozenset({TOOL_RESULT, LABELS, SESSION_CLOSED, SESSION_ERASED, THREAD_DELETED, CHUNK, BARRIER})
+_ASIDES = frozenset({TOOL_RESULT, LABELS, SESSION_CLOSED, SESSION_ERASED, THREAD_DELETED, THREAD_NAMED, CHUNK, BARRIER})
 
 REPLAY_TURN_PREFIX = "auto-compact-"
 """How the turn id of a raw item begins if it came outside any turn."""
