@@ -48,6 +48,8 @@ class LagTracker:
         """The sessions that may have more events in a transaction of which a part is stored."""
         self.loading: Loading | None = None
         """Set while files are being loaded. Any session that is unknown may be among them."""
+        self.unreadable: list[str] | None = None
+        """What could not be read of the files. None unless the events come from files."""
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
     @property

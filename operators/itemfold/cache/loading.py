@@ -45,6 +45,7 @@ class Loader:
         self._database, self._store, self._events = database, Store(database), events
         self._lag, self._progress, self._session = lag, progress, ""
         self.is_done = False
+        lag.unreadable = []
         lag.caught_up()
 
     def load(self, most: int | None) -> None:
@@ -59,6 +60,15 @@ class Loader:
         self._lag.loading = None if self.is_done else self._progress()
         self._lag.half_stored[_FILES] = set(unfinished)
         self._lag.announce([earlier])
+
+    def replace(self, events: list[tuple[CachedTopic, SessionEvent]]) -> None:
+        """Store whole sessions in place of what is stored of them."""
+        with self._database:
+            for session in {event.session for _, event in events}:
+                epochs = self._database.execute("SELECT name FROM epochs WHERE session = ?", (session,)).fetchall()
+                self._store.remove(session, [name for (name,) in epochs])
+            for topic, event in events:
+                self._store.apply(topic, event)
 
     async def load_the_rest(self, stop: asyncio.Event) -> None:
         """Load until done or stopped, in slices between which requests are answered."""

@@ -53,6 +53,11 @@ class EventFiles:
     def are_rollouts(self) -> bool:
         return not self._outputs and all(is_rollout_name(path.name) for path in self.inputs)
 
+    @property
+    def faults(self) -> list[str]:
+        """A message for each file that could not be read so far."""
+        return [printable(fault) for fault in self._report.bad_files]
+
     def read(self, order: Order | None = None) -> Events:
         """Yield the events with a progress bar, and then say what could not be read."""
         with showing("Reading", self.progress):

@@ -1,75 +1,70 @@
 // The cache's routes. The token stays in this tab, and travels only in a header.
-
-import { chosenEpoch } from "./dom.js";
+// No request stays open, so any number of tabs share the browser's few connections.
 
 const TOKEN = "itemfold-token";
-const SILENCE_MS = 40_000;
+const TIMEOUT_MS = 6000;
+const HIDDEN_MS = 3000;
+const REST_FACTOR = 3;
 
 export class Problem extends Error {
-  constructor(status, body) {
-    super(body.detail ?? `the server answered ${status}`);
-    this.status = status;
+  constructor(response, body) {
+    super(body.detail ?? `the server answered ${response.status}`);
+    this.status = response.status;
     this.code = body.error;
+    this.isExpired = /expired/.test(response.headers.get("WWW-Authenticate"));
   }
 }
 
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
+export const forgetToken = () => sessionStorage.removeItem(TOKEN);
 
-export function sessionPath(session, route, query = {}) {
-  const given = new URLSearchParams(chosenEpoch() ? { ...query, epoch: chosenEpoch() } : query);
-  return `v1/sessions/${encodeURIComponent(session)}/${route}${given.size ? `?${given}` : ""}`;
+export function sessionPath(session, route, query) {
+  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+  return `v1/sessions/${encodeURIComponent(session)}/${route}?${given}`;
 }
 
-async function request(path, signal, headers = {}) {
-  if (hasToken()) headers.Authorization = `Bearer ${sessionStorage.getItem(TOKEN)}`;
-  const response = await fetch(path, { headers, signal, cache: "no-store" });
-  if (!response.ok) throw new Problem(response.status, await response.json().catch(() => ({})));
-  return response;
+export async function getOnce(path, signal, timeout = TIMEOUT_MS) {
+  const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
+  const response = await fetch(path, { headers, signal: AbortSignal.any([signal, AbortSignal.timeout(timeout)]), cache: "no-store" });
+  if (!response.ok) throw new Problem(response, await response.json().catch(() => ({})));
+  return response.json();
 }
 
-export const get = async (path, signal) => (await request(path, signal)).json();
-export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-
-// EventSource cannot send a token, so the stream is read by hand.
-async function* messages(response, onData) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    onData();
-    const parts = (rest + read.value).split("\n\n");
-    rest = parts.pop();
-    for (const part of parts) yield Object.fromEntries(part.split("\n").map((line) => line.split(/: (.*)/s, 2)));
+// Tries until it has an answer or a refusal. A large answer gets longer after each timeout.
+export async function get(path, signal, onTrouble) {
+  for (let failures = 0, timeout = TIMEOUT_MS; ; failures++) {
+    try {
+      const answer = await getOnce(path, signal, timeout);
+      signal.throwIfAborted();
+      onTrouble(null);
+      return answer;
+    } catch (error) {
+      signal.throwIfAborted();
+      if (error.status < 500 && ![408, 429].includes(error.status)) throw (onTrouble(null), error);
+      if (error.name === "TimeoutError") timeout = Math.min(timeout * 2, 120_000);
+      onTrouble(error);
+    }
+    await pause(Math.min(250 * 2 ** failures, 2000), signal);
   }
 }
 
-// Goes on through any lost connection, and returns the name of the event that ends the feed.
-export async function follow(session, cursor, signal, { onEvent, onState }) {
-  for (let failures = 0; ; failures++) {
-    const silent = new AbortController();
-    let timer;
-    function expectMore() {
-      clearTimeout(timer);
-      timer = setTimeout(() => silent.abort(), SILENCE_MS);
-    }
-    try {
-      expectMore();
-      const either = AbortSignal.any([signal, silent.signal]);
-      const response = await request(sessionPath(session, "activity"), either, { "Last-Event-ID": cursor });
-      onState("live");
-      failures = 0;
-      for await (const message of messages(response, expectMore)) {
-        if (message.event) return message.event;
-        cursor = message.id ?? cursor;
-        if (message.data) onEvent(JSON.parse(message.data));
-      }
-    } catch (error) {
-      if (error.code === "unknown_session") return "closed";
-      if (signal.aborted || error.status < 500) throw error;
-    } finally {
-      clearTimeout(timer);
-    }
-    onState("reconnecting");
-    await pause(Math.min(300 * 2 ** failures, 10_000));
+// A hidden tab waits longer, and goes on as soon as it is shown.
+export async function pause(ms, signal) {
+  const done = new AbortController();
+  await new Promise((resolve) => {
+    setTimeout(resolve, document.hidden ? Math.max(ms, HIDDEN_MS) : ms);
+    document.addEventListener("visibilitychange", resolve, { signal: done.signal });
+  });
+  done.abort();
+  signal.throwIfAborted();
+}
+
+// Repeats a step, which says how long to wait. A step that was slow waits longer, to spare the server.
+export async function repeat(step, signal) {
+  for (;;) {
+    const began = performance.now();
+    const ms = await step();
+    await pause(Math.max(ms, Math.min(REST_FACTOR * (performance.now() - began), 4000)), signal);
   }
 }

@@ -1,11 +1,13 @@
 // The sessions, with search and filters.
 
-import { get, pause } from "./api.js";
-import { badge, count, fill, h, labelChips, link, moment, notice, plural, sessionLink } from "./dom.js";
+import { pause, repeat } from "./api.js";
+import { arrange, badge, cost, count, fill, h, labelChips, link, moment, notice, plural, refill, sessionLink, succeed } from "./dom.js";
+import { keepPlace, savedPlace } from "./place.js";
+import { load, server } from "./status.js";
 
 const VERDICTS = ["complete", "repaired", "incomplete"];
-const PAGE_ROWS = 50;
-const POLL_MS = 1000;
+const [PAGE_ROWS, MOST_ROWS] = [50, 500];
+const [POLL_MS, SEARCH_MS] = [1500, 5000];
 
 function filters(params) {
   const option = (value) => h("option", { value, selected: value === params.get("verdict") }, value || "any");
@@ -29,7 +31,7 @@ function filters(params) {
 
 function hitLink(session, epoch, { timeline, turn_id, item_id, kind, snippet, match }) {
   const [before, ...after] = snippet.split(match);
-  const href = sessionLink(session, "transcript", timeline, { turn: turn_id, item: item_id, epoch });
+  const href = sessionLink(session, "transcript", timeline, { turn: turn_id, item: item_id, find: match, epoch });
   return h("a.hit", { href }, h("span.muted", null, `${kind} `), before, after.map((text) => [h("mark", null, match), text]));
 }
 
@@ -47,66 +49,94 @@ function progress(loading, indexing) {
   return indexing && `${plural(indexing, "session")} still to be indexed. Any that match will join this list.`;
 }
 
+// While the cache is behind, that alone says nothing of a session.
+function verdictOf({ verdict, reasons }, isLoading) {
+  if (!reasons.includes("cache_behind")) return badge(verdict);
+  return badge(isLoading ? "loading" : "not known now");
+}
+
 function row(summary, isLoading) {
-  const verdict = isLoading && summary.reasons.includes("cache_behind") ? "loading" : summary.verdict;
+  const { session, title, first_prompt, folder, requested_id, has_usage } = summary;
   const epoch = summary.closed && Object.keys(summary.epochs)[0];
-  const name = h("a.name", { href: sessionLink(summary.session, "transcript", "main", { epoch }) }, summary.session);
-  const conflict = summary.requested_id && h("div.muted", null, `Kept apart: another owner had the id ${summary.requested_id}`);
-  const hits = (summary.hits ?? []).map((hit) => hitLink(summary.session, epoch, hit));
-  const number = (title, value) => h("td.number", { "data-title": title }, count(value));
+  const name = h("a.name.clip", { href: sessionLink(session, "transcript", "main", { epoch }) }, title || first_prompt || session);
+  const about = h("div.muted.about", null, h("code", null, session), folder && h("code", null, folder), h("span", null, labelChips(summary.labels)));
+  const conflict = requested_id && h("div.muted", null, `Kept apart: another owner had the id ${requested_id}`);
+  const number = (unit, text) => h("td.number", { "data-unit": unit }, text);
   return h(
     "tr",
     null,
-    h("td.grow", null, name, labelChips(summary.labels), conflict, h("div.muted.clip", null, summary.first_prompt), hits),
-    h("td", null, badge(verdict)),
+    h("td.grow", null, name, about, conflict, (summary.hits ?? []).map((hit) => hitLink(session, epoch, hit))),
+    h("td", null, verdictOf(summary, isLoading), " ", summary.closed && badge("closed")),
     h("td.muted", null, moment(summary.last_activity_ms)),
-    [number("items", summary.items), number("tokens", summary.tokens), number("echoes", summary.echoes)],
+    number("items", count(summary.items)),
+    has_usage ? [number("tokens", count(summary.tokens)), number(null, cost(summary))] : h("td.number.muted", { colspan: 2 }, "not recorded"),
   );
+}
+
+function unreadable() {
+  const faults = server.unreadable;
+  if (!faults.length) return null;
+  const named = h("ul", null, faults.map((fault) => h("li", null, h("code", null, fault))));
+  return h("div.warning.bad.unreadable", { tabindex: 0 }, h("b", null, "These files could not be read:"), named);
 }
 
 export async function showList(main, params, signal) {
   const query = queryOf(params);
-  const isFiltered = query.size > 0;
-  const [body, results, status] = [h("tbody"), h("div"), h("p.muted", { role: "status" })];
-  const more = h("button.more", { onclick: () => read(next, shown, shown.length + 1) }, "Show more");
+  const [body, results, faults, status] = [h("tbody"), h("div", null, h("p.muted", null, "Loading…")), h("div"), h("p.muted", { role: "status", hidden: true })];
+  const more = h("button.more", { onclick: showMore }, "Show more");
   const headings = [
     ["Session", "Verdict", "Last activity"].map((title) => h("th", null, title)),
-    ["Items", "Tokens", "Echoes dropped"].map((title) => h("th.number", null, title)),
+    ["Items", "Tokens", "Cost"].map((title) => h("th.number", null, title)),
   ];
-  const empty = isFiltered
+  const empty = query.size
     ? notice("No session matches", h("a", { href: "#/" }, "Clear the filters"))
     : notice("No sessions yet", h("p", null, "One appears here once its first records have been folded."));
   const table = h("table.sessions", null, h("thead", null, h("tr", null, headings)), body);
-  let [shown, next, loading, indexing] = [[], null, null, 0];
+  let [wanted, nodes] = [savedPlace()?.wanted ?? PAGE_ROWS, new Map()];
 
-  // Adds pages to the sessions that are kept, until there are enough.
-  async function read(after, kept, enough) {
-    more.disabled = true;
-    const found = [...kept];
-    const pages = [];
+  // Reads all that is shown again, so that new sessions come and erased ones go.
+  async function read() {
+    const [enough, found, pages] = [wanted, [], []];
     do {
-      pages.push(await get(`v1/sessions?${query}&after=${encodeURIComponent(after ?? "")}`, signal));
+      const page = new URLSearchParams({ limit: Math.min(enough - found.length, MOST_ROWS), after: pages.at(-1)?.next ?? "" });
+      pages.push(await load(`v1/sessions?${query}&${page}`, signal));
       found.push(...pages.at(-1).sessions);
-      after = pages.at(-1).next;
-    } while (after && found.length < enough);
-    if (!kept.length) ({ loading, indexing } = pages[0]);
-    // Rows that have not changed are left alone, so that they keep the focus.
-    if (JSON.stringify(found) !== JSON.stringify(shown)) fill(body, found.map((summary) => row(summary, loading)));
-    [shown, next] = [found, after];
-    Object.assign(more, { hidden: !next, disabled: false });
+      if (body.children.length < found.length) draw(found, pages);
+    } while (pages.at(-1).next && found.length < enough);
+    if (enough === wanted) draw(found, pages);
+  }
+
+  function draw(found, pages) {
+    const [{ loading, indexing }, before] = [pages[0], nodes];
+    nodes = new Map();
+    for (const summary of found) {
+      const key = JSON.stringify([summary.session, Object.keys(summary.epochs)[0]]);
+      const [old, node] = [before.get(key), row(summary, loading)];
+      const isSame = old?.isEqualNode(node);
+      if (old && !isSame) succeed(old, node);
+      nodes.set(key, isSame ? old : node);
+    }
+    const focused = document.activeElement;
+    arrange(body, [...nodes.values()]);
+    if (body.contains(focused)) focused.focus({ preventScroll: true });
+    more.hidden = !pages.at(-1).next;
     status.hidden = !(loading || indexing);
     fill(status, progress(loading, indexing));
-    if (!(shown.length && table.isConnected)) fill(results, shown.length ? [table, more] : status.hidden && empty);
+    refill(faults, unreadable());
+    arrange(results, found.length ? [table, more] : status.hidden ? [empty] : []);
   }
 
-  async function followLoading() {
-    while (loading || indexing) {
-      await pause(POLL_MS);
-      if (!more.disabled) await read(null, [], shown.length > PAGE_ROWS ? shown.length : 1);
-    }
+  async function showMore() {
+    const shown = body.children.length;
+    wanted = shown + PAGE_ROWS;
+    await read();
+    body.children[shown]?.querySelector("a").focus();
   }
 
-  await read(null, [], 1);
-  fill(main, h("h1", null, "Sessions"), filters(params), status, results);
-  followLoading();
+  fill(main, h("h1", null, "Sessions"), filters(params), faults, status, results);
+  await read();
+  scrollTo(0, savedPlace()?.y ?? 0);
+  keepPlace(() => ({ wanted, y: scrollY }), signal);
+  await pause(POLL_MS, signal);
+  await repeat(() => read().then(() => (query.has("search") && status.hidden ? SEARCH_MS : POLL_MS)), signal);
 }

@@ -1,10 +1,13 @@
 // Each reason in plain words, and what to do about it.
 
+import { badge, h } from "./dom.js";
+import { server } from "./status.js";
+
 const RESTATE = "Have the harness send its own log as harness/historyReplaced.";
 const BACKFILL = "Publish the thread's rollout into this session: itemfold publish --thread THREAD=SESSION ~/.codex";
 const WAIT = "Ask again in a moment.";
 
-export const GAPS = {
+const GAPS = {
   missing_raw_items: ["A turn's items came neither as raw events nor from a rollout.", BACKFILL],
   out_of_order: ["Missing items came late, so they are not where the model saw them.", RESTATE],
   dead_letter: ["A record that changes the history was rejected.", `See why with itemfold dead-letters. ${RESTATE}`],
@@ -28,7 +31,7 @@ export const GAPS = {
   missing_blob: ["A long string is not in the blob store.", "Give the cache the same --blobs as the tap."],
 };
 
-export const REPAIRS = {
+const REPAIRS = {
   unanswered_call: ["A call had no output, so it was given one that says it was aborted.", "If the call may have had an effect, check before the agent tries again."],
   unanswerable_call: ["A call with no output was left out, since none can be made up for its type."],
   orphan_output: ["An output with no call before it was left out."],
@@ -41,3 +44,30 @@ export const REPAIRS = {
   empty_call_id: ["A call id was empty, so the public id stands in for it."],
   ambiguous_call_id: ["A reused call id would pair an output with the wrong call, so the public id stands in for it."],
 };
+
+// On files there is no Kafka, no harness and no cache to ask.
+const ALL_ROLLOUTS = "Open the whole Codex home that has this thread, so that all its rollouts are read: itemfold inspect ~/.codex";
+const ON_FILES = new Map([
+  ["dead_letter", "Mend that line, or take the file again from where it was written. itemfold fold says what is wrong with it."],
+  ["missing_blob", "Give itemfold inspect the same --blobs as the tap."],
+  ["missing_mapping", "Keep identities.jsonl beside items.jsonl, or run itemfold fold again."],
+  ["sequence_gap", "Lines are missing from the output of itemfold fold. Run it again."],
+  ["cache_behind", WAIT],
+]);
+
+export function explain(name) {
+  const isRepair = Object.hasOwn(REPAIRS, name);
+  const [what, advice] = (isRepair ? REPAIRS : GAPS)[name] ?? ["A later itemfold gave this reason.", "Upgrade the cache."];
+  return { isRepair, what, advice: server.source === "files" && !isRepair ? (ON_FILES.get(name) ?? ALL_ROLLOUTS) : advice };
+}
+
+export function gapNote({ reason, file, line }) {
+  const { what, advice } = explain(reason);
+  const where = file && h("p", null, "In ", h("code", null, line ? `${file}:${line}` : file));
+  return h("div.warning.bad.gap", { tabindex: -1 }, h("p", null, badge("incomplete", "gap"), " ", what, " ", h("code.muted", null, reason)), where, h("p.muted", null, advice));
+}
+
+export function repairNote(name) {
+  const { what, advice } = explain(name);
+  return h("p.asked", null, badge("repaired"), " In the history: ", what, " ", advice);
+}

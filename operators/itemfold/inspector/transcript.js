@@ -1,142 +1,219 @@
-// A timeline's turns, kept up to date. Only the latest rows are in the page, and only those that change are rebuilt.
+// A timeline's turns, with the ways to move among them.
 
-import { follow, pause } from "./api.js";
-import { asList, asText, badge, count, duration, fill, h, moment, notice, plural, sessionLink } from "./dom.js";
-import { renderEntry } from "./entries.js";
-import { apply } from "./live.js";
+import { sessionPath } from "./api.js";
+import { asList, badge, count, dollars, duration, facts, fill, h, moment, notice, plural, refill, sessionLink, toneOf } from "./dom.js";
+import { plan, renderEntry } from "./entries.js";
+import { has, markIn, patternOf } from "./finding.js";
+import { keepPlace, savedPlace } from "./place.js";
+import { gapNote } from "./reasons.js";
+import { Rows } from "./rows.js";
+import { load } from "./status.js";
 
-const STEP = 400;
-const SETTLE_MS = 700;
+const MOST_LINKS = 12;
+const titleOf = (turn) => (turn.number ? `Turn ${count(turn.number)}` : "Outside a turn");
+const addressOf = (page, more) => sessionLink(page.session, "transcript", page.timeline, more);
+const marked = (label, isMarked) => isMarked && badge("incomplete", label);
 
-function renderTurn(turn, number) {
-  const facts = [
+function renderTurn(turn, page) {
+  const about = facts(
     moment(turn.started_ms),
     turn.started_ms && turn.ended_ms > turn.started_ms && duration(turn.ended_ms - turn.started_ms),
     turn.model,
     turn.usage && plural(turn.usage.total_tokens, "token"),
-    turn.echoes && `${plural(turn.echoes, "echo", "echoes")} dropped`,
-  ];
-  const step = (each) => h("li", null, asText(each?.step), " ", badge(each?.status));
+    turn.dollars != null && dollars(turn.dollars),
+  );
   return h(
     "div.turn",
-    null,
-    h("h2", { title: turn.turn_id }, turn.turn_id ? `Turn ${count(number)}` : "Outside a turn"),
-    badge(turn.status, turn.status === "inProgress" ? "running" : turn.status),
-    h("span.muted", null, facts.filter(Boolean).join(" · ")),
+    { tabindex: -1 },
+    h("h2", null, h("a", { href: addressOf(page, { turn: turn.id }), title: "The address of this turn" }, titleOf(turn))),
+    badge(turn.status),
+    marked("has a gap", turn.gaps.length > 0),
+    h("span.muted", null, about),
     turn.error && h("p.error", null, turn.error.message ?? turn.error.code),
-    turn.plan && h("ol.plan", null, asList(turn.plan).map(step)),
+    turn.plan && plan(turn.plan),
   );
 }
 
-function origin({ session, timeline, transcript }) {
-  const branch = transcript.timelines.find((each) => each.timeline === timeline);
-  if (!branch?.parent) return null;
-  const parent = h("a", { href: sessionLink(session, "transcript", branch.parent) }, "its parent");
-  const number = transcript.turns.filter((turn) => turn.timeline === branch.parent).findIndex((turn) => turn.turn_id && turn.turn_id === branch.after_turn);
-  const how = { fork: "Forked from ", superseded: "Set apart from " }[branch.reason] ?? "Started by ";
-  return h("p.muted", null, how, parent, number >= 0 && `, after turn ${number + 1}`, ". ", branch.explanation ?? "These are its own turns.");
+function rowsOf(page, opened) {
+  return page.turns.flatMap(({ entries, ...turn }) => {
+    const ids = new Set(turn.gaps.length ? entries.map((entry) => entry.id) : []);
+    const gaps = Map.groupBy(turn.gaps, (gap) => (ids.has(gap.after) ? gap.after : null));
+    const gapRows = (after) => (gaps.get(after) ?? []).map((gap) => ({ key: `gap ${turn.id} ${turn.gaps.indexOf(gap)}`, value: gap, render: () => gapNote(gap) }));
+    return [
+      { key: `turn ${turn.id}`, value: turn, render: () => renderTurn(turn, page) },
+      ...gapRows(null),
+      ...entries.flatMap((entry) => [{ key: `item ${entry.id}`, value: entry, render: () => renderEntry(entry, page, opened) }, ...gapRows(entry.id)]),
+    ];
+  });
 }
 
-class Rows {
-  nodes = new WeakMap();
-  opened = new Map();
-  most = STEP;
-  list = h("div.entries");
-  earlier = h("button.more", { onclick: () => this.showEarlier() });
+function origin({ session, timeline, head, nameOf }) {
+  const branch = head.timelines.find((each) => each.timeline === timeline);
+  if (!branch?.parent) return null;
+  const parent = h("a", { href: sessionLink(session, "transcript", branch.parent, { turn: branch.after_turn }) }, nameOf(branch.parent));
+  const how = { fork: "Forked from ", superseded: "Set apart from " }[branch.reason] ?? "Started by ";
+  return h("p.muted", null, how, parent, ". ", branch.explanation ?? "These are its own turns.");
+}
+
+const looseGaps = (page) => page.head.gaps.filter((gap) => gap.timeline === page.timeline);
+
+// Says above the turns what is wrong among them, and leads to each place.
+export function warnings(page) {
+  const lead = (links) => [links.slice(0, MOST_LINKS).map((each) => [" ", each]), links.length > MOST_LINKS && ` and ${count(links.length - MOST_LINKS)} more`];
+  const gaps = page.turns.filter((turn) => turn.gaps.length).map((turn) => h("a", { href: addressOf(page, { turn: turn.id, gap: 1 }) }, titleOf(turn)));
+  const repairs = page.turns.flatMap((turn) =>
+    turn.entries.filter((entry) => entry.repairs.length).map(({ id, item }) => {
+      const name = String(item.command ?? item.tool ?? item.type).slice(0, 40);
+      return h("a", { href: addressOf(page, { item: id }) }, h("code", null, name), ` (${titleOf(turn)})`);
+    }),
+  );
+  return [
+    gaps.length > 0 && h("p.warning.bad", null, h("b", null, "Items may be missing."), " See the gap in:", lead(gaps)),
+    repairs.length > 0 && h("p.warning.warn", null, h("b", null, "Its history was repaired."), " The repair changed:", lead(repairs)),
+  ];
+}
+
+function outline(page) {
+  const glimpse = ({ entries }) => {
+    const item = (entries.find((entry) => entry.item.type === "userMessage") ?? entries[0])?.item;
+    const text = asList(item?.content).findLast((part) => typeof part?.text === "string")?.text ?? item?.command ?? item?.objective ?? item?.text;
+    return String(text ?? "").split("## My request for Codex:").at(-1).slice(0, 80);
+  };
+  const line = (turn) => {
+    const state = turn.gaps.length ? "incomplete" : turn.status;
+    const dot = state !== "completed" && h(`span.${toneOf(state)}`, { title: state }, "●");
+    return h("a", { href: addressOf(page, { turn: turn.id }) }, h("span.muted", null, count(turn.number)), h("span.clip", null, glimpse(turn)), dot);
+  };
+  const turns = page.turns.filter((turn) => turn.number);
+  return turns.length > 0 && [h("h2", null, "Turns"), turns.map(line)];
+}
+
+class Transcript {
+  rows = new Rows();
+  above = h("div");
+  elsewhere = h("p.muted.elsewhere");
+  tally = h("span.muted.tally", { role: "status" });
   empty = notice("Nothing has been said here yet");
+  current = null;
 
   constructor(page) {
     this.page = page;
+    this.opened = new Map(savedPlace()?.opened);
+    this.words = h("input", { type: "search", "aria-label": "Find in this session", placeholder: "Find in this session", value: page.params.get("find") });
+    this.words.addEventListener("keydown", (event) => event.key === "Enter" && this.find(event.shiftKey ? -1 : 1));
+    this.words.addEventListener("input", () => fill(this.tally));
+    const number = h("input.goto", { type: "number", min: 1, "aria-label": "Go to turn", placeholder: "Turn" });
+    number.addEventListener("keydown", (event) => event.key === "Enter" && this.goToTurn(number.valueAsNumber));
+    const button = (text, label, onclick) => h("button.quiet", { "aria-label": label, title: label, onclick }, text);
+    const steps = [button("↑", "Previous match", () => this.find(-1)), button("↓", "Next match", () => this.find(1))];
+    const ends = [button("Start", null, () => this.goToStart()), button("End", null, () => this.goToEnd())];
+    const tools = h("div.tools", { role: "search" }, this.words, steps, this.tally, number, ends, this.elsewhere);
+    fill(page.content, tools, this.above, this.rows.earlier, this.rows.list, this.rows.later, this.empty);
   }
 
-  showEarlier() {
-    this.most += STEP;
-    this.draw();
+  drawAround() {
+    refill(this.above, origin(this.page), warnings(this.page), looseGaps(this.page).map(gapNote));
+    refill(this.page.outline, outline(this.page));
+    this.empty.hidden = this.page.turns.length > 0;
   }
 
-  // Brings the item of a search's hit into view, or else its turn. Returns whether either is here.
-  reveal(id, turnId) {
-    const rows = this.page.turns().flatMap((turn) => [turn, ...turn.entries]);
-    const index = rows.findLastIndex((row) => (id && row.item?.id === id) || (turnId && row.turn_id === turnId));
-    if (index < 0) return false;
-    this.most = Math.max(STEP, rows.length - index + 1);
-    this.opened.set(id, true);
-    this.draw();
-    const node = this.nodes.get(rows[index]);
+  open() {
+    const { page, rows } = this;
+    rows.rows = rowsOf(page, this.opened);
+    this.drawAround();
+    const [saved, turn] = [savedPlace(), page.params.get("turn")];
+    const block = page.turns.find((each) => each.id === turn) ?? page.turns.find((each) => turn && each.turn_id === turn);
+    const named = [`item ${page.params.get("item")}`, page.params.has("gap") && `gap ${block?.id} 0`, `turn ${block?.id}`].map(rows.indexOf).find((index) => index >= 0);
+    if (saved?.follows) this.goToEnd();
+    else if (rows.indexOf(saved?.place?.key) >= 0) {
+      rows.showAround(rows.indexOf(saved.place.key));
+      rows.keep(saved.place);
+    } else if (named !== undefined) this.goToNamed(named);
+    else if (this.words.value.trim() && this.matches().length) this.find(1);
+    else if (page.turns.at(-1)?.status === "inProgress") this.goToEnd();
+    else this.goToStart();
+    const follows = () => rows.isAtEnd && page.turns.at(-1)?.status === "inProgress";
+    keepPlace(() => ({ place: rows.place, follows: follows(), opened: [...this.opened] }), page.signal);
+  }
+
+  update() {
+    const { isAtEnd, place } = this.rows;
+    this.drawAround();
+    isAtEnd ? scrollTo(0, document.documentElement.scrollHeight) : this.rows.keep(place);
+    this.rows.update(rowsOf(this.page, this.opened));
+  }
+
+  goToStart() {
+    this.rows.showAround(0);
+    scrollTo(0, 0);
+  }
+
+  goToEnd() {
+    this.rows.showAround(this.rows.rows.length);
+    scrollTo(0, document.documentElement.scrollHeight);
+  }
+
+  goToTurn(number) {
+    const turn = this.page.turns.findLast((each) => each.number && each.number <= number);
+    if (turn) location.hash = addressOf(this.page, { turn: turn.id });
+    if (turn) this.reveal(this.rows.indexOf(`turn ${turn.id}`));
+  }
+
+  // A hit in a call that the transcript shows as something else is found by its words, from its turn on.
+  goToNamed(index) {
+    const matches = this.words.value.trim() ? this.matches() : [];
+    const isItem = this.rows.rows[index].key.startsWith("item");
+    const match = isItem ? matches.find((each) => each === index) : matches.find((each) => each >= index);
+    (match === undefined ? this.reveal(index) : this.showMatch(match, matches)).focus({ preventScroll: true });
+  }
+
+  matches() {
+    const pattern = patternOf(this.words.value);
+    return this.rows.rows.flatMap(({ value }, index) => (value.item && has(value, pattern) ? [index] : []));
+  }
+
+  find(step) {
+    const words = this.words.value.trim();
+    if (!words) return;
+    const isNew = words !== this.searched;
+    const [matches, at] = [this.matches(), isNew ? -1 : this.rows.indexOf(this.current)];
+    const next = step > 0 ? (matches.find((index) => index > at) ?? matches[0]) : (matches.findLast((index) => index < at) ?? matches.at(-1));
+    if (next === undefined) fill(this.tally, "No match");
+    else this.showMatch(next, matches);
+    this.words.focus({ preventScroll: true });
+    if (isNew) this.findElsewhere((this.searched = words));
+  }
+
+  showMatch(index, matches) {
+    this.searched = this.words.value.trim();
+    fill(this.tally, `${count(matches.indexOf(index) + 1)} of ${count(matches.length)}`);
+    return this.reveal(index, patternOf(this.searched));
+  }
+
+  async findElsewhere(words) {
+    const { session, head, epoch, timeline, signal, nameOf } = this.page;
+    if (head.timelines.length < 2) return;
+    const [{ turns }, pattern] = [await load(sessionPath(session, "transcript", { epoch }), signal), patternOf(words)];
+    const others = turns.filter((turn) => turn.timeline !== timeline).flatMap((turn) => turn.entries.filter((entry) => has(entry, pattern)).map(() => turn.timeline));
+    const links = [...Map.groupBy(others, (name) => name)].map(([name, found]) => h("a", { href: sessionLink(session, "transcript", name, { find: words }) }, `${count(found.length)} in ${nameOf(name)}`));
+    if (words === this.searched) fill(this.elsewhere, links);
+  }
+
+  reveal(index, pattern) {
+    const { key, value } = this.rows.rows[index];
+    for (const stale of [this.current, key]) this.rows.built.delete(stale);
+    if (value.item) this.opened.set(value.id, true);
+    this.current = key;
+    const node = this.rows.showAround(index);
+    const mark = pattern && markIn(node.lastChild, pattern);
     node.classList.add("found");
-    node.scrollIntoView({ block: "center" });
-    return true;
-  }
-
-  changed(row) {
-    this.nodes.delete(row);
-    this.frame ??= requestAnimationFrame(() => this.draw({ follow: true }));
-  }
-
-  draw({ follow = false } = {}) {
-    this.frame = null;
-    const wasAtEnd = innerHeight + scrollY >= document.body.scrollHeight - 80;
-    const rows = this.page.turns().flatMap((turn, index) => [
-      [turn, () => renderTurn(turn, index + 1)],
-      ...turn.entries.map((entry) => [entry, () => renderEntry(entry, this.page, this.opened)]),
-    ]);
-    const nodes = rows.slice(-this.most).map(([row, render]) => this.nodes.get(row) ?? this.nodes.set(row, render()).get(row));
-    const wanted = new Set(nodes);
-    for (const node of [...this.list.children]) if (!wanted.has(node)) node.remove();
-    let next = this.list.firstChild;
-    for (const node of nodes) node === next ? (next = next.nextSibling) : this.list.insertBefore(node, next);
-    this.earlier.textContent = `Show earlier (${count(rows.length - nodes.length)} more)`;
-    this.earlier.hidden = rows.length === nodes.length;
-    this.empty.hidden = rows.length > 0;
-    if (follow && wasAtEnd) scrollTo(0, document.body.scrollHeight);
-  }
-
-  // What is finished stays in the page as it is, with any selection in it.
-  async reload() {
-    const entries = () => this.page.turns().flatMap((turn) => turn.entries);
-    const finished = new Map(entries().filter((entry) => entry.done && !entry.requests.length).map((entry) => [entry.item.id, entry]));
-    await this.page.load();
-    for (const entry of entries()) {
-      const before = finished.get(entry.item.id);
-      if (this.nodes.has(before) && JSON.stringify(before) === JSON.stringify(entry)) this.nodes.set(entry, this.nodes.get(before));
-    }
-    this.draw({ follow: true });
+    mark ? mark.scrollIntoView({ block: "center" }) : node.scrollIntoView();
+    return node;
   }
 }
 
-// Usage, reverts and branches are not on the feed, so the transcript is read again when a turn starts or ends.
-async function followUntilStale(page, rows) {
-  const stale = new AbortController();
-  function onEvent(event) {
-    const row = apply(page.transcript, event);
-    if (row) rows.changed(row);
-    if (event.method === "turn/started" || event.method === "turn/completed") pause(SETTLE_MS).then(() => stale.abort());
-  }
-  const onState = (word) => fill(page.state, badge(word));
-  try {
-    return await follow(page.session, page.transcript.cursor, AbortSignal.any([page.signal, stale.signal]), { onEvent, onState });
-  } catch (error) {
-    if (!stale.signal.aborted) throw error;
-    return "stale";
-  }
-}
-
-export async function showTranscript(page) {
-  const rows = new Rows(page);
-  fill(page.content, origin(page), rows.earlier, rows.list, rows.empty);
-  if (!rows.reveal(page.params.get("item"), page.params.get("turn"))) {
-    rows.draw();
-    if (!rows.earlier.hidden) scrollTo(0, document.body.scrollHeight);
-  }
-  while (page.transcript.cursor) {
-    const end = await followUntilStale(page, rows);
-    if (end === "closed") return fill(page.state, badge("closed"));
-    if (end !== "stale") await pause(SETTLE_MS);
-    try {
-      await rows.reload();
-    } catch (error) {
-      if (error.code === "unknown_session") return fill(page.state, badge("closed"));
-      throw error;
-    }
-  }
+export function showTranscript(page) {
+  const transcript = new Transcript(page);
+  transcript.open();
+  return () => transcript.update();
 }

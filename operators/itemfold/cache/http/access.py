@@ -2,6 +2,7 @@
 
 import hmac
 import re
+import time
 from collections.abc import Iterable
 
 from aiohttp import web
@@ -11,6 +12,7 @@ from itemfold.cache.http.problems import Refusal
 from itemfold.cache.scope import EVERYTHING, Scope
 from itemfold.observe.http import is_loopback
 
+_EXPIRED = {"WWW-Authenticate": 'Bearer error="invalid_token", error_description="expired"'}
 _CROSS_ORIGIN = {
     "Access-Control-Allow-Headers": "Authorization, Last-Event-ID, If-None-Match",
     "Access-Control-Expose-Headers": "ETag, Retry-After",
@@ -46,7 +48,9 @@ class Access:
 
             for key in self._keys:
                 if scope := verify(key, given):
-                    return scope
+                    if time.time() < scope.expires:
+                        return scope
+                    raise Refusal(401, "unauthorized", "the token has expired: get a new one", _EXPIRED)
         raise Refusal(401, "unauthorized", "send a bearer token that is current", {"WWW-Authenticate": "Bearer"})
 
     def allow_origins(self, app: web.Application) -> None:

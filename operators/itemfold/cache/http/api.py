@@ -13,9 +13,11 @@ from msgspec import UNSET
 from itemfold.blobs.store import Blobs
 from itemfold.cache.activity_buffer import ActivityBuffer
 from itemfold.cache.archive.archive import Archive
+from itemfold.cache.freshness import OperatorWatch, freshness
 from itemfold.cache.history import Histories, HistoryVerdict
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
+from itemfold.cache.http.changes import ChangesRoute
 from itemfold.cache.http.feed import FeedRoute
 from itemfold.cache.http.histories import HistoryRoute
 from itemfold.cache.http.inspector import add_inspector
@@ -52,8 +54,9 @@ class Api:
         buffer: ActivityBuffer | None = None,
         archive: Archive | None = None,
         prices: Prices = LIST_PRICES,
+        operator: OperatorWatch | None = None,
     ) -> None:
-        self._archive, self._prices = archive, prices
+        self._archive, self._prices, self._operator = archive, prices, operator
         self._database, self._lag, self._metrics = database, lag, metrics
         self._access, self._blobs, self._buffer = access, blobs, buffer
         self._responses, self._listing = ResponseBuilder(database), Listing(prices)
@@ -68,16 +71,20 @@ class Api:
             "/v1/sessions": self._sessions,
             f"{session}/history": HistoryRoute(self._database, self._blobs, self._lag, self._metrics).get,
             f"{session}/transcript": self._transcript,
+            f"{session}/changes": ChangesRoute(self._database, self._blobs, self._lag, is_live=bool(self._buffer)).get,
             f"{session}/activity": FeedRoute(self._database, self._buffer, self._lag, self._metrics).get,
             "/v1/threads/{thread_id}": rollouts.owner,
             "/v1/threads/{thread_id}/rollouts": rollouts.get,
             "/v1/identities/{public_id}": self._identity,
             "/v1/archive": self._archive_status,
+            "/v1/status": self._status,
             "/openapi.json": self._description,
         }
         for path, route in routes.items():
             app.router.add_get(path, self._authorized(route), allow_head=not path.endswith("/activity"))
         app.cleanup_ctx.append(self._indexer.run_with)
+        if self._operator:
+            app.cleanup_ctx.append(self._operator.run_with)
         add_inspector(app)
         self._access.allow_origins(app)
         add_service_routes(app, self._metrics.registry, health=lambda: None, ready=lambda: self._lag.why_not_ready)
@@ -212,6 +219,9 @@ class Api:
         is_index_clean, status = await self._indexer.finish_erasing(), self._archive.status()
         status.is_erasing |= not is_index_clean
         return await respond(request, body_of(encode(status)))
+
+    async def _status(self, request: web.Request, _: Scope) -> web.StreamResponse:
+        return await respond(request, body_of(encode(freshness(self._lag, self._operator))))
 
     async def _description(self, request: web.Request, _: Scope) -> web.StreamResponse:
         return await respond(request, body_of(encode(description())))

@@ -16,8 +16,9 @@ POLICY = (
 
 def add_inspector(app: web.Application) -> None:
     bodies = {
-        file.name: body_of(file.read_bytes(), f"{kind}; charset=utf-8")
-        for file in (files("itemfold") / "inspector").iterdir()
+        f"{folder}{file.name}": body_of(file.read_bytes(), f"{kind}; charset=utf-8")
+        for folder in ("", "vendor/")
+        for file in (files("itemfold") / f"inspector/{folder}").iterdir()
         if (kind := TYPES.get(PurePath(file.name).suffix))
     }
 
@@ -32,5 +33,5 @@ def add_inspector(app: web.Application) -> None:
         )
 
     app.router.add_get("/", serve)
-    app.router.add_get("/inspector/{file}", serve)
+    app.router.add_get("/inspector/{file:.+}", serve)
     app.on_response_prepare.append(restrict)

@@ -6,7 +6,9 @@ from typing import Any, get_args
 import msgspec
 
 from itemfold.cache.archive.archive import ArchiveStatus
+from itemfold.cache.freshness import Freshness
 from itemfold.cache.history import History, HistoryVerdict, Identity, Repairs, View
+from itemfold.cache.http.changes import Changes
 from itemfold.cache.http.histories import DEFAULT_WAIT_MS, MAX_WAIT_MS
 from itemfold.cache.http.problems import Problem
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Page
@@ -19,10 +21,11 @@ TEXT = {"type": "string"}
 
 
 def description() -> dict[str, Any]:
-    (history, identity, problem, page, transcript, archive, owner, rollouts), schemas = msgspec.json.schema_components(
-        (History, Identity, Problem, Page, Transcript, ArchiveStatus, ThreadOwner, ThreadRollouts),
+    references, schemas = msgspec.json.schema_components(
+        (History, Identity, Problem, Page, Transcript, ArchiveStatus, ThreadOwner, ThreadRollouts, Changes, Freshness),
         ref_template="#/components/schemas/{name}",
     )
+    history, identity, problem, page, transcript, archive, owner, rollouts, changes, freshness = references
     failures = {
         "304": {"description": "If-None-Match has the current ETag."},
         "400": _json("A parameter is unknown or out of range.", problem),
@@ -59,6 +62,22 @@ def description() -> dict[str, Any]:
         "summary": "What a person saw",
         "parameters": [session, epoch, _parameter("format", "query", "How it is written.", _one_of(Format))],
         "responses": {"200": as_asked, **failures},
+    }
+    get_changes = {
+        "operationId": "getChanges",
+        "summary": "What has changed in a timeline's transcript",
+        "parameters": [
+            session,
+            epoch,
+            _parameter("timeline", "query", "A branch, as timeline.started names it.", TEXT | {"default": MAIN}),
+            _parameter("after", "query", "The last answer's `cursor`. Without it, all of the timeline comes.", TEXT),
+        ],
+        "responses": {"200": _json("The changes.", changes), **failures},
+    }
+    get_status = {
+        "operationId": "getStatus",
+        "summary": "Whether answers are up to date",
+        "responses": {"200": _json("Why they may not be.", freshness), **failures},
     }
     events = "Each message is an event of `activity`. A last one named reload, closed or expired says why it ends."
     follow = {
@@ -127,8 +146,10 @@ def description() -> dict[str, Any]:
             "/v1/sessions/{id}/history": {"get": get_history},
             "/v1/sessions": {"get": list_sessions},
             "/v1/sessions/{id}/transcript": {"get": get_transcript},
+            "/v1/sessions/{id}/changes": {"get": get_changes},
             "/v1/sessions/{id}/activity": {"get": follow},
             "/v1/identities/{public_id}": {"get": get_identity},
+            "/v1/status": {"get": get_status},
             "/v1/archive": {"get": get_archive},
             "/v1/threads/{thread_id}": {"get": get_thread},
             "/v1/threads/{thread_id}/rollouts": {"get": get_rollouts},

@@ -14,7 +14,7 @@ ALGORITHM = "HS256"
 AUDIENCE = "itemfold"
 EARLY_SECONDS, LATE_SECONDS = 60, 5
 """How long before its `nbf`, and after its `exp`, a token counts, since the platform's clock is not the cache's."""
-_UNUSED_CLAIMS: Options = {"verify_iat": False, "verify_sub": False, "verify_jti": False}
+_UNCHECKED: Options = {"verify_exp": False, "verify_iat": False, "verify_sub": False, "verify_jti": False}
 
 
 class _Claims(msgspec.Struct):
@@ -29,12 +29,15 @@ def sign(key: str, session: str | None, labels: dict[str, str], seconds: int) ->
 
 
 def verify(key: str, token: bytes) -> Scope | None:
-    """Return what a token opens. One with no limit is refused: a slip in a platform's code must not open everything."""
+    """Return what a token opens until it expires, which the caller must check.
+
+    One with no limit is refused: a slip in a platform's code must not open everything.
+    """
     try:
-        payload = jwt.decode(token, key, [ALGORITHM], _UNUSED_CLAIMS, audience=AUDIENCE, leeway=EARLY_SECONDS)
+        payload = jwt.decode(token, key, [ALGORITHM], _UNCHECKED, audience=AUDIENCE, leeway=EARLY_SECONDS)
         claims = msgspec.json.decode(msgspec.json.encode(payload), type=_Claims)
         session = None if claims.session is None else as_text(claims.session)
         scope = Scope(session, checked_labels(claims.labels), claims.exp + LATE_SECONDS)
     except (jwt.InvalidTokenError, ValueError, TypeError, RecursionError):
         return None
-    return scope if (scope.session or scope.labels) and time.time() < scope.expires else None
+    return scope if (scope.session or scope.labels) else None

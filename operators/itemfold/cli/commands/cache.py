@@ -11,6 +11,7 @@ from itemfold.cache.activity_buffer import ActivityBuffer
 from itemfold.cache.archive.archive import ArchiveSettings
 from itemfold.cache.consumer import CacheConsumer
 from itemfold.cache.database import open_database
+from itemfold.cache.freshness import OperatorWatch
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
 from itemfold.cache.http.feed import MAX_FEEDS
@@ -107,7 +108,7 @@ def cache(
             if not archive:
                 Path(location).mkdir(0o700, exist_ok=True)  # As private as the database.
             consumer = CacheConsumer(connection, database, lag, metrics, settings, store, buffer)
-            api = Api(database, lag, metrics, access, store, buffer, consumer.archive, prices=prices)
+            api = Api(database, lag, metrics, access, store, buffer, consumer.archive, prices, OperatorWatch(connection))
             async with serving(api.application(), http_host, http_port):
                 await consumer.run(stop)
 

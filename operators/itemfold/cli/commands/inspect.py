@@ -1,3 +1,4 @@
+import asyncio
 from functools import partial
 from importlib.resources import as_file
 from pathlib import Path
@@ -16,6 +17,7 @@ from itemfold.cli.options import bearer_token, blobs_option, token_file_option
 from itemfold.cli.ordering import newest_first
 from itemfold.cli.outputs import EventFiles
 from itemfold.cli.progress import ReadProgress, showing
+from itemfold.cli.reloading import RolloutWatch
 from itemfold.observe import log_output
 from itemfold.observe.http import serving
 from itemfold.observe.metrics import CacheMetrics
@@ -39,23 +41,30 @@ def inspect(paths: tuple[Path, ...], sample: bool, http_port: int, token_file: P
     access = Access(bearer_token(token_file))
     with as_file(SAMPLE) as bundled, open_database() as database:
         files, lag = EventFiles.at(paths or [bundled], WITH_ACTIVITY), LagTracker()
+        watch = RolloutWatch(paths) if files.are_rollouts else None
         loader = Loader(database, files.events(order=newest_first), lag, partial(_count_files, files.progress))
         # Only rollouts come one session after another. In other files, no session is whole before the end.
         with showing("Loading", files.progress):
             loader.load(FIRST_EVENTS if files.are_rollouts else None)
+        lag.unreadable = files.faults
         api = Api(database, lag, CacheMetrics(), access, Blobs(blobs) if blobs else None)
-        run_async(_serve(api, http_port, loader, files))
+        run_async(_serve(api, http_port, loader, files, lag, watch))
 
 
 def _count_files(progress: ReadProgress) -> Loading:
     return Loading(progress.opened_files, progress.files)
 
 
-async def _serve(api: Api, port: int, loader: Loader, files: EventFiles) -> None:
+async def _serve(api: Api, port: int, loader: Loader, files: EventFiles, lag: LagTracker, watch: RolloutWatch | None) -> None:
     stop = stop_signal()
     async with serving(api.application(), "127.0.0.1", port) as port:
         click.echo(f"Open http://127.0.0.1:{port}/ in a browser. Ctrl-C stops this.")
         with showing("Loading", files.progress, wanted=not loader.is_done):
             await loader.load_the_rest(stop)
         files.report_faults()
-        await stop.wait()
+        lag.unreadable = files.faults
+        async with asyncio.TaskGroup() as tasks:
+            following = tasks.create_task(watch.follow(loader, lag.unreadable)) if watch else None
+            await stop.wait()
+            if following:
+                following.cancel()
