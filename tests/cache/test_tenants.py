@@ -16,6 +16,7 @@ from tests.cli.support import run
 KEY, PREVIOUS_KEY = "k" * 64, "p" * 64
 GUARDED = [path for path, route in description()["paths"].items() if route["get"].get("security") != []]
 GUARDED.remove("/v1/archive")  # It is for no tenant.
+GUARDED.remove("/v1/status")  # It names no session.
 
 
 def bearer(*flags):

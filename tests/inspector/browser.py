@@ -1,4 +1,4 @@
-"""Starts Chromium."""
+"""Starts Chromium, or the browser that ITEMFOLD_TEST_BROWSER names."""
 
 import os
 import shutil
@@ -8,8 +8,11 @@ from playwright.sync_api import sync_playwright
 
 
 @contextmanager
-def chromium():
+def launched():
     path = os.environ.get("ITEMFOLD_TEST_BROWSER") or shutil.which("chromium")
     assert path, "install Chromium, or name it in ITEMFOLD_TEST_BROWSER"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic", "--disable-sync"])
+        if "firefox" in path:
+            yield playwright.firefox.launch(executable_path=path, channel="moz-firefox")
+        else:
+            yield playwright.chromium.launch(executable_path=path, args=["--disable-quic", "--disable-sync"])

@@ -89,10 +89,6 @@ class ActivityLog:
         query = "SELECT turn_id FROM activity WHERE stream = ? AND turn_id NOT NULL GROUP BY turn_id ORDER BY min(seq)"
         return [turn_id for (turn_id,) in self._execute(query, (stream.id,))]
 
-    def turns_after(self, stream: Stream, seq: int) -> set[str | None]:
-        query = "SELECT turn_id FROM activity WHERE stream = ? AND seq > ?"
-        return {turn_id for (turn_id,) in self._execute(query, (stream.id, seq))}
-
     def of_turn(self, stream: Stream, turn_id: str) -> Iterator[Activity]:
         query = "SELECT body FROM activity WHERE stream = ? AND turn_id = ? ORDER BY seq"
         return (_decode(body) for (body,) in self._execute(query, (stream.id, turn_id)))

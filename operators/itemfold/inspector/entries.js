@@ -33,17 +33,17 @@ export function plan(steps) {
   return h("ol.plan", null, asList(steps).map(step));
 }
 
-function edit(item, { head }) {
+function edit({ item, diffs }, { head }) {
   const changes = asList(item.changes);
   const short = (path) => (head.folder && asText(path).startsWith(`${head.folder}/`) ? path.slice(head.folder.length + 1) : asText(path));
-  function file(change) {
+  function file(change, index) {
     const moved = change?.kind?.move_path && ` → ${short(change.kind.move_path)}`;
     const name = h("p.file", { title: asText(change?.path) }, h("code", null, short(change?.path), moved), badge(CHANGES.get(change?.kind?.type)));
-    return [name, diff(change?.diff)];
+    return [name, diff(diffs[index])];
   }
   const body = () => [changes.map(file), item.output && item.status !== "completed" && terminal(item.output), parts(item.contentItems)];
   const names = changes.map((change) => short(change?.path)).join(", ");
-  return { ...did("Edit", names, body), extra: diffSize(changes.map((change) => change?.diff)), opens: true };
+  return { ...did("Edit", names, body), extra: diffSize(diffs), opens: true };
 }
 
 function command(item) {
@@ -63,7 +63,8 @@ function call(item) {
 const said = (kind, who, ...body) => ({ kind, who, body });
 const did = (who, summary, body) => ({ kind: "tool", who, summary: asText(summary), body });
 
-function describe(item, page) {
+function describe(entry, page) {
+  const { item } = entry;
   switch (item.type) {
     case "userMessage":
       return said("prompt", "User", parts(item.content, plain));
@@ -86,7 +87,7 @@ function describe(item, page) {
     case "commandExecution":
       return command(item);
     case "fileChange":
-      return edit(item, page);
+      return edit(entry, page);
     case "dynamicToolCall":
     case "mcpToolCall":
       return call(item);
@@ -109,7 +110,7 @@ function asked({ params, outcome }) {
 // `opened` holds the reader's choices, by entry. What has been watched as it ran stays open.
 export function renderEntry(entry, page, opened) {
   const { id, item, status } = entry;
-  const { kind, who, summary, body, extra, opens } = describe(item, page);
+  const { kind, who, summary, body, extra, opens } = describe(entry, page);
   const hasExited = item.exitCode != null;
   const state = [
     extra,

@@ -31,7 +31,7 @@ async function catchUp(session, timeline, signal, onTrouble) {
   if (!changes.turns) return false;
   const { turns, kept_turns = 0, kept_entries = 0 } = changes;
   if (kept_entries) turns[0].entries = [...own.turns[kept_turns].entries.slice(0, kept_entries), ...turns[0].entries];
-  Object.assign(own, { head: changes.head ?? own.head, lengths: changes.lengths ?? {}, turns: [...own.turns.slice(0, kept_turns), ...turns] });
+  Object.assign(own, { head: changes.head ?? own.head, turns: [...own.turns.slice(0, kept_turns), ...turns] });
   // Once it has been erased, another owner's conversation under the same id must not take its place.
   if (server.source !== "files") own.epoch ??= changes.epoch;
   return true;
@@ -57,12 +57,12 @@ function nameOf(timeline) {
   return timeline === "main" ? "Main" : `${KINDS.get(branch?.reason) ?? "Thread"} ${branch?.name ?? branch?.role ?? timeline.slice(0, 8)}`;
 }
 
-function tree({ session, head, lengths, timeline: chosen }, view) {
+function tree({ session, head, timeline: chosen }, view) {
   const [root, lists] = [h("ul"), new Map()];
-  for (const { timeline, parent } of head.timelines) {
+  for (const { timeline, parent, turns, verdict } of head.timelines) {
     const attributes = { href: sessionLink(session, view, timeline), "aria-current": timeline === chosen && "page" };
-    const [length, children] = [h("span.muted", { title: "Turns" }, count(lengths[timeline] ?? 0)), h("ul")];
-    (lists.get(parent) ?? root).append(h("li", null, h("a", attributes, h("span.clip", null, nameOf(timeline)), length), children));
+    const [length, children] = [h("span.muted", { title: "Turns" }, count(turns)), h("ul")];
+    (lists.get(parent) ?? root).append(h("li", null, h("a", attributes, h("span.clip", null, nameOf(timeline)), verdict === "incomplete" && h("span.bad", { title: verdict }, "●"), length), children));
     lists.set(timeline, children);
   }
   return head.timelines.length > 1 && [h("h2", null, "Timelines"), root];

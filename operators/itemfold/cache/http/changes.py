@@ -9,7 +9,7 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from contextlib import ExitStack
 from hashlib import sha256
 from itertools import takewhile
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
@@ -30,7 +30,7 @@ from itemfold.wire.jsontext import encode
 
 RECHECK_SECONDS = 60
 """A turn can become `unfinished` with no event, so a cursor counts as current for no longer than this."""
-Count = Annotated[int, Meta(ge=-1, le=2**62)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Changes(Struct, omit_defaults=True):
@@ -38,27 +38,26 @@ class Changes(Struct, omit_defaults=True):
 
     Keep the first `kept_turns` turns, and replace the rest with `turns`. The first of those lacks its first
     `kept_entries` entries, which stay as they were. `head` is the transcript without turns, if that has changed.
-    `epoch` names the conversation, and `lengths` counts each timeline's turns.
+    `epoch` names the conversation.
     """
 
     cursor: str
     epoch: str | None = None
     head: Transcript | None = None
-    lengths: dict[str, int] = {}
     kept_turns: int = 0
     kept_entries: int = 0
     turns: list[Turn] | None = None
 
 
 class _Cursor(Struct, array_like=True):
-    """What a client has: the head, the turns before the last, and the last one's entries that have ended."""
+    """What a client has: the head, the blocks before its last turn, and that turn's entries that have ended."""
 
     version: str = ""
-    seq: Count = -1
     head: str = ""
-    last_turn: str = ""
+    blocks: Count = 0
+    blocks_digest: str = ""
     turns: Count = 0
-    turns_digest: str = ""
+    """How many turns those blocks made. An empty block makes none."""
     entries: Count = 0
     entries_digest: str = ""
 
@@ -70,6 +69,7 @@ class ChangesRoute:
     def __init__(self, database: sqlite3.Connection, blobs: Blobs | None, lag: LagTracker, *, is_live: bool) -> None:
         self._database, self._blobs, self._lag, self._is_live = database, blobs, lag, is_live
         self._responses = ResponseBuilder(database)
+        self._memo: dict[Any, Any] = {}
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
@@ -80,7 +80,7 @@ class ChangesRoute:
         except ValueError:
             raise bad_request("`after` is the `cursor` of the last answer") from None
         refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
-        if _position(self._database, session, scope, timeline) == (had.version, had.seq):
+        if _version(self._database, session, scope, timeline) == had.version:
             return await respond(request, body_of(encode(Changes(str(had)))))
 
         def write(database: sqlite3.Connection, out: Write) -> None:
@@ -92,57 +92,37 @@ class ChangesRoute:
     def _changes(
         self, database: sqlite3.Connection, session: str, scope: Scope, timeline: str, had: _Cursor
     ) -> Changes:
-        version, seq = _position(database, session, scope, timeline)
-        epochs, log = conversation(database, session, scope), ActivityLog(database)
-        builder = TranscriptBuilder(database, session, scope, self._blobs, is_live=self._is_live)
-        blocks = builder.blocks()
-        own = [block for block in blocks if block.timeline == timeline]
-        now, head = replace(had, version=version, seq=seq), None
+        version = _version(database, session, scope, timeline)
+        builder = TranscriptBuilder(database, session, scope, self._blobs, is_live=self._is_live, memo=self._memo)
+        blocks = [block for block in builder.blocks() if block.timeline == timeline]
+        stamps, head = [(block.id, repr(block.stamp)) for block in blocks], replace(builder.head, cursor=None)
+        kept = had if _digest(stamps[: had.blocks]) == had.blocks_digest else _Cursor()
+        built = [(index, turn) for index in range(kept.blocks, len(blocks)) if (turn := blocks[index].build())]
+        turns = [turn for _, turn in built]
 
-        # While only the latest turns stream, the earlier ones need not be built.
-        start = next((index for index, block in enumerate(own) if block.id == had.last_turn), None)
-        stream = log.stream(epochs[-1].session, epochs[-1].name)
-        streaming = {block.turn_id for block in blocks} - {None, *(block.turn_id for block in own[:start])}
-        is_current = start is not None and version == had.version and seq > had.seq
-        if is_current and stream and log.turns_after(stream, had.seq) <= streaming:
-            turns = [turn for block in own[start:] if (turn := block.build())]
-        else:
-            turns, head = [turn for block in own if (turn := block.build())], replace(builder.head, cursor=None)
-            now.head = _digest(head)
-            if _chained("", turns[: had.turns]) == had.turns_digest:
-                del turns[: had.turns]
-            else:
-                now.turns, now.turns_digest = 0, ""
-
-        changes = Changes("", epochs[0].name, head if now.head != had.head else None, {}, now.turns, turns=turns)
-        changes.lengths = {block.timeline: block.number for block in blocks if block.number}
+        now = _Cursor(version, _digest(head), kept.blocks, turns=kept.turns)
         if turns:
             ended = list(takewhile(lambda entry: entry.status not in ("running", "waiting"), turns[-1].entries))
-            now.turns, now.turns_digest = now.turns + len(turns) - 1, _chained(now.turns_digest, turns[:-1])
-            now.last_turn, now.entries, now.entries_digest = turns[-1].id, len(ended), _digest(ended)
-            if changes.kept_turns == had.turns and _digest(turns[0].entries[: had.entries]) == had.entries_digest:
-                changes.kept_entries, turns[0].entries = had.entries, turns[0].entries[had.entries :]
-        else:
-            now = _Cursor(version, seq, now.head, "", now.turns, now.turns_digest)
-        changes.cursor = str(now)
+            now.blocks, now.turns = built[-1][0], kept.turns + len(turns) - 1
+            now.entries, now.entries_digest = len(ended), _digest(ended)
+        now.blocks_digest = _digest(stamps[: now.blocks])
+
+        epoch = conversation(database, session, scope)[0].name
+        changes = Changes(str(now), epoch, head if now.head != had.head else None, kept.turns, turns=turns)
+        if turns and _digest(turns[0].entries[: kept.entries]) == kept.entries_digest:
+            changes.kept_entries, turns[0] = kept.entries, replace(turns[0], entries=turns[0].entries[kept.entries :])
         return changes
 
 
-def _position(database: sqlite3.Connection, session: str, scope: Scope, timeline: str) -> tuple[str, int]:
-    """Return a digest of all that a transcript depends on besides new activity, and the latest activity's seq."""
+def _version(database: sqlite3.Connection, session: str, scope: Scope, timeline: str) -> str:
+    """Return a digest of all that a transcript depends on, or raise NotFound."""
     if not (epochs := conversation(database, session, scope)):
         raise NotFound("session")
     query, log = "SELECT next_items_seq, next_identities_seq FROM epochs WHERE id = ?", ActivityLog(database)
     stored = [(e.name, e.closed, e.in_doubt, *database.execute(query, (e.id,)).fetchone()) for e in epochs]
-    *earlier, seq = (stream.next_seq - 1 if (stream := log.stream(e.session, e.name)) else -1 for e in epochs)
-    return _digest([timeline, stored, earlier, time.time() // RECHECK_SECONDS]), seq
+    streamed = [stream and stream.next_seq for stream in (log.stream(e.session, e.name) for e in epochs)]
+    return _digest([timeline, stored, streamed, time.time() // RECHECK_SECONDS])
 
 
 def _digest(value: object) -> str:
     return sha256(encode(value)).hexdigest()[:16]
-
-
-def _chained(digest: str, turns: list[Turn]) -> str:
-    for turn in turns:
-        digest = _digest([digest, turn])
-    return digest
