@@ -14,6 +14,9 @@ class Copy:
 
     async def catch_up(self, cache, chat):
         whole, changes = await cache.transcript(chat), await cache.get(PATH, after=self.cursor)
+        if "error" in whole:
+            assert changes == whole
+            return changes
         self.cursor, self.head = changes["cursor"], changes.get("head", self.head)
         if "turns" in changes:
             kept, turns = changes.get("kept_turns", 0), [dict(turn) for turn in changes["turns"]]

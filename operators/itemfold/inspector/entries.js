@@ -76,8 +76,10 @@ function describe(entry, page) {
       return said("answer", "Plan", markdown(item.text));
     case "todoList":
       return said("answer", "Plan", markdown(item.explanation), plan(item.plan));
-    case "reasoning":
-      return said("reasoning", "Reasoning", markdown(asList(item.summary).map(asText).join("\n\n") || "No summary was given."));
+    case "reasoning": {
+      const summary = asList(item.summary).map(asText).join("\n\n");
+      return summary ? said("reasoning", "Reasoning", markdown(summary)) : said("reasoning.bare", "Reasoning", "no summary");
+    }
     case "contextCompaction":
       return said("reasoning", "Compaction", "From here on, the model sees a summary of what came before.");
     case "imageView":
@@ -111,7 +113,7 @@ function asked({ params, outcome }) {
 export function renderEntry(entry, page, opened) {
   const { id, item, status } = entry;
   const { kind, who, summary, body, extra, opens } = describe(entry, page);
-  const hasExited = item.exitCode != null;
+  const hasExited = item.exitCode != null && (item.exitCode !== 0 || item.type === "commandExecution");
   const state = [
     extra,
     status !== "completed" && !(status === "failed" && hasExited) && badge(status),

@@ -9,7 +9,7 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from contextlib import ExitStack
 from hashlib import sha256
 from itertools import takewhile
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
@@ -23,7 +23,7 @@ from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
 from itemfold.cache.http.problems import Query, bad_request, refuse_while_catching_up
 from itemfold.cache.lag import LagTracker
 from itemfold.cache.scope import NotFound, Scope, conversation, own_session
-from itemfold.cache.transcript.conversation import TranscriptBuilder
+from itemfold.cache.transcript.conversation import Memo, TranscriptBuilder
 from itemfold.cache.transcript.model import Transcript, Turn
 from itemfold.wire.events import MAIN
 from itemfold.wire.jsontext import encode
@@ -69,7 +69,7 @@ class ChangesRoute:
     def __init__(self, database: sqlite3.Connection, blobs: Blobs | None, lag: LagTracker, *, is_live: bool) -> None:
         self._database, self._blobs, self._lag, self._is_live = database, blobs, lag, is_live
         self._responses = ResponseBuilder(database)
-        self._memo: dict[Any, Any] = {}
+        self._memo: Memo = {}
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
