@@ -1,7 +1,7 @@
 // A timeline's turns, with the ways to move among them.
 
 import { sessionPath } from "./api.js";
-import { asList, badge, count, dollars, duration, facts, fill, h, moment, notice, plural, refill, sessionLink, toneOf } from "./dom.js";
+import { badge, count, dollars, duration, facts, fill, h, moment, notice, plural, refill, sessionLink, toneOf } from "./dom.js";
 import { plan, renderEntry } from "./entries.js";
 import { has, markIn, patternOf } from "./finding.js";
 import { keepPlace, savedPlace } from "./place.js";
@@ -74,15 +74,10 @@ export function warnings(page) {
 }
 
 function outline(page) {
-  const glimpse = ({ entries }) => {
-    const item = (entries.find((entry) => entry.item.type === "userMessage") ?? entries[0])?.item;
-    const text = asList(item?.content).findLast((part) => typeof part?.text === "string")?.text ?? item?.command ?? item?.objective ?? item?.text;
-    return String(text ?? "").split("## My request for Codex:").at(-1).slice(0, 80);
-  };
   const line = (turn) => {
     const state = turn.gaps.length ? "incomplete" : turn.status;
     const dot = state !== "completed" && h(`span.${toneOf(state)}`, { title: state }, "●");
-    return h("a", { href: addressOf(page, { turn: turn.id }) }, h("span.muted", null, count(turn.number)), h("span.clip", null, glimpse(turn)), dot);
+    return h("a", { href: addressOf(page, { turn: turn.id }) }, h("span.muted", null, count(turn.number)), h("span.clip", null, turn.title), dot);
   };
   const turns = page.turns.filter((turn) => turn.number);
   return turns.length > 0 && [h("h2", null, "Turns"), turns.map(line)];

@@ -55,7 +55,9 @@ def _count_files(progress: ReadProgress) -> Loading:
     return Loading(progress.opened_files, progress.files)
 
 
-async def _serve(api: Api, port: int, loader: Loader, files: EventFiles, lag: LagTracker, watch: RolloutWatch | None) -> None:
+async def _serve(
+    api: Api, port: int, loader: Loader, files: EventFiles, lag: LagTracker, watch: RolloutWatch | None
+) -> None:
     stop = stop_signal()
     async with serving(api.application(), "127.0.0.1", port) as port:
         click.echo(f"Open http://127.0.0.1:{port}/ in a browser. Ctrl-C stops this.")
