@@ -5,6 +5,7 @@ const TOKEN = "itemfold-token";
 const TIMEOUT_MS = 6000;
 const HIDDEN_MS = 3000;
 const REST_FACTOR = 3;
+let answeringMs = 0;
 
 export class Problem extends Error {
   constructor(response, body) {
@@ -31,19 +32,21 @@ export async function getOnce(path, signal, timeout = TIMEOUT_MS) {
   return response.json();
 }
 
-// Tries until it has an answer or a refusal. A large answer gets longer after each timeout.
-export async function get(path, signal, onTrouble) {
+// Tries until it has an answer or a refusal. After a timeout it allows more time, if other requests do get through.
+export async function get(path, signal, onOutcome, isReachable) {
   for (let failures = 0, timeout = TIMEOUT_MS; ; failures++) {
     try {
+      const began = performance.now();
       const answer = await getOnce(path, signal, timeout);
+      answeringMs += performance.now() - began;
       signal.throwIfAborted();
-      onTrouble(null);
+      onOutcome(null);
       return answer;
     } catch (error) {
       signal.throwIfAborted();
-      if (error.status < 500 && ![408, 429].includes(error.status)) throw (onTrouble(null), error);
-      if (error.name === "TimeoutError") timeout = Math.min(timeout * 2, 120_000);
-      onTrouble(error);
+      if (error.status < 500 && ![408, 429].includes(error.status)) throw (onOutcome(null), error);
+      if (error.name === "TimeoutError") timeout = isReachable() ? Math.min(timeout * 2, 120_000) : TIMEOUT_MS;
+      onOutcome(error);
     }
     await pause(Math.min(250 * 2 ** failures, 2000), signal);
   }
@@ -60,11 +63,11 @@ export async function pause(ms, signal) {
   signal.throwIfAborted();
 }
 
-// Repeats a step, which says how long to wait. A step that was slow waits longer, to spare the server.
+// Repeats a step, which says how long to wait. A step whose answers were slow waits longer, to spare the server.
 export async function repeat(step, signal) {
   for (;;) {
-    const began = performance.now();
+    const before = answeringMs;
     const ms = await step();
-    await pause(Math.max(ms, Math.min(REST_FACTOR * (performance.now() - began), 4000)), signal);
+    await pause(Math.max(ms, REST_FACTOR * (answeringMs - before)), signal);
   }
 }

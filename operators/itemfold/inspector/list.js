@@ -94,15 +94,14 @@ export async function showList(main, params, signal) {
   const table = h("table.sessions", null, h("thead", null, h("tr", null, headings)), body);
   let [wanted, nodes] = [savedPlace()?.wanted ?? PAGE_ROWS, new Map()];
 
-  // Reads all that is shown again, so that new sessions come and erased ones go.
-  async function read() {
+  // Reads all that is shown again, so that new sessions come and erased ones go. A page can be short.
+  async function read(least = Math.max(body.children.length, 1)) {
     const [enough, found, pages] = [wanted, [], []];
     do {
       const page = new URLSearchParams({ limit: Math.min(enough - found.length, MOST_ROWS), after: pages.at(-1)?.next ?? "" });
       pages.push(await load(`v1/sessions?${query}&${page}`, signal));
       found.push(...pages.at(-1).sessions);
-      if (body.children.length < found.length) draw(found, pages);
-    } while (pages.at(-1).next && found.length < enough);
+    } while (pages.at(-1).next && found.length < Math.min(least, enough));
     if (enough === wanted) draw(found, pages);
   }
 
@@ -129,14 +128,14 @@ export async function showList(main, params, signal) {
   async function showMore() {
     const shown = body.children.length;
     wanted = shown + PAGE_ROWS;
-    await read();
+    await read(shown + 1);
     body.children[shown]?.querySelector("a").focus();
   }
 
   fill(main, h("h1", null, "Sessions"), filters(params), faults, status, results);
-  await read();
+  await read(savedPlace()?.shown || 1);
   scrollTo(0, savedPlace()?.y ?? 0);
-  keepPlace(() => ({ wanted, y: scrollY }), signal);
+  keepPlace(() => ({ wanted, shown: body.children.length, y: scrollY }), signal);
   await pause(POLL_MS, signal);
   await repeat(() => read().then(() => (query.has("search") && status.hidden ? SEARCH_MS : POLL_MS)), signal);
 }

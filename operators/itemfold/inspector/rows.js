@@ -41,9 +41,9 @@ export class Rows {
     if (Math.abs(moved) >= 1) scrollBy(0, moved);
   }
 
-  // Takes new rows. A reader at the end follows them, and any other stays in place.
-  update(rows) {
-    const [follows, place] = [this.isAtEnd, this.place];
+  // Takes new rows, and draws what is around them. A reader at the end follows them, and any other stays in place.
+  update(rows, drawAround) {
+    const [follows, place, height] = [this.isAtEnd, this.place, page.scrollHeight];
     const first = this.rows[this.from]?.key;
     this.rows = rows;
     const from = this.from && this.indexOf(first) >= 0 ? this.indexOf(first) : Math.min(this.from, Math.max(rows.length - STEP, 0));
@@ -51,7 +51,9 @@ export class Rows {
     if (follows && rows.length - this.from > 3 * STEP) this.from = rows.length - 2 * STEP;
     if (!follows && this.to === Infinity && rows.length > this.from + this.built.size + STEP) this.to = this.from + this.built.size + STEP;
     this.draw();
-    follows ? scrollTo(0, page.scrollHeight) : this.keep(place);
+    drawAround();
+    if (follows && page.scrollHeight !== height) scrollTo(0, page.scrollHeight);
+    else this.keep(place);
   }
 
   showAround(index) {

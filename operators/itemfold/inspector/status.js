@@ -1,6 +1,6 @@
 // Says in the header whether the page is up to date.
 
-import { get, getOnce, pause } from "./api.js";
+import { get, getOnce, pause, Problem } from "./api.js";
 import { badge, fill } from "./dom.js";
 
 const CHECK_MS = 1500;
@@ -24,13 +24,17 @@ function draw() {
 
 function note(kind, error) {
   const isExpected = server.source === "files" && error?.code === "cache_behind";
-  troubles[kind] = !error || isExpected ? null : error.code ? `The cache says: ${error.message}.` : NO_ANSWER;
+  troubles[kind] = !error || isExpected ? null : error instanceof Problem && error.code ? `The cache says: ${error.message}.` : NO_ANSWER;
   draw();
 }
 
 // Gets what a view shows. While that fails, the page is stale.
 export function load(path, signal, onTrouble = () => {}) {
-  return get(path, signal, (error) => (note("view", error), error && onTrouble(error)));
+  function onOutcome(error) {
+    note("view", error);
+    if (error) onTrouble(error);
+  }
+  return get(path, signal, onOutcome, () => !troubles.status);
 }
 
 export function forgetStatus() {

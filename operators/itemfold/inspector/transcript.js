@@ -12,7 +12,6 @@ import { load } from "./status.js";
 const MOST_LINKS = 12;
 const titleOf = (turn) => (turn.number ? `Turn ${count(turn.number)}` : "Outside a turn");
 const addressOf = (page, more) => sessionLink(page.session, "transcript", page.timeline, more);
-const marked = (label, isMarked) => isMarked && badge("incomplete", label);
 
 function renderTurn(turn, page) {
   const about = facts(
@@ -27,7 +26,7 @@ function renderTurn(turn, page) {
     { tabindex: -1 },
     h("h2", null, h("a", { href: addressOf(page, { turn: turn.id }), title: "The address of this turn" }, titleOf(turn))),
     badge(turn.status),
-    marked("has a gap", turn.gaps.length > 0),
+    turn.gaps.length > 0 && badge("incomplete", "has a gap"),
     h("span.muted", null, about),
     turn.error && h("p.error", null, turn.error.message ?? turn.error.code),
     turn.plan && plan(turn.plan),
@@ -73,14 +72,14 @@ export function warnings(page) {
   ];
 }
 
-function outline(page) {
+function outline(page, lines) {
   const line = (turn) => {
     const state = turn.gaps.length ? "incomplete" : turn.status;
     const dot = state !== "completed" && h(`span.${toneOf(state)}`, { title: state }, "●");
     return h("a", { href: addressOf(page, { turn: turn.id }) }, h("span.muted", null, count(turn.number)), h("span.clip", null, turn.title), dot);
   };
   const turns = page.turns.filter((turn) => turn.number);
-  return turns.length > 0 && [h("h2", null, "Turns"), turns.map(line)];
+  return turns.length > 0 && [h("h2", null, "Turns"), turns.map((turn) => lines.get(turn) ?? lines.set(turn, line(turn)).get(turn))];
 }
 
 class Transcript {
@@ -89,6 +88,7 @@ class Transcript {
   elsewhere = h("p.muted.elsewhere");
   tally = h("span.muted.tally", { role: "status" });
   empty = notice("Nothing has been said here yet");
+  lines = new WeakMap();
   current = null;
 
   constructor(page) {
@@ -108,7 +108,7 @@ class Transcript {
 
   drawAround() {
     refill(this.above, origin(this.page), warnings(this.page), looseGaps(this.page).map(gapNote));
-    refill(this.page.outline, outline(this.page));
+    refill(this.page.outline, outline(this.page, this.lines));
     this.empty.hidden = this.page.turns.length > 0;
   }
 
@@ -132,10 +132,7 @@ class Transcript {
   }
 
   update() {
-    const { isAtEnd, place } = this.rows;
-    this.drawAround();
-    isAtEnd ? scrollTo(0, document.documentElement.scrollHeight) : this.rows.keep(place);
-    this.rows.update(rowsOf(this.page, this.opened));
+    this.rows.update(rowsOf(this.page, this.opened), () => this.drawAround());
   }
 
   goToStart() {
