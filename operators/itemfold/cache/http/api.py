@@ -56,7 +56,8 @@ class Api:
         prices: Prices = LIST_PRICES,
         operator: OperatorWatch | None = None,
     ) -> None:
-        self._archive, self._prices, self._operator = archive, prices, operator
+        self._archive, self._operator = archive, operator
+        self._open_transcript = partial(TranscriptBuilder, blobs=blobs, is_live=bool(buffer), prices=prices)
         self._database, self._lag, self._metrics = database, lag, metrics
         self._access, self._blobs, self._buffer = access, blobs, buffer
         self._responses, self._listing = ResponseBuilder(database), Listing(prices)
@@ -71,7 +72,7 @@ class Api:
             "/v1/sessions": self._sessions,
             f"{session}/history": HistoryRoute(self._database, self._blobs, self._lag, self._metrics).get,
             f"{session}/transcript": self._transcript,
-            f"{session}/changes": ChangesRoute(self._database, self._blobs, self._lag, is_live=bool(self._buffer)).get,
+            f"{session}/changes": ChangesRoute(self._database, self._lag, self._open_transcript).get,
             f"{session}/activity": FeedRoute(self._database, self._buffer, self._lag, self._metrics).get,
             "/v1/threads/{thread_id}": rollouts.owner,
             "/v1/threads/{thread_id}/rollouts": rollouts.get,
@@ -195,13 +196,7 @@ class Api:
         current_epoch(self._database, session, scope)
 
         def write(database: sqlite3.Connection, out: Write) -> None:
-            write_transcript(
-                TranscriptBuilder(
-                    database, session, scope, self._blobs, is_live=bool(self._buffer), prices=self._prices
-                ),
-                wanted,
-                out,
-            )
+            write_transcript(self._open_transcript(database, session, scope), wanted, out)
 
         with ExitStack() as files:
             _, body = await self._responses.build(write, files)

@@ -6,6 +6,7 @@ The cursor holds digests of what its client has, so any replica can answer it, a
 import sqlite3
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable
 from contextlib import ExitStack
 from hashlib import sha256
 from itertools import takewhile
@@ -16,7 +17,6 @@ from aiohttp import web
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from itemfold.blobs.store import Blobs
 from itemfold.cache.activity import ActivityLog
 from itemfold.cache.history import Histories
 from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
@@ -66,8 +66,10 @@ class _Cursor(Struct, array_like=True):
 
 
 class ChangesRoute:
-    def __init__(self, database: sqlite3.Connection, blobs: Blobs | None, lag: LagTracker, *, is_live: bool) -> None:
-        self._database, self._blobs, self._lag, self._is_live = database, blobs, lag, is_live
+    def __init__(
+        self, database: sqlite3.Connection, lag: LagTracker, open_transcript: Callable[..., TranscriptBuilder]
+    ) -> None:
+        self._database, self._lag, self._open_transcript = database, lag, open_transcript
         self._responses = ResponseBuilder(database)
         self._memo: Memo = {}
 
@@ -93,7 +95,7 @@ class ChangesRoute:
         self, database: sqlite3.Connection, session: str, scope: Scope, timeline: str, had: _Cursor
     ) -> Changes:
         version = _version(database, session, scope, timeline)
-        builder = TranscriptBuilder(database, session, scope, self._blobs, is_live=self._is_live, memo=self._memo)
+        builder = self._open_transcript(database, session, scope, memo=self._memo)
         blocks = [block for block in builder.blocks() if block.timeline == timeline]
         stamps, head = [(block.id, repr(block.stamp)) for block in blocks], replace(builder.head, cursor=None)
         kept = had if _digest(stamps[: had.blocks]) == had.blocks_digest else _Cursor()

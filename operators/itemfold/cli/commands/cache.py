@@ -108,7 +108,9 @@ def cache(
             if not archive:
                 Path(location).mkdir(0o700, exist_ok=True)  # As private as the database.
             consumer = CacheConsumer(connection, database, lag, metrics, settings, store, buffer)
-            api = Api(database, lag, metrics, access, store, buffer, consumer.archive, prices, OperatorWatch(connection))
+            api = Api(
+                database, lag, metrics, access, store, buffer, consumer.archive, prices, OperatorWatch(connection)
+            )
             async with serving(api.application(), http_host, http_port):
                 await consumer.run(stop)
 
