@@ -160,6 +160,23 @@ def tell(chat, turn, items, after, by="backfill"):
         chat.fold(message | {"rollout": {"by": by, "turn": turn, **place}})
 
 
+def test_a_rebuild_that_comes_after_a_copy_of_its_rollout_doubles_nothing(chat):
+    Server(chat, "a", at=1).play(ONE)
+    late = Server(chat, "b", at=2)
+    Server(chat, "c", *ONE, at=3).play(TWO)
+    chat.headers, chat.thread = {"connection": "d", "timestamp_ms": 4}, late.thread
+    for index, item in enumerate(ONE):
+        params = {"threadId": late.thread, "turnId": "auto-compact-0", "item": item}
+        place = {"by": "catch_up", "index": index}
+        chat.fold({"method": "rawResponseItem/completed", "params": params, "rollout": place})
+    chat.play(*THREE)
+    with late:
+        chat.reply(chat.inject(*ONE))
+        chat.echo(*ONE)
+    assert chat.history == ONE + THREE
+    assert [branch for branch in branches(chat) if branch not in ([], ONE, ONE + TWO)] == []
+
+
 def test_a_rollout_that_was_cut_back_and_went_on_is_main(chat):
     for turn, items, after in (("1", ONE, ""), ("2", TWO, "1"), ("3", THREE, "1"), ("2", TWO, "1")):
         tell(chat, turn, items, after)

@@ -121,6 +121,10 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
     is_replay = not turn_id and method not in _CUTS
     if not turn_id and rollout and thread.injected:  # The wire has shown this opening.
         return own
+    if method == methods.INJECT and (told := seen.late_rebuild(session, writer, incoming.copies)):
+        session.change(writer, has_injected=True)
+        incoming.inherited = told
+        return takeovers.give_branch(session, writer) if writer.lost else own
     if not turn_id and thread.is_ahead and not writer.lost:  # The session may have had this already.
         place = writer.loaded if is_replay and writer.loaded and writer.loaded[2] != CUT else None
         session.change(writer, loaded=place and (*place[:2], None), last_entry=None)

@@ -1,5 +1,6 @@
 """What a writer's model has seen, from the rollout that it loaded, its replay or its own turns."""
 
+from itemfold.core.history.matching import common_start
 from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import moves
 from itemfold.core.lifecycle.writers import has_had_turns, loaded_turn, timeline_of
@@ -7,6 +8,7 @@ from itemfold.core.model.active import Thread
 from itemfold.core.model.rows import CUT, NOTHING, ItemRow, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.core.model.timeline import by_content
+from itemfold.wire.events import MAIN
 
 
 def last_seen(session: Session, writer: WriterRow) -> int | None:
@@ -39,6 +41,26 @@ def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> I
         return timeline.entries[positions[0]]
     original = session.timeline(timeline_of(session, writer)).latest(by_content, (copy.digest, copy.call_id))
     return original if writer.has_injected else None
+
+
+def late_rebuild(session: Session, writer: WriterRow, copies: list[IncomingItem]) -> dict[int, ItemRow]:
+    """Find the items, by index, that a thread's first injection repeats because a copy of its rollout came first."""
+    thread = session.thread_at[writer.thread]
+    rows = (thread, *session.stand_ins.get(thread.provider_id, ()))
+    if writer.has_injected or thread.injected or session.writers_of[thread.row][0] is not writer:
+        return {}
+    if not any(row.rebuilt and row.has_rollout for row in rows):
+        return {}
+    if has_had_turns(session, thread):
+        turns = (turn for row in rows for turn in session.timeline(row.timeline or MAIN).turns)
+        is_going_on = any(turn.writer == writer.row and not turn.rollout_only for turn in turns)
+        seen = None if is_going_on else thread.opening_end
+    elif (seen := writer.last_entry) is None and (active := rebuilding(session, writer)):
+        seen = next((entry.row for entry in reversed(active.timeline.entries) if active.cursor.holds(entry)), None)
+    if seen is None or seen == NOTHING:
+        return {}
+    last = session.entry_at[seen]
+    return common_start(session.timeline(last.timeline), copies[: (last.position or 0) + 1])
 
 
 def note_what_it_saw(session: Session, holder: WriterRow) -> None:
