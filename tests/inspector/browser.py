@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 @contextmanager
 def launched():
-    path = os.environ.get("ITEMFOLD_TEST_BROWSER") or shutil.which("chromium")
+    path = shutil.which(os.environ.get("ITEMFOLD_TEST_BROWSER", "chromium"))
     assert path, "install Chromium, or name it in ITEMFOLD_TEST_BROWSER"
     with sync_playwright() as playwright:
         if "firefox" in path:

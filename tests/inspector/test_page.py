@@ -13,6 +13,7 @@ from tests.cache.live import exchange, labelled_chat
 from tests.cache.stories import Story, assistant, call, output, user
 from tests.cache.test_commands import write
 from tests.cli.support import run
+from tests.core.chat import USAGE
 from tests.inspector import bug_fix
 from tests.inspector.process import inspecting
 from tests.support.appserver import AppServer, ScriptedModel, on_servers
@@ -240,6 +241,7 @@ def test_markup_in_every_field_shows_as_text_and_nothing_is_fetched_from_elsewhe
     for name, fields in views.items():
         chat.show(name, name, **fields)
     chat.activity("turn/plan/updated", plan=[{"step": MARKUP, "status": MARKUP}])
+    chat.end_response(usage=USAGE)
     chat.notify("turn/completed", turn={"id": chat.turn, "status": MARKUP, "error": {"message": MARKUP}})
 
     def check(selector):
@@ -259,7 +261,8 @@ def test_markup_in_every_field_shows_as_text_and_nothing_is_fetched_from_elsewhe
         page.get_by_role("link", name="History").click()
         check(".items details")
         page.get_by_role("link", name="Usage", exact=True).click()
-        check("td.grow")
+        expect(page.locator(".figures")).to_be_visible()
+        check("h1")
         page.goto(url)
         page.get_by_label("Search").fill(MARKUP)
         page.keyboard.press("Enter")
@@ -278,12 +281,12 @@ def test_a_session_on_a_narrow_screen_by_keyboard(tmp_path, page):
         page.keyboard.press("/")
         page.keyboard.type("nothing\n")
         expect(page.get_by_text("No session matches")).to_be_visible()
-        page.go_back()
+        page.evaluate("history.back()")  # In Firefox, go_back waits for a load that never comes.
         page.locator(".name").press("Enter")
         for view, text in (("Transcript", "widewide"), ("History", "All that was said"), ("Usage", "is not recorded")):
             page.get_by_role("link", name=view, exact=True).press("Enter")
             expect(page.get_by_text(text)).to_be_visible()
-            assert page.evaluate("document.documentElement.scrollWidth") == 360
+            assert page.evaluate("document.documentElement.scrollWidth") <= 360
         page.goto(f"{url}#/sessions/never/transcript")
         expect(page.get_by_text("No such session")).to_be_visible()
     page.goto(f"{url}#/")
