@@ -292,11 +292,15 @@ class IdentityAssigned(SessionEvent, tag="identity.assigned", kw_only=True):
 
 
 class Activity(SessionEvent, tag="activity", kw_only=True):
-    """A lifecycle message under public ids. `request_id` is set where the server waits for an answer."""
+    """A lifecycle message under public ids. `request_id` is set where the server waits for an answer.
+
+    `timeline` is the one that its thread was writing then. It is null for a close, and where that is not known.
+    """
 
     method: str
     params: dict[str, Any]
     request_id: int | None = None
+    timeline: str | None = None
     blobs: HasBlobs = UNSET
 
 

@@ -127,3 +127,21 @@ def test_a_command_that_ends_after_its_turn_keeps_its_id_though_the_id_is_in_use
     chat.turn = second
     chat.end_turn()
     assert chat.gauges == IDLE
+
+
+def test_each_event_says_which_timeline_it_belongs_to(chat):
+    def say(text):
+        chat.view("started", "agentMessage", "m", text="")
+        for _ in range(3):  # The later ones take the short way.
+            chat.activity("item/agentMessage/delta", itemId="m", delta=text)
+
+    parent = chat.thread, chat.start_turn(user("delegate"))
+    chat.new_thread(parentThreadId=parent[0])
+    chat.start_turn(user("task"))
+    say("child")
+    chat.end_turn()
+    chat.thread, chat.turn = parent
+    say("parent")
+    chat.harness("sessionClosed")
+    (child,) = chat.of("timeline.started", "timeline")
+    assert chat.of("activity", "timeline") == ["main", *[child] * 6, *["main"] * 4, None]

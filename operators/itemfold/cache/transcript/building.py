@@ -141,7 +141,8 @@ class EpochTranscript:
             builder: Callable[[], Turn] = partial(build, part, [mark for mark in own if mark.compaction])
             if (timeline := part.timeline) is None:
                 turn = (builder := cache(builder))()
-                if not (turn.entries or turn.status):
+                has_started = any(branch.timeline == turn.timeline for branch in self.timelines)
+                if not (has_started and (turn.entries or turn.status)):
                     continue
                 timeline = turn.timeline
             planned.append((part, timeline, builder, own, known))
@@ -236,7 +237,9 @@ class EpochTranscript:
             event.params = self._with_blobs(event.params, event.blobs)
             live.take(event)
         is_branch = part.timeline is None and any(branch.timeline == live.thread_id for branch in self.timelines)
-        turn.timeline, shown = part.timeline or (live.thread_id if is_branch else None) or MAIN, live.entries()
+        turn.timeline = part.timeline or live.timeline or (live.thread_id if is_branch else None) or MAIN
+        turn.ending = live.saw_start and live.saw_end != bool(known and known.ending)
+        shown = live.entries()
         is_part = part.is_split or self._has_lost_writer or bool(self._repeats)
         made, rank = items_to_views(self._stored_items(part.rows), is_part=is_part), cache(self._rank)
         if part.is_split:  # `activity` does not say where the turn changed timelines.

@@ -107,17 +107,24 @@ class TranscriptBuilder:
             )
         return blocks
 
+    def turn_ids(self, name: str) -> set[str]:
+        """Return the public ids that a turn may have, given its public id or the provider's."""
+        known = (public for public, provider in self._provider_ids.items() if public and provider == name)
+        return {self._first_id(public) for public in (name, *known)}
+
     def _stamp(self, blank: Turn, spent: TurnSpending | None, *plans: Plan) -> object:
         repairs = {} if plans[-1].may_run else self._findings(blank.timeline).repairs
         repaired = [repairs[name] for plan in plans for name in plan.entry_ids if name in repairs] if repairs else []
         agents = len(self._agents)
-        return blank.number, spent and spent.usage, [p.stamp for p in plans], self._gaps(*plans), repaired, agents
+        stamps, named = [plan.stamp for plan in plans], self._provider_ids.get(blank.turn_id)
+        return blank.number, spent and spent.usage, stamps, self._gaps(*plans), repaired, agents, named
 
     def _build(self, blank: Turn, spent: TurnSpending | None, *plans: Plan) -> Turn | None:
         turn = plans[0].build()
         for later in plans[1:]:
             _go_on(turn, later.build)
         turn.turn_id, turn.timeline, turn.id, turn.number = blank.turn_id, blank.timeline, blank.id, blank.number
+        turn.provider_turn_id = self._provider_ids.get(turn.turn_id)
         if turn.turn_id and turn.status in (None, RUNNING) and turn.ended_ms is None:
             turn.status = RUNNING if plans[-1].may_run else UNFINISHED
         if spent:
@@ -138,6 +145,11 @@ class TranscriptBuilder:
         """Return the gaps of a turn that are still open."""
         gaps = (replace(gap, timeline=self._first_id(gap.timeline)) for plan in plans for gap in plan.gaps)
         return [gap for gap in gaps if gap.reason in self._findings(gap.timeline).incomplete]
+
+    @cached_property
+    def _provider_ids(self) -> dict[str | None, str | None]:
+        query = "SELECT public_id, provider_id FROM identities WHERE epoch = ? AND kind = 'turn'"
+        return dict(row for epoch in self._rows for row in self._database.execute(query, (epoch.id,)))
 
     @cached_property
     def _branches(self) -> dict[str, Branch]:
@@ -222,4 +234,5 @@ def _go_on(turn: Turn, build_later: Callable[[], Turn]) -> None:
     turn.entries += later.entries
     if later.status and not has_ended:
         turn.status, turn.ended_ms, turn.error = later.status, later.ended_ms, later.error
+        turn.ending = later.ending
     turn.model, turn.usage = turn.model or later.model, turn.usage or later.usage

@@ -55,16 +55,19 @@ class Turn(Struct, kw_only=True):
     """A turn, or its part on one timeline. One with no `turn_id` holds items from outside any turn.
 
     `id` is unique in the transcript, and `number` counts the turns of its timeline. The status is `unfinished` where
-    the turn's end never came and nothing runs it any more.
+    the turn's end never came and nothing runs it any more. `provider_turn_id` is the id that Codex gave its client.
+    A turn is `ending` while only one of `items` and `activity` has its end, so that its entries may still change.
     """
 
     turn_id: str | None
     timeline: str
+    provider_turn_id: str | None = None
     id: str = ""
     number: int | None = None
     title: str = ""
     source: Literal["activity", "items"] = "activity"
     status: str | None = None
+    ending: bool = False
     started_ms: int | None = None
     ended_ms: int | None = None
     model: str | None = None

@@ -21,13 +21,15 @@ class TurnBuilder:
         """By item, field and part. They are joined once, since adding each to the text would copy all of it."""
         self._asked: dict[object, tuple[Entry, Request]] = {}
         self.thread_id: str | None = None
-        self.saw_start = False
+        self.timeline: str | None = None
+        self.saw_start = self.saw_end = False
         self.saw_content = False
         """A backfill shows compactions, what scripts ran and some starts, and nothing that anybody said."""
 
     def take(self, event: Activity) -> None:
         method, params, turn = event.method, event.params, self._turn
         self.thread_id = self.thread_id or text_at(params, "threadId")
+        self.timeline = self.timeline or event.timeline
         if method == methods.TURN_STARTED:
             self.saw_start, turn.started_ms, turn.status = True, event.time_ms, "inProgress"
         elif method == methods.TURN_COMPLETED:
@@ -99,6 +101,7 @@ class TurnBuilder:
             self._deltas.setdefault(item_id, {}).setdefault((field, index), []).append(text_at(params, "delta") or "")
 
     def _end(self, event: Activity) -> None:
+        self.saw_end = True
         self._turn.status, self._turn.ended_ms = text_at(event.params, "turn", "status"), event.time_ms
 
 

@@ -94,7 +94,7 @@ def pass_on(session: Session, thread: Thread, turn: Turn, incoming: Incoming) ->
 
 def _emit(linker: Linker, thread: Thread, turn: Turn, incoming: Incoming) -> None:
     session, method, ids, params = linker.session, incoming.method, incoming.params, incoming.message.params or {}
-    request = None
+    request, timeline = None, linker.thread.row.timeline
     if incoming.message.id is not None and (
         method == methods.ELICITATION or ids.call_id is not None or ids.item_id is not None
     ):
@@ -129,15 +129,17 @@ def _emit(linker: Linker, thread: Thread, turn: Turn, incoming: Incoming) -> Non
         _note_hook(linker.turn, params["run"])
     elif ids.item and not incoming.message.rollout:
         _note_view(linker, ids.item.type, has_ended=method == methods.ITEM_COMPLETED)
-    request_id, blobs = request.row if request else None, incoming.message.blobs
-    session.emit("activity", Activity(method=method, params=params, request_id=request_id, blobs=blobs or UNSET))
+    request_id, blobs = request.row if request else None, incoming.message.blobs or UNSET
+    event = Activity(method=method, params=params, request_id=request_id, timeline=timeline, blobs=blobs)
+    session.emit("activity", event)
 
 
 def announce_answer(session: Session, thread: Thread, turn: Turn, rpc_id: int | str) -> None:
     """Say that an approval or a question no longer waits. A tool's own result says as much of a call."""
     if (request := session.requests_by_rpc_id.get((turn.row, rpc_id))) and request.method != methods.TOOL_CALL:
         params = {"threadId": session.thread_id(thread.row), "turnId": session.turn_id(session.turn_at[turn.row])}
-        session.emit("activity", Activity(method=methods.REQUEST_RESOLVED, params=params | {"requestId": request.row}))
+        resolved, timeline = params | {"requestId": request.row}, reviews.speaker(session, thread, turn)[0].row.timeline
+        session.emit("activity", Activity(method=methods.REQUEST_RESOLVED, params=resolved, timeline=timeline))
 
 
 def announce_name(session: Session, incoming: Incoming) -> None:
@@ -146,7 +148,7 @@ def announce_name(session: Session, incoming: Incoming) -> None:
     if row and row.timeline and row.title != (checksum := crc32(name.encode())):
         session.change(row, title=checksum)
         params = {"threadId": session.thread_id(row), "threadName": name or None}
-        session.emit("activity", Activity(method=methods.THREAD_NAMED, params=params))
+        session.emit("activity", Activity(method=methods.THREAD_NAMED, params=params, timeline=row.timeline))
 
 
 def _note_hook(turn: Turn, run: dict[str, Any]) -> None:

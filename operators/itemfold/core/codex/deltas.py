@@ -4,6 +4,7 @@ Folding such a delta in full would change no state and find the same public ids,
 is never stored, and with or without one the output is the same.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +12,8 @@ import msgspec
 
 from itemfold.core.codex.reading import MAX_SEQUENCE, METHOD_WITHIN
 from itemfold.core.settings import Settings
-from itemfold.wire.codex.messages import Message
 from itemfold.wire.codex.methods import is_fragment
+from itemfold.wire.events import Activity
 from itemfold.wire.records import Record
 from itemfold.wire.shapes import Count, Shape
 
@@ -42,6 +43,7 @@ class DeltaCache(msgspec.Struct, gc=False):
     public_ids: dict[str, str]
     connection: str | None
     previous: str | None
+    timeline: str | None
 
     def next_delta(self, record: Record, settings: Settings) -> Delta | None:
         """Return the message under public ids, if it goes on with the cached delta."""
@@ -69,15 +71,16 @@ def is_short_delta(record: Record) -> bool:
     return value is not None and len(value) <= MAX_DELTA_BYTES and value.find(_MARK, 0, METHOD_WITHIN) >= 0
 
 
-def cache_delta(record: Record, folded: Message) -> DeltaCache | None:
+def cache_delta(record: Record, emitted: Sequence[tuple[str, object]]) -> DeltaCache | None:
     """Cache the public ids of a message that has just been folded in full, if it is a delta."""
-    if not is_fragment(folded.method or ""):
+    folded = next((event for _, event in reversed(emitted) if type(event) is Activity), None)
+    if folded is None or not is_fragment(folded.method):
         return None
-    public_params = folded.params or {}
+    public_params = folded.params
     if not _FLAT.issuperset(map(type, public_params.values())):
         return None
     with suppress(ValueError):
         delta = _decode_delta(record.value or b"")
         public_ids = {name: public for name, public in public_params.items() if public != delta.params[name]}
-        return DeltaCache(delta.method, delta.params, public_ids, record.connection, record.previous)
+        return DeltaCache(delta.method, delta.params, public_ids, record.connection, record.previous, folded.timeline)
     return None

@@ -71,7 +71,7 @@ def _apply_rule(state: FolderState, session: Session, record: Record, incoming: 
         return give_up(state, session, record, failure, is_new=is_new)
     # The short way skips the check of `previous`, so it may only follow a delta that had it.
     may_cache = (is_chained or record.previous is None) and not incoming.copies
-    session.memo = cache_delta(record, incoming.message) if may_cache and is_short_delta(record) else None
+    session.memo = cache_delta(record, state.output.events) if may_cache and is_short_delta(record) else None
     if not is_new or state.open_unless_stray(session, is_chained):
         state.note_arrival(session, record)
     return state.outcome(session.id, incoming.method, state.output.verdict())
@@ -117,6 +117,7 @@ def fold_cached_delta(state: FolderState, record: Record) -> Outcome | None:
         time_ms=record.timestamp_ms if delta.emitted_at_ms is None else delta.emitted_at_ms,
         method=delta.method,
         params=delta.params,
+        timeline=delta_cache.timeline,
     )
     seq["activity"] += 1
     return Outcome(session.id, delta.method, "emitted", [PASSED_ON], [("activity", event)])

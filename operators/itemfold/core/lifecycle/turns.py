@@ -218,7 +218,7 @@ def presume_dead(session: Session, thread: Thread, *, is_replaced: bool) -> None
         turn.awaiting_items = []
     turn.followed &= not row.rollout_items
     ended = {"threadId": session.thread_id(thread.row), "turn": {"id": session.turn_id(row), "status": INTERRUPTED}}
-    session.emit("activity", Activity(method=TURN_ENDED_METHOD, params=ended))
+    session.emit("activity", Activity(method=TURN_ENDED_METHOD, params=ended, timeline=thread.row.timeline))
     session.output.counts["turns_presumed_dead",] += 1
     complete_turn(session, thread, turn, INTERRUPTED, is_presumed=True)
 
