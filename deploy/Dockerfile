@@ -7,6 +7,7 @@ COPY deploy/requirements.txt ./
 RUN python -m venv /opt/itemfold \
  && /opt/itemfold/bin/pip install --no-deps --only-binary :all: --requirement requirements.txt
 COPY pyproject.toml README.md ./
+COPY schemas schemas
 COPY operators operators
 RUN /opt/itemfold/bin/pip install --no-deps . \
  && /opt/itemfold/bin/pip check

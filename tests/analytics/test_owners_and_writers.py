@@ -66,8 +66,9 @@ class Epoch:
         """On `items`, and on `activity`."""
         only = events.ErasureScope(labels, list(epochs))
         params = {"reason": "erased", "only": to_builtins(only)}
-        on_items = self.event(events.SessionClosed, reason="erased", only=only)
-        return [on_items], [self.event(events.Activity, method=events.CLOSED_METHOD, params=params)]
+        own = self if self.epoch in epochs else Epoch("erasure", self.session)  # As the operator announces it.
+        on_items = own.event(events.SessionClosed, reason="erased", only=only)
+        return [on_items], [own.event(events.Activity, method=events.CLOSED_METHOD, params=params)]
 
     def metered(self, key):
         fields = {"status": "completed", "model": "m", "labels": {"tenant": "a", "user": "zoe"}}

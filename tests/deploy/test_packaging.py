@@ -1,5 +1,6 @@
 """itemfold as users install it: each in an empty environment, and run away from the checkout."""
 
+import json
 import re
 import shutil
 import sys
@@ -23,6 +24,8 @@ def assert_works(programs, cwd):
     place = output_of(programs / "python", "-c", "import itemfold; print(itemfold.__file__)", cwd=cwd)
     assert place.startswith(str(programs.parent))
     assert (Path(place).parent / "inspector/index.html").is_file()
+    for schema in (ROOT / "schemas").glob("*.json"):
+        assert json.loads((Path(place).parent / "schemas" / schema.name).read_bytes())
     assert "dead-letters" in output_of(programs / "itemfold", "--help", cwd=cwd)
     assert re.search(r"Echoes dropped +[1-9]", output_of(programs / "itemfold", "demo", cwd=cwd))
 

@@ -7,17 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from msgspec import UNSET, ValidationError, convert
-
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED, TOKENS
 from itemfold.analytics.repeats import Repeats
 from itemfold.analytics.table_buffer import Row, TableBuffer
 from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.context import text_of
+from itemfold.wire.edits import Cut, Move, edit_of
+from itemfold.wire.erasures import Erasure, erasure_of
 from itemfold.wire.events import (
-    CLOSED_METHOD,
     Activity,
-    ErasureScope,
+    BarrierReached,
     ItemEvent,
     ItemRevised,
     ItemsRetracted,
@@ -46,12 +45,6 @@ class ExportOptions(NamedTuple):
 def erased_key(key: str) -> str:
     """Return the key under which an erased response is still counted once. No event has it."""
     return sha256(f"erased {key}".encode()).hexdigest()[:32]
-
-
-def is_erasure(event: SessionEvent) -> bool:
-    if isinstance(event, Activity):
-        return (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased")
-    return isinstance(event, SessionClosed) and event.reason == "erased"
 
 
 def is_about_a_call(event: Activity) -> bool:
@@ -89,15 +82,6 @@ def _missed_labels(event: SessionEvent, epoch: Row) -> dict[str, str]:
     return event.labels if isinstance(event, ResponseCompleted | TurnCompleted) and not epoch["labels"] else {}
 
 
-def _scope_of(erasure: SessionEvent) -> ErasureScope | None:
-    if isinstance(erasure, SessionClosed):
-        return erasure.only or None
-    try:
-        return convert(erasure.params.get("only") if isinstance(erasure, Activity) else None, ErasureScope | None)
-    except ValidationError:
-        return ErasureScope({}, [])
-
-
 class Batch:
     """Applies one batch of events to the rows that it has loaded.
 
@@ -119,15 +103,15 @@ class Batch:
 
     def apply(self, events: Sequence[SessionEvent]) -> None:
         for event in events:
-            if is_erasure(event):
-                (self._erase_calls if isinstance(event, Activity) else self._erase)(event.session, _scope_of(event))
+            if erasure := erasure_of(event):
+                (self._erase_calls if isinstance(event, Activity) else self._erase)(erasure)
             elif isinstance(event, Activity):
                 if is_about_a_call(event):
                     self._show_call(event, self._session(event))
             elif isinstance(event, ResponseMetered):
                 if self._is_new_response(event.key):
                     self._keep_usage(_usage_columns(event) | {"key": event.key, "labels": event.labels})
-            else:
+            elif not isinstance(event, BarrierReached):
                 self._apply(event, self._session(event))
 
     def _apply(self, event: SessionEvent, session: Row) -> None:
@@ -143,7 +127,10 @@ class Batch:
         elif isinstance(event, TurnCompleted):
             self._end_turn(event, session)
         elif isinstance(event, ItemsRetracted):
-            (self._retract if event.moved_to is UNSET else self._move)(event)
+            if isinstance(edit := edit_of(event), Move):
+                self._move(event, edit)
+            elif isinstance(edit, Cut):
+                self._retract(event, edit)
         elif isinstance(event, SessionLabelled):
             self._label(event, event.labels)
         elif isinstance(event, SessionClosed):
@@ -248,17 +235,17 @@ class Batch:
         if (repeats := self._repeats(session)).earlier:
             repeats.merge_turn(row)
 
-    def _take_items(self, event: ItemsRetracted) -> list[Row]:
+    def _take_items(self, event: ItemsRetracted, start: int) -> list[Row]:
         own = self._of_epoch("items", event)
-        taken = [row for row in own if row["timeline"] == event.timeline and row["position"] >= event.position]
+        taken = [row for row in own if row["timeline"] == event.timeline and row["position"] >= start]
         self.buffers["items"].remove(taken)
         return taken
 
-    def _move(self, event: ItemsRetracted) -> None:
-        timeline, turns = str(event.moved_to), set(event.turn_ids)
-        for row in self._take_items(event):
+    def _move(self, event: ItemsRetracted, move: Move) -> None:
+        timeline, turns = move.target, set(event.turn_ids)
+        for row in self._take_items(event, move.start):
             turns |= {row["turn_id"]} if self._is_of_another_epoch(row) else set()
-            position = row["position"] - event.position + (event.moved_position or 0)
+            position = row["position"] + move.shift
             place = item_key(event.epoch, timeline, position)
             self.buffers["items"].put(row | {"place": place, "timeline": timeline, "position": position})
         for row in (row for table in ("turns", "responses") for row in self.buffers[table].of_session(event.session)):
@@ -268,29 +255,29 @@ class Batch:
     def _is_of_another_epoch(self, item: Row) -> bool:
         return bool(self.buffers["turns"].rows.get(item["turn_id"], item)["epoch"] != item["epoch"])
 
-    def _retract(self, event: ItemsRetracted) -> None:
-        gone = self._take_items(event)
+    def _retract(self, event: ItemsRetracted, cut: Cut) -> None:
+        gone = self._take_items(event, cut.start)
         turns = set() if event.reason == "replaced" else {*event.turn_ids, *(row["turn_id"] for row in gone)} - {None}
         for row in (row for table in ("turns", "tool_calls") for row in self.buffers[table].of_session(event.session)):
             row["retracted"] |= row["turn_id"] in turns
 
-    def _erase_calls(self, session: str, only: ErasureScope | None) -> None:
+    def _erase_calls(self, erasure: Erasure) -> None:
         """Erase what `activity` has added since `items` told of the erasure. If it has not yet, the rest waits."""
         calls, sessions = self.buffers["tool_calls"], self.buffers["sessions"]
-        epochs = self._covered_epochs(session, only)
+        session, epochs = erasure.session, self._covered_epochs(erasure)
         calls.remove([row for row in calls.of_session(session) if row["epoch"] in epochs])
         sessions.remove(
             [row for row in sessions.of_session(session) if row["epoch"] in epochs and row.get("echoes") is None]
         )
 
-    def _covered_epochs(self, session: str, only: ErasureScope | None) -> set[str]:
-        rows = [row for buffer in self.buffers.values() for row in buffer.of_session(session)]
-        covered = {row["epoch"] for row in rows if only is None or only.covers(row["epoch"], row["labels"])}
+    def _covered_epochs(self, erasure: Erasure) -> set[str]:
+        rows = [row for buffer in self.buffers.values() for row in buffer.of_session(erasure.session)]
+        covered = {row["epoch"] for row in rows if erasure.covers(row["epoch"], row["labels"])}
         others = {row["epoch"] for row in rows} - covered
         return covered | {epoch for epoch in others if epoch in self.erased_by_label or self._was_erased(epoch)}
 
-    def _erase(self, session: str, only: ErasureScope | None) -> None:
-        epochs = self._covered_epochs(session, only)
+    def _erase(self, erasure: Erasure) -> None:
+        (session, _, only), epochs = erasure, self._covered_epochs(erasure)
         self.erased_by_label |= epochs.difference(only.epochs) if only else set()
         for table, buffer in self.buffers.items():
             buffer.remove(rows := [row for row in buffer.of_session(session) if row["epoch"] in epochs])

@@ -2,58 +2,53 @@
 
 import asyncio
 import hashlib
-import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import aclosing
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
 from itemfold.analytics import refolding
 from itemfold.analytics.batch import ExportOptions
 from itemfold.analytics.folded import read_sessions
 from itemfold.analytics.warehouse import Warehouse
+from itemfold.consumer.reading import Batch, EventsLost, consume, method_filter
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, retry_transient
-from itemfold.kafka.client.reading import OffsetsGone, TopicPartition, open_reader
 from itemfold.kafka.connection import Connection
-from itemfold.kafka.tailing import follow
-from itemfold.kafka.topics import require_topics
-from itemfold.observe.logs import log
 from itemfold.observe.metrics import ExportMetrics
 from itemfold.wire.codex import methods
 from itemfold.wire.decoding import CachedTopic, Unreadable, decode_event
 from itemfold.wire.events import SessionEvent
 
 BATCH_EVENTS, BATCH_BYTES = 100_000, 64 * 1024 * 1024
-_METHODS = "|".join((methods.ITEM_STARTED, methods.ITEM_COMPLETED, methods.SESSION_CLOSED))
-_has_wanted_method = re.compile(rf'"method": ?"(?:{_METHODS})"'.encode()).search
-"""Most of `activity` is fragments, which are not worth decoding."""
+METHODS = (methods.ITEM_STARTED, methods.ITEM_COMPLETED)
+_has_wanted_method = method_filter(METHODS)
 Lines = Iterator[tuple[int, bytes]]
 
 
-class PendingEvents:
-    """Holds the events that have been read since the last commit."""
+class Sink(Protocol):
+    """Where an export stores what the events give, together with their offsets."""
+
+    methods: Collection[str]
+    """Those of `activity` that it needs."""
+
+    def offset(self, source: str) -> int | None: ...
+
+    def commit(self, events: list[SessionEvent], offsets: dict[str, int]) -> None: ...
+
+
+class TableSink:
+    methods: Collection[str] = METHODS
 
     def __init__(self, warehouse: Warehouse, options: ExportOptions) -> None:
         self._warehouse, self._options = warehouse, options
-        self.events: list[SessionEvent] = []
-        self._bytes = 0
+        warehouse.tidy()
 
-    def add(self, value: bytes, *, is_activity: bool) -> None:
-        """Decode an event and keep it, if the tables need it. Raises Unreadable."""
-        if not is_activity or _has_wanted_method(value):
-            self.events.append(decode_event("activity" if is_activity else "items", value))
-            self._bytes += len(value)
+    def offset(self, source: str) -> int | None:
+        return self._warehouse.offset(source)
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.events) >= BATCH_EVENTS or self._bytes >= BATCH_BYTES
-
-    def commit(self, offsets: dict[str, int]) -> int:
-        events, self.events, self._bytes = self.events, [], 0
+    def commit(self, events: list[SessionEvent], offsets: dict[str, int]) -> None:
         self._warehouse.commit(events, offsets, self._options)
-        return len(events)
 
 
 def export_folder(warehouse: Warehouse, options: ExportOptions, folder: Path, read: Callable[[Path], Lines]) -> int:
@@ -91,16 +86,10 @@ def _digest(path: Path) -> str:
 def _events(path: Path, lines: Lines) -> Iterator[SessionEvent]:
     for number, line in lines:
         if path.stem != "activity" or _has_wanted_method(line):
-            with _naming_line(path, number):
+            try:
                 yield decode_event(cast(CachedTopic, path.stem), line)
-
-
-@contextmanager
-def _naming_line(path: Path, number: int) -> Iterator[None]:
-    try:
-        yield
-    except Unreadable as error:
-        raise ItemfoldError(f"{path}:{number} is not an event of `{path.stem}`: {error}") from None
+            except Unreadable as error:
+                raise ItemfoldError(f"{path}:{number} is not an event of `{path.stem}`: {error}") from None
 
 
 def _export_file(warehouse: Warehouse, options: ExportOptions, path: Path, source: str, lines: Lines) -> int:
@@ -108,77 +97,63 @@ def _export_file(warehouse: Warehouse, options: ExportOptions, path: Path, sourc
 
     A file is known by its digest, and its offsets are line numbers.
     """
-    pending, count = PendingEvents(warehouse, options), 0
+    events, size, count = list[SessionEvent](), 0, 0
     done = number = warehouse.offset(source) or 0
     for number, line in (each for each in lines if each[0] > done):
-        with _naming_line(path, number):
-            pending.add(line, is_activity=path.stem == "activity")
-        count += pending.commit({source: number}) if pending.is_full else 0
-    return count + (pending.commit({source: number}) if number > done else 0)
-
-
-async def sources_of(connection: Connection, *names: str) -> dict[TopicPartition, str]:
-    """Return the name under which each partition's offset is kept. A topic that is made again has another."""
-    topics = list(map(connection.topic, names))
-    async with open_admin(connection) as admin:
-        await retry_transient(lambda: require_topics(admin, topics))
-        described = await retry_transient(lambda: admin.describe_existing(topics))
-    return {(topic, n): f"{described[topic].id}/{n}" for topic in topics for n in range(described[topic].partitions)}
+        for event in _events(path, iter([(number, line)])):
+            events.append(event)
+            size, count = size + len(line), count + 1
+        if _is_full(events, size):
+            warehouse.commit(events, {source: number}, options)
+            events, size = [], 0
+    if number > done:
+        warehouse.commit(events, {source: number}, options)
+    return count
 
 
 class Exporter:
-    def __init__(
-        self, connection: Connection, warehouse: Warehouse, options: ExportOptions, metrics: ExportMetrics
-    ) -> None:
-        self._connection, self._warehouse, self._metrics = connection, warehouse, metrics
-        self._pending = PendingEvents(warehouse, options)
+    """Feeds a sink from Kafka, and commits it on an interval."""
+
+    def __init__(self, connection: Connection, sink: Sink, metrics: ExportMetrics) -> None:
+        self._connection, self._sink, self._metrics = connection, sink, metrics
         self.problem: str | None = "catching up with Kafka"
 
     async def run(self, seconds: float, stop: asyncio.Event, *, once: bool, accept_gap: bool) -> None:
-        sources = await sources_of(self._connection, "items", "activity")
-        committed, due_at = await self._first_offsets(sources, accept_gap), time.monotonic() + seconds
-        async with aclosing(follow(self._connection, committed)) as polls:
-            try:
-                async for poll in polls:
-                    for tp, records in poll.batch.items():
-                        for record in records:
-                            self._add(tp, record.offset, record.value or b"")
-                    is_last = stop.is_set() or (once and poll.is_current)
-                    if poll.offsets != committed and (is_last or self._pending.is_full or time.monotonic() >= due_at):
-                        due_at, committed = time.monotonic() + seconds, poll.offsets
-                        await self._commit({sources[tp]: offset for tp, offset in committed.items()})
-                    self._metrics.lag.set(sum(max(end - committed[tp], 0) for tp, end in poll.ends.items()))
-                    self.problem = None if poll.is_current else self.problem
-                    if is_last:
-                        return
-            except OffsetsGone as gone:
-                raise _gap(gone.tps[0]) from None
-
-    async def _first_offsets(self, sources: dict[TopicPartition, str], accept_gap: bool) -> dict[TopicPartition, int]:
-        await asyncio.to_thread(self._warehouse.tidy)
-        async with open_reader(self._connection) as reader:
-            offsets = await reader.starts(sources)
-        for tp, source in sources.items():
-            if (stored := self._warehouse.offset(source)) is not None:
-                if stored < offsets[tp] and not accept_gap:
-                    raise _gap(tp)
-                offsets[tp] = max(stored, offsets[tp])
-        return offsets
-
-    def _add(self, tp: TopicPartition, offset: int, value: bytes) -> None:
+        batches = consume(
+            self._connection,
+            self._sink.offset,
+            topics=("items", "activity"),
+            methods=self._sink.methods,
+            accept_gap=accept_gap,
+            idle_seconds=0,
+        )
         try:
-            self._pending.add(value, is_activity=tp[0].endswith("activity"))
-        except Unreadable:
-            log.warning("unreadable event", topic=tp[0], partition=tp[1], offset=offset)
-            self._metrics.unreadable_events.inc()
+            async with aclosing(batches):
+                await self._feed(batches, seconds, stop, once)
+        except EventsLost as lost:
+            raise EventsLost(lost.partition, "Run once with --accept-gap to go on") from None
 
-    async def _commit(self, offsets: dict[str, int]) -> None:
-        with self._metrics.commit_duration.time():
-            self._metrics.events.inc(await asyncio.to_thread(self._pending.commit, offsets))
+    async def _feed(self, batches: AsyncIterator[Batch], seconds: float, stop: asyncio.Event, once: bool) -> None:
+        events, size, due_at = list[SessionEvent](), 0, time.monotonic() + seconds
+        committed: dict[str, int] = {}
+        async for batch in batches:
+            committed = committed or {key: self._sink.offset(key) or 0 for key in batch.offsets}
+            events += cast(list[SessionEvent], batch.events)
+            size += batch.size
+            self._metrics.unreadable_events.inc(batch.unreadable)
+            is_last = stop.is_set() or (once and batch.is_current)
+            if is_last or _is_full(events, size) or time.monotonic() >= due_at:
+                due_at = time.monotonic() + seconds
+                if batch.offsets != committed:
+                    with self._metrics.commit_duration.time():
+                        await asyncio.to_thread(self._sink.commit, events, batch.offsets)
+                    self._metrics.events.inc(len(events))
+                    events, size, committed = [], 0, batch.offsets
+            self._metrics.lag.set(batch.lag + sum(batch.offsets.values()) - sum(committed.values()))
+            self.problem = None if batch.is_current else self.problem
+            if is_last:
+                return
 
 
-def _gap(tp: TopicPartition) -> ItemfoldError:
-    return ItemfoldError(
-        f"events left {tp[0]}/{tp[1]} before they were exported, so usage or an erasure may be missing. "
-        "Run once with --accept-gap to go on"
-    )
+def _is_full(events: list[SessionEvent], size: int) -> bool:
+    return len(events) >= BATCH_EVENTS or size >= BATCH_BYTES

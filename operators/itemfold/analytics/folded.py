@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from itemfold.analytics.batch import call_key, is_about_a_call, is_erasure, item_columns, response_key
+from itemfold.analytics.batch import call_key, is_about_a_call, item_columns, response_key
 from itemfold.analytics.masking import MASK
 from itemfold.analytics.table_buffer import Row
+from itemfold.wire.edits import Cut, Move, edit_of, rearrange
+from itemfold.wire.erasures import erasure_of
 from itemfold.wire.events import (
     Activity,
     IdentityAssigned,
     ItemEvent,
-    ItemsRetracted,
     ResponseCompleted,
     ResponseMetered,
     SessionEvent,
@@ -61,8 +62,8 @@ class FoldedSession(Struct, gc=False):
     ids: dict[str, set[str]] = {}
     """Those of each epoch's turns, calls, items and responses."""
     turns: dict[tuple[str, str | None], FoldedTurn] = {}
-    standing: dict[tuple[str, str], list[tuple[int, str]]] = {}
-    """The positions and ids of the items that each epoch's timelines have in the end."""
+    standing: dict[str, dict[str, dict[int, str]]] = {}
+    """The ids of the items that are there in the end, by epoch, timeline and position."""
 
     def turn(self, epoch: str, turn_id: str | None) -> FoldedTurn:
         self.ids.setdefault(epoch, set()).update([turn_id] if turn_id else [])
@@ -72,7 +73,7 @@ class FoldedSession(Struct, gc=False):
 def read_sessions(events: Iterable[SessionEvent], mask: Callable[[str], str] | None) -> dict[str, FoldedSession]:
     sessions: dict[str, FoldedSession] = defaultdict(FoldedSession)
     for event in events:
-        if not (is_erasure(event) or isinstance(event, ResponseMetered)):
+        if not (erasure_of(event) or isinstance(event, ResponseMetered)):
             _note(sessions[event.session], event, mask)
     return dict(sessions)
 
@@ -83,28 +84,19 @@ def _note(session: FoldedSession, event: SessionEvent, mask: Callable[[str], str
         turn = session.turn(event.epoch, event.turn_id)
         ids.update(filter(None, (event.item_id, call_key(event))))
         if event.position is not None:
-            if not (revisions := turn.items.setdefault(event.item_id, [])):
-                session.standing.setdefault((event.epoch, event.timeline), []).append((event.position, event.item_id))
+            revisions = turn.items.setdefault(event.item_id, [])
+            session.standing.setdefault(event.epoch, {}).setdefault(event.timeline, {})[event.position] = event.item_id
             time_ms = revisions[0].time if revisions else event.time_ms
             revisions.append(ItemFingerprint.of(item_columns(event, mask) | {"time": time_ms}))
     elif isinstance(event, ResponseCompleted):
         ids.add(event.response_id)
         response = FoldedResponse(event.response_id, event.time_ms, event.usage.total_tokens if event.usage else None)
         session.turn(event.epoch, event.turn_id).responses[response_key(event)] = response
-    elif isinstance(event, ItemsRetracted):
-        _retract(session, event)
+    elif isinstance(edit := edit_of(event), Cut | Move):
+        rearrange(session.standing.setdefault(event.epoch, {}), edit)
     elif isinstance(event, TurnCompleted):
         session.turn(event.epoch, event.turn_id)
     elif isinstance(event, Activity) and is_about_a_call(event):
         ids.add(event.params["item"]["id"])
     elif isinstance(event, IdentityAssigned) and (named := session.turns.get((event.epoch, event.public_id))):
         named.is_migrated = (event.provider_id or "").startswith(_MIGRATED_TURN)
-
-
-def _retract(session: FoldedSession, event: ItemsRetracted) -> None:
-    items = session.standing.get((event.epoch, event.timeline), [])
-    session.standing[event.epoch, event.timeline] = [item for item in items if item[0] < event.position]
-    if event.moved_to:
-        shift = (event.moved_position or 0) - event.position
-        moved = [(position + shift, item_id) for position, item_id in items if position >= event.position]
-        session.standing.setdefault((event.epoch, event.moved_to), []).extend(moved)

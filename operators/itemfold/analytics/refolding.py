@@ -92,7 +92,8 @@ def _epochs_held_whole(buffers: Buffers, session: str, folded: FoldedSession) ->
         (row["epoch"], row[_OWN_ID[name]]) for name in ("turns", "items") for row in buffers[name].of_session(session)
     }
     wanted = {(epoch, turn_id) for epoch, turn_id in folded.turns if turn_id}
-    wanted |= {(epoch, item_id) for (epoch, _), items in folded.standing.items() for _, item_id in items}
+    for epoch, timelines in folded.standing.items():
+        wanted |= {(epoch, item_id) for items in timelines.values() for item_id in items.values()}
     if len(folded.ids) > 1:  # What one of them tells again is held once.
         return set(folded.ids) if wanted & held else set()
     return folded.ids.keys() - {epoch for epoch, _ in wanted - held}

@@ -10,10 +10,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from itemfold.analytics.batch import Batch, ExportOptions, is_erasure, keys_of, may_be_a_repeat, needs_whole_session
+from itemfold.analytics.batch import Batch, ExportOptions, keys_of, may_be_a_repeat, needs_whole_session
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
 from itemfold.analytics.table_buffer import TableBuffer
 from itemfold.errors import ItemfoldError
+from itemfold.wire.erasures import erasure_of
 from itemfold.wire.events import SessionEvent
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Warehouse:
 
     def commit(self, events: Sequence[SessionEvent], offsets: Mapping[str, int], options: ExportOptions) -> None:
         self._catch_up()
-        sessions, erased = self.tables["sessions"], {event.session for event in events if is_erasure(event)}
+        sessions, erased = self.tables["sessions"], {event.session for event in events if erasure_of(event)}
         batch = Batch(
             options,
             int(time.time() * 1000),

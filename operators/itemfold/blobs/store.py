@@ -51,8 +51,11 @@ class Blobs:
         message = references.with_strings(message, refer)
         return encode(message | {"blobs": True}) if stored else value
 
-    def resolve(self, session: str, value: Any, on_missing: Callable[[], object]) -> Any:
-        """Replace the references in a value with their blobs. A reference whose blob is missing or damaged stays."""
+    def resolve(self, session: str, value: Any, on_missing: Callable[[], object], *, strict: bool = False) -> Any:
+        """Replace the references in a value with their blobs. A reference whose blob is missing or damaged stays.
+
+        With `strict`, a store that cannot be read raises OSError.
+        """
 
         def content_of(text: str) -> str:
             if not (digest := references.digest_in(text)):
@@ -61,8 +64,11 @@ class Blobs:
                 content = self._backend.get(_folder(session), digest)
                 if references.digest_of(content) == digest:
                     return content.decode()
-            except (OSError, UnicodeDecodeError):
+            except (FileNotFoundError, UnicodeDecodeError):
                 pass
+            except OSError:
+                if strict:
+                    raise
             on_missing()
             return text
 

@@ -6,7 +6,7 @@ The topics are read independently, so what is stored never depends on how they i
 import sqlite3
 from collections.abc import Iterable
 
-from itemfold.cache.activity import ActivityLog, erasure_scope
+from itemfold.cache.activity import ActivityLog
 from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.blob_references import BlobReferences
 from itemfold.cache.database import empty_log
@@ -16,9 +16,8 @@ from itemfold.cache.scope import labels_of
 from itemfold.cache.session_summary import SessionSummaries
 from itemfold.cache.timelines import Timelines
 from itemfold.wire.decoding import CachedTopic
+from itemfold.wire.erasures import erasure_of
 from itemfold.wire.events import (
-    CLOSED_METHOD,
-    Activity,
     BarrierReached,
     ErasureScope,
     IdentityAssigned,
@@ -84,8 +83,8 @@ class Store:
         self._references.forget_removed()
 
     def _add_activity(self, event: SessionEvent) -> None:
-        if isinstance(event, Activity) and (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased"):
-            only = erasure_scope(event)
+        if erasure := erasure_of(event):
+            only = erasure.only
             for epoch in (None,) if only is None else (event.epoch, *self._epochs_in(only, event.session)):
                 self._activity.forget(event.session, epoch)
             self._log_has_deleted_text = True

@@ -1,11 +1,13 @@
 """How each event of `items` changes a stored timeline."""
 
 import sqlite3
+from functools import partial
 
 import msgspec
 
 from itemfold.cache.database import PAGE_BYTES
 from itemfold.cache.forks import Forks
+from itemfold.wire.edits import BEFORE_ALL, Cut, Gap, Move, Put, edit_of
 from itemfold.wire.events import (
     MAIN,
     ItemEvent,
@@ -26,23 +28,27 @@ class Timelines:
         self._forks = Forks(database)
 
     def apply(self, epoch: int, event: SessionEvent) -> None:
+        edit, find = edit_of(event), partial(self._find_or_recover, epoch)
         match event:
-            case ItemEvent() if event.position is not None:
-                self._put(self._find_or_recover(epoch, event.timeline), event)
-            case ItemsRetracted(moved_to=str(target)):
-                self._move(self._find_or_recover(epoch, event.timeline), self._find_or_recover(epoch, target), event)
-            case ItemsRetracted():
-                self._retract(self._find_or_recover(epoch, event.timeline), event)
+            case ItemEvent() if isinstance(edit, Put):
+                self._put(find(edit.timeline), event)
+            case ItemsRetracted() if isinstance(edit, Move):
+                self._move(find(edit.timeline), find(edit.target), edit, event.undone_compactions)
+            case ItemsRetracted() if isinstance(edit, Cut):
+                self._cut(find(edit.timeline), edit.start, event.undone_compactions)
+            case ItemsRetracted() if isinstance(edit, Gap):
+                for name in edit.timelines:
+                    self._mark(find(name), edit.reason)
             case TimelineIncomplete():
-                self._mark(self._find_or_recover(epoch, event.timeline), event.reason)
+                self._mark(find(event.timeline), event.reason)
             case TimelineFilled():
                 query = "DELETE FROM flaws WHERE timeline = ? AND reason = ? AND NOT inherited"
-                self._execute(query, (self._find_or_recover(epoch, event.timeline), event.reason))
+                self._execute(query, (find(event.timeline), event.reason))
             case TimelineCompacted():
-                self._compact(self._find_or_recover(epoch, event.timeline), event)
+                self._compact(find(event.timeline), event)
             case TimelineStarted() if self._find(epoch, event.timeline) is None:
                 timeline = self._create(epoch, event.timeline)
-                if event.reason == "fork" or event.parent_position is not None:
+                if edit:
                     self._inherit(timeline, self._find(epoch, event.parent), event.parent_position)
                     self._undo(timeline, event.undone_compactions)
 
@@ -106,35 +112,27 @@ class Timelines:
         for name in compactions:
             self._execute("DELETE FROM compactions WHERE timeline = ? AND name = ?", (timeline, name))
 
-    def _retract(self, timeline: int, event: ItemsRetracted) -> None:
-        if event.reason == "replaced":
+    def _cut(self, timeline: int, start: int, undone: list[str]) -> None:
+        if start == BEFORE_ALL:
             self._forks.before_replacement(timeline)
-        self._forks.before_change(timeline, event.position)
-        self._execute("DELETE FROM places WHERE timeline = ? AND position >= ?", (timeline, event.position))
-        self._execute("DELETE FROM compactions WHERE timeline = ? AND position > ?", (timeline, event.position))
-        self._undo(timeline, event.undone_compactions)
-        if event.reason == "replaced":
-            self._execute("DELETE FROM compactions WHERE timeline = ?", (timeline,))
-            self._execute("DELETE FROM places WHERE timeline = ? AND position < 0", (timeline,))
             self._execute("DELETE FROM flaws WHERE timeline = ?", (timeline,))
             self._execute("UPDATE timelines SET replaced = 1 WHERE id = ?", (timeline,))
+        self._forks.before_change(timeline, start)
+        self._execute("DELETE FROM places WHERE timeline = ? AND position >= ?", (timeline, start))
+        self._execute("DELETE FROM compactions WHERE timeline = ? AND position > ?", (timeline, start))
+        self._undo(timeline, undone)
 
-    def _move(self, source: int, target: int, event: ItemsRetracted) -> None:
+    def _move(self, source: int, target: int, move: Move, compactions: list[str]) -> None:
         """Move the source's items from a position on, and its compactions among them, to the end of the target."""
-        start = event.moved_position
-        if source == target or type(start) is not int or not 0 <= start < 2**62:
-            self._mark(source, "unknown_cut")
-            self._mark(target, "unknown_cut")
-            return
-        self._forks.before_change(source, event.position)
-        self._forks.before_change(target, start)
-        self._execute("DELETE FROM places WHERE timeline = ? AND position >= ?", (target, start))
-        shift = start - event.position
+        start, shift = move.start, move.shift
+        self._forks.before_change(source, start)
+        self._forks.before_change(target, start + shift)
+        self._execute("DELETE FROM places WHERE timeline = ? AND position >= ?", (target, start + shift))
         query = "UPDATE places SET timeline = ?, position = position + ? WHERE timeline = ? AND position >= ?"
-        self._execute(query, (target, shift, source, event.position))
+        self._execute(query, (target, shift, source, start))
         query = "SELECT name, position, result FROM compactions WHERE timeline = ? ORDER BY id"
         for name, position, result in self._execute(query, (source,)).fetchall():
-            if position > event.position or name in event.undone_compactions:
+            if position > start or name in compactions:
                 self._undo(target, [name])
                 self._execute(_ADD_COMPACTION, (target, name, position + shift, result))
                 self._undo(source, [name])

@@ -1,8 +1,17 @@
-"""Reading back the events that caches and tables are made of."""
+"""Reading back the events of the output topics."""
 
-from typing import Literal
+from typing import Literal, cast
 
-from itemfold.wire.events import Activity, IdentitiesEvent, ItemsEvent, SessionEvent
+from itemfold.wire.events import (
+    Activity,
+    DeadLettersEvent,
+    Event,
+    IdentitiesEvent,
+    ItemsEvent,
+    ResultsEvent,
+    SessionEvent,
+    Topic,
+)
 from itemfold.wire.tolerant import TolerantDecoder
 
 CachedTopic = Literal["items", "identities", "activity"]
@@ -14,10 +23,23 @@ _DECODERS: dict[str, TolerantDecoder[SessionEvent]] = {
     "identities": TolerantDecoder(IdentitiesEvent),
     "activity": TolerantDecoder(Activity),
 }
+_OTHER_DECODERS: dict[str, TolerantDecoder[Event]] = {
+    "results": TolerantDecoder(ResultsEvent),
+    "dead-letters": TolerantDecoder(DeadLettersEvent),
+}
 
 
 class Unreadable(Exception):
     """These bytes are no event of any version. The message may quote them, so it is not for logs."""
+
+
+def decode_any(topic: Topic, value: bytes) -> Event:
+    if topic in _DECODERS:
+        return decode_event(cast(CachedTopic, topic), value)
+    try:
+        return _OTHER_DECODERS[topic].decode(value)
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(str(error)) from None
 
 
 def decode_event(topic: CachedTopic, value: bytes) -> SessionEvent:

@@ -37,7 +37,8 @@ class TolerantDecoder(Generic[Known]):
         if type(name) is not str:
             raise ValueError("it has no type")
         if name not in self._types:
-            return msgspec.convert(fields | {"type": "unknown"}, UnknownEvent)
+            # Like a dead letter, it may have no session.
+            return msgspec.convert(fields | {"type": "unknown", "session": fields.get("session") or ""}, UnknownEvent)
         words = {}
         for field in self._types[name].fields:
             word = fields.get(field.encode_name)

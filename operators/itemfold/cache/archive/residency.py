@@ -15,7 +15,7 @@ from itemfold.cache.archive.catalog import Archived, Catalog
 from itemfold.cache.archive.journal import UNARCHIVED, Journal, tombstone_of
 from itemfold.cache.archive.objects import Damaged, Event, Objects
 from itemfold.cache.archive.rows import SessionRows
-from itemfold.cache.archive.sessions import LocalSessions, events_in, is_erasure, replay, rows_in
+from itemfold.cache.archive.sessions import LocalSessions, events_in, replay, rows_in
 from itemfold.cache.archive.writer import APPEND_FROM_BYTES
 from itemfold.cache.database import SETTINGS, file_of, snapshot
 from itemfold.cache.lag import LagTracker
@@ -24,6 +24,7 @@ from itemfold.cache.scope import EVERYTHING, Scope, sessions_asking_for
 from itemfold.cache.store import Store
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.decoding import decode_event
+from itemfold.wire.erasures import erasure_of
 from itemfold.wire.events import SessionClosed, SessionEvent
 from itemfold.wire.session_ids import requested_id
 
@@ -62,7 +63,7 @@ class Residency:
             session, tp = requested_id(event.session), (record.topic, record.partition)
             if offset < archived_below.get(tp, 0) and "pin" not in self._journal.marks(session):
                 return False
-            if erases := is_erasure(event):
+            if erases := bool(erasure_of(event)):
                 self._local.erased.add(session)
                 self._database.execute("INSERT OR IGNORE INTO tombstones VALUES (?)", (tombstone_of(session),))
                 marks[tombstone_of(session), *tp] = offset
@@ -191,7 +192,7 @@ class Residency:
         later = chain(events_in(contents), self._journal.events(session))
         closes = (decode_event(topic, body) for topic, _, body in later if topic == "items" and b'"erased"' in body)
         erased = {
-            each.session for each in closes if isinstance(each, SessionClosed) and is_erasure(each) and not each.only
+            each.session for each in closes if isinstance(each, SessionClosed) and erasure_of(each) and not each.only
         }
         return bool(erased) and erased.issuperset(sessions_asking_for(self._database, session))
 

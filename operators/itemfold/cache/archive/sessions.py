@@ -11,14 +11,8 @@ from itemfold.cache.archive.rows import Batch, SessionRows
 from itemfold.cache.scope import sessions_asking_for
 from itemfold.cache.store import Store
 from itemfold.wire.decoding import Unreadable, decode_event
-from itemfold.wire.events import CLOSED_METHOD, Activity, SessionClosed, SessionEvent
+from itemfold.wire.erasures import erasure_of
 from itemfold.wire.session_ids import requested_id
-
-
-def is_erasure(event: SessionEvent) -> bool:
-    if isinstance(event, Activity):
-        return event.method == CLOSED_METHOD and event.params.get("reason") == "erased"
-    return isinstance(event, SessionClosed) and event.reason == "erased"
 
 
 def replay(database: sqlite3.Connection, store: Store, session: str, events: Iterable[Event]) -> bool:
@@ -35,7 +29,7 @@ def replay(database: sqlite3.Connection, store: Store, session: str, events: Ite
                     store.mark_session_lossy(name)
             continue
         store.apply(topic, event, partition)
-        has_erased |= is_erasure(event)
+        has_erased |= bool(erasure_of(event))
     return has_erased
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import click
 import msgspec
 
-from itemfold.analytics.export import sources_of
 from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.options import bearer_token, blobs_option, label_option, setting, token_file_option, utf8
 from itemfold.cli.progress import showing
+from itemfold.consumer.reading import offset_keys
 from itemfold.erasure import topics
 from itemfold.erasure.epochs import Epoch, Scopes, own_blobs, read_epochs, thread_ids, whole_conversations
 from itemfold.erasure.receipt import Receipt, deadlines
@@ -71,7 +71,7 @@ def erase(
     if not yes:
         click.confirm(f"Erase {'it' if len(scopes) == 1 else f'all {len(scopes):,}'} for good?", abort=True, err=True)
 
-    sources = run_async(sources_of(connection, "items"))
+    sources = run_async(offset_keys(connection, "items"))
     with showing("Waiting for the operator"):
         announced = run_async(topics.erase(connection, scopes, seen, wait_seconds))
     now = datetime.now(UTC).replace(microsecond=0)

@@ -6,7 +6,7 @@ import click
 from aiohttp import web
 
 from itemfold.analytics.batch import ExportOptions
-from itemfold.analytics.export import Exporter, Lines, export_folder
+from itemfold.analytics.export import Exporter, Lines, TableSink, export_folder
 from itemfold.analytics.masking import Masker
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.capture.lines import read_lines
@@ -55,7 +55,8 @@ def export(
     gc.set_threshold(100_000)  # A batch is large, and has no cycles.
 
     async def from_kafka() -> None:
-        exporter, app = Exporter(connection, warehouse, options, metrics := ExportMetrics()), web.Application()
+        metrics, app = ExportMetrics(), web.Application()
+        exporter = Exporter(connection, TableSink(warehouse, options), metrics)
         add_service_routes(app, metrics.registry, health=lambda: None, ready=lambda: exporter.problem)
         async with AsyncExitStack() as stack:
             if not once:
