@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.analytics.support import exported
+from tests.analytics.test_usage import usage
 from tests.cache.stories import call, output, user
 from tests.support.deployment import RECORDINGS
 
@@ -42,7 +43,7 @@ def answers(tmp_path_factory):
     inputs = [write_by_hand(out / "by-hand.jsonl"), *(RECORDINGS / f"{name}.jsonl" for name in SESSIONS)]
     exported(out, *inputs).rename(out / "warehouse")
     queries = re.findall(r"^### (.+?)$.*?```sql\n(.*?)```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
-    assert len(queries) == PAGE.read_text().count("```sql") == 3
+    assert len(queries) == PAGE.read_text().count("```sql") == 4
     with chdir(out):
         exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], names := {})
         return {heading: names["database"].execute(query).fetchall() for heading, query in queries}
@@ -60,6 +61,14 @@ def test_tokens_are_those_that_the_server_reported(answers):
     recorded = map(sum, zip(*map(recorded_tokens, SESSIONS), strict=True))
 
     assert answers["Tokens by tenant and model"] == [("acme", "small", 1, 700, 500, 30), (None, "gpt-5.1", *recorded)]
+
+
+def test_dollars_add_up_and_unpriced_responses_are_counted(answers):
+    recorded = usage(*(RECORDINGS / f"{session}.jsonl" for session in SESSIONS), "--by", "project")["rows"]
+
+    priced = {folder: float(dollars) for folder, dollars, _ in answers["Dollars by project"] if dollars}
+    assert priced == {row["project"]: row["dollars"] for row in recorded}
+    assert sum(unpriced for *_, unpriced in answers["Dollars by project"]) == 1
 
 
 def test_each_tool_call_counts_once_however_often_it_was_echoed(answers):

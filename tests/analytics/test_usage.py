@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.analytics.support import exported, recording
+from tests.analytics.support import exported, files_with, recording
 from tests.cache.live import labelled_chat
+from tests.cache.stories import user
 from tests.cli.support import run
 from tests.support.deployment import itemfold
 
@@ -34,11 +35,50 @@ def usage(*arguments):
 
 
 def test_rollouts_the_output_of_fold_and_tables_agree_and_together_count_once(tmp_path):
-    tables = exported(tmp_path, ROLLOUTS)
-    report = usage(ROLLOUTS, "--by", "day", "--by", "session")
+    (home := tmp_path / "home").mkdir()
+    for path in ROLLOUTS.iterdir():
+        (home / path.name).write_bytes(path.read_bytes().replace(b"context>(cut)", b"context><cwd>/srv/shop</cwd>"))
+    tables, by = exported(tmp_path, home, flags=["--text"]), ("--by", "day", "--by", "session", "--by", "project")
+    report = usage(home, *by)
     assert report["total"]["dollars"] > 0
-    for paths in ([tmp_path / "out"], [tables], [tables, ROLLOUTS, tmp_path / "out"]):
-        assert usage(*paths, "--by", "day", "--by", "session") == report
+    assert {(row["project"], row["title"]) for row in report["rows"]} == {
+        ("/srv/shop", "earlier question"),
+        ("/srv/shop", "hello"),
+    }
+    for paths in ([tmp_path / "out"], [tables], [tables, home, tmp_path / "out"]):
+        assert usage(*paths, *by) == report
+
+
+def test_two_tenants_of_one_session_id_each_have_their_own_project_and_title(tmp_path):
+    def conversation(tenant, *items, name=None):
+        chat = labelled_chat("order-1", tenant=tenant)
+        chat.thread = f"{tenant} {len(items)}"
+        chat.start_turn(*items)
+        chat.end_response(usage=TOKENS | {"totalTokens": 1})
+        chat.notify("thread/name/updated", threadName=name)
+        chat.harness("sessionClosed")
+        return chat
+
+    def at(folder):
+        return user(f"<environment_context>\n<cwd>{folder}</cwd>\n</environment_context>")
+
+    acme = conversation("acme", at("/srv/R&amp;D"), user("=Fix\nthe build"), user("now"))
+    bolt = conversation("bolt", at("/srv/shop"), user("Add a cart"), name="Cart")
+    source = recording(tmp_path / "in.jsonl", acme, conversation("acme", user("go on")), bolt)
+    by = "--by", "project", "--by", "session", "--by", "label:tenant"
+
+    def found(path):
+        return [(r["project"], r["title"], r["label:tenant"], r["responses"]) for r in usage(path, *by)["rows"]]
+
+    wanted = [("/srv/R&D", "=Fix the build", "acme", 2), ("/srv/shop", "Cart", "bolt", 1)]
+    assert found(source) == wanted
+    assert found(exported(tmp_path / "text", source, flags=["--text"])) == wanted
+    plain = exported(tmp_path / "plain", source)
+    assert [row[:2] for row in found(plain)] == [("/srv/R&D", None), ("/srv/shop", None)]
+    assert not files_with("Cart", plain) and not files_with("the build", plain)
+    header, first, _ = csv.reader(run("usage", source, *by, "--format", "csv").stdout.splitlines())
+    assert (header[3], header[-1], first[-1]) == ("responses", "title", "'=Fix the build")
+    assert run("usage", source, *by).stdout.splitlines()[2].endswith("  Cart")
 
 
 def test_cached_written_long_and_priority_tokens_have_their_own_prices(tmp_path):

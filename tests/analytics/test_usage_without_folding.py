@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from itemfold.analytics.headings import Headings
 from itemfold.analytics.usage import usage_in_events
 from itemfold.cli.outputs import EventFiles
 from itemfold.cli.rollout_usage import usage_in_files
@@ -23,9 +24,11 @@ def once(records):
 
 def counted(*paths):
     """Return each response's key, session, time, model, tier, labels and tokens, which both ways must agree on."""
-    quick = usage_in_files(EventFiles.at(paths, ["items"]))
-    full = usage_in_events(event for _, event in EventFiles.at(paths, ["items"]).events())
+    topics, headings = ["items", "activity"], [Headings(), Headings()]
+    quick = usage_in_files(EventFiles.at(paths, topics), headings[0])
+    full = usage_in_events((event for _, event in EventFiles.at(paths, topics).events()), headings[1])
     assert once(quick) == once(full)
+    assert all(headings[0].of(r.session, r.labels) == headings[1].of(r.session, r.labels) for r in quick)
     return once(quick)
 
 
@@ -58,7 +61,7 @@ def test_a_generated_home_with_a_fork_however_it_was_saved(tmp_path, saved):
 def test_an_ordinary_home_is_not_folded(tmp_path, monkeypatch):
     responses, _ = write_home(tmp_path, 10, turns=1)
     monkeypatch.setattr(Folder, "fold", None)
-    assert len(usage_in_files(EventFiles.at([tmp_path], ["items"]))) == responses
+    assert len(usage_in_files(EventFiles.at([tmp_path], ["items"]), Headings())) == responses
 
 
 @pytest.mark.parametrize(

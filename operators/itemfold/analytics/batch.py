@@ -8,13 +8,17 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED, TOKENS
+from itemfold.analytics.dollars import price_columns
+from itemfold.analytics.headings import name_in, note_item
 from itemfold.analytics.repeats import Repeats
 from itemfold.analytics.table_buffer import Row, TableBuffer
+from itemfold.pricing.prices import LIST_PRICES, Prices
 from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.context import text_of
 from itemfold.wire.edits import Cut, Move, edit_of
 from itemfold.wire.erasures import Erasure, erasure_of
 from itemfold.wire.events import (
+    MAIN,
     Activity,
     BarrierReached,
     ItemEvent,
@@ -40,6 +44,7 @@ class ExportOptions(NamedTuple):
     kept_labels: Collection[str] = ()
     other_folds: Collection[str] = ()
     """Stored epochs that the folder which is being exported does not have. `refolding` compares it with those."""
+    prices: Prices = LIST_PRICES
 
 
 def erased_key(key: str) -> str:
@@ -108,9 +113,13 @@ class Batch:
             elif isinstance(event, Activity):
                 if is_about_a_call(event):
                     self._show_call(event, self._session(event))
+                elif (mask := self._options.mask) and (name := name_in(event)) is not None:
+                    self._session(event)["name"] = mask(name)
             elif isinstance(event, ResponseMetered):
                 if self._is_new_response(event.key):
-                    self._keep_usage(_usage_columns(event) | {"key": event.key, "labels": event.labels})
+                    self._keep_usage(
+                        _usage_columns(event, self._options.prices) | {"key": event.key, "labels": event.labels}
+                    )
             elif not isinstance(event, BarrierReached):
                 self._apply(event, self._session(event))
 
@@ -171,6 +180,8 @@ class Batch:
         return row
 
     def _add_item(self, event: ItemEvent, session: Row) -> None:
+        if event.timeline == MAIN:
+            note_item(session, event.item, event.typed, self._options.mask)
         if event.turn_id:
             self._turn(event.turn_id, event, session)
         if event.position is not None:
@@ -212,7 +223,7 @@ class Batch:
         self._turn(event.turn_id, event, session)
         if self._is_new_response(key := response_key(event)):
             row = self._row("responses", key, session)
-            row |= _usage_columns(event) | {
+            row |= _usage_columns(event, self._options.prices) | {
                 name: getattr(event, name) for name in ("timeline", "turn_id", "response_id")
             }
         else:
@@ -286,7 +297,7 @@ class Batch:
 
     def _keep_usage(self, response: Row) -> None:
         """Add what may stay of an erased session's response."""
-        row = {name: response[name] for name in ("status", "model", "service_tier", *TOKENS)}
+        row = {name: response[name] for name in ("status", "model", "service_tier", "dollars", "price_list", *TOKENS)}
         row["time"] = response.get("time") and response["time"] // HOUR_MS * HOUR_MS
         row["labels"] = {key: value for key, value in response["labels"].items() if key in self._options.kept_labels}
         self.buffers["responses"].put(row | {"key": erased_key(response["key"]), "session": None, FIRST_EXPORTED: 0})
@@ -302,10 +313,11 @@ def item_columns(event: ItemEvent, mask: Callable[[str], str] | None) -> Row:
     return described | {"text": mask and mask(_content(item))}
 
 
-def _usage_columns(event: ResponseCompleted | ResponseMetered) -> Row:
+def _usage_columns(event: ResponseCompleted | ResponseMetered, prices: Prices) -> Row:
     row = {name: getattr(event, name) for name in ("status", "model", "service_tier")}
     _widen(row, "time", min, event)
-    return row | {name: event.usage and _number(getattr(event.usage, name)) for name in TOKENS}
+    row |= {name: event.usage and _number(getattr(event.usage, name)) for name in TOKENS}
+    return row | price_columns(row, prices)
 
 
 def response_key(event: ResponseCompleted) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Kind = Literal["text", "number", "flag", "time", "labels"]
+Kind = Literal["text", "number", "flag", "time", "labels", "dollars"]
 
 
 def _columns(**kinds: str) -> dict[str, Kind]:
@@ -17,6 +17,7 @@ TOKENS = (
     "reasoning_output_tokens",
     "total_tokens",
 )
+DOLLAR_DIGITS, DOLLAR_PLACES = 38, 12
 FIRST_EXPORTED = "first_exported"
 """When the row's epoch first came. Only this column has statistics: it lets a lookup pass over older files, and the
 others would leave content in the log."""
@@ -46,5 +47,11 @@ _OWN = {
         number="position revision bytes",
     ),
 }
-COLUMNS = {table: own | _columns(labels="labels", time=FIRST_EXPORTED) for table, own in _OWN.items()}
+_ADDED = {
+    "sessions": _columns(text="folder first_prompt name"),
+    "responses": _columns(dollars="dollars", text="price_list"),
+}
+"""Those that tables of 0.2 lack. They come last, so that the others keep their places."""
+_SHARED = _columns(labels="labels", time=FIRST_EXPORTED)
+COLUMNS = {table: own | _SHARED | _ADDED.get(table, {}) for table, own in _OWN.items()}
 """In the order in which they are committed."""

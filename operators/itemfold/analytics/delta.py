@@ -1,9 +1,10 @@
 """One Delta table. Each write is one commit, which fails if anybody else has written since the table was read."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import pairwise
+from itertools import islice, pairwise
+from tempfile import TemporaryFile
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,7 +15,7 @@ from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.fs import DeltaStorageHandler
 from pyarrow import fs
 
-from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
+from itemfold.analytics.columns import COLUMNS, DOLLAR_DIGITS, DOLLAR_PLACES, FIRST_EXPORTED
 from itemfold.analytics.keys import KeyIndex
 from itemfold.analytics.table_buffer import Row
 from itemfold.errors import ItemfoldError
@@ -22,6 +23,7 @@ from itemfold.errors import ItemfoldError
 FILE_BYTES = (1024 * 1024, 32 * 1024 * 1024)
 """Files grow in two steps, so that the frequent compactions rewrite little."""
 MOST_SMALL_FILES = 16
+ROWS_AT_ONCE = 20_000
 KEPT_HOURS = 1
 """How long a replaced file stays, for queries that are running."""
 _TYPES = {
@@ -30,6 +32,7 @@ _TYPES = {
     "flag": pa.bool_(),
     "time": pa.timestamp("us", "UTC"),
     "labels": pa.map_(pa.string(), pa.string()),
+    "dollars": pa.decimal128(DOLLAR_DIGITS, DOLLAR_PLACES),
 }
 _MILLISECONDS = pa.timestamp("ms", "UTC")
 _SETTINGS = {
@@ -121,6 +124,8 @@ class Table:
                 files = files.filter(pc.field(FIRST_EXPORTED) >= pa.scalar(since_ms * 1000, _TYPES["time"]))
             batches = files.to_batches(filter=wanted, batch_readahead=1, fragment_readahead=1, use_threads=False)
             for batch in filter(len, batches):
+                for field in (field for field in self._schema if field.name not in batch.schema.names):
+                    batch = batch.append_column(field, pa.nulls(len(batch), field.type))
                 plain = batch.cast(self._with_times(_MILLISECONDS)).cast(self._plain)
                 yield from plain.to_pylist(maps_as_pydicts="strict")
 
@@ -137,6 +142,24 @@ class Table:
         self._version += 1
         for column, index in self._indexes.items():
             index.add(row[column] for row in rows)
+
+    @property
+    def lacks_columns(self) -> bool:
+        """Whether an earlier release made it. Those columns read as null, and it needs `overwrite` before a write."""
+        return len(self._table.schema().fields) < len(self._schema)
+
+    def overwrite(self, rows: Iterable[Row]) -> None:
+        """Replace all rows, and add any columns that the table lacks, in one commit."""
+        remaining, commit = iter(rows), CommitProperties(max_commit_retries=0)
+        # The rows may come from this table, which Delta cannot read while it writes.
+        with TemporaryFile() as spool, _as_itemfold_error(self._uri):
+            with pa.ipc.new_stream(spool, self._schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+                while some := list(islice(remaining, ROWS_AT_ONCE)):
+                    writer.write_table(self._arrow(some))
+            spool.seek(0)
+            stream = pa.ipc.open_stream(spool)
+            write_deltalake(self._table, stream, mode="overwrite", schema_mode="merge", commit_properties=commit)
+        self._version += 1
 
     def _merge(self, rows: list[Row], replaced: list[Row], commit: CommitProperties) -> None:
         keys = {row[self._key] for row in rows}

@@ -21,7 +21,7 @@ from itemfold.wire.decoding import CachedTopic, Unreadable, decode_event
 from itemfold.wire.events import SessionEvent
 
 BATCH_EVENTS, BATCH_BYTES = 100_000, 64 * 1024 * 1024
-METHODS = (methods.ITEM_STARTED, methods.ITEM_COMPLETED)
+METHODS = (methods.ITEM_STARTED, methods.ITEM_COMPLETED, methods.THREAD_NAMED)
 _has_wanted_method = method_filter(METHODS)
 Lines = Iterator[tuple[int, bytes]]
 

@@ -42,6 +42,7 @@ def set_aside(buffers: Buffers, session: str, folded: FoldedSession) -> None:
             sessions.put(own | {"epoch": aside})
             if not any(table != "turns" and row[_OWN_ID[table]] in ids for table, row in rows):
                 own |= {"labels": {}, "closed": None, "started": None, "last_activity": None}
+                own |= dict.fromkeys(("folder", "first_prompt", "name"))
         for table, row in foreign:
             _move(buffers[table], row, sessions.rows[aside])
 

@@ -9,11 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+from zlib import crc32
 
 from itemfold.analytics.batch import Batch, ExportOptions, keys_of, may_be_a_repeat, needs_whole_session
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED
-from itemfold.analytics.table_buffer import TableBuffer
+from itemfold.analytics.dollars import price_columns
+from itemfold.analytics.table_buffer import Row, TableBuffer
 from itemfold.errors import ItemfoldError
+from itemfold.pricing.prices import Prices
 from itemfold.wire.erasures import erasure_of
 from itemfold.wire.events import SessionEvent
 
@@ -25,6 +28,7 @@ SESSIONS_AT_ONCE = 1000
 MOST_RECENT_SESSIONS = 100_000
 _ERASING, _ERASED = "itemfold/erasing", "itemfold/erased"
 """While the first mark is ahead, files of old versions may still hold an erased session."""
+_PRICED = "itemfold/priced"
 _ERASED_EPOCH = "itemfold/erased/"
 
 
@@ -59,6 +63,22 @@ class Warehouse:
     @property
     def has_erased_files(self) -> bool:
         return self._last.mark(_ERASING) != self._last.mark(_ERASED)
+
+    def upgrade(self, prices: Prices, *, reprice: bool = False) -> None:
+        """Add the columns that earlier tables lack, and price the responses that have no dollars, or all of them."""
+
+        def priced(row: Row) -> Row:
+            return row | price_columns(row, prices) if reprice or row["dollars"] is None else row
+
+        sessions, responses = self.tables["sessions"], self.tables["responses"]
+        if sessions.lacks_columns:
+            sessions.overwrite(sessions.rows())
+        # Reading every response takes long, so it is done once for each set of prices.
+        version = crc32(" ".join(prices.versions).encode())
+        if reprice or responses.lacks_columns or responses.mark(_PRICED) != version:
+            if responses.lacks_columns or any(priced(row) != row for row in responses.rows()):
+                responses.overwrite(map(priced, responses.rows()))
+            responses.write([], [], {_PRICED: version})
 
     def commit(self, events: Sequence[SessionEvent], offsets: Mapping[str, int], options: ExportOptions) -> None:
         self._catch_up()

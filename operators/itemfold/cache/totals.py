@@ -2,14 +2,12 @@
 
 import sqlite3
 from collections import defaultdict
-from contextlib import suppress
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from itemfold.cache.joining import Joiner
 from itemfold.cache.scope import Epoch
 from itemfold.cache.transcript.model import Spending, TurnSpending
-from itemfold.pricing.prices import Prices, priced_as
+from itemfold.pricing.prices import Prices, moment_of, priced_as
 from itemfold.pricing.total import Total
 from itemfold.wire.events import MAIN, Usage
 from itemfold.wire.jsontext import decoder
@@ -46,7 +44,7 @@ def spending_of(database: sqlite3.Connection, epochs: list[Epoch], prices: Price
             if key in keys or turn_id in whole_turns:
                 continue
             (keys if key else whole_turns).add(key or turn_id)
-            dollars = prices.cost(model, tier, usage := _decode_usage(body), _moment(time_ms))
+            dollars = prices.cost(model, tier, usage := _decode_usage(body), moment_of(time_ms))
             turns[turn_id].add(1, usage, dollars, [priced_as(model, tier)] if dollars is None else [])
     whole, parts = Total(), []
     for turn_id, total in turns.items():
@@ -57,9 +55,3 @@ def spending_of(database: sqlite3.Connection, epochs: list[Epoch], prices: Price
 
 def _dollars(total: Total) -> float | None:
     return None if total.dollars is None else float(total.dollars)
-
-
-def _moment(time_ms: int | None) -> datetime | None:
-    with suppress(ValueError, OverflowError):
-        return None if time_ms is None else datetime.fromtimestamp(time_ms / 1000, UTC)
-    return None

@@ -4,14 +4,20 @@ A session with anything out of the ordinary is folded instead, so that the core 
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 from msgspec.structs import astuple
 
+from itemfold.analytics.headings import Headings, note_item
+from itemfold.analytics.table_buffer import Row
 from itemfold.analytics.usage import UsageRecord, usage_in_events
+from itemfold.capture.lines import open_binary
 from itemfold.capture.owners import Owner
 from itemfold.capture.rollouts.families import Family, OwnerOptions
 from itemfold.capture.rollouts.files import is_rollout_name
 from itemfold.capture.rollouts.messages import RolloutMessage
+from itemfold.capture.rollouts.names import name_message
 from itemfold.capture.rollouts.reader import RolloutReader
 from itemfold.cli.ordering import by_session, rollouts_of
 from itemfold.cli.outputs import EventFiles, Events
@@ -19,6 +25,7 @@ from itemfold.core.turn.responses import response_key
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
 from itemfold.wire.events import Usage
+from itemfold.wire.jsontext import decode_object, encode
 from itemfold.wire.shapes import MAX_ID_LENGTH
 
 _MOST_TOKENS = 2**40
@@ -28,25 +35,46 @@ class _NeedsFolding(Exception):
     """The session has several owners, two copies of a file, a damaged line, or an odd response."""
 
 
-def usage_in_files(files: EventFiles) -> list[UsageRecord]:
-    """Collect the usage of each response, as a fold of the files would give it."""
+def usage_in_files(files: EventFiles, headings: Headings | None = None) -> list[UsageRecord]:
+    """Collect the usage of each response, as a fold of the files would give it, and fill in any `headings`."""
+
+    def in_events(events: Events) -> list[UsageRecord]:
+        return usage_in_events((event for _, event in events), headings)
+
     sessions, others = by_session(files.inputs)
     if not all(is_rollout_name(path.name) for path in others):  # A recording can add to any session.
-        return _in_events(files.events())
-    found = _in_events(files.stored_events())
+        return in_events(files.events())
+    found = in_events(files.stored_events())
     for families in sessions.values():
         rollouts = rollouts_of(families)
         for rollout in rollouts:
             rollout.opener = files.progress.open
         try:
-            found += list(_in_families(families))
+            records = list(_in_families(families))
+            if headings:
+                _note_heading(families, headings)
+            found += records
         except (_NeedsFolding, ItemfoldError, OSError):
-            found += _in_events(files.fold([[rollout.path for rollout in rollouts]]))
-    return found + _in_events(files.fold([others]))
+            found += in_events(files.fold([[rollout.path for rollout in rollouts]]))
+    return found + in_events(files.fold([others]))
 
 
-def _in_events(events: Events) -> list[UsageRecord]:
-    return usage_in_events(event for _, event in events)
+def _note_heading(families: list[Family], headings: Headings) -> None:
+    """Read each family's first thread only as far as the session's folder and its first request."""
+    owner, found = families[0].owner(OwnerOptions()), Row()
+    for family in families:
+        if named := name_message(family.root):
+            found["name"] = decode_object(named)["params"]["threadName"]
+        own = [replace(each, opener=open_binary) for each in family.rollouts if each.header.id == family.root.header.id]
+        for message in RolloutReader(own).read(finish=True):
+            if found.get("folder") and found.get("first_prompt"):
+                break
+            if message.method == methods.RAW_RESPONSE and not found.get("first_prompt"):
+                raise _NeedsFolding  # Only the core can tell a request that reads like context.
+            if isinstance(body := message.body, dict) and message.method == methods.RAW_ITEM:
+                with suppress(ValueError, RecursionError):
+                    note_item(found, decode_object(encode(body["params"]["item"])), False, str)
+    headings.epoch(owner.session, "").update(found, labels=owner.labels)
 
 
 def _in_families(families: list[Family]) -> Iterator[UsageRecord]:

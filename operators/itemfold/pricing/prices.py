@@ -1,7 +1,10 @@
 """Prices a response, by the list that ships with genai-prices. Nothing is fetched."""
 
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
+from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +44,13 @@ def priced_as(model: str | None, tier: str | None) -> str:
     return (model or "(no model)") + ("" if tier in STANDARD_TIERS else f"@{tier}")
 
 
+def moment_of(time_ms: int | None, zone: tzinfo | None = UTC) -> datetime | None:
+    """Return an event's time, unless it has none or is out of range. With no zone, it is in the machine's."""
+    with suppress(ValueError, OverflowError):
+        return None if time_ms is None else datetime.fromtimestamp(time_ms / 1000, UTC).astimezone(zone)
+    return None
+
+
 class Prices:
     def __init__(self, file: Path | None = None) -> None:
         try:
@@ -50,6 +60,18 @@ class Prices:
             raise ItemfoldError(f"{file} is not UTF-8 text") from None
         except msgspec.DecodeError as error:
             raise ItemfoldError(f'{file}: {error}. It has a table for each model, such as ["gpt-5.1"]') from None
+
+    @cached_property
+    def versions(self) -> tuple[str, str]:
+        """Name the built-in list and the user's rates. How the file is laid out changes nothing."""
+        from importlib.metadata import version
+
+        rates = msgspec.json.encode(msgspec.to_builtins(self._own, str_keys=True), order="sorted")
+        return f"genai-prices {version('genai-prices')}", f"own {sha256(rates).hexdigest()[:12]}"
+
+    def source_of(self, model: str | None, tier: str | None) -> str:
+        """Name the list from which a model is priced, with its version."""
+        return self.versions[priced_as(model, tier) in self._own]
 
     def cost(self, model: str | None, tier: str | None, usage: Usage, when: datetime | None) -> Decimal | None:
         """Return a response's dollars, or None if it has no price.

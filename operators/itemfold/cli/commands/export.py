@@ -11,12 +11,13 @@ from itemfold.analytics.masking import Masker
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.capture.lines import read_lines
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
-from itemfold.cli.options import setting
+from itemfold.cli.options import prices_option, setting
 from itemfold.cli.outputs import MAX_EVENT_BYTES, is_output
 from itemfold.cli.progress import showing
 from itemfold.kafka.connection import Connection
 from itemfold.observe.http import add_service_routes, serving
 from itemfold.observe.metrics import ExportMetrics
+from itemfold.pricing.prices import Prices
 
 
 @click.command()
@@ -27,6 +28,8 @@ from itemfold.observe.metrics import ExportMetrics
 @setting("--text", is_flag=True, help="Keep conversation text, with secrets masked as far as they are recognised.")
 @click.option("--mask", "patterns", multiple=True, metavar="REGEX", help="Mask this too. Repeat it.")
 @setting("--keep-label", "kept_labels", multiple=True, metavar="KEY", help="Stays on erased usage. Repeat it.")
+@prices_option
+@click.option("--reprice", is_flag=True, help="First price all stored responses again.")
 @setting("--commit-seconds", type=click.FloatRange(0.1, 3600), default=10)
 @click.option("--once", is_flag=True, help="Exit when all that Kafka had at the start is exported.")
 @click.option("--accept-gap", is_flag=True, help="Go on after events have left a topic unexported.")
@@ -40,6 +43,8 @@ def export(
     text: bool,
     patterns: tuple[str, ...],
     kept_labels: tuple[str, ...],
+    prices_file: Path | None,
+    reprice: bool,
     commit_seconds: float,
     once: bool,
     accept_gap: bool,
@@ -51,7 +56,10 @@ def export(
         raise click.UsageError("without --text there is nothing for --mask to mask")
     if folded and not is_output(folded):
         raise click.UsageError("DIR is the --out of `itemfold fold`, and has items.jsonl")
-    options, warehouse = ExportOptions(Masker(patterns) if text else None, kept_labels), Warehouse(tables, create=True)
+    options = ExportOptions(Masker(patterns) if text else None, kept_labels, prices=Prices(prices_file))
+    warehouse = Warehouse(tables, create=True)
+    with showing("Pricing"):
+        warehouse.upgrade(options.prices, reprice=reprice)
     gc.set_threshold(100_000)  # A batch is large, and has no cycles.
 
     async def from_kafka() -> None:

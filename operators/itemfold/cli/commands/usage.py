@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import sys
+from collections.abc import Sequence
 from datetime import date, datetime
 from itertools import chain
 from pathlib import Path
@@ -11,6 +12,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import click
 
 from itemfold.analytics.columns import TOKENS
+from itemfold.analytics.headings import Headings
 from itemfold.analytics.usage import GROUPINGS, Group, add_up, usage_in_tables
 from itemfold.analytics.warehouse import Warehouse, is_warehouse
 from itemfold.cli.columns import table
@@ -23,6 +25,7 @@ from itemfold.pricing.total import Total, in_dollars
 from itemfold.wire.printing import printable
 
 DAY = click.DateTime(["%Y-%m-%d"])
+TITLE_WIDTH = 50
 FIGURES = ("responses", "input", "cached", "cache write", "output", "total", "dollars")
 _NOT_TEXT_TO_A_SPREADSHEET = re.compile(r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\d\s.,:/%eE+-]+$|(?i:true|false)$")
 
@@ -59,14 +62,18 @@ def usage(
     files = [Path(path) for path in paths if not is_warehouse(path)]
     if missing := [path for path in files if not path.exists()]:
         raise click.UsageError(printable(f"{missing[0]} does not exist"))
-    prices, source = Prices(prices_file), EventFiles.at(files, ["items"])
+    by = (*by, "title") if "session" in by else by
+    prices, source = Prices(prices_file), EventFiles.at(files, ["items", "activity"] if "title" in by else ["items"])
+    headings = Headings() if {"project", "title"}.intersection(by) else None
     days = (since.date() if since else date.min, until.date() if until else date.max) if since or until else None
     with showing("Reading", source.progress):
-        in_files = usage_in_files(source)
+        in_files = usage_in_files(source, headings)
     has_faults = source.report_faults()
-    in_tables = (usage_in_tables(Warehouse(path)) for path in paths if is_warehouse(path))
+    in_tables = [
+        usage_in_tables(Warehouse(path), headings, as_priced=not prices_file) for path in paths if is_warehouse(path)
+    ]
     with showing("Adding up"):
-        totals, whole = add_up(chain(in_files, *in_tables), by, prices, zone, days)
+        totals, whole = add_up(chain(in_files, *in_tables), by, prices, zone, days, headings or Headings())
     {"table": _print_table, "json": _print_json, "csv": _print_csv}[wanted](by, totals, whole)
     if whole.unpriced:
         names = printable(", ".join(sorted(whole.unpriced)))
@@ -89,12 +96,18 @@ def _print_json(by: tuple[str, ...], totals: dict[Group, Total], whole: Total) -
 
 def _print_csv(by: tuple[str, ...], totals: dict[Group, Total], whole: Total) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*by, *_fields(whole)])
+    writer.writerow(_in_order(by, by, list(_fields(whole))))
     for group, total in totals.items():
         names = [value if name in ("day", "month") else _as_text(value) for name, value in zip(by, group, strict=True)]
         dollars = None if total.dollars is None else format(total.dollars.normalize(), "f")
         fields = _fields(total) | {"dollars": dollars, "unpriced": _as_text(" ".join(sorted(total.unpriced)))}
-        writer.writerow([*names, *fields.values()])
+        writer.writerow(_in_order(by, names, list(fields.values())))
+
+
+def _in_order(by: tuple[str, ...], names: Sequence[Any], figures: Sequence[Any]) -> list[Any]:
+    """Return a row's cells, with any title last."""
+    keys = len(by) - ("title" in by)
+    return [*names[:keys], *figures, *names[keys:]]
 
 
 def _as_text(value: str | None) -> str:
@@ -107,6 +120,9 @@ def _print_table(by: tuple[str, ...], totals: dict[Group, Total], whole: Total) 
         counts = [total.responses, *(getattr(total.usage, name) for name in TOKENS if "reasoning" not in name)]
         return [*(f"{count:,}" for count in counts), in_dollars(total.dollars, total.unpriced)]
 
-    rows = [[*group, *figures(total)] for group, total in totals.items()]
-    last = ["all", *[""] * (len(by) - 1), *figures(whole)]
-    click.echo(table([*by, *FIGURES], [*rows, last], FIGURES) if rows else "no usage")
+    def shortened(group: Group) -> list[str | None]:
+        return [text[:TITLE_WIDTH] if text and name == "title" else text for name, text in zip(by, group, strict=True)]
+
+    rows = [_in_order(by, shortened(group), figures(total)) for group, total in totals.items()]
+    last = _in_order(by, ["all", *[""] * (len(by) - 1)], figures(whole))
+    click.echo(table(_in_order(by, by, FIGURES), [*rows, last], FIGURES) if rows else "no usage")
