@@ -38,6 +38,7 @@ class SecuredCluster:
         self.files = Path(directory)
         self._write_certificates()
         listeners = {"TLS": "SSL", "MUTUAL": "SSL", "SASLTLS": "SASL_SSL", "SASL": "SASL_PLAINTEXT"}
+        listeners["BRIEF"] = "SASL_SSL"  # Its logins end within seconds.
         self.broker = Broker(self.files / "kafka", listeners=listeners, settings=self._settings())
         self._unused = iter(RESTRICTED_USERS)
 
@@ -75,6 +76,9 @@ class SecuredCluster:
             "listener.name.sasltls.oauthbearer.sasl.jaas.config": (
                 f'{LOGIN}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'
             ),
+            "listener.name.brief.sasl.enabled.mechanisms": "SCRAM-SHA-512",
+            "listener.name.brief.scram-sha-512.sasl.jaas.config": f"{LOGIN}.scram.ScramLoginModule required;",
+            "listener.name.brief.scram-sha-512.connections.max.reauth.ms": 10_000,
             "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
             "super.users": f"User:ANONYMOUS;User:{USER}",
         }
