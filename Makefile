@@ -5,7 +5,7 @@ LATEST_CODEX ?= 0.177.3
 BIN := .venv/bin
 IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-kafka check test test-latest test-s3 test-browser screenshot lint broker soak bench check-deploy
+.PHONY: demo demo-kafka check test test-latest test-s3 test-browser screenshot lint broker soak bench check-deploy check-image
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -63,3 +63,6 @@ bench: .venv/installed-dev
 
 check-deploy: .venv/installed-dev
 	$(BIN)/pytest -m deploy
+
+check-image:
+	deploy/check-image
