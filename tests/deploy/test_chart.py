@@ -67,6 +67,9 @@ def test_by_default_it_needs_no_custom_resource():
         ({"keda": {**EVERYTHING["keda"], "minReplicas": 0}}, "minReplicas"),
         ({"keda": {**EVERYTHING["keda"], "maxReplicas": 13}}, "more than topics.partitions"),
         ({"serviceMonitor": {"enabled": False}}, "keda needs serviceMonitor"),
+        ({"operator": {"storage": {"size": "20GB"}}}, "size"),
+        ({"operator": {"extraEnv": [{"value": "1"}]}}, "name"),
+        ({"operator": {"extraEnv": [{"name": "ITEMFOLD_HTTP_PORT", "value": "80"}]}}, "the Service use port 9464"),
     ],
 )
 def test_values_that_cannot_work_are_refused(change, complaint):
@@ -127,6 +130,16 @@ def test_strimzi_makes_the_topics_that_the_command_would():
     assert {topic["topicName"]: topic["config"] for topic in topics} == {
         f"itemfold.{name}": topic_settings(name, 50_000_000) for name in ALL_TOPICS
     }
+
+
+def test_the_state_topic_shares_only_the_settings_that_it_does_with_the_command():
+    shared = {"min.insync.replicas": "2", "max.message.bytes": "2000000"}
+    strimzi = EVERYTHING["topics"]["strimzi"] | {"config": shared | {"retention.ms": "1", "cleanup.policy": ""}}
+    topics = of_kind(render(LEAST | {"topics": {"strimzi": strimzi}}), "KafkaTopic")
+    settings = {topic["spec"]["topicName"]: topic["spec"]["config"] for topic in topics}
+
+    assert settings.pop("itemfold.state") == topic_settings("state") | shared
+    assert list(settings.values()) == [shared | {"retention.ms": "1"}] * 6
 
 
 def test_the_scaler_reads_the_job_that_the_monitor_scrapes():

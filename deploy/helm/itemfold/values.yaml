@@ -34,7 +34,7 @@ topics:
     cluster: ""
     namespace: "" # The one that the Topic Operator watches. By default, the release's.
     replicas: 3
-    config: {} # For every topic but the state topic, such as retention.ms: "2592000000".
+    config: {} # Such as retention.ms: "2592000000". The state topic takes only min.insync.replicas and max.message.bytes.
     configByTopic: {} # Laid over that, such as raw: {retention.ms: "604800000"}. An empty value leaves a setting out.
 
 operator:

@@ -1,6 +1,7 @@
 {{/*
 What the operator, the cache and the export all are: a StatefulSet, its Service and its disruption budget.
-Takes root, component, values, kafka, command, port, env (a list), secrets (variable: reference) and perhaps archiveClaim.
+Takes root, component, values, kafka, command, port, env (a list), secrets (variable: reference) and perhaps
+archiveClaim and autoscaled.
 */}}
 {{- define "itemfold.workload" -}}
 {{- $root := .root }}
@@ -17,15 +18,21 @@ Takes root, component, values, kafka, command, port, env (a list), secrets (vari
 {{- $secrets := dict }}
 {{- range $variable, $secret := $wanted }}
 {{- if $secret.name }}{{ $_ := set $secrets $variable $secret }}{{ end }}
-{{- end -}}
+{{- end }}
+{{- $live := lookup "apps/v1" "StatefulSet" $root.Release.Namespace $name }}
+{{- with $live }}
+{{- include "itemfold.checkStateVolume" (dict "live" . "component" $.component "storage" $.values.storage "autoscaled" $.autoscaled) }}
+{{- end }}
+{{- $replicas := .values.replicas | int | toString }}
+{{- if .autoscaled }}{{ $replicas = include "itemfold.scaledReplicas" (dict "root" $root "live" $live) }}{{ end -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: {{ $name }}
   labels: {{- $labels | nindent 4 }}
 spec:
-  {{- if not .autoscaled }}
-  replicas: {{ .values.replicas | int }}
+  {{- with $replicas }}
+  replicas: {{ . }}
   {{- end }}
   serviceName: {{ $name }}-pods
   # In order, a pod that is restoring, and so not ready, would keep the next from starting.
@@ -72,24 +79,7 @@ spec:
           imagePullPolicy: {{ $root.Values.image.pullPolicy }}
           args: {{ concat $command .values.extraArgs | toJson }}
           env:
-            - {name: ITEMFOLD_HTTP_PORT, value: {{ quote .port }}}
-            - {name: ITEMFOLD_LOG_LEVEL, value: {{ $root.Values.logLevel }}}
-            - {name: ITEMFOLD_BOOTSTRAP_SERVERS, value: {{ required "kafka.bootstrapServers is required" .kafka.bootstrapServers | quote }}}
-            - {name: ITEMFOLD_PREFIX, value: {{ quote .kafka.prefix }}}
-            - {name: ITEMFOLD_SECURITY_PROTOCOL, value: {{ .kafka.securityProtocol }}}
-            {{- if hasPrefix "SASL" .kafka.securityProtocol }}
-            - {name: ITEMFOLD_SASL_MECHANISM, value: {{ .kafka.sasl.mechanism }}}
-            {{- end }}
-            {{- with .kafka.sasl.username }}
-            - {name: ITEMFOLD_SASL_USERNAME, value: {{ quote . }}}
-            {{- end }}
-            {{- with .kafka.sasl.oauthTokenHook }}
-            - {name: ITEMFOLD_OAUTH_TOKEN_HOOK, value: {{ quote . }}}
-            {{- end }}
-            {{- range $variable, $_ := $secrets }}
-            - {name: ITEMFOLD_{{ $variable }}, value: /etc/itemfold/{{ lower $variable }}}
-            {{- end }}
-            {{- range concat .env .values.extraEnv }}
+            {{- range include "itemfold.env" (merge (dict "files" (keys $secrets | sortAlpha) "live" $live) .) | fromJsonArray }}
             - {{ toJson . }}
             {{- end }}
           ports:

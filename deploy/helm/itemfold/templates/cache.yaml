@@ -16,6 +16,12 @@
   "secrets" (dict "TOKEN_FILE" $cache.token "SIGNING_KEY_FILE" $cache.signingKey "PREVIOUS_SIGNING_KEY_FILE" $cache.previousSigningKey)
 ) }}
 {{- if eq $claim $ownClaim }}
+{{- $accessMode := $archive.accessMode | default (ternary "ReadWriteMany" "ReadWriteOnce" (gt (int $cache.replicas) 1)) }}
+{{- with lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claim }}
+{{- /* A shared volume also serves one replica. */}}
+{{- if and (not $archive.accessMode) (has "ReadWriteMany" .spec.accessModes) }}{{ $accessMode = "ReadWriteMany" }}{{ end }}
+{{- include "itemfold.checkArchiveVolume" (dict "live" . "accessMode" $accessMode "storage" $archive.storage) }}
+{{- end }}
 ---
 # All replicas share it, and it stays when the release is uninstalled.
 apiVersion: v1
@@ -25,7 +31,7 @@ metadata:
   labels: {{- include "itemfold.labels" . | nindent 4 }}
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  accessModes: [{{ $archive.accessMode | default (ternary "ReadWriteMany" "ReadWriteOnce" (gt (int $cache.replicas) 1)) }}]
+  accessModes: [{{ $accessMode }}]
   {{- with $archive.storage.className }}
   storageClassName: {{ quote . }}
   {{- end }}
