@@ -169,7 +169,7 @@ async def test_the_blobs_of_a_session_in_format_2_survive_anothers_erasure(tmp_p
 
 
 def routes(session, public_id):
-    own = [f"/v1/sessions/{session}/{route}" for route in ("history", "transcript", "activity")]
+    own = [f"/v1/sessions/{session}/{route}" for route in ("history", "transcript", "activity", "ag-ui")]
     return [*own, f"/v1/sessions?session={session}", f"/v1/identities/{public_id}"]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from itemfold.cache import activity_buffer
 from itemfold.cache.http import feed as feeds
+from itemfold.cache.http import streams
 from tests.cache.live import exchange, replica, say_in_pieces
 
 
@@ -74,7 +75,7 @@ async def test_a_cursor_that_is_too_old_is_told_to_reload(served, chat, monkeypa
 
 
 async def test_a_client_that_never_reads_is_dropped_and_holds_up_nobody(served, streaming, monkeypatch):
-    monkeypatch.setattr(feeds, "CHUNK_SECONDS", 0.5)
+    monkeypatch.setattr(streams, "CHUNK_SECONDS", 0.5)
     cursor = (await served.transcript(streaming))["cursor"]
     with socket.create_connection(("127.0.0.1", served.client.port)) as stalled:
         stalled.sendall(f"GET /v1/sessions/chat/activity?after={cursor} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())

@@ -58,7 +58,8 @@ async def test_on_every_route_anothers_session_is_like_one_that_does_not_exist(c
     cache.lag.half_stored.clear()
     assert (own[0], foreign) == (200, absent)
     assert b"theirs" not in own[1] + foreign[1]
-    assert foreign[0] == 404 if "{" in route else b"ours" in own[1]
+    waits = route.endswith(("/activity", "/ag-ui"))
+    assert foreign[0] == (200 if waits else 404) if "{" in route else b"ours" in own[1]
     assert (await ask(cache, route, "theirs", {"Authorization": "Bearer sesame"}))[0] == 200
     assert (await ask(cache, route, "ours", {}))[0] == 401
 

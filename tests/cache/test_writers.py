@@ -135,5 +135,6 @@ async def test_a_token_gets_its_own_diverted_session_and_never_the_others(limit)
                 chats[tenant].start_turn()
                 cache.read(chats[tenant])
                 assert (await feed.next())["session"] == chats[tenant].session
-            assert feed.response.status == (200 if tenant in chats else 404)
+            else:
+                assert await feed.response.content.readany() == b"retry: 500\nid: start\n\n"
             feed.response.close()

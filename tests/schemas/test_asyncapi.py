@@ -1,7 +1,6 @@
 """The AsyncAPI document, as the AsyncAPI project's own parser reads it. Needs Node.js and npm."""
 
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from schemas.generate import FOLDER
-from tests.support.broker import CACHE
+from tests.support.npm import node_environment
 
 pytestmark = pytest.mark.deploy
 
@@ -18,16 +17,10 @@ PARSER_VERSION = "3.6.6"
 
 @pytest.fixture(scope="module")
 def parse():
-    assert shutil.which("node") and shutil.which("npm"), "the AsyncAPI parser needs Node.js and npm"
-    home = CACHE / f"asyncapi-parser-{PARSER_VERSION}"
-    if not (home / "installed").exists():
-        quietly = ["--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
-        subprocess.run(["npm", "install", "--prefix", home, *quietly, f"@asyncapi/parser@{PARSER_VERSION}"], check=True)
-        (home / "installed").touch()
+    env = node_environment("@asyncapi/parser", PARSER_VERSION)
 
     def report(folder):
         command = ["node", Path(__file__).with_name("parse_asyncapi.cjs"), folder / "asyncapi.json"]
-        env = os.environ | {"NODE_PATH": str(home / "node_modules")}
         return json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
 
     return report

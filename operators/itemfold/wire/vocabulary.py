@@ -13,7 +13,7 @@ EchoReason = Literal[
     "context",
 ]
 
-FeedEnd = Literal["closed", "reload", "expired", "behind", "slow", "left"]
+FeedEnd = Literal["closed", "reload", "expired", "behind", "slow", "left", "finished", "gone"]
 
 RebuildReason = Literal["missing", "corrupt", "foreign", "stale"]
 

@@ -14,7 +14,7 @@ from itemfold.observe.http import is_loopback
 
 _EXPIRED = {"WWW-Authenticate": 'Bearer error="invalid_token", error_description="expired"'}
 _CROSS_ORIGIN = {
-    "Access-Control-Allow-Headers": "Authorization, Last-Event-ID, If-None-Match",
+    "Access-Control-Allow-Headers": "Authorization, Content-Type, Last-Event-ID, If-None-Match",
     "Access-Control-Expose-Headers": "ETag, Retry-After",
     "Access-Control-Max-Age": "3600",
 }

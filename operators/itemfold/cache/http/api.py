@@ -16,6 +16,7 @@ from itemfold.cache.archive.archive import Archive
 from itemfold.cache.freshness import OperatorWatch, freshness
 from itemfold.cache.history import Histories, HistoryVerdict
 from itemfold.cache.http.access import Access
+from itemfold.cache.http.ag_ui import AgUiRoute
 from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
 from itemfold.cache.http.changes import ChangesRoute
 from itemfold.cache.http.feed import FeedRoute
@@ -24,6 +25,7 @@ from itemfold.cache.http.inspector import add_inspector
 from itemfold.cache.http.openapi import description
 from itemfold.cache.http.problems import Query, Refusal, bad_request, cache_behind, refuse_while_catching_up
 from itemfold.cache.http.rollouts import RolloutsRoute
+from itemfold.cache.http.streams import EventStreams
 from itemfold.cache.lag import LagTracker
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, decode_cursor, parse_time
 from itemfold.cache.scope import NotFound, Scope, current_epoch, own_scope, own_session
@@ -68,12 +70,14 @@ class Api:
         app = web.Application(middlewares=[self._problems], handler_args={"max_line_size": MAX_URL_BYTES})
         session = r"/v1/sessions/{id:[\s\S]+}"  # The default refuses braces, and a proxy may have decoded the slashes.
         rollouts = RolloutsRoute(self._database, self._blobs, self._lag, self._metrics)
+        streams = EventStreams(self._database, self._buffer, self._lag, self._metrics, self._load)
         routes: dict[str, Route] = {
             "/v1/sessions": self._sessions,
             f"{session}/history": HistoryRoute(self._database, self._blobs, self._lag, self._metrics).get,
             f"{session}/transcript": self._transcript,
             f"{session}/changes": ChangesRoute(self._database, self._lag, self._open_transcript).get,
-            f"{session}/activity": FeedRoute(self._database, self._buffer, self._lag, self._metrics).get,
+            f"{session}/activity": FeedRoute(self._database, streams).get,
+            f"{session}/ag-ui": AgUiRoute(self._database, streams, self._open_transcript).get,
             "/v1/threads/{thread_id}": rollouts.owner,
             "/v1/threads/{thread_id}/rollouts": rollouts.get,
             "/v1/identities/{public_id}": self._identity,
@@ -82,7 +86,8 @@ class Api:
             "/openapi.json": self._description,
         }
         for path, route in routes.items():
-            app.router.add_get(path, self._authorized(route), allow_head=not path.endswith("/activity"))
+            app.router.add_get(path, self._authorized(route), allow_head=not path.endswith(("/activity", "/ag-ui")))
+        app.router.add_post(f"{session}/ag-ui", self._authorized(routes[f"{session}/ag-ui"]))
         app.cleanup_ctx.append(self._indexer.run_with)
         if self._operator:
             app.cleanup_ctx.append(self._operator.run_with)

@@ -55,9 +55,15 @@ class ResponseBuilder:
         self._open += 1
         files.callback(self._count_out)
         file = files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))  # noqa: SIM115
+        return await self.run(lambda database: _written(write, database, file))
+
+    async def run(self, read: Callable[[sqlite3.Connection], Result]) -> Result:
+        """Call a function in the thread, on a snapshot of the database."""
+        if self._path is None:
+            return read(self._database)
         # Taken now, while the caller's doubts still describe it.
         with snapshot(self._path) as database:
-            building = asyncio.get_running_loop().run_in_executor(self._builder, _written, write, database, file)
+            building = asyncio.get_running_loop().run_in_executor(self._builder, read, database)
             try:
                 return await asyncio.shield(building)
             finally:

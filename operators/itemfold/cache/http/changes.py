@@ -82,7 +82,7 @@ class ChangesRoute:
         except ValueError:
             raise bad_request("`after` is the `cursor` of the last answer") from None
         refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
-        if _version(self._database, session, scope, timeline) == had.version:
+        if version_of(self._database, session, scope, timeline) == had.version:
             return await respond(request, body_of(encode(Changes(str(had)))))
 
         def write(database: sqlite3.Connection, out: Write) -> None:
@@ -94,7 +94,7 @@ class ChangesRoute:
     def _changes(
         self, database: sqlite3.Connection, session: str, scope: Scope, timeline: str, had: _Cursor
     ) -> Changes:
-        version = _version(database, session, scope, timeline)
+        version = version_of(database, session, scope, timeline)
         builder = self._open_transcript(database, session, scope, memo=self._memo)
         blocks = [block for block in builder.blocks() if block.timeline == timeline]
         stamps, head = [(block.id, repr(block.stamp)) for block in blocks], replace(builder.head, cursor=None)
@@ -116,7 +116,7 @@ class ChangesRoute:
         return changes
 
 
-def _version(database: sqlite3.Connection, session: str, scope: Scope, timeline: str) -> str:
+def version_of(database: sqlite3.Connection, session: str, scope: Scope, timeline: str) -> str:
     """Return a digest of all that a transcript depends on, or raise NotFound."""
     if not (epochs := conversation(database, session, scope)):
         raise NotFound("session")

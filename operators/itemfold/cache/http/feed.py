@@ -7,102 +7,95 @@ client's pace, and nothing is queued for it.
 import asyncio
 import re
 import sqlite3
-import time
-from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
-from itemfold.cache.activity import ActivityLog
-from itemfold.cache.activity_buffer import ActivityBuffer
+from itemfold.cache.activity import ActivityLog, text_at
 from itemfold.cache.history import Histories
-from itemfold.cache.http.bodies import CHUNK_BYTES, CHUNK_SECONDS
-from itemfold.cache.http.problems import Query, Refusal, bad_request, refuse_while_catching_up
-from itemfold.cache.lag import LagTracker
-from itemfold.cache.scope import NotFound, Scope, current_epoch, own_session
-from itemfold.observe.metrics import CacheMetrics
+from itemfold.cache.http.bodies import CHUNK_BYTES
+from itemfold.cache.http.problems import Query, bad_request
+from itemfold.cache.http.streams import OTHER_TOPIC_SECONDS, EventStream, EventStreams, Grace
+from itemfold.cache.scope import NotFound, Scope, current_epoch
+from itemfold.wire.codex import methods
 from itemfold.wire.events import CLOSED_METHOD
-from itemfold.wire.jsontext import decode_object
+from itemfold.wire.jsontext import decode_object, encode
 from itemfold.wire.vocabulary import FeedEnd
 
-MAX_FEEDS = 10_000
+START = "start"
+"""The cursor before a conversation's first event."""
 MOST_BEHIND = 10_000
 """In events. Past it, the transcript is the shorter way."""
-HEARTBEAT_SECONDS = 15
-CLOSING_SECONDS = 2
-"""A close can come on `items` before the session's last activity has."""
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_OF_TURNS = methods.TURN_STARTED, methods.TURN_COMPLETED
 
 
 class FeedRoute:
-    def __init__(
-        self, database: sqlite3.Connection, buffer: ActivityBuffer | None, lag: LagTracker, metrics: CacheMetrics
-    ) -> None:
-        self._database, self._buffer, self._lag, self._metrics = database, buffer, lag, metrics
-        self._log, self._open = ActivityLog(database), 0
-        metrics.feeds.set_function(lambda: self._open)
+    def __init__(self, database: sqlite3.Connection, streams: EventStreams) -> None:
+        self._database, self._streams, self._log = database, streams, ActivityLog(database)
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        session = own_session(self._database, request.match_info["id"], scope.labels)
         after = Query(request, "after", "epoch").get("after")
-        if self._buffer is None:
-            raise Refusal(404, "no_feed", "this cache runs with --no-activity")
-        if self._buffer.lack:
-            raise Refusal(404, "no_feed", f"this cache cannot read activity: {self._buffer.lack}")
-        refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
-        epoch = current_epoch(self._database, session, scope).name
-        stream = self._log.stream(session, epoch)
-        cursor = request.headers.get("Last-Event-ID") or after or f"{epoch}:{stream.next_seq - 1 if stream else -1}"
-        if not (found := re.fullmatch(r"(.+):(-1|[0-9]{1,18})", cursor)):
-            raise bad_request("a cursor is a transcript's `cursor`, or an event's id")
-        if self._open >= MAX_FEEDS:
-            raise Refusal(503, "busy", "too many feeds are open", {"Retry-After": "5"})
-        response = web.StreamResponse(headers=_HEADERS)
-        self._open += 1
-        try:
-            await response.prepare(request)
-            # An id alone sets a browser's cursor, so that it can reconnect before the first event.
-            await _send(response, f"retry: 500\nid: {epoch}:{found[2]}\n\n".encode() if found[1] == epoch else b"")
-            end = await self._relay(response, session, epoch, int(found[2]), scope) if found[1] == epoch else "reload"
-            await _send(response, b"" if end == "behind" else f"event: {end}\ndata: {{}}\n\n".encode())
-        except (TimeoutError, ConnectionError) as error:
-            end = "slow" if isinstance(error, TimeoutError) else "left"
-            if request.transport:
-                request.transport.abort()
-        finally:
-            self._open -= 1
-        self._metrics.feeds_ended.labels(end).inc()
-        return response
+        stream = self._streams.new(request, scope)
+        epochs, cursor = stream.find(), request.headers.get("Last-Event-ID") or after
+        if not epochs and (cursor not in (None, "", START) or scope.epoch is not None):
+            raise NotFound("session")  # Its client has seen it, so it is not still to begin.
+        if epochs and not cursor:
+            stored = self._log.stream(stream.session, epochs[-1].name)
+            cursor = f"{epochs[-1].name}:{stored.next_seq - 1 if stored else -1}"
+        if not re.fullmatch(rf"{START}|.+:(-1|[0-9]{{1,18}})", cursor := cursor or START):
+            raise bad_request(f"a cursor is `{START}`, a transcript's `cursor`, or an event's id")
+        return await self._streams.serve(request, stream, partial(self._follow, stream, cursor), _last_words)
 
-    async def _relay(self, response: web.StreamResponse, session: str, epoch: str, seq: int, scope: Scope) -> FeedEnd:
-        assert self._buffer is not None
-        sent_at, gone_at, name, first = time.monotonic(), None, epoch.encode(), seq
-        histories = Histories(self._database, scope=scope)
-        while (left := scope.expires - time.time()) > 0:
-            if self._buffer.lack or self._lag.backlog.has(session, histories):
-                return "behind"
-            events = self._buffer.after(session, epoch, seq, CHUNK_BYTES)
+    async def _follow(self, stream: EventStream, cursor: str) -> FeedEnd:
+        # An id alone sets a browser's cursor, so that it can reconnect before the first event.
+        if cursor == START:
+            await stream.send(f"retry: 500\nid: {START}\n\n".encode())
+            cursor = f"{(await stream.begun())[0].name}:-1"
+        epoch, _, seq = cursor.rpartition(":")
+        if [each.name for each in stream.find()[-1:]] != [epoch]:
+            return "reload"
+        await stream.send(f"retry: 500\nid: {cursor}\n\n".encode())
+        return await self._relay(stream, epoch, int(seq))
+
+    async def _relay(self, stream: EventStream, epoch: str, seq: int) -> FeedEnd:
+        session, scope, name, first = stream.session, stream.scope, epoch.encode(), seq
+        closing, naming = Grace(OTHER_TOPIC_SECONDS), Grace(OTHER_TOPIC_SECONDS)
+        while True:
+            stream.check()
+            events = stream.buffer.after(session, epoch, seq, CHUNK_BYTES)
             if (events is None or (not events and seq == first)) and self._is_gone(session, epoch, seq, scope):
-                if time.monotonic() > (gone_at := gone_at or time.monotonic()) + CLOSING_SECONDS:
+                if not closing.left():
                     return "closed"
-                left = min(left, CLOSING_SECONDS)
+                await stream.wait(closing.left())
             elif events is None and (events := self._stored_after(session, epoch, seq)) is None:
                 return "reload"
-            if events:
-                await _send(response, b"".join([b"id: %b:%d\ndata: %b\n\n" % (name, *event) for event in events]))
-                seq, sent_at = events[-1][0], time.monotonic()
+            elif not events:
+                await stream.wait()
+            elif not (events := self._with_provider_ids(events, scope, naming)):
+                await stream.wait(naming.left())
+            else:
+                await stream.send(b"".join([b"id: %b:%d\ndata: %b\n\n" % (name, *event) for event in events]))
+                seq = events[-1][0]
                 if _is_close(events[-1][1]):
                     return "closed"
                 await asyncio.sleep(0)
-            elif (quiet := time.monotonic() - sent_at) < HEARTBEAT_SECONDS:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(HEARTBEAT_SECONDS - quiet, left)):
-                        await self._lag.changed(session)
-            elif self._lag.problem:  # Its client will try again, and may reach another replica.
-                return "behind"
-            else:
-                await _send(response, b":\n\n")
-                sent_at = time.monotonic()
-        return "expired"
+
+    def _with_provider_ids(
+        self, events: list[tuple[int, bytes]], scope: Scope, naming: Grace
+    ) -> list[tuple[int, bytes]]:
+        """Add the provider's id to each turn's start and end. Stop before one whose identity may still come."""
+        for index, (seq, body) in enumerate(events):
+            if b'"turn/' in body and (event := decode_object(body)).get("method") in _OF_TURNS:
+                try:
+                    public_id = text_at(event, "params", "turn", "id") or ""
+                    provider_id = Histories(self._database, scope=scope).identity(public_id).provider_id
+                    naming.reset()
+                except NotFound:
+                    if naming.left():
+                        return events[:index]
+                    provider_id = None
+                events[index] = seq, b'%b,"provider_turn_id":%b}' % (body[:-1], encode(provider_id))
+        return events
 
     def _is_gone(self, session: str, epoch: str, seq: int, scope: Scope) -> bool:
         try:
@@ -128,7 +121,5 @@ def _is_close(body: bytes) -> bool:
     return CLOSED_METHOD.encode() in body and decode_object(body).get("method") == CLOSED_METHOD
 
 
-async def _send(response: web.StreamResponse, data: bytes) -> None:
-    for start in range(0, len(data), CHUNK_BYTES):
-        async with asyncio.timeout(CHUNK_SECONDS):
-            await response.write(data[start : start + CHUNK_BYTES])
+def _last_words(end: FeedEnd) -> bytes:
+    return b"" if end == "behind" else f"event: {end}\ndata: {{}}\n\n".encode()

@@ -85,11 +85,24 @@ def description() -> dict[str, Any]:
         "summary": "A session's activity, live",
         "parameters": [
             session,
-            _parameter("after", "query", "A transcript's `cursor`. By default, from now on.", TEXT),
+            _parameter("after", "query", "A transcript's `cursor`, or `start`. By default, from now on.", TEXT),
             _parameter("Last-Event-ID", "header", "The last event's id. It wins over `after`.", TEXT),
         ],
         "responses": {"200": {"description": events, "content": {"text/event-stream": {"schema": TEXT}}}, **failures},
     }
+    runs = {"description": "Each message is an AG-UI event.", "content": {"text/event-stream": {"schema": TEXT}}}
+    follow_ag_ui = {
+        "operationId": "followAgUi",
+        "summary": "A timeline's past and its turns, as AG-UI events",
+        "parameters": [
+            session,
+            epoch,
+            _parameter("timeline", "query", "A branch, as timeline.started names it. By default, main.", TEXT),
+            _parameter("turn", "query", "Wait for this turn, and end with it. Its public id or the provider's.", TEXT),
+        ],
+        "responses": {"200": runs, **failures},
+    }
+    run_ag_ui = follow_ag_ui | {"operationId": "runAgUi", "summary": "The same. The body is not used"}
     get_history = {
         "operationId": "getHistory",
         "summary": "A timeline's items, ready for thread/inject_items",
@@ -148,6 +161,7 @@ def description() -> dict[str, Any]:
             "/v1/sessions/{id}/transcript": {"get": get_transcript},
             "/v1/sessions/{id}/changes": {"get": get_changes},
             "/v1/sessions/{id}/activity": {"get": follow},
+            "/v1/sessions/{id}/ag-ui": {"get": follow_ag_ui, "post": run_ag_ui},
             "/v1/identities/{public_id}": {"get": get_identity},
             "/v1/status": {"get": get_status},
             "/v1/archive": {"get": get_archive},

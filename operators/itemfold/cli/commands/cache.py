@@ -14,7 +14,7 @@ from itemfold.cache.database import open_database
 from itemfold.cache.freshness import OperatorWatch
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.api import Api
-from itemfold.cache.http.feed import MAX_FEEDS
+from itemfold.cache.http.streams import MAX_FEEDS
 from itemfold.cache.lag import LagTracker
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
 from itemfold.cli.options import (

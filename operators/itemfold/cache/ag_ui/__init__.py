@@ -1,0 +1,1 @@
+"""A transcript, as the events of the AG-UI protocol."""

@@ -1,0 +1,24 @@
+// One HttpAgent, as a page would hold it. Each line of input connects it anew, and all that it sees is printed.
+const { HttpAgent } = require("@ag-ui/client");
+const print = (what) => console.log(JSON.stringify(what));
+console.warn = console.error = (...words) => print({ warning: words.join(" ") });
+
+const agent = new HttpAgent({ url: "" });
+agent.subscribe({
+  onEvent: ({ event }) => print({ event }),
+  onMessagesChanged: ({ messages }) => print({ messages }),
+});
+
+(async () => {
+  let running;
+  for await (const line of require("readline").createInterface({ input: process.stdin })) {
+    await agent.detachActiveRun();
+    await running;
+    Object.assign(agent, JSON.parse(line));
+    running = agent.runAgent().then(
+      () => print({ ended: true }),
+      (error) => print({ warning: String(error), ended: true }),
+    );
+  }
+  process.exit();
+})();
