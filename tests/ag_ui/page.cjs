@@ -1,6 +1,8 @@
-// One HttpAgent, as a page would hold it. Each line of input connects it anew, and all that it sees is printed.
+// One HttpAgent, as a page would hold it. Each line of input connects it anew, and all that it sees is printed,
+// with its length in place of a long string.
 const { HttpAgent } = require("@ag-ui/client");
-const print = (what) => console.log(JSON.stringify(what));
+const shorten = (_, value) => (typeof value === "string" && value.length > 10000 ? value.length : value);
+const print = (what) => console.log(JSON.stringify(what, shorten));
 console.warn = console.error = (...words) => print({ warning: words.join(" ") });
 
 const agent = new HttpAgent({ url: "" });

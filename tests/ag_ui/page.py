@@ -14,16 +14,18 @@ CLIENT_VERSION = "1.0.5"
 class Page:
     """Any warning of the client's, as about an event that breaks the protocol, fails the test."""
 
-    def __init__(self, url, **headers):
+    def __init__(self, url=None, **fields):
         command, env = ["node", Path(__file__).with_name("page.cjs")], node_environment("@ag-ui/client", CLIENT_VERSION)
         self._node = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.events, self.messages, self.warnings, self.has_ended = [], [], [], False
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
-        self.connect(url, **headers)
+        if url:
+            self.connect(url, **fields)
 
-    def connect(self, url, **headers):
-        self._node.stdin.write(json.dumps({"url": str(url), "headers": headers}).encode() + b"\n")
+    def connect(self, url, **fields):
+        """Run the agent anew, with these of its fields changed."""
+        self._node.stdin.write(json.dumps({"url": str(url), **fields}).encode() + b"\n")
         self._node.stdin.flush()
 
     def _read(self):

@@ -45,7 +45,7 @@ def test_a_page_follows_a_conversation_from_before_its_start_to_its_erasure(depl
         return {"Authorization": f"Bearer {sign(KEY, None, {'tenant': tenant}, 600)}"}
 
     def page(query="", tenant="acme"):
-        return pages.enter_context(Page(url + query, **token(tenant)))
+        return pages.enter_context(Page(url + query, headers=token(tenant)))
 
     def transcript():
         return json.loads(user.cache.get("/v1/sessions/chat/transcript", token("acme"))[1])
@@ -71,7 +71,7 @@ def test_a_page_follows_a_conversation_from_before_its_start_to_its_erasure(depl
             late = page(f"?turn={talking.id}")
             for each in (live, late):
                 each.until(lambda each=each: each.shown[-1:] == [("assistant", "Once upon ")])
-            late.connect(f"{url}?turn={talking.id}", **token("acme"))  # It lost its connection.
+            late.connect(f"{url}?turn={talking.id}")  # It lost its connection.
             late.until(lambda: len(late.of("RUN_STARTED")) == 2)
             model.may_finish.set()
             talking.run()

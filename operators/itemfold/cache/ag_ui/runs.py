@@ -5,15 +5,17 @@ that came later hold the same messages. What cannot be said by adding to them is
 """
 
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from itemfold.cache.activity import text_at
 from itemfold.cache.ag_ui.messages import Message, messages_of
 from itemfold.cache.transcript.conversation import Block, TranscriptBuilder
 from itemfold.cache.transcript.model import RUNNING, UNFINISHED, Turn
-from itemfold.wire.events import MAIN
+from itemfold.wire.codex import methods, views
+from itemfold.wire.events import MAIN, Activity
 from itemfold.wire.jsontext import encode
 
 Event = dict[str, Any]
@@ -22,6 +24,8 @@ SNAPSHOT_BYTES = 4 * 1024 * 1024
 DELTA_LENGTH = 256 * 1024
 _OWNS_ACTIVITY = {"@ag-ui/client": {"authoritativeActivityTypes": None}}
 """Without it, the client keeps activity that a snapshot has dropped."""
+_NO_REASONING = Message("no-reasoning", "reasoning")
+"""The client keeps all its reasoning unless a snapshot has some."""
 _FAILURES = {"failed": "The turn failed.", UNFINISHED: "The turn was cut off, and its end never came."}
 
 
@@ -42,6 +46,8 @@ class Runs:
         self._latest: str | None = None
         self._sent: dict[str, Message] = {}
         """What the client has of the latest turn."""
+        self._roles: dict[str, str] = {}
+        """The ids of all that the client has, in its order."""
         self._streaming: dict[str, Message] = {}
         self._running: Turn | None = None
         self._has_failed = False
@@ -52,6 +58,24 @@ class Runs:
     @property
     def has_begun(self) -> bool:
         return self._latest is not None
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    def pass_on(self, activity: list[Activity]) -> list[Event] | None:
+        """Return the events for these fragments, or None if it takes an update. That reads the whole session."""
+        deltas = []
+        for event in activity:
+            is_elsewhere = (self._timeline or MAIN) == MAIN and event.timeline not in (None, MAIN)
+            if methods.is_fragment(event.method) and (is_elsewhere or event.method == methods.OUTPUT_DELTA):
+                continue
+            name, text = text_at(event.params, "itemId") or "", text_at(event.params, "delta")
+            if event.method != methods.ANSWER_DELTA or name not in self._streaming or text is None or event.blobs:
+                return None
+            deltas.append((name, text))
+        grown = (replace(self._sent[name], text=self._sent[name].text + text) for name, text in deltas)
+        return [event for message in grown for event in self._advance(message)]
 
     def update(self, builder: TranscriptBuilder, *, if_settled: bool) -> Iterator[Event]:
         """Yield the events that bring the client up to date."""
@@ -88,12 +112,16 @@ class Runs:
         now = {message.id: message for message in run.messages}
         if not all(name in now and _may_follow(old, now[name]) for name, old in self._sent.items()):
             return False
-        return run.turn.status == RUNNING or self._in_order(run) == len(_ordered(run.messages))
+        return run.turn.status == RUNNING or not self._misplaced(run.messages)
 
-    def _in_order(self, run: _Run) -> int:
-        """Count the run's first messages that are, or would be added, in their right places."""
-        had = _ordered([*(self._sent | {message.id: message for message in run.messages}).values()])
-        return len([*takewhile(lambda pair: pair[0] == pair[1], zip(had, _ordered(run.messages), strict=False))])
+    def _misplaced(self, messages: list[Message]) -> set[str]:
+        """Return the ids from the first on that the client has, or would add, in the wrong place.
+
+        A plan has no place of its own, so it stays where the client first got it.
+        """
+        wanted = dict.fromkeys(message.id for message in messages if message.name != views.TODO_LIST)
+        had = (name for name in self._roles | wanted if name in wanted)
+        return {name for name, _ in dropwhile(lambda pair: pair[0] == pair[1], zip(wanted, had, strict=True))}
 
     def _add(self, runs: list[_Run]) -> Iterator[Event]:
         for index, (turn, messages) in enumerate(runs):
@@ -123,8 +151,7 @@ class Runs:
         yield from self._start(turn)
         messages = [message for run in runs for message in run.messages]
         # A snapshot does not move the messages that a client has, so those that are out of place go first.
-        latest = next((run for run in runs if (run.turn.turn_id or run.turn.id) == self._latest), None)
-        if latest and (misplaced := set(_ordered(latest.messages)[self._in_order(latest) :])):
+        if misplaced := self._misplaced(messages):
             yield self._snapshot([message for message in messages if message.id not in misplaced])
         yield self._snapshot(messages)
         for message in messages:
@@ -134,6 +161,10 @@ class Runs:
             yield from self._finish(turn)
 
     def _snapshot(self, messages: list[Message]) -> Event:
+        if "reasoning" in self._roles.values() and not any(message.role == "reasoning" for message in messages):
+            messages = [*messages, _NO_REASONING]
+        roles = {message.id: message.role for message in messages}
+        self._roles = {name: role for name, role in (self._roles | roles).items() if name in roles}
         self._sent, room = {}, SNAPSHOT_BYTES
         for message in messages:
             room -= len(encode(message))
@@ -144,7 +175,7 @@ class Runs:
     def _advance(self, new: Message) -> Iterator[Event]:
         if (old := self._sent.get(new.id)) and _is_ahead(old, new):
             return
-        self._sent[new.id] = new
+        self._sent[new.id], self._roles[new.id] = new, new.role
         if new.role == "activity":
             if new != old:
                 yield {
@@ -207,11 +238,6 @@ def _name(group: list[Block]) -> str:
 def _build(group: list[Block]) -> _Run:
     first, *others = (block.build() or Turn(turn_id=None, timeline=block.timeline, id=block.id) for block in group)
     return _Run(replace(first, entries=[]), [message for turn in (first, *others) for message in messages_of(turn)])
-
-
-def _ordered(messages: list[Message]) -> list[str]:
-    """List the ids whose order matters. An activity, such as a plan, stays where the client first got it."""
-    return [message.id for message in messages if message.role != "activity"]
 
 
 def _is_ahead(old: Message, new: Message) -> bool:

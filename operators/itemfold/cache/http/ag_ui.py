@@ -10,15 +10,18 @@ from typing import IO
 
 from aiohttp import web
 
+from itemfold.cache.activity_buffer import MAX_BYTES
 from itemfold.cache.ag_ui.runs import Event, Runs
 from itemfold.cache.database import file_of
 from itemfold.cache.history import Histories
 from itemfold.cache.http.bodies import CHUNK_BYTES, CHUNK_SECONDS, ResponseBuilder
-from itemfold.cache.http.changes import version_of
+from itemfold.cache.http.changes import RECHECK_SECONDS, progress_of
 from itemfold.cache.http.problems import Query, bad_request
 from itemfold.cache.http.streams import OTHER_TOPIC_SECONDS, EventStream, EventStreams, Grace
 from itemfold.cache.scope import NotFound, Scope
 from itemfold.cache.transcript.conversation import Memo, TranscriptBuilder
+from itemfold.wire.decoding import decode_event
+from itemfold.wire.events import Activity
 from itemfold.wire.jsontext import encode
 from itemfold.wire.vocabulary import FeedEnd
 
@@ -73,16 +76,20 @@ class AgUiRoute:
                 await stream.wait(missing.left())
 
     async def _follow(self, stream: EventStream, runs: Runs, turn: str | None, missing: Grace) -> FeedEnd:
-        shown, settling, reverted = None, Grace(SETTLING_SECONDS), Grace(OTHER_TOPIC_SECONDS)
+        settling, reverted = Grace(SETTLING_SECONDS), Grace(OTHER_TOPIC_SECONDS)
+        shown, shown_activity, cursor = None, None, None
         while not runs.is_over:
             stream.find()
             stream.check()
-            version = version_of(self._database, stream.session, stream.scope, "")
+            stored, activity = progress_of(self._database, stream.session, stream.scope)
             missing.reset()
             is_patient = not runs.is_unsettled or settling.left() > 0
-            if (version, is_patient) != shown:
-                shown = version, is_patient
-                await self._update(stream, runs, is_patient)
+            now = stored, is_patient, runs.is_running and time.time() // RECHECK_SECONDS
+            if (now, activity) != (shown, shown_activity):
+                may_pass_on = now == shown and not runs.is_unsettled
+                cursor = await self._pass_on(stream, runs, cursor) if cursor and may_pass_on else None
+                cursor = cursor or await self._update(stream, runs, is_patient)
+                shown, shown_activity = now, activity
                 if not runs.is_unsettled:
                     settling.reset()
             elif runs.is_unsettled and is_patient:
@@ -98,22 +105,36 @@ class AgUiRoute:
     def _has_ended(self, stream: EventStream, turn: str) -> bool:
         return Histories(self._database, scope=stream.scope).has_completed(stream.session, turn)
 
-    async def _update(self, stream: EventStream, runs: Runs, is_patient: bool) -> None:
-        def write(file: IO[bytes], database: sqlite3.Connection) -> None:
+    async def _pass_on(self, stream: EventStream, runs: Runs, cursor: str) -> str | None:
+        """Send what follows a cursor, if it is only fragments, and return the new cursor."""
+        epoch, _, seq = cursor.rpartition(":")
+        recent = stream.buffer.after(stream.session, epoch, int(seq), MAX_BYTES)
+        activity = [event for _, body in recent or () if isinstance(event := decode_event("activity", body), Activity)]
+        if not activity or (events := runs.pass_on(activity)) is None:
+            return None
+        await stream.send(b"".join(_lines(events)))
+        return f"{epoch}:{activity[-1].seq}"
+
+    async def _update(self, stream: EventStream, runs: Runs, is_patient: bool) -> str | None:
+        """Send the difference from the transcript, and return the transcript's cursor."""
+
+        def write(file: IO[bytes], database: sqlite3.Connection) -> str | None:
             builder = self._open_transcript(database, stream.session, stream.scope, memo=self._memo)
             for line in _lines(runs.update(builder, if_settled=is_patient)):
                 file.write(line)
+            return builder.cursor
 
         with SpooledTemporaryFile(CHUNK_BYTES, dir=self._folder) as file:
             async with self._building:
                 stream.check()
                 started = time.monotonic()
-                await self._responses.run(partial(write, file))
+                cursor = await self._responses.run(partial(write, file))
             took = time.monotonic() - started
             file.seek(0)
             while chunk := file.read(CHUNK_BYTES):
                 await stream.send(chunk)
         await asyncio.sleep(0 if runs.is_over else min(took * 2, 1))  # A long session is updated less often.
+        return cursor
 
 
 def _lines(events: Iterable[Event]) -> Iterable[bytes]:

@@ -82,7 +82,7 @@ class ChangesRoute:
         except ValueError:
             raise bad_request("`after` is the `cursor` of the last answer") from None
         refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
-        if version_of(self._database, session, scope, timeline) == had.version:
+        if _version(self._database, session, scope, timeline) == had.version:
             return await respond(request, body_of(encode(Changes(str(had)))))
 
         def write(database: sqlite3.Connection, out: Write) -> None:
@@ -94,7 +94,7 @@ class ChangesRoute:
     def _changes(
         self, database: sqlite3.Connection, session: str, scope: Scope, timeline: str, had: _Cursor
     ) -> Changes:
-        version = version_of(database, session, scope, timeline)
+        version = _version(database, session, scope, timeline)
         builder = self._open_transcript(database, session, scope, memo=self._memo)
         blocks = [block for block in builder.blocks() if block.timeline == timeline]
         stamps, head = [(block.id, repr(block.stamp)) for block in blocks], replace(builder.head, cursor=None)
@@ -116,14 +116,19 @@ class ChangesRoute:
         return changes
 
 
-def version_of(database: sqlite3.Connection, session: str, scope: Scope, timeline: str) -> str:
+def _version(database: sqlite3.Connection, session: str, scope: Scope, timeline: str) -> str:
     """Return a digest of all that a transcript depends on, or raise NotFound."""
+    return _digest([timeline, *progress_of(database, session, scope), time.time() // RECHECK_SECONDS])
+
+
+def progress_of(database: sqlite3.Connection, session: str, scope: Scope) -> tuple[object, object]:
+    """Return how far a conversation has come on `items` and `identities`, and on `activity`, or raise NotFound."""
     if not (epochs := conversation(database, session, scope)):
         raise NotFound("session")
     query, log = "SELECT next_items_seq, next_identities_seq FROM epochs WHERE id = ?", ActivityLog(database)
     stored = [(e.name, e.closed, e.in_doubt, *database.execute(query, (e.id,)).fetchone()) for e in epochs]
     streamed = [stream and stream.next_seq for stream in (log.stream(e.session, e.name) for e in epochs)]
-    return _digest([timeline, stored, streamed, time.time() // RECHECK_SECONDS])
+    return stored, streamed
 
 
 def _digest(value: object) -> str:

@@ -45,9 +45,9 @@ TOOL_NAMES = {
 }
 """What the model calls the tool behind a view that does not name it."""
 STREAMED_FIELDS: dict[str, tuple[str, str | None]] = {
-    "item/agentMessage/delta": ("text", None),
+    methods.ANSWER_DELTA: ("text", None),
     "item/plan/delta": ("text", None),
-    "item/commandExecution/outputDelta": ("aggregatedOutput", None),
+    methods.OUTPUT_DELTA: ("aggregatedOutput", None),
     "item/reasoning/summaryTextDelta": ("summary", "summaryIndex"),
     "item/reasoning/textDelta": ("content", "contentIndex"),
 }
