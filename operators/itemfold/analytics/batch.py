@@ -203,7 +203,7 @@ class Batch:
         kind = str(event.item.get("type"))
         row["turn_id"] = row.get("turn_id") or event.turn_id
         if not kind.endswith("_output"):
-            row["tool"] = _text(event.item.get("name")) or kind.removesuffix("_call")
+            row["tool"] = tool_of_item(event.item)
         if kind.endswith("_output") or not event.call_id:
             row["outcome"] = row.get("outcome") or "answered"
         if event.turn_id and not event.revision:  # An injected call did not run at the time of its event.
@@ -213,9 +213,9 @@ class Batch:
         view = event.params["item"]
         row = self._row("tool_calls", view["id"], session)
         row["turn_id"] = row.get("turn_id") or _text(event.params.get("turnId"))
-        row["tool"] = row.get("tool") or _text(view.get("tool")) or views.TOOL_NAMES.get(view["type"], view["type"])
+        row["tool"] = row.get("tool") or tool_of_view(view)
         if has_ended := event.method == methods.ITEM_COMPLETED:
-            row["outcome"] = "failed" if view.get("success") is False else _text(view.get("status")) or "completed"
+            row["outcome"] = outcome_of(view)
             row["reported_ms"], row["exit_code"] = _number(view.get("durationMs")), _number(view.get("exitCode"))
         _time_call(row, event, has_ended=has_ended)
 
@@ -310,7 +310,7 @@ def item_key(epoch: str, timeline: str, position: int | None) -> str:
 def item_columns(event: ItemEvent, mask: Callable[[str], str] | None) -> Row:
     item = event.item
     described = {"type": _text(item.get("type")), "role": _text(item.get("role")), "bytes": len(encode(item))}
-    return described | {"text": mask and mask(_content(item))}
+    return described | {"text": mask and mask(content_of(item))}
 
 
 def _usage_columns(event: ResponseCompleted | ResponseMetered, prices: Prices) -> Row:
@@ -343,7 +343,19 @@ def _elapsed(row: Row) -> int | None:
     return None if None in (row.get("started"), row.get("ended")) else max(int(row["ended"] - row["started"]), 0)
 
 
-def _content(item: dict[str, Any]) -> str:
+def tool_of_item(call: dict[str, Any]) -> str:
+    return _text(call.get("name")) or str(call.get("type")).removesuffix("_call")
+
+
+def tool_of_view(view: dict[str, Any]) -> str:
+    return _text(view.get("tool")) or views.TOOL_NAMES.get(view["type"], str(view["type"]))
+
+
+def outcome_of(view: dict[str, Any]) -> str:
+    return "failed" if view.get("success") is False else _text(view.get("status")) or "completed"
+
+
+def content_of(item: dict[str, Any]) -> str:
     parts = (item.get(name) for name in ("content", "summary", "arguments", "input", "output", "action"))
     return "\n".join(filter(None, (encode(part).decode() if type(part) is dict else text_of(part) for part in parts)))
 

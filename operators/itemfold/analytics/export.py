@@ -1,4 +1,4 @@
-"""Feeding the tables, from Kafka or from the output of `fold`."""
+"""Feeding the tables or the traces from Kafka, and the tables from the output of `fold`."""
 
 import asyncio
 import hashlib
@@ -114,8 +114,15 @@ def _export_file(warehouse: Warehouse, options: ExportOptions, path: Path, sourc
 class Exporter:
     """Feeds a sink from Kafka, and commits it on an interval."""
 
-    def __init__(self, connection: Connection, sink: Sink, metrics: ExportMetrics) -> None:
-        self._connection, self._sink, self._metrics = connection, sink, metrics
+    def __init__(
+        self,
+        connection: Connection,
+        sink: Sink,
+        metrics: ExportMetrics,
+        deliver: Callable[[int, bool], None] | None = None,
+    ) -> None:
+        """Once it has caught up, each commit is followed by `deliver(lag, is_last)`, in a thread."""
+        self._connection, self._sink, self._metrics, self._deliver = connection, sink, metrics, deliver
         self.problem: str | None = "catching up with Kafka"
 
     async def run(self, seconds: float, stop: asyncio.Event, *, once: bool, accept_gap: bool) -> None:
@@ -149,6 +156,10 @@ class Exporter:
                         await asyncio.to_thread(self._sink.commit, events, batch.offsets)
                     self._metrics.events.inc(len(events))
                     events, size, committed = [], 0, batch.offsets
+                # A backlog may end with an erasure, and what has been delivered cannot be taken back.
+                if self._deliver and batch.is_current and not stop.is_set():
+                    await asyncio.to_thread(self._deliver, batch.lag, is_last)
+                    due_at = time.monotonic() + seconds
             self._metrics.lag.set(batch.lag + sum(batch.offsets.values()) - sum(committed.values()))
             self.problem = None if batch.is_current else self.problem
             if is_last:

@@ -201,3 +201,6 @@ class ExportMetrics(ProcessMetrics):
         self.unreadable_events = self._counter("export_unreadable_events", "Records that were no itemfold event.")
         self.commit_duration = self._seconds("export_commit_duration", "Time to bring all tables up to date.")
         self.lag = self._gauge("export_lag_records", "Committed offsets that are not in the tables yet.")
+        self.spans = self._counter("export_spans", "Spans that the OTLP receiver has taken.")
+        self.rejected_spans = self._counter("export_rejected_spans", "Spans that it took, and said it had dropped.")
+        self.unsent_turns = self._gauge("export_unsent_turns", "Turns that wait for the OTLP receiver.")

@@ -1,30 +1,38 @@
 import gc
-from contextlib import AsyncExitStack
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from aiohttp import web
 
 from itemfold.analytics.batch import ExportOptions
-from itemfold.analytics.export import Exporter, Lines, TableSink, export_folder
+from itemfold.analytics.export import Exporter, Lines, Sink, TableSink, export_folder
 from itemfold.analytics.masking import Masker
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.capture.lines import read_lines
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
-from itemfold.cli.options import prices_option, setting
-from itemfold.cli.outputs import MAX_EVENT_BYTES, is_output
+from itemfold.cli.options import DIRECTORY, prices_option, setting
+from itemfold.cli.outputs import MAX_EVENT_BYTES, EventFiles, is_output
 from itemfold.cli.progress import showing
+from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
 from itemfold.observe.http import add_service_routes, serving
 from itemfold.observe.metrics import ExportMetrics
 from itemfold.pricing.prices import Prices
 
+if TYPE_CHECKING:
+    from itemfold.analytics.traces.outbox import Outbox
+    from itemfold.analytics.traces.sending import Sender
+
 
 @click.command()
-@click.argument(
-    "folded", metavar="[DIR]", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
-@setting("--tables", required=True, metavar="DIR|s3://BUCKET/PREFIX", help="Where the tables are, or will be.")
+@click.argument("path", metavar="[PATH]", required=False, type=click.Path(exists=True, path_type=Path))
+@setting("--tables", metavar="DIR|s3://BUCKET/PREFIX", help="Where the tables are, or will be.")
+@setting("--otlp", metavar="URL", help="Send traces to this OTLP/HTTP receiver, in place of keeping tables.")
+@setting("--state-dir", type=DIRECTORY, help="With --otlp, for the offsets and the turns that are not sent yet.")
 @setting("--text", is_flag=True, help="Keep conversation text, with secrets masked as far as they are recognised.")
 @click.option("--mask", "patterns", multiple=True, metavar="REGEX", help="Mask this too. Repeat it.")
 @setting("--keep-label", "kept_labels", multiple=True, metavar="KEY", help="Stays on erased usage. Repeat it.")
@@ -38,8 +46,10 @@ from itemfold.pricing.prices import Prices
 @kafka_options
 def export(
     connection: Connection,
-    folded: Path | None,
-    tables: str,
+    path: Path | None,
+    tables: str | None,
+    otlp: str | None,
+    state_dir: Path | None,
     text: bool,
     patterns: tuple[str, ...],
     kept_labels: tuple[str, ...],
@@ -51,32 +61,76 @@ def export(
     http_port: int,
     http_host: str,
 ) -> None:
-    """Keep Delta tables current, from Kafka or from DIR, the output of `fold`."""
+    """Keep Delta tables current, or send OpenTelemetry traces, from Kafka or from PATH.
+
+    PATH is the output of `fold`. With --otlp it can also be a Codex home or a recording.
+    """
+    if bool(tables) == bool(otlp):
+        raise click.UsageError("give either --tables or --otlp. To have both, run two exports")
     if patterns and not text:
         raise click.UsageError("without --text there is nothing for --mask to mask")
-    if folded and not is_output(folded):
-        raise click.UsageError("DIR is the --out of `itemfold fold`, and has items.jsonl")
+    if otlp and (kept_labels or reprice):
+        raise click.UsageError("--keep-label and --reprice are for --tables")
+    if otlp and not (path or state_dir):
+        raise click.UsageError("to send traces from Kafka, give --state-dir")
+    if tables and path and not is_output(path):
+        raise click.UsageError("with --tables, PATH is the --out of `itemfold fold`, and has items.jsonl")
     options = ExportOptions(Masker(patterns) if text else None, kept_labels, prices=Prices(prices_file))
-    warehouse = Warehouse(tables, create=True)
-    with showing("Pricing"):
-        warehouse.upgrade(options.prices, reprice=reprice)
+    metrics = ExportMetrics()
     gc.set_threshold(100_000)  # A batch is large, and has no cycles.
 
-    async def from_kafka() -> None:
-        metrics, app = ExportMetrics(), web.Application()
-        exporter = Exporter(connection, TableSink(warehouse, options), metrics)
+    async def from_kafka(sink: Sink, deliver: Callable[[int, bool], None] | None = None) -> None:
+        exporter, app = Exporter(connection, sink, metrics, deliver), web.Application()
         add_service_routes(app, metrics.registry, health=lambda: None, ready=lambda: exporter.problem)
         async with AsyncExitStack() as stack:
             if not once:
                 await stack.enter_async_context(serving(app, http_host, http_port))
             await exporter.run(commit_seconds, stop_signal(), once=once, accept_gap=accept_gap)
 
-    if folded:
+    if otlp:
+        with _traces(otlp, None if path else state_dir, options, metrics) as (outbox, sender):
+            if path:
+                _send_files(path, outbox, sender)
+            else:
+                run_async(from_kafka(outbox, sender.deliver))
+        return
+    warehouse = Warehouse(str(tables), create=True)
+    with showing("Pricing"):
+        warehouse.upgrade(options.prices, reprice=reprice)
+    if path:
         with showing("Exporting"):
-            count = export_folder(warehouse, options, folded, _lines)
+            count = export_folder(warehouse, options, path, _lines)
         click.echo(f"exported {count:,} events")
     else:
-        run_async(from_kafka())
+        run_async(from_kafka(TableSink(warehouse, options)))
+
+
+@contextmanager
+def _traces(
+    url: str, state_dir: Path | None, options: ExportOptions, metrics: ExportMetrics
+) -> Iterator[tuple["Outbox", "Sender"]]:
+    try:
+        from itemfold.analytics.traces import outbox, sending, spans
+    except ImportError:
+        raise ItemfoldError("traces need the extra: pip install 'itemfold[otlp]'") from None
+    with outbox.open_outbox(state_dir, options.mask) as opened:
+        writer = spans.SpanWriter(options.prices, with_text=bool(options.mask))
+        yield opened, sending.Sender(url, opened, writer, metrics)
+
+
+def _send_files(path: Path, outbox: "Outbox", sender: "Sender") -> None:
+    files = EventFiles.at([path], ["items", "activity"])
+    with showing("Sending", files.progress):
+        sender.send_files(event for _, event in files.events())
+    click.echo(f"sent {sender.spans:,} spans")
+    for count, what in (
+        (outbox.count(), "Turns that may still be running, and were not sent"),
+        (sender.timeless, "Turns that have no times, and were not sent"),
+    ):
+        if count:
+            click.echo(f"{what}: {count:,}", err=True)
+    if files.report_faults() or sender.rejected:
+        sys.exit(1)
 
 
 def _lines(path: Path) -> Lines:

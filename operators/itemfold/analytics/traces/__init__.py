@@ -1,0 +1,1 @@
+"""Turns as OpenTelemetry traces. See docs/traces.md."""
