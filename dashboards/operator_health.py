@@ -290,6 +290,21 @@ EXPORT = [
         "s",
         quantiles("itemfold_export_commit_duration_seconds"),
     ),
+    graph(
+        "Spans",
+        "Those that the OTLP receiver took, and those that it then said it had dropped.",
+        "cps",
+        {
+            "sent": per_second("itemfold_export_spans_total"),
+            "dropped": per_second("itemfold_export_rejected_spans_total"),
+        },
+    ),
+    graph(
+        "Unsent turns",
+        "Turns that wait on disk for the OTLP receiver.",
+        "short",
+        {"{{instance}}": now("itemfold_export_unsent_turns", by="instance")},
+    ),
 ]
 
 DASHBOARD = board(

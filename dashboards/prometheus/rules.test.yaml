@@ -224,3 +224,17 @@ tests:
             exp_annotations:
               summary: The export at stuck commits nothing.
               runbook: docs/runbook.md#itemfoldexportbehind
+
+  - name: a receiver that stays away, but not one that comes back
+    interval: 1m
+    input_series:
+      - {series: 'itemfold_export_unsent_turns{instance="away"}', values: 1+1x40}
+      - {series: 'itemfold_export_unsent_turns{instance="back"}', values: 5x20 0x20}
+    alert_rule_test:
+      - alertname: ItemfoldTracesUnsent
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: away}
+            exp_annotations:
+              summary: The receiver does not take the traces of away.
+              runbook: docs/runbook.md#itemfoldtracesunsent

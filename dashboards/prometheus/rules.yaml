@@ -125,3 +125,11 @@ groups:
         annotations:
           summary: "The export at {{ $labels.instance }} commits nothing."
           runbook: docs/runbook.md#itemfoldexportbehind
+
+      - alert: ItemfoldTracesUnsent
+        expr: itemfold_export_unsent_turns > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The receiver does not take the traces of {{ $labels.instance }}."
+          runbook: docs/runbook.md#itemfoldtracesunsent

@@ -7,6 +7,7 @@ import yaml
 
 from itemfold.cache.http.tokens import sign
 from itemfold.kafka.topics import ALL_TOPICS, topic_settings
+from tests.analytics.receiver import Receiver
 from tests.deploy.image import local_environment, stages
 from tests.deploy.tools import ROOT, attempt, output_of, tool
 from tests.deploy.traffic import SESSION, traffic
@@ -190,7 +191,11 @@ def start_pod(deployment, stateful_set, secrets):
 
 
 def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
-    with SecuredCluster(tmp_path) as cluster, Deployment(cluster.broker.address, tmp_path) as deployment:
+    with (
+        SecuredCluster(tmp_path) as cluster,
+        Deployment(cluster.broker.address, tmp_path) as deployment,
+        Receiver() as receiver,
+    ):
         pem = {"ca.crt": "ca.pem", "tls.crt": "client.pem", "tls.key": "client.key"}
         secrets = {
             "tls": {key: (cluster.files / file).read_text() for key, file in pem.items()} | {"password": KEY_PASSWORD},
@@ -207,6 +212,7 @@ def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
             },
             "operator": {"idNamespace": "eu: west", "deltas": False, "cloudevents": True, "eraseWithLastThread": True},
             "export": {"enabled": True, "text": True, "keepLabels": ["tenant"]},
+            "traces": {"url": receiver.url},
             "cache": {
                 "enabled": True,
                 "token": {"name": "api"},
@@ -232,6 +238,8 @@ def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
         assert cache.get(history)[0] == 401
         assert cache.get(history, {"Authorization": f"Bearer {sign('k' * 32, SESSION, {}, 60)}"})[0] == 200
         start_pod(deployment, manifests["StatefulSet", "itemfold-export"], secrets)
+        start_pod(deployment, manifests["StatefulSet", "itemfold-traces"], secrets)
+        wait_until(lambda: receiver.spans, "a trace")
         assert "itemfold-itemfold-operator-0" in deployment.itemfold("status").stdout
         assert "ce_type" in dict(deployment.read("items")[0].headers())
 

@@ -101,6 +101,21 @@ export:
   tolerations: []
   affinity: {}
 
+traces:
+  url: "" # An OTLP/HTTP receiver. Put OTEL_EXPORTER_OTLP_HEADERS in extraEnv.
+  text: false
+  kafka: {} # Laid over `kafka`. Its user needs the export's ACLs.
+  extraArgs: []
+  extraEnv: []
+  storage: {size: 10Gi, className: ""}
+  resources:
+    requests: {cpu: 200m, memory: 512Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
 serviceMonitor:
   enabled: false
   interval: 15s
