@@ -140,6 +140,12 @@ def test_the_spans_are_the_same_however_the_topics_interleave_and_wherever_it_re
     assert sum(span.name.startswith("invoke") for span in whole) == len({span.trace for span in whole}) + 1
 
 
+def test_an_inline_reviewers_call_is_in_its_own_turn_alone(receiver):
+    check_trees(spans := sent(receiver, RECORDINGS / "served/branch-inline-review.jsonl"))
+    (call,) = (span for span in spans if span.name.startswith("execute_tool"))
+    assert [span.name for span in spans if span.id == call.parent] == ["invoke_agent review"]
+
+
 def test_a_closed_session_that_is_told_again_adds_only_its_new_turn(receiver, tmp_path):
     chat = TimedChat(restoring=False)
     for turns in (["one"], ["one", "two"]):

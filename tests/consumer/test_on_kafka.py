@@ -49,7 +49,8 @@ async def test_committed_events_come_once_from_the_stored_offsets_and_a_loss_is_
     assert (await read(deployment, json.loads(json.dumps(offsets))))[0] == [b]
 
     everything = confluent_kafka.TopicPartition(deployment.topic("items"), 0, -1)
-    deployment.admin.delete_records([everything]).popitem()[1].result(30)
+    (trimming,) = deployment.admin.delete_records([everything]).values()
+    trimming.result(30)
     with pytest.raises(EventsLost, match="accept_gap"):
         await read(deployment, offsets)
     assert (await read(deployment, offsets, accept_gap=True))[0] == []

@@ -124,7 +124,16 @@ class Outbox:
                     break
                 ancestors.append(found[0])
                 child = self._turn(found[0])
+            self._drop_borrowed_calls(name, turn)
             yield DueTurn(turn, epoch, ancestors)
+
+    def _drop_borrowed_calls(self, epoch: str, turn: Turn) -> None:
+        """Leave an inline reviewer's calls to its own turn. `activity` shows them in the turn that asked for it."""
+        for call_id, call in list(turn.spans.items()):
+            if call.shown_on not in (None, turn.timeline):
+                found = self._execute(_RUNNING, (epoch, call.shown_on, call.started)).fetchone()
+                if found and call_id in {*(other := self._turn(found[0])).spans, *other.sent}:
+                    del turn.spans[call_id]
 
     def count(self, by: float = float("inf")) -> int:
         """Count the turns that are due by this time, or all that have something to send."""

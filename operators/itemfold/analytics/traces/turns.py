@@ -36,6 +36,8 @@ class Span(Struct, omit_defaults=True):
     exit_code: int | None = None
     was_shown: bool = False
     """`activity` has told of a call's end, and knows it better than `items`."""
+    shown_on: str | None = None
+    """The timeline that `activity` gave a call."""
     response_id: str | None = None
     """That of the response which made a call."""
     usage: Usage | None = None
@@ -66,10 +68,11 @@ class Turn(Struct, omit_defaults=True):
         """Take an event of this turn. With no `mask`, none of its text is kept."""
         at = event.time_ms if event.time_ms is not None and 0 <= event.time_ms < _LATEST_MS else None
         if isinstance(event, Activity):
-            self.timeline = self.timeline or event.timeline
+            if event.method == methods.TURN_STARTED:
+                self.timeline = self.timeline or event.timeline
             self.has_activity_ended |= event.method == methods.TURN_COMPLETED
             if is_about_a_call(event):
-                self._show_call(event.params["item"], event.method == methods.ITEM_COMPLETED, at, mask)
+                self._show_call(event, at, mask)
         elif isinstance(event, ItemEvent | ResponseCompleted | TurnCompleted) and event.seq > self.seq:
             self.seq, self.timeline = event.seq, event.timeline
             if isinstance(event, ItemEvent):
@@ -138,12 +141,14 @@ class Turn(Struct, omit_defaults=True):
             call.exit_code = command_output(text_of(item.get("output"))).exit_code
             call.status, call.ended = "failed" if call.exit_code else "completed", _pick(min, call.ended, at)
 
-    def _show_call(self, view: dict[str, Any], has_ended: bool, at: int | None, mask: Mask) -> None:
+    def _show_call(self, event: Activity, at: int | None, mask: Mask) -> None:
         """Take a call as Codex showed it. What a script runs in code mode has no items, and is known only so."""
+        view = event.params["item"]
         call = self._span(view["id"], "execute_tool")
+        call.shown_on = event.timeline
         call.name, call.started = call.name or tool_of_view(view), _pick(min, call.started, at)
         call.inputs = call.inputs or _shown(view, _ARGUMENTS, "arguments", mask)
-        if has_ended:
+        if event.method == methods.ITEM_COMPLETED:
             code, took = view.get("exitCode"), view.get("durationMs")
             call.was_shown, call.status, call.ended = True, outcome_of(view), at
             call.exit_code = code if type(code) is int and abs(code) < 2**63 else None
