@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag itemfold:0.2.0 .
+# From the repository's root: docker build --file deploy/Dockerfile --tag itemfold:0.3.0 .
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build

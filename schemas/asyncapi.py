@@ -29,20 +29,33 @@ TRACE_HEADERS = dict.fromkeys(
     _text(f"W3C Trace Context. Copied from an input record to its outputs, up to {MAX_TRACE_HEADER_BYTES} bytes."),
 )
 INPUT_HEADERS = {
-    "direction": _text("Who sent the message.", enum=list(get_args(Direction))),
-    "connection": _text("One server process."),
-    "sequence": _text("Counts up within a connection. One seen before is a redelivery.", pattern="^[0-9]+$"),
-    "previous": _text("The session's record before this one: SEQUENCE, SEQUENCE@CONNECTION or none."),
-    "labels": _text("Whose the record is, as a JSON object. Records with conflicting labels never share a session."),
+    "direction": _text("Who sent the message. Without it, a reply's shape decides.", enum=list(get_args(Direction))),
+    "connection": _text("A name for one server process."),
+    "sequence": _text(
+        (
+            "Counts up within a connection. A record whose sequence the open session has seen is ignored as a "
+            "redelivery. One that comes late is still taken."
+        ),
+        pattern="^[0-9]+$",
+    ),
+    "previous": _text(
+        "The session's record before this one, as `SEQUENCE`, `SEQUENCE@CONNECTION` or `none`. It lets the "
+        "operator notice a lost record. It skips deltas, labels and tool results, whose loss changes no history."
+    ),
+    "labels": _text(
+        "Whose the record is, as a JSON object. The session gains these labels. If they belong to another owner "
+        "than the session's, the record goes to a session of its own. A session can have 32 labels, with keys of "
+        "up to 64 letters, digits and `_./-`, and values of up to 256 characters."
+    ),
 }
 CLOUDEVENTS_HEADERS = {
-    "ce_specversion": _text("With --cloudevents.", const="1.0"),
+    "ce_specversion": _text("With --cloudevents. The version of CloudEvents.", const="1.0"),
     "ce_id": _text("With --cloudevents. Unique within its source."),
-    "ce_source": _text("With --cloudevents."),
+    "ce_source": _text("With --cloudevents. Names the deployment and topic."),
     "ce_type": _text("With --cloudevents. `itemfold.`, then the event's type."),
     "ce_subject": _text("With --cloudevents. The session, percent-encoded if it is not printable."),
     "ce_time": _text("With --cloudevents. The event's time, where it has one.", format="date-time"),
-    "content-type": _text("With --cloudevents.", const="application/json"),
+    "content-type": _text("With --cloudevents. The type of the value.", const="application/json"),
 }
 
 

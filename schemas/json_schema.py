@@ -8,9 +8,9 @@ from typing import get_args
 import msgspec
 
 from itemfold.wire import events
-from itemfold.wire.codex import messages
-from itemfold.wire.codex.methods import ELICITATION
+from itemfold.wire.codex import messages, methods
 from itemfold.wire.records import Line
+from schemas import docstrings
 
 DRAFT = "http://json-schema.org/draft-07/schema#"
 
@@ -45,6 +45,35 @@ ADDED_LATER = {
     "session_saved_bytes",
 }
 """Fields that the events of version 0.1 lack."""
+
+OWN_METHODS = {
+    methods.HARNESS_ITEM: ("Adds an `item` that the harness made itself, such as a tool's output."),
+    methods.SNAPSHOT: ("Adds the provider's outputs from an old log, as `items`. They may repeat earlier ones."),
+    methods.HISTORY_REPLACED: (
+        "Replaces the whole history with `items`, after the harness has compacted or edited its log."
+    ),
+    methods.TOOL_RESULT: (
+        "Answers the waiting call whose public id is `callId` with `result`. If a call has several requests, "
+        "`requestId` chooses one, and otherwise the oldest is answered. An optional `answerId` comes back on "
+        "`results`."
+    ),
+    methods.LABELS: ("Adds `labels` to the session. A label that is set cannot be changed."),
+    methods.SESSION_CLOSED: (
+        "Frees the operator's state for the session. The cache and the tables keep the conversation. Any later "
+        "record, even one that is sent again, opens a new epoch."
+    ),
+    methods.SESSION_ERASED: (
+        "Deletes the session's content everywhere, and refuses its later records. With `labels`, in the params or"
+        " the header, only that owner's epochs go, and `epochs` names those that are known to have closed."
+    ),
+    methods.FOLLOWING: ("Says whether a thread's items will come from its rollout."),
+    methods.COMPACTED: ("Has the result of a compaction."),
+    methods.CAUGHT_UP: ("Says that a rollout ends in the middle of a turn."),
+    methods.CHUNK: ("Has lines of a rollout as Codex wrote them, for restoring the thread."),
+    methods.SERVICE_TIERS: ("Has the service tiers that the server's model list gives the models in use."),
+    methods.BARRIER: ("A mark that a tap waits for, to know that all before it has reached the cache."),
+}
+"""The methods of the raw topic that are not Codex's."""
 
 _ID = {"type": "string", "maxLength": messages.MAX_ID_LENGTH}
 _OPTIONAL_ID = _ID | {"type": ["string", "null"]}
@@ -86,8 +115,12 @@ def output(topic):
     for name, definition in definitions.items():
         # A struct's defaults are for the code that builds it. On the wire every field is present.
         definition["required"] = [key for key in definition["properties"] if key not in may_be_absent(topic, name)]
-        for field in definition["properties"].values():
-            field.pop("default", None)
+        struct = getattr(events, name)
+        definition["description"], meanings = docstrings.split(struct.__doc__)[0], docstrings.fields(struct)
+        definition["properties"] = {
+            key: {word: value for word, value in field.items() if word != "default"} | {"description": meanings[key]}
+            for key, field in definition["properties"].items()
+        }
     return {
         "$schema": DRAFT,
         "title": f"An event of the topic PREFIX.{topic}",
@@ -108,11 +141,13 @@ def _params(shape):
 
 def raw():
     listed = [{"if": _method({"const": name}), "then": _params(shape)} for name, shape in messages.PARAMS.items()]
+    for name, rule in zip(messages.PARAMS, listed, strict=True):
+        rule |= {"description": OWN_METHODS[name]} if name in OWN_METHODS else {}
     activity = {
         "if": {
             "anyOf": [
                 _method({"type": "string", "pattern": "^item/"}),
-                _method({"const": ELICITATION}),
+                _method({"const": methods.ELICITATION}),
                 _method({"type": "string", "pattern": "^(turn|hook)/"}) | {"not": {"required": ["id"]}},
             ]
         },

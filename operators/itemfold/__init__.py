@@ -1,4 +1,4 @@
-"""Fold Codex App Server events into one history per conversation. See docs/api.md."""
+"""Folds Codex App Server events into one history per conversation, in your own process and with no broker."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -2,4 +2,4 @@
 
 
 class ItemfoldError(Exception):
-    """Something a user can put right. The message is one line that says what is wrong and what to do."""
+    """A problem that a user can put right. The message is one line that says what is wrong and what to do."""

@@ -1,4 +1,4 @@
-"""Answering tool calls and approvals from any process, by public id. See docs/executors.md."""
+"""Answers tool calls and approvals from any process, by public id."""
 
 import asyncio
 import logging
@@ -29,6 +29,7 @@ from itemfold.wire.tolerant import TolerantDecoder
 __all__ = ["Call", "Connection", "Executor", "Outcome", "decision", "text_output"]
 
 Outcome = Literal["accepted"] | RejectReason
+"""`accepted`, or the reason why an answer was rejected."""
 
 BLOB_RETRY_SECONDS = 5
 OLDEST_NEW_CALL_SECONDS = 3600
@@ -40,7 +41,13 @@ _decode = TolerantDecoder[Activity | ResultsEvent](Activity | ResultsEvent).deco
 
 @dataclass(frozen=True)
 class Call:
-    """A request of the server's that waits for an answer. Every id in it is public."""
+    """A request from the server that waits for an answer. Every id in it is public.
+
+    - `call_id`: The call's id. If an executor dies before it answers, the call comes again, so key side effects by
+      this.
+    - `request_id`: Tells apart several requests about one call.
+    - `method`, `params`: The request, as it is on `activity`.
+    """
 
     session: str
     call_id: str
@@ -50,26 +57,34 @@ class Call:
 
     @property
     def tool(self) -> str | None:
-        """Return the tool's name, or None for an approval or a question."""
+        """The tool's name, or None for an approval or a question."""
         return self.params.get("tool") if self.method == methods.TOOL_CALL else None
 
     @property
     def arguments(self) -> Any:
+        """The arguments of the tool call."""
         return self.params.get("arguments")
 
 
 def text_output(text: str, *, success: bool = True) -> dict[str, Any]:
+    """Return a tool's result that consists of this text."""
     return {"success": success, "contentItems": [{"type": "inputText", "text": text}]}
 
 
 def decision(word: Decision) -> dict[str, Any]:
+    """Return the result for an approval: `accept`, `acceptForSession`, `decline` or `cancel`."""
     return {"decision": word}
 
 
 class Executor:
     """Yields tool calls and approvals, beginning with those that are waiting already.
 
-    Use `async with`, then `async for`.
+    Use `async with`, and then `async for`.
+
+    - `look_back_seconds`: How far back to look for waiting calls. A call that is older than both this and an hour when
+      it arrives, as after reprocessing, is not yielded.
+    - `share`: With `(i, n)`, n executors divide the sessions between them, and this is number i, from 0.
+    - `blobs`: The taps' blob store. A call whose blob cannot be read is logged, and tried again every 5 seconds.
     """
 
     def __init__(
@@ -80,10 +95,6 @@ class Executor:
         share: tuple[int, int] = (0, 1),
         blobs: str | Path | None = None,
     ) -> None:
-        """Prepare to follow the calls.
-
-        With `share=(i, n)`, n executors divide the sessions between them, and this is number i, from 0.
-        """
         if not 0 <= share[0] < share[1]:
             raise ItemfoldError("share is (i, n), with i from 0 to n - 1")
         self._connection, self._look_back_seconds, self._share = connection, look_back_seconds, share
@@ -127,7 +138,10 @@ class Executor:
                 yield Call(event.session, _call_id(event), key[1], event.method, params)
 
     async def answer(self, call: Call, result: Mapping[str, Any], seconds: float = 60) -> Outcome:
-        """Return `accepted`, or why not. After a TimeoutError the outcome is unknown, and answering again is safe."""
+        """Send a call's result, and return `accepted` or the reason why it was rejected.
+
+        Raises TimeoutError after `seconds`. The outcome is then unknown, and it is safe to answer again.
+        """
         answer_id = str(uuid.uuid4())
         params = {"callId": call.call_id, "requestId": call.request_id, "answerId": answer_id, "result": dict(result)}
         value = msgspec.json.encode({"method": methods.TOOL_RESULT, "params": params})

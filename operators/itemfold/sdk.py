@@ -1,4 +1,4 @@
-"""Putting the tap in front of the server that OpenAI's Python SDK starts."""
+"""Puts the tap in front of the server that OpenAI's Python SDK starts."""
 
 import dataclasses
 import os
@@ -36,8 +36,18 @@ def tapped(
 ) -> "CodexConfig":
     """Return a copy of `config` that starts the same server behind `itemfold tap`, for `Codex` or `AsyncCodex`.
 
-    Events go to the file `out`, or else to Kafka. `token` is the cache's, and `tap_args` are any other flags of the
-    tap. Raises ItemfoldError for a session, a label or a flag that the tap would refuse.
+    The copy keeps the binary, `config_overrides`, `cwd` and `env`. The tap's ITEMFOLD_* variables work too. Raises
+    ItemfoldError for a session, a label or a flag that the tap would refuse.
+
+    - `session`: The session for threads that are bound to none. By default, each top-level thread is a session.
+    - `labels`: Labels for every session. A session can have 32, with keys of up to 64 letters, digits and `_./-`, and
+      values of up to 256 characters. A number or a boolean stands for its JSON text.
+    - `out`: A file to record to, in place of Kafka.
+    - `bootstrap_servers`, `prefix`: Where Kafka is, and the prefix of the topics.
+    - `restore_from`: A cache's URL or a recording, from which threads are restored. It may be the same file as `out`.
+    - `token`: The cache's token. The agent's commands never see it.
+    - `allow_incomplete`, `spool_dir`, `blobs`: As the tap's options of those names.
+    - `tap_args`: Any other options of the tap.
     """
     from openai_codex import CodexConfig
 

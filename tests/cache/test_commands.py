@@ -43,7 +43,7 @@ def test_history_says_what_it_cannot_find_or_read(tmp_path):
     story = Story()
     story.says("one")
     write(tmp_path, story)
-    assert r"no open session '\x1b[2J'" in complaint("--session", "\x1b[2J")
+    assert r"no session '\x1b[2J'" in complaint("--session", "\x1b[2J")
     assert "no timeline 'fork' in session 'chat'" in complaint("--session", "chat", "--timeline", "fork")
     with (tmp_path / "items.jsonl").open("a") as file:
         file.write('{"type":"item.added","v":1,"sess')

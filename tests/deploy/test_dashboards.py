@@ -66,12 +66,3 @@ def test_every_alert_has_a_runbook_entry_and_a_case_in_which_it_fires():
     assert set(re.findall(r"^## (Itemfold\w+)$", (ROOT / "docs/runbook.md").read_text(), re.M)) == ALERTS.keys()
     for name, rule in ALERTS.items():
         assert rule["annotations"]["runbook"] == f"docs/runbook.md#{name.lower()}"
-
-
-def test_the_manual_lists_every_metric_and_rule():
-    manual = (ROOT / "docs/monitoring.md").read_text()
-    rows = re.findall(r"^\| `(itemfold_\w+)` \| (\w+) \|(.*?)\|", manual, re.M)
-
-    assert {name: (kind, set(re.findall(r"`(\w+)`", labels))) for name, kind, labels in rows} == catalogue()
-    assert set(re.findall(r"^\| `(job\w*:\S+)`", manual, re.M)) == RECORDED
-    assert set(re.findall(r"^\| \[(Itemfold\w+)\]", manual, re.M)) == ALERTS.keys()

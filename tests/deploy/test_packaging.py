@@ -20,13 +20,15 @@ def empty_environment(path):
 
 
 def assert_works(programs, cwd):
-    """The demo folds its sample, from a package that is not the checkout. `--help` imports every command."""
+    """The demo folds its sample, from a package that is not the checkout, and every command can be imported."""
     place = output_of(programs / "python", "-c", "import itemfold; print(itemfold.__file__)", cwd=cwd)
     assert place.startswith(str(programs.parent))
     assert (Path(place).parent / "inspector/index.html").is_file()
     for schema in (ROOT / "schemas").glob("*.json"):
         assert json.loads((Path(place).parent / "schemas" / schema.name).read_bytes())
     assert "dead-letters" in output_of(programs / "itemfold", "--help", cwd=cwd)
+    load_all = "from itemfold.cli.main import COMMANDS, main; [main.get_command(None, name) for name in COMMANDS]"
+    output_of(programs / "python", "-c", load_all, cwd=cwd)
     assert re.search(r"Echoes dropped +[1-9]", output_of(programs / "itemfold", "demo", cwd=cwd))
 
 

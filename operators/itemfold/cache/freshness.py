@@ -22,10 +22,12 @@ OperatorState = Literal["running", "stalled", "unknown"]
 
 
 class Freshness(Struct):
-    """Whether answers are up to date. `stale` says why they may not be.
+    """Whether answers are up to date.
 
-    `operator` is `unknown` on files, and where the cache may not describe the operator's group. `unreadable` names the
-    files that `itemfold inspect` could not read.
+    - `source`: `files` under `itemfold inspect`.
+    - `stale`: Null, or a sentence that says why answers may be out of date.
+    - `operator`: `unknown` on files, and if the cache may not describe the operator's group.
+    - `unreadable`: The files that `itemfold inspect` could not read.
     """
 
     source: Literal["kafka", "files"]

@@ -28,6 +28,27 @@ CacheReason = Literal[
     "compaction_not_captured",
     "missing_blob",
 ]
+"""Why a cache calls a history incomplete, besides the operator's reasons.
+
+- `sequence_gap`: Events of the session were lost, or the cache first saw it after its start. This holds until
+  `harness/historyReplaced`.
+- `missing_mapping`: An item's identity has not arrived, so it is served with no `id` and under its public call id. This
+  passes by itself, unless the identity was lost.
+- `events_lost`: Retention removed unread records, `items` was recreated, the cluster is another, or a record was
+  unreadable. The session's next event shows whether it lost anything.
+- `overlapping_epochs`: The session began again without closing, because the operator lost its state or publishers split
+  it across partitions. The newest epoch is served, until `harness/historyReplaced`.
+- `diverged_after_close`: The session went on after a close, from a copy that lacks the end of its past. This holds
+  until `harness/historyReplaced`.
+- `continued_out_of_scope`: The session went on after a close, without a label that this token needs. Give it that label
+  again.
+- `cache_behind`: The cache is cut off from Kafka, has had no answer from the session's partition for 5 seconds, or is
+  part way through a transaction. Ask again in a moment.
+- `turn_not_arrived`: The turn that `after_turn` names did not arrive within `wait_ms`. Ask again in a moment.
+- `compaction_not_captured`: With `view=model`, the result of the last compaction is not known, so the whole history is
+  served. Publish the thread's rollout.
+- `missing_blob`: A long string is not in `--blobs`, or is damaged, so its reference is served.
+"""
 Reason = IncompleteReason | CacheReason | RepairReason
 View = Literal["all", "model"]
 HistoryVerdict = Literal["complete", "repaired", "incomplete"]
@@ -72,7 +93,15 @@ SELECT 1 FROM completed_turns WHERE epoch = :epoch AND turn_id = coalesce(
 
 
 class History(Struct):
-    """Items for `thread/inject_items`, whether they can be relied on, and why not."""
+    """A timeline's history, ready for `thread/inject_items`.
+
+    - `items`: The `history` items in order, each at its latest revision and under the provider's ids. They keep their
+      bytes as the session grows, unless they are revised, retracted, moved or repaired, so prompt caches keep hitting.
+    - `verdict`: `complete` if nothing is known to be missing, and nothing was changed. `repaired` if nothing is known
+      to be missing, but the Responses API would refuse the items as they were. `incomplete` if items or ids may be
+      missing.
+    - `reasons`: Why the history is incomplete, and which repairs were made.
+    """
 
     items: list[dict[str, Any]]
     verdict: HistoryVerdict
@@ -80,7 +109,11 @@ class History(Struct):
 
 
 class Identity(Struct):
-    """What a public id stands for."""
+    """What a public id stands for.
+
+    - `public_id`, `session`, `kind`, `provider_id`, `provider_thread_id`, `provider_turn_id`: As in
+      `identity.assigned`.
+    """
 
     public_id: str
     session: str

@@ -30,7 +30,10 @@ _NOTHING_READ = Backlog(frozenset({0}), 1)
 
 
 class Loading(Struct):
-    """How far `itemfold inspect` has come with its files."""
+    """How far `itemfold inspect` has come with its files.
+
+    - `file`, `files`: How many files it has opened, and how many there are.
+    """
 
     file: int
     files: int

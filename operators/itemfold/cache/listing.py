@@ -31,12 +31,25 @@ VerdictDetails = tuple[HistoryVerdict | None, list[Reason], int]
 
 
 class Summary(Struct):
-    """A session. The verdict and the items are those of `main`, and the verdict is null before it has a history.
+    """One conversation in the list.
 
-    `requested_id` is set where the session was kept apart, because another owner had that id. `closed` is the reason,
-    unless it has gone on since. `epochs` has those of the conversation, oldest first, each with its session's id.
-    Without `has_usage`, none was recorded. `dollars` leaves out the models in `unpriced`.
-    `hits` comes with a search, and is empty where only an id, a label or a part of the title matched.
+    - `session`, `labels`: The session's id and labels.
+    - `last_activity_ms`: When the session was last active, in milliseconds since 1970.
+    - `verdict`, `reasons`: Those of the history of `main`. The verdict is null before there is a history. The list
+      fetches no blobs, so only the history itself shows that one is missing.
+    - `items`: How many items `main` has.
+    - `tokens`: The tokens that the session has used.
+    - `echoes`, `saved_bytes`: How many echoes were dropped up to the end of the latest turn, and their size.
+    - `first_prompt`: The start of the first request.
+    - `requested_id`: The id that the session asked for, if it is kept apart because another owner had that id.
+    - `closed`: The reason why the session closed, unless it has gone on since.
+    - `epochs`: The conversation's epochs, oldest first, each with its session's id.
+    - `title`: The thread's name, or else its first request.
+    - `folder`: The working folder in which the session began.
+    - `has_usage`: False if no usage was recorded.
+    - `dollars`, `unpriced`: The cost, and the models that it leaves out because they have no price.
+    - `hits`: In a search, up to three items with the most words of the query. It is empty if only an id, a label or a
+      part of the title matched.
     """
 
     session: str
@@ -61,9 +74,12 @@ class Summary(Struct):
 
 
 class Page(Struct):
-    """A page of sessions. While `next` is set, pass it as `after`, even if this page is short.
+    """A page of sessions.
 
-    `indexing` counts the sessions that a search may have missed, because they are still to be indexed.
+    - `sessions`: The sessions, newest first.
+    - `next`: Pass it as `after` until it is null. A page can be short although more follow.
+    - `loading`: Present while `itemfold inspect` is still reading its files.
+    - `indexing`: How many sessions a search may have missed, because they are still to be indexed.
     """
 
     sessions: list[Summary]

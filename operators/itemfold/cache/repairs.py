@@ -24,6 +24,25 @@ RepairReason = Literal[
     "empty_call_id",
     "ambiguous_call_id",
 ]
+"""How a history is changed so that the Responses API accepts it.
+
+Repairs change what is served, never the topics, and injecting a repaired history adds no items. The rules come from
+public reports of what the API refuses. They are tested against real App Servers, but not against the API itself.
+
+- `orphan_output`: An output with no call before it is left out.
+- `unanswerable_call`: An unanswered call is left out, because no output can be made up for its type.
+- `refused_reasoning_id`: Reasoning is left out, because the API would refuse its id.
+- `refused_item_id`: An `id` is removed, because it is empty, is over 64 characters, or has another type's prefix.
+- `stranded_reasoning`: Reasoning is left out, because no item of the same response follows it.
+- `repeated_reasoning_id`: Reasoning that repeats an earlier id is left out.
+- `repeated_item_id`: An item that repeats an earlier id is served with no `id`.
+- `unanswered_call`: A call with no output, such as one that is still running, gets the output `aborted: the call was
+  never answered [repaired by itemfold]`. If the real output comes later, it is served instead.
+- `long_call_id`: A call id of over 64 characters is replaced by the public call id.
+- `empty_call_id`: An empty call id is replaced by the public call id.
+- `ambiguous_call_id`: A reused call id, which would pair an output with the wrong call, is replaced by the public call
+  id.
+"""
 
 MAX_ID_LENGTH = 64
 ID_PREFIXES = {

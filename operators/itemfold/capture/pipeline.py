@@ -92,10 +92,10 @@ class Pipeline:
         session: str | int | None = None,
         labels: Mapping[str, LabelValue] | None = None,
     ) -> IsReady | None:
-        """Publish a line as far as that goes without waiting, for a caller that serves many threads from one loop.
+        """Do as `observe` does, but without waiting, for a caller that serves many threads from one loop.
 
-        Return None if the line may be passed on now. Otherwise poll the returned function until it is true, and
-        hold back the line and its thread's later ones until then.
+        Return None if the line may be passed on now. Otherwise poll the returned function until it is true, and hold
+        back the line and its thread's later ones until then.
         """
         binding = checked_binding(session, labels) if session is not None or labels else None
         with self._lock:  # A `_transaction` costs too much for every delta.
@@ -136,9 +136,9 @@ class Pipeline:
         return self._sink.flush(seconds)
 
     def close(self, seconds: float = FLUSH_SECONDS, *, through_outage: bool = True) -> None:
-        """Publish all that is left, flush and stop. What is still unsent stays in the spool.
+        """End any running turn, flush and stop. Call it once the server has gone. What is unsent stays in the spool.
 
-        Without `through_outage`, the wait ends as soon as an attempt to reach Kafka has failed.
+        With `through_outage=False`, the wait ends as soon as an attempt to reach Kafka has failed.
         """
         with self._transaction():
             if self._is_closed:
@@ -296,7 +296,7 @@ class Pipeline:
             self._write(owner, labels_message(checked), "aside")
 
     def session_closed(self, session: str, *, thread_id: str | None = None) -> None:
-        """Have the operator and the cache forget the session."""
+        """Close a session, which frees the operator's state. The cache and the tables keep the conversation."""
         self._settle(checked_session(session))
         with self._transaction():
             self._write(owner := self._owner(session, thread_id), CLOSING_MESSAGE, "end")

@@ -1,4 +1,4 @@
-"""Publishing an App Server's traffic, and a harness's own messages, from Python."""
+"""Publishes an App Server's traffic, and a harness's own messages, from Python."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,9 +26,18 @@ Item = Mapping[str, Any]
 
 
 class Publisher(Pipeline):
-    """Publishes to the raw topic of a `Connection`, or records to a file. Use one for each server process.
+    """Records an App Server's traffic from Python, as the tap does. Use one for each server process, in a `with`.
 
-    It is safe for threads, and a call that has to wait holds up no other.
+    It is safe for threads, a call that has to wait holds up no other, and it logs to the logger `itemfold`.
+
+    The methods that send a `harness/*` message raise ItemfoldError if the message is too large or the spool is full. If
+    two owners on this server use one session id, those methods need `thread_id` to tell which you mean.
+
+    - `destination`: A `Connection`, or the path of a file to record to.
+    - `session`: The session for threads that are bound to none. By default, each top-level thread is a session.
+    - `labels`: Labels for every session.
+    - `rollouts`: Whether to read from Codex's rollouts what the server does not send.
+    - `spool_dir`, `max_spool_bytes`, `max_record_bytes`, `compression`, `blobs`: As the tap's options of those names.
     """
 
     def __init__(
@@ -44,10 +53,6 @@ class Publisher(Pipeline):
         labels: Mapping[str, LabelValue] | None = None,
         blobs: str | Path | None = None,
     ) -> None:
-        """`session` is that of threads which are not bound to one. Without it, each top-level thread is a session.
-
-        With `rollouts`, what the server does not send is read from its files. Every session gets the `labels`.
-        """
         limiter = SizeLimiter(max_record_bytes, Blobs(blobs) if blobs else None)
         defaults = checked_binding(session, labels)
         sink = (
@@ -75,15 +80,15 @@ class Publisher(Pipeline):
         wait_until(self.offer(direction, line, session=session, labels=labels))
 
     def item(self, session: str, item: Item, *, thread_id: str | None = None) -> None:
-        """State an item, such as a tool's output. The provider's copies never override it."""
+        """Send `harness/item`, which adds an item such as a tool's output. The provider's copies never override it."""
         self._state(session, thread_id, _harness(methods.HARNESS_ITEM, thread_id, item=item))
 
     def snapshot(self, session: str, items: Sequence[Item], *, thread_id: str | None = None) -> None:
-        """State provider outputs from an old log, cumulative or not."""
+        """Send `harness/snapshot`, with the provider's outputs from an old log. They may repeat earlier ones."""
         self._state(session, thread_id, _harness(methods.SNAPSHOT, thread_id, items=items))
 
     def history_replaced(self, session: str, items: Sequence[Item], *, thread_id: str | None = None) -> None:
-        """Replace the whole history, after the harness has compacted or edited its log."""
+        """Send `harness/historyReplaced`, with the whole history, after the harness has compacted or edited its log."""
         self._state(session, thread_id, _harness(methods.HISTORY_REPLACED, thread_id, items=items))
 
     def tool_result(

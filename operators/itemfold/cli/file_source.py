@@ -24,7 +24,7 @@ class FileSource:
 
     def owner(self, thread: str, session: str | None, deadline: float) -> ThreadOwner:
         if not self._path.exists():
-            raise RestoreError("unknown", f"there is no file {self._path}")
+            raise RestoreError("unknown", f"there is no file {self._path}. Give a recording or a cache's URL")
         files = EventFiles.at([self._path], CACHED_TOPICS)
         with loaded(files.events()) as database:
             has_faults = files.report_faults()
@@ -32,7 +32,7 @@ class FileSource:
                 epochs = conversation_with(database, thread, EVERYTHING, session)
             except NotFound:
                 why = "in what could be read of it" if has_faults else "or it has been erased"
-                raise RestoreError("unknown", f"{self._path} has no such thread, {why}") from None
+                raise RestoreError("unknown", f"{self._path} has no such thread, {why}. Check the id") from None
             except AmbiguousThread as error:
                 raise RestoreError("refused", str(error)) from None
             answer = self._latest.answer = RolloutBuilder(database, epochs, EVERYTHING, self._blobs).build(thread)

@@ -17,11 +17,23 @@ Result = TypeVar("Result")
 def fold_options(command: Callable[..., Result]) -> Callable[..., Result]:
     """Add the options to a command, and pass it `settings` and `cache_rows`."""
 
-    @setting("--namespace", default=Settings().namespace, help="Public ids differ from one namespace to another.")
-    @setting("--no-deltas", is_flag=True, help="Leave fragments out of the activity output.")
+    @setting(
+        "--namespace",
+        default=Settings().namespace,
+        help="Public ids derive from this name. It cannot be changed once state is stored.",
+    )
+    @setting(
+        "--no-deltas", is_flag=True, help="Leave streamed fragments, such as pieces of an answer, out of `activity`."
+    )
     @setting("--erase-with-last-thread", is_flag=True, help="Erase a session once Codex has deleted all its threads.")
     @max_record_bytes_option
-    @setting("--cache-rows", type=click.IntRange(min=0), default=CACHE_ROWS, help="Index rows to keep in memory.")
+    @setting(
+        "--cache-rows",
+        type=click.IntRange(min=0),
+        default=CACHE_ROWS,
+        help="How many index rows to keep in memory. An item, a turn, and an item's appearance in `activity` take one"
+        " each.",
+    )
     @functools.wraps(command)
     def with_settings(
         *, namespace: str, no_deltas: bool, erase_with_last_thread: bool, max_record_bytes: int, **own: Any
@@ -59,5 +71,5 @@ def days_option(flag: str, default_ms: int, meaning: str) -> Callable[[Function]
 
 
 idle_retention_option = days_option(
-    "--idle-retention-days", IDLE_RETENTION_MS, "Close sessions idle this long, in stream time."
+    "--idle-retention-days", IDLE_RETENTION_MS, "Close a session that is idle this long, by the records' timestamps."
 )

@@ -23,9 +23,9 @@ def input_options(command: Function) -> Function:
             "pairs",
             multiple=True,
             metavar="THREAD=SESSION",
-            help="The session of a thread's rollouts, and of its family's.",
+            help="Put a thread's rollouts, with its forks and sub-agents, into this session. You can repeat it.",
         ),
-        click.option("--threads-file", type=EXISTING_FILE, help="The same for many threads, with one pair a line."),
+        click.option("--threads-file", type=EXISTING_FILE, help="A file with one THREAD=SESSION pair a line."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -36,14 +36,16 @@ def thread_sessions(pairs: tuple[str, ...], file: Path | None) -> dict[str, str]
     try:
         lines = file.read_text(encoding="utf-8-sig").splitlines() if file else []
     except UnicodeDecodeError:
-        raise click.UsageError(printable(f"{file} is not UTF-8 text")) from None
+        raise click.UsageError(printable(f"{file} is not UTF-8 text. Save it as UTF-8")) from None
     sessions: dict[str, str] = {}
     for pair in filter(str.strip, [*lines, *pairs]):
         thread, _, session = (part.strip() for part in pair.partition("="))
         if not (thread and session and session.isprintable()):
-            raise click.UsageError(printable(f"'{pair}' is not THREAD=SESSION"))
+            raise click.UsageError(
+                printable(f"'{pair}' is not THREAD=SESSION. Give a thread's id, `=` and a session id")
+            )
         if sessions.setdefault(thread, session) != session:
-            raise click.UsageError(printable(f"the thread {thread} is given two sessions"))
+            raise click.UsageError(printable(f"the thread {thread} is given two sessions. Keep one of them"))
     return sessions
 
 

@@ -28,23 +28,65 @@ compression_option = setting(
     type=click.Choice(["none", "gzip", "snappy", "lz4", "zstd"]),
     default="lz4",
     callback=lambda _context, _option, name: None if name == "none" else name,
+    help="How to compress the records that this command writes to Kafka.",
 )
 
 OPTIONS = (
-    setting("--bootstrap-servers", default=Connection.bootstrap_servers, help="HOST:PORT, comma-separated."),
-    setting("--prefix", default=Connection.prefix, help="Topics are named PREFIX.raw, PREFIX.items and so on."),
-    setting("--security-protocol", type=PROTOCOLS, default=Connection.security_protocol),
-    setting("--ssl-ca-file", type=EXISTING_FILE, help="PEM certificates to trust, in place of the system's."),
-    setting("--ssl-cert-file", type=EXISTING_FILE, help="PEM client certificate, for mutual TLS."),
-    setting("--ssl-key-file", type=EXISTING_FILE, help="PEM client key."),
-    setting("--ssl-key-password-file", type=EXISTING_FILE, help="Or set ITEMFOLD_SSL_KEY_PASSWORD."),
-    setting("--sasl-mechanism", type=MECHANISMS, default=Connection.sasl_mechanism),
-    setting("--sasl-username"),
-    setting("--sasl-password-file", type=EXISTING_FILE, help="Or set ITEMFOLD_SASL_PASSWORD."),
-    setting("--oauth-token-hook", metavar="MODULE:FUNCTION", help="Returns a current OAUTHBEARER token."),
-    setting("--sasl-extension", multiple=True, metavar="KEY=VALUE", help="Sent with the OAUTHBEARER token. Repeat it."),
-    setting("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
-    setting("--log-format", type=click.Choice(["json", "logfmt"]), default="json"),
+    setting(
+        "--bootstrap-servers",
+        default=Connection.bootstrap_servers,
+        help="Kafka's brokers, as HOST:PORT, comma-separated.",
+    ),
+    setting(
+        "--prefix",
+        default=Connection.prefix,
+        help="The topics are PREFIX.raw, PREFIX.items and so on. The operator's group is PREFIX.operator.",
+    ),
+    setting(
+        "--security-protocol",
+        type=PROTOCOLS,
+        default=Connection.security_protocol,
+        help="SSL and SASL_SSL encrypt, and always verify the brokers' host names.",
+    ),
+    setting("--ssl-ca-file", type=EXISTING_FILE, help="The PEM certificates to trust, in place of the system's."),
+    setting("--ssl-cert-file", type=EXISTING_FILE, help="The client's PEM certificate, for mutual TLS."),
+    setting("--ssl-key-file", type=EXISTING_FILE, help="The PEM key of that certificate."),
+    setting(
+        "--ssl-key-password-file",
+        type=EXISTING_FILE,
+        help="A file that holds the key's password. Or set ITEMFOLD_SSL_KEY_PASSWORD to the password.",
+    ),
+    setting("--sasl-mechanism", type=MECHANISMS, default=Connection.sasl_mechanism, help="How to log in."),
+    setting("--sasl-username", help="The user name, for PLAIN and SCRAM."),
+    setting(
+        "--sasl-password-file",
+        type=EXISTING_FILE,
+        help="A file that holds the user's password. Or set ITEMFOLD_SASL_PASSWORD to the password.",
+    ),
+    setting(
+        "--oauth-token-hook",
+        metavar="MODULE:FUNCTION",
+        help="A Python function with no arguments that returns a current OAUTHBEARER token. It is called in a thread "
+        "for every new connection.",
+    ),
+    setting(
+        "--sasl-extension",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="A pair to send with the OAUTHBEARER token. You can repeat it.",
+    ),
+    setting(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"]),
+        default="info",
+        help="The least severe messages to log.",
+    ),
+    setting(
+        "--log-format",
+        type=click.Choice(["json", "logfmt"]),
+        default="json",
+        help="How logs are written to standard error.",
+    ),
 )
 
 
@@ -101,7 +143,7 @@ def _load_hook(name: str) -> Callable[[], str]:
     try:
         hook: Callable[[], str] = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise click.UsageError(f"cannot load --oauth-token-hook: {error}") from None
+        raise click.UsageError(f"cannot load --oauth-token-hook: {error}. Put its module on PYTHONPATH") from None
     return hook
 
 

@@ -38,30 +38,36 @@ def secret(file: Path | None, variable: str) -> str | None:
     try:
         return file.read_text(encoding="utf-8-sig").strip("\r\n")
     except UnicodeDecodeError:
-        raise click.UsageError(f"{file} is not UTF-8 text") from None
+        raise click.UsageError(f"{file} is not UTF-8 text. Save it as UTF-8") from None
 
 
 max_record_bytes_option = setting(
     "--max-record-bytes",
     type=click.IntRange(min=1024),
     default=MAX_RECORD_BYTES,
-    help="Refuse larger input records.",
+    help="The size of the largest input record. Give `topics create`, `run`, `tap` and `publish` the same value.",
 )
 
 token_file_option = setting(
-    "--token-file", type=EXISTING_FILE, help="Has the cache's bearer token. Or set ITEMFOLD_TOKEN."
+    "--token-file",
+    type=EXISTING_FILE,
+    help="A file that holds the cache's bearer token. Or set ITEMFOLD_TOKEN to the token.",
 )
 
 
 def bearer_token(file: Path | None) -> str | None:
     token = secret(file, "ITEMFOLD_TOKEN")
     if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
-        raise click.UsageError("the token must be one word of printable ASCII, and not empty")
+        raise click.UsageError(
+            "the token must be one word of ASCII, and not empty. Check --token-file or ITEMFOLD_TOKEN"
+        )
     return token
 
 
 signing_key_file_option = setting(
-    "--signing-key-file", type=EXISTING_FILE, help="Has the key of limited tokens. Or set ITEMFOLD_SIGNING_KEY."
+    "--signing-key-file",
+    type=EXISTING_FILE,
+    help="A file that holds the key that signs tenants' tokens. Or set ITEMFOLD_SIGNING_KEY to the key.",
 )
 
 
@@ -72,7 +78,12 @@ def signing_key(file: Path | None, variable: str = "ITEMFOLD_SIGNING_KEY") -> st
     return key
 
 
-blobs_option = setting("--blobs", metavar="DIR|s3://BUCKET/PREFIX", help="Where long strings are kept, by reference.")
+blobs_option = setting(
+    "--blobs",
+    metavar="DIR|s3://BUCKET/PREFIX",
+    help="The store for strings of over 65,536 characters. Give every command the same one. S3 needs the extra "
+    "`s3`, and takes the usual AWS_* variables.",
+)
 
 
 def _labels(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -88,5 +99,8 @@ def label_option(meaning: str, *, variable: bool = True) -> Callable[[Function],
 
 
 prices_option = setting(
-    "--prices", "prices_file", type=EXISTING_FILE, help="A TOML file of prices that override the built-in ones."
+    "--prices",
+    "prices_file",
+    type=EXISTING_FILE,
+    help="A TOML file of your own prices, which override the built-in ones.",
 )

@@ -77,7 +77,7 @@ class EventFiles:
                     try:
                         yield topic, locator.locate(decode_event(topic, line))
                     except Unreadable as error:
-                        fault = f"{path}:{number} is not an event of `{topic}`: {error}"
+                        fault = f"{path}:{number} is not an event of `{topic}`: {error}. Run `itemfold fold` again"
                         raise ItemfoldError(printable(fault)) from None
 
     def fold(self, groups: Iterable[list[Path]]) -> Events:
@@ -106,7 +106,10 @@ def explaining_not_found(where: Path, session: str, timeline: str = "") -> Itera
     try:
         yield
     except NotFound as unknown:
-        wanted = f"timeline '{timeline}' in" if unknown.what == "timeline" else "open"
-        raise ItemfoldError(printable(f"{where} has no {wanted} session '{session}'")) from None
+        if unknown.what == "timeline":
+            fault = f"{where} has no timeline '{timeline}' in session '{session}'. `itemfold transcript` lists them"
+        else:
+            fault = f"{where} has no session '{session}'. `itemfold sessions` lists those that it has"
+        raise ItemfoldError(printable(fault)) from None
     except UnicodeEncodeError:
         raise click.UsageError("--session and --timeline take UTF-8 text") from None

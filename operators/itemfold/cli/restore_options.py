@@ -15,12 +15,16 @@ WAIT_SECONDS = 10.0
 
 def restore_options(command: Function) -> Function:
     command = token_file_option(command)
-    command = setting("--allow-incomplete", is_flag=True, help="Restore a thread although it may have a gap.")(command)
+    command = setting(
+        "--allow-incomplete",
+        is_flag=True,
+        help="Restore a thread even if its history may have a gap, or the cache is behind.",
+    )(command)
     return setting(
         "--restore-seconds",
         type=click.FloatRange(min=0, max=3600),
         default=WAIT_SECONDS,
-        help="How long a restore waits for the cache to catch up.",
+        help="How long a restore waits for the operator and the cache to catch up.",
     )(command)
 
 
@@ -33,7 +37,7 @@ def restorer_for(
     if source.startswith(("http://", "https://")):
         return Restorer(CacheSource(source, bearer_token(token_file)), allow_incomplete, restore_seconds)
     if "://" in source:
-        raise click.UsageError("a cache's address begins with http:// or https://")
+        raise click.UsageError("give a file, or a cache's address that begins with http:// or https://")
     from itemfold.cli.file_source import FileSource  # It needs the core, which a tap does not.
 
     return Restorer(FileSource(Path(source), blobs), allow_incomplete, restore_seconds)

@@ -1,4 +1,4 @@
-"""Typed events from the output topics, and the rules for applying them. See docs/consumers.md."""
+"""Typed events from the output topics, and the rules for applying them."""
 
 from itemfold.consumer import events
 from itemfold.consumer.history import History

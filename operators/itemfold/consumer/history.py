@@ -17,7 +17,10 @@ from itemfold.wire.events import (
 
 
 class History:
-    """The timelines of one epoch, with revisions, retractions, moves and forks applied."""
+    """The timelines of one epoch, with revisions, retractions, moves and forks applied.
+
+    The items have public ids. To rebuild a thread, ask the cache, which joins epochs and puts the provider's ids back.
+    """
 
     def __init__(self) -> None:
         self._epoch: tuple[str, str] | None = None
@@ -28,6 +31,7 @@ class History:
 
     @property
     def timelines(self) -> list[str]:
+        """The names of the timelines."""
         return list(self._items)
 
     def items(self, timeline: str = MAIN) -> list[ItemEvent]:
@@ -35,7 +39,11 @@ class History:
         return [event for _, event in sorted(self._items[timeline].items())]
 
     def gaps(self, timeline: str = MAIN) -> set[str]:
-        """Return the reasons for which the timeline's items may not be what the model saw."""
+        """Return the reasons why the timeline's items may not be what the model saw.
+
+        They are those of `timeline.incomplete`, `sequence_gap` if you missed an event, and `missing_blob` if an item
+        still has a reference to a blob.
+        """
         found = self._gaps[timeline] | self._inherited_gaps[timeline]
         found |= {"missing_blob" for event in self._items[timeline].values() if event.blobs}
         return found | {"sequence_gap"} if self._has_missed_events else found

@@ -30,23 +30,26 @@ _CONTENT = ("item", "params", "reply", "lines")
 
 @dataclass
 class Batch:
-    """Events, in order within each partition, and the offsets to store in one transaction with their effects."""
+    """Events, and the offsets to store in one transaction with their effects.
+
+    - `events`: The events, in order within each partition.
+    - `offsets`: Where to go on in every partition. Pass this to `consume` at the next start.
+    - `lag`: How many offsets are still to be read.
+    - `is_current`: True once all that the topics had at the start has been read.
+    - `unreadable`: How many records were logged and skipped, because they were not events.
+    - `size`: The events' bytes, without their blobs.
+    """
 
     events: list[Event]
     offsets: dict[str, int]
-    """Where every partition goes on, by its topic's id and its number."""
     lag: int
-    """How many offsets are still to be read."""
     is_current: bool
-    """All that the topics had at the start has been read."""
     unreadable: int = 0
-    """How many records were passed over, because they were no event of any version."""
     size: int = 0
-    """The events' bytes, without their blobs."""
 
 
 class EventsLost(ItemfoldError):
-    """A partition no longer has the events at the stored offset."""
+    """Retention has removed events that the consumer had not read."""
 
     def __init__(self, tp: TopicPartition, advice: str = "Pass accept_gap=True once to go on") -> None:
         self.partition = tp
@@ -67,9 +70,22 @@ async def consume(
     accept_gap: bool = False,
     idle_seconds: float | None = None,
 ) -> AsyncGenerator[Batch, None]:
-    """Yield committed events, from these offsets or else from the oldest. It waits out any outage after the start.
+    """Yield batches of committed events. Once it has started, it waits out any outage of Kafka.
 
-    Raises EventsLost, or ItemfoldError if Kafka refuses or the blob store cannot be read.
+    It needs Read on the topics, and no consumer group. It leaves out `barrier.reached`. A topic that was deleted and
+    made again is read from its start. Raises EventsLost, or ItemfoldError if Kafka refuses or the blob store cannot be
+    read.
+
+    - `offsets`: The `offsets` of the last batch that you stored, or a function that returns the offset for a key. By
+      default, reading starts at the oldest events.
+    - `topics`: Any of the five output topics. Each is read independently of the others.
+    - `methods`: The methods of `activity` that you want. By default, all. A session's close always comes.
+    - `blobs`: The taps' blob store, from which long strings are put back. `event.blobs` stays true if you give none, or
+      if a blob is gone, as after an erasure.
+    - `share`: With `(i, n)`, n consumers divide the partitions between them, and this is number i, from 0.
+    - `once`: End when all that the topics had at the start has been read.
+    - `accept_gap`: Start at the oldest event, and raise no EventsLost, if a stored offset has left the topic.
+    - `idle_seconds`: Yield an empty batch after this long without a batch, even during an outage.
     """
     if not topics or not set(topics) <= set(OUTPUT_TOPICS):
         raise ItemfoldError(f"topics is a list of some of {', '.join(OUTPUT_TOPICS)}")
@@ -98,7 +114,7 @@ async def consume(
 
 
 def decode(topic: Topic, value: bytes, blobs: str | Path | None = None) -> Event:
-    """Decode a record's value, or a line that `fold` wrote. Raises Unreadable."""
+    """Decode a line that `fold` wrote, or a value from your own `read_committed` client. Raises Unreadable."""
     event = decode_any(topic, value)
     if blobs and _with_references(event):
         _resolve([event], Blobs(blobs))

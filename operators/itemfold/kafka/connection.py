@@ -16,7 +16,15 @@ RAW = "raw"
 
 @dataclass(frozen=True)
 class Connection:
-    """A cluster, the credentials for it, and the prefix of one deployment's topics."""
+    """A Kafka cluster, the credentials for it, and the prefix of one deployment's topics.
+
+    The fields are the commands' Kafka options, with these differences:
+
+    - `ssl_key_password`, `sasl_password`: The passwords themselves, not files.
+    - `oauth_token`: A function that returns a current OAUTHBEARER token. It is called in a thread, for each new
+      connection to a broker.
+    - `sasl_extensions`: Pairs of a key and a value, to send with that token.
+    """
 
     bootstrap_servers: str = "127.0.0.1:9092"
     prefix: str = "itemfold"
@@ -29,9 +37,7 @@ class Connection:
     sasl_username: str | None = None
     sasl_password: str | None = field(default=None, repr=False)
     oauth_token: Callable[[], str] | None = field(default=None, repr=False)
-    """Returns a current OAUTHBEARER token. Called in a thread, for each new broker connection."""
     sasl_extensions: tuple[tuple[str, str], ...] = ()
-    """Sent with that token, as keys and values."""
 
     def __post_init__(self) -> None:
         # Ignoring these would leave a user believing that the connection is protected.

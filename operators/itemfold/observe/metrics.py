@@ -56,16 +56,18 @@ class OperatorMetrics(ProcessMetrics):
         self.records = counter("records", "Input records, by verdict.", verdict=get_args(Verdict))
         self.input_bytes = counter("input_bytes", "Bytes in the values of input records.")
         self.keyless_records = counter("keyless_records", "Input records that came without a key.")
-        self.redeliveries = counter("redeliveries", "Input records whose sequence had been seen.")
+        self.redeliveries = counter(
+            "redeliveries", "Input records that were ignored because their sequence had been seen."
+        )
         self.erased_records = counter("erased_records", "Input records of erased sessions, which were dropped.")
         self.misplaced_sessions = counter(
             "misplaced_sessions", "Sessions opened on a partition that their key does not hash to."
         )
         self.diverted_sessions = counter(
-            "diverted_sessions", "Conversations that got a session of their own, as another owner had their id."
+            "diverted_sessions", "Conversations that were kept apart because another owner had their session id."
         )
         self.superseded_branches = counter(
-            "superseded_branches", "Branches begun for turns that their timeline's writer never saw."
+            "superseded_branches", "Branches made for the turns of a server that lost its timeline to another."
         )
         self.turns_presumed_dead = counter(
             "turns_presumed_dead", "Turns ended as interrupted because another server took their conversation."
@@ -88,7 +90,7 @@ class OperatorMetrics(ProcessMetrics):
             kind=("item", "call"),
         )
         self.results = counter(
-            "results", "Tool results: accepted, or why not.", outcome=("accepted", *get_args(RejectReason))
+            "results", "Answers to calls, by whether they were accepted.", outcome=("accepted", *get_args(RejectReason))
         )
         self.dead_letters = counter("dead_letters", "Records rejected.", reason=get_args(DeadLetterReason))
         self.incomplete_timelines = counter(
@@ -96,17 +98,21 @@ class OperatorMetrics(ProcessMetrics):
             "Times a timeline was marked incomplete.",
             reason=get_args(IncompleteReason),
         )
-        self.gaps_filled = counter("gaps_filled", "Times the last of a timeline's missing items came.")
+        self.gaps_filled = counter("gaps_filled", "Times a timeline got all of its missing items.")
         self.compactions = counter(
-            "compactions", "Compactions: shown without their result, or captured.", stage=("shown", "captured")
+            "compactions",
+            "Compactions. `shown` ones came without their result, `captured` ones with it.",
+            stage=("shown", "captured"),
         )
-        self.sessions_closed = counter("sessions_closed", "Sessions forgotten.", reason=get_args(CloseReason))
+        self.sessions_closed = counter(
+            "sessions_closed", "Sessions that the operator closed.", reason=get_args(CloseReason)
+        )
 
         self.sessions = gauge("sessions", "Open sessions.", "partition")
         self.open_turns = gauge("open_turns", "Turns that have not ended.", "partition")
         self.open_responses = gauge("open_responses", "Responses that have not ended.", "partition")
         self.waiting_calls = gauge("waiting_calls", "Server requests that wait for an answer.", "partition")
-        self.lag = gauge("lag_records", "Committed input offsets not yet folded and committed.", "partition")
+        self.lag = gauge("lag_records", "Input records that are still to be folded, counted in offsets.", "partition")
         self.restoring = gauge("restoring", "1 while the partition is not ready to fold.", "partition")
         self.restore_remaining = gauge(
             "restore_remaining_records", "Offsets of the state topic still to read.", "partition"
@@ -125,13 +131,16 @@ class OperatorMetrics(ProcessMetrics):
             self.cached_index_rows,
         )
 
-        self.commit_duration = self._seconds("commit_duration", "From a transaction's first send to its commit.")
+        self.commit_duration = self._seconds("commit_duration", "Time from a transaction's first send to its commit.")
         self.latency = self._seconds(
-            "end_to_end_latency", "From the timestamp of a transaction's first input record to its commit."
+            "end_to_end_latency", "Time from the timestamp of a transaction's first input record to its commit."
         )
         self.restored_records = counter("restored_records", "Records read from the state topic.")
         self.state_rebuilds = counter(
-            "state_rebuilds", "Local stores built from nothing.", reason=get_args(RebuildReason)
+            "state_rebuilds",
+            "Local stores rebuilt from the whole state topic. A `foreign` one was of another cluster or topic, "
+            "and a `stale` one had been away for over half of delete.retention.ms.",
+            reason=get_args(RebuildReason),
         )
         self.rebalances = counter("rebalances", "Assignments received from the consumer group.")
         self.fencings = counter("fencings", "Times another producer took a partition's transactional id.")
@@ -161,13 +170,13 @@ class CacheMetrics(ProcessMetrics):
     def __init__(self) -> None:
         super().__init__()
         self.events = self._counter("cache_events", "Events stored.", topic=("items", "identities", "activity"))
-        self.unreadable_events = self._counter("cache_unreadable_events", "Records that were no itemfold event.")
+        self.unreadable_events = self._counter("cache_unreadable_events", "Records that were not readable events.")
         self.histories = self._counter(
             "cache_histories", "Histories served.", verdict=("complete", "repaired", "incomplete")
         )
         self.restores = self._counter(
             "cache_restores",
-            "Requests for a thread to restore, by what they got.",
+            "Requests to restore a thread. `complete`, `unchanged` and `from_history` are successes.",
             outcome=("complete", "unchanged", "from_history", "incomplete", "behind", "unknown", "ambiguous"),
         )
         self.requests = self._counter(
@@ -175,21 +184,27 @@ class CacheMetrics(ProcessMetrics):
         )
         self.blobs_deleted = self._counter("cache_blobs_deleted", "Blobs deleted with their sessions.")
         self.blob_failures = self._counter(
-            "cache_blob_failures", "Deletions that failed, and histories that lacked a blob."
+            "cache_blob_failures", "Blob deletions that failed, and histories that lacked a blob."
         )
         self.feeds_ended = self._counter("cache_feeds_ended", "Live feeds that ended.", reason=get_args(FeedEnd))
         self.feeds = self._gauge("cache_feeds", "Live feeds that are open.")
-        self.activity_unreadable = self._gauge("cache_activity_unreadable", "1 while Kafka refuses it `activity`.")
+        self.activity_unreadable = self._gauge(
+            "cache_activity_unreadable", "1 while the cache may not read `activity`."
+        )
         self.search_pending = self._gauge("cache_search_pending", "Sessions that wait to be indexed for search.")
         self.history_duration = self._seconds("cache_history_duration", "Time to build a history, without waits.")
         self.sessions = self._gauge("cache_sessions", "Sessions in the cache.")
         self.cold_sessions = self._gauge("cache_cold_sessions", "Sessions that are only in the archive.")
         self.archive_lag = self._gauge("cache_archive_lag_seconds", "Age of the oldest change that the archive lacks.")
-        self.archive_gaps = self._gauge("cache_archive_gaps", "Parts of the topics that left before a cache read them.")
-        self.archive_loads = self._counter("cache_archive_loads", "Cold sessions that were loaded.")
+        self.archive_gaps = self._gauge(
+            "cache_archive_gaps", "Runs of records that left the topics before a cache read them."
+        )
+        self.archive_loads = self._counter("cache_archive_loads", "Sessions loaded from the archive.")
         self.archive_failures = self._counter("cache_archive_failures", "Attempts to use the archive that failed.")
         self.size_bytes = self._gauge("cache_size_bytes", "Size of the database on disk.")
-        self.lag = self._gauge("cache_lag_records", "Committed offsets not yet stored.", "topic", "partition")
+        self.lag = self._gauge(
+            "cache_lag_records", "Records still to be stored, counted in offsets.", "topic", "partition"
+        )
 
 
 class ExportMetrics(ProcessMetrics):
@@ -198,9 +213,9 @@ class ExportMetrics(ProcessMetrics):
     def __init__(self) -> None:
         super().__init__()
         self.events = self._counter("export_events", "Events whose rows have been committed.")
-        self.unreadable_events = self._counter("export_unreadable_events", "Records that were no itemfold event.")
+        self.unreadable_events = self._counter("export_unreadable_events", "Records that were not readable events.")
         self.commit_duration = self._seconds("export_commit_duration", "Time to bring all tables up to date.")
-        self.lag = self._gauge("export_lag_records", "Committed offsets that are not in the tables yet.")
+        self.lag = self._gauge("export_lag_records", "Records still to be exported, counted in offsets.")
         self.spans = self._counter("export_spans", "Spans that the OTLP receiver has taken.")
-        self.rejected_spans = self._counter("export_rejected_spans", "Spans that it took, and said it had dropped.")
+        self.rejected_spans = self._counter("export_rejected_spans", "Spans that the OTLP receiver said it dropped.")
         self.unsent_turns = self._gauge("export_unsent_turns", "Turns that wait for the OTLP receiver.")

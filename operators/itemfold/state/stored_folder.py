@@ -29,7 +29,14 @@ Events = list[tuple[Topic, Event]]
 
 
 class StoredFolder(Folder):
-    """Keeps the sessions in use in memory, and the rest in a store: by default a temporary file."""
+    """A `Folder` whose state can be saved. It keeps the sessions in use in memory, and the rest in a temporary file.
+
+    Damaged state raises `itemfold.state.format.CorruptState` when it is read, which may be in `fold`.
+
+    - `cache_rows`, `idle_retention_ms`, `erased_retention_ms`: As the options of `itemfold run`, but in milliseconds.
+    - `log_changes`: Pass False if you never call `take_changes`.
+    - `store`, `is_misplaced`: For the operator's own use.
+    """
 
     def __init__(
         self,
@@ -63,7 +70,11 @@ class StoredFolder(Folder):
 
     @classmethod
     def restored(cls, saved: Mapping[bytes, bytes | None], settings: Settings | None = None) -> Self:
-        """Return a folder that carries on from the latest value of every key that `take_changes` has returned."""
+        """Return a folder that carries on from the latest value of every key that `take_changes` has returned.
+
+        It gives the same bytes as if it had never stopped. Raises ItemfoldError for a newer format or another
+        namespace.
+        """
         for value in filter(None, saved.values()):
             check_format(value)
         store = LocalStore()
@@ -71,13 +82,19 @@ class StoredFolder(Folder):
         return cls(settings, store=store)
 
     def take_changes(self) -> Changes:
-        """Return the keys that have changed since the last call, with their values. None means that a key is gone."""
+        """Return the keys and values, both bytes, that have changed since the last call. None deletes a key.
+
+        Store them in one transaction with the events.
+        """
         checkpoint: Changes = {CHECKPOINT_KEY: encode_checkpoint(self.checkpoint)}
         self._store.write(checkpoint)
         return self.cache.take_changes() | checkpoint
 
     def advance_time(self, timestamp_ms: int) -> Events:
-        """Advance the time to a record's timestamp, and return the events of the sessions that expire."""
+        """Advance the time to a record's timestamp, and return the events of the sessions that expire.
+
+        Call it after each record.
+        """
         self._state.time.advance(timestamp_ms)
         if self._tombstones.any:
             self._tombstones.expire(self._state.time.now_ms, self._erased_retention_ms)
@@ -110,6 +127,7 @@ class StoredFolder(Folder):
             after = page[-1][0]
 
     def close(self) -> None:
+        """Delete the temporary file."""
         self._store.close()
 
     def _stored_session(self, session_id: str) -> Session:

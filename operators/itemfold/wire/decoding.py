@@ -30,7 +30,7 @@ _OTHER_DECODERS: dict[str, TolerantDecoder[Event]] = {
 
 
 class Unreadable(Exception):
-    """These bytes are no event of any version. The message may quote them, so it is not for logs."""
+    """These bytes are not an event of any version. The message may quote them, so keep it out of logs."""
 
 
 def decode_any(topic: Topic, value: bytes) -> Event:

@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 
 class Put(NamedTuple):
-    """The event's item takes this position, in place of any earlier revision."""
+    """Store the event's item at this position, in place of any item that is there."""
 
     timeline: str
     position: int
@@ -20,14 +20,14 @@ class Put(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The items from `start` on are deleted."""
+    """Delete the timeline's items from `start` on."""
 
     timeline: str
     start: int
 
 
 class Move(NamedTuple):
-    """The items from `start` on go to `target`, with `shift` added to their positions."""
+    """Move the items from `start` on to the timeline `target`, and add `shift` to their positions."""
 
     timeline: str
     start: int
@@ -36,7 +36,7 @@ class Move(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """A new timeline gets a copy of the parent's items below `end`, with `end` taken from their positions."""
+    """Copy the parent's items below `end` to a new timeline, and subtract `end` to make their positions negative."""
 
     timeline: str
     parent: str
@@ -44,7 +44,7 @@ class Fork(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """The event does not say enough to be applied, so these timelines are incomplete."""
+    """Mark these timelines incomplete, because the event does not say enough to be applied."""
 
     timelines: tuple[str, ...]
     reason: IncompleteReason
@@ -54,7 +54,10 @@ Edit = Put | Cut | Move | Fork | Gap
 
 
 def edit_of(event: object) -> Edit | None:
-    """Return what an event does to its epoch's timelines, or None if it changes no position."""
+    """Return what an event does to its epoch's timelines, or None if it changes no position.
+
+    Use it to keep histories in your own database, with each item keyed by its epoch, timeline and position.
+    """
     match event:
         case ItemEvent(position=int(position)):
             return Put(event.timeline, position, event)

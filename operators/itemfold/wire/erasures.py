@@ -8,7 +8,11 @@ from itemfold.wire.events import CLOSED_METHOD, Activity, ErasureScope, SessionC
 
 
 class Erasure(NamedTuple):
-    """An order to delete a session or, with `only`, one owner's epochs of it."""
+    """An order to delete a session, or one owner's epochs of it.
+
+    Every topic announces an erasure after its own events of that session, so delete on each announcement. Only `items`
+    has labels: remember which epochs it erased, and drop their later events from the other topics.
+    """
 
     session: str
     epoch: str
@@ -20,7 +24,7 @@ class Erasure(NamedTuple):
 
 
 def erasure_of(event: object) -> Erasure | None:
-    """Return the erasure that an event announces, if it does."""
+    """Return the erasure that an event announces, or None if it announces none."""
     if isinstance(event, SessionClosed) and event.reason == "erased":
         return Erasure(event.session, event.epoch, event.only or None)
     if isinstance(event, Activity) and event.method == CLOSED_METHOD and event.params.get("reason") == "erased":

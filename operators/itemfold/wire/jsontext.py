@@ -20,6 +20,7 @@ _NESTING = frozenset({dict, list})
 _SPELLED = frozenset({msgspec.Raw, float})
 
 encode = msgspec.json.Encoder().encode
+"""Return an event or an item as JSON bytes. Unlike `json.dumps`, it keeps fractions as they were spelled."""
 encode_lines = msgspec.json.Encoder().encode_lines
 
 _SURROGATE_PAIR_OR_ESCAPE = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)|\\.")

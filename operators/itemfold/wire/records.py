@@ -19,26 +19,33 @@ Direction = Literal["client", "server"]
 
 
 class Record(Struct, gc=False):
-    """A JSON-RPC message as it was on the wire, and where it came from."""
+    """One JSON-RPC message as it was on the wire, and where it came from.
+
+    Give every record its own `offset` or `timestamp_ms`. Public ids derive from a session's first record and its place,
+    so a session that comes back after a close with the same bytes in the same place gets the same epoch.
+
+    - `session`: The session's id. Without one, the record belongs to a session named after its thread.
+    - `value`: The message, as UTF-8 JSON.
+    - `offset`: The Kafka offset, or how many records of the input came before this one.
+    - `timestamp_ms`: When the message was captured.
+    - `source`, `partition`, `line`: The topic or file, and the place in it. Dead letters show these.
+    - `direction`, `connection`, `sequence`, `previous`, `labels`: The headers of the raw topic.
+    - `defect`: Set by a reader that could not make a whole record. The record then becomes a dead letter.
+    """
 
     session: str | None
     value: bytes | None
     offset: int = 0
-    """The Kafka offset, or how many records of the input came before this one."""
     timestamp_ms: int | None = None
     source: str = ""
-    """The topic, or the file's name."""
     partition: int | None = None
     line: int | None = None
     direction: str | None = None
     connection: str | None = None
     sequence: int | None = None
     defect: "Defect | None" = None
-    """Set by a reader that could not make a whole record. The record becomes a dead letter."""
     previous: str | None = None
-    """The session's record before this one: `SEQUENCE`, `SEQUENCE@CONNECTION` or `none`. Only a tap knows."""
     labels: dict[str, str] | None = None
-    """Whose the record is. Records with conflicting labels never share a session."""
 
 
 DeadLetterReason = Literal[
@@ -55,6 +62,24 @@ DeadLetterReason = Literal[
     "rule_failed",
     "label_conflict",
 ]
+"""Why a record is rejected.
+
+- `invalid_json`: The value is not JSON.
+- `invalid_utf8`: The value, the key or a header is not UTF-8.
+- `lone_surrogate`: A string has half of a surrogate pair.
+- `wrong_shape`: A field that itemfold reads is missing or has the wrong type, or an id, session or connection is longer
+  than 1,024 characters.
+- `null_value`: The record has no value, or the value is `null`.
+- `no_session`: The record has no key, and names no thread.
+- `too_large`: The record is larger than `--max-record-bytes`.
+- `too_deep`: The JSON is nested more than 200 levels deep.
+- `output_too_large`: An event made from the record would not fit the output topics.
+- `too_many_items`: The record has more than 100,000 items, 1,200,000 objects and lists, or 4,000,000 values.
+- `rule_failed`: The record made itemfold raise an exception, which `detail` names. The session stays as it was, and is
+  marked incomplete.
+- `label_conflict`: The record gives a label another value, or has a turn of another owner. One such dead letter also
+  reports each session that is kept apart because another owner has its id. That session loses no record.
+"""
 
 
 class Defect(Struct, frozen=True, gc=False):

@@ -12,7 +12,7 @@ Known = TypeVar("Known")
 
 
 class UnknownEvent(SessionEvent, tag="unknown", kw_only=True):
-    """It has its place in the sequence, and says nothing that this version can use."""
+    """An event of a type that a later release added. It has only the fields that every event has."""
 
 
 class TolerantDecoder(Generic[Known]):

@@ -43,7 +43,10 @@ class ArchiveSettings(NamedTuple):
 
 
 class MissedRecords(Struct):
-    """Records that left a topic before any cache had read them, from this offset on."""
+    """Records that left a topic before any cache had read them.
+
+    - `topic`, `partition`, `offset`: Where the missed records begin.
+    """
 
     topic: str
     partition: int
@@ -51,7 +54,12 @@ class MissedRecords(Struct):
 
 
 class ArchiveStatus(Struct):
-    """Whether the archive has all that this cache has read, and has lost all that was erased."""
+    """The state of the archive.
+
+    - `lag_seconds`: The age of the oldest change that the archive lacks.
+    - `is_erasing`: True while an erased session is still being removed.
+    - `missed`: The records that left the topics before any cache had read them.
+    """
 
     lag_seconds: float
     is_erasing: bool

@@ -34,11 +34,15 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Changes(Struct, omit_defaults=True):
-    """How to bring a copy of a timeline up to date. If nothing has changed, there is only a `cursor`.
+    """How to bring your copy of a timeline up to date. If nothing has changed, there is only a `cursor`.
 
-    Keep the first `kept_turns` turns, and replace the rest with `turns`. The first of those lacks its first
-    `kept_entries` entries, which stay as they were. `head` is the transcript without turns, if that has changed.
-    `epoch` names the conversation.
+    - `cursor`: Pass it as `after` the next time, at any replica.
+    - `epoch`: Pass it back as `epoch`. You then get 404 once the conversation is erased, even if another owner has
+      taken its id.
+    - `head`: The transcript without its turns, if that has changed.
+    - `kept_turns`: Keep this many of your turns, and replace the rest with `turns`. If it is absent, it is 0.
+    - `kept_entries`: The first of `turns` leaves out this many of its first entries. Keep those from your copy.
+    - `turns`: The turns that are new or have changed.
     """
 
     cursor: str

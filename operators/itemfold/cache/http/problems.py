@@ -11,7 +11,11 @@ from itemfold.cache.lag import LagTracker
 
 
 class Problem(msgspec.Struct):
-    """Why a request failed: a code for programs, and a sentence for people."""
+    """Why a request failed.
+
+    - `error`: A code for programs.
+    - `detail`: A sentence for people.
+    """
 
     error: str
     detail: str

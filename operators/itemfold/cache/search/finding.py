@@ -21,7 +21,14 @@ _MOST_LOOKED_UP = 5000
 
 
 class Hit(Struct):
-    """An item that has words of the query. `match` is a part of `snippet`."""
+    """An item that has words of the query.
+
+    - `timeline`, `turn_id`: Where the item is.
+    - `item_id`: The item's `id` in the transcript. For an item that only the history has, such as a script in code
+      mode, it is the `call_id` or `id` there.
+    - `kind`: What kind of text matched.
+    - `snippet`, `match`: Some of the text, and the part of it that matched.
+    """
 
     timeline: str
     turn_id: str | None

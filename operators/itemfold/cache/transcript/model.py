@@ -15,7 +15,12 @@ EntryStatus = Literal["running", "waiting", "completed", "failed", "declined", "
 
 
 class Request(Struct):
-    """An approval or a question. `activity` has no answers, so the outcome is what the item then showed, or null."""
+    """An approval or a question.
+
+    - `request_id`, `method`, `params`: As on `activity`.
+    - `outcome`: It goes from `waiting` to `answered`, and then to `accepted` or `declined` if the item shows which. It
+      is null if no answer came.
+    """
 
     request_id: int
     method: str
@@ -24,11 +29,16 @@ class Request(Struct):
 
 
 class Entry(Struct):
-    """One item of a turn. Until it is `done`, the item holds what has streamed so far.
+    """One item of a turn.
 
-    `id` is unique on its timeline. An `abandoned` entry had not ended when its turn did. `timelines` are those of
-    the sub-agents that it started or addressed. `repairs` name what a repaired history changes of it. `diffs` has one
-    for each of an edit's `changes`, with a sign before every line.
+    - `item`: Codex's own view of the item, as on `activity`.
+    - `done`: False while the item holds only what has streamed so far.
+    - `requests`: The approvals and questions about the item.
+    - `id`: An id that is unique on the timeline.
+    - `status`: `abandoned` if the turn ended before the item did.
+    - `timelines`: The sub-agents that the item started or addressed.
+    - `repairs`: What a repaired history changes of the item.
+    - `diffs`: A diff for each of an edit's `changes`, with a sign before every line.
     """
 
     item: dict[str, Any]
@@ -42,7 +52,12 @@ class Entry(Struct):
 
 
 class Gap(Struct):
-    """A reason why a history is incomplete. It lies after the entry `after`, or else at the start of its turn."""
+    """A place where a history may lack items.
+
+    - `reason`, `timeline`: Why the history is incomplete, and on which timeline.
+    - `after`: The entry that the gap follows. It is null at the start of a turn.
+    - `file`, `line`: The damaged line that caused the gap, if one did.
+    """
 
     reason: str
     timeline: str
@@ -52,11 +67,26 @@ class Gap(Struct):
 
 
 class Turn(Struct, kw_only=True):
-    """A turn, or its part on one timeline. One with no `turn_id` holds items from outside any turn.
+    """A turn of a transcript.
 
-    `id` is unique in the transcript, and `number` counts the turns of its timeline. The status is `unfinished` where
-    the turn's end never came and nothing runs it any more. `provider_turn_id` is the id that Codex gave its client.
-    A turn is `ending` while only one of `items` and `activity` has its end, so that its entries may still change.
+    If a server lost `main` to another in the middle of a turn, the turn is listed twice, and each of its items once.
+    The part on `main` is `interrupted`. The part on the branch has the turn's last status and all its usage.
+
+    - `turn_id`: The turn's public id. It is null for a group of items from outside any turn.
+    - `timeline`, `number`: The timeline, and the turn's number on it. Items from outside any turn have no number.
+    - `provider_turn_id`: The id that Codex, or OpenAI's SDK, gave its client.
+    - `id`: An id that is unique in the transcript.
+    - `title`: The start of the turn's request.
+    - `source`: `items` if the turn has no activity, and was made from its history.
+    - `status`: Codex's status, or `unfinished` if the turn's end never came and nothing runs it any more.
+    - `ending`: True while only a part of the turn's end has reached the cache, so that its entries may still change.
+    - `started_ms`, `ended_ms`: When the turn began and ended, in milliseconds since 1970.
+    - `model`, `usage`, `dollars`: The model, the tokens and the cost.
+    - `error`: Why the turn failed, if it did.
+    - `echoes`, `saved_bytes`: How many echoes were dropped since the turn before ended, and their size.
+    - `plan`: The agent's latest plan in this turn.
+    - `gaps`: Where the history may lack items.
+    - `entries`: The turn's items, in order.
     """
 
     turn_id: str | None
@@ -82,9 +112,13 @@ class Turn(Struct, kw_only=True):
 
 
 class Branch(Struct):
-    """A timeline. It goes on from its parent's turn `after_turn`, where that is known.
+    """A timeline of a transcript.
 
-    `turns` counts its own. The verdict and the reasons are those of its history.
+    - `timeline`, `reason`, `parent`, `role`, `name`: As in `timeline.started`.
+    - `after_turn`: The parent's turn that the branch goes on from, if that is known.
+    - `explanation`: For a `superseded` branch, what happened, in words.
+    - `turns`: How many turns of its own the timeline has.
+    - `verdict`, `reasons`: Those of the timeline's history.
     """
 
     timeline: str
@@ -100,7 +134,12 @@ class Branch(Struct):
 
 
 class TurnSpending(Struct):
-    """What the responses of one turn used. A `reverted` turn was paid for, and is not in the transcript."""
+    """What the responses of one turn used.
+
+    - `turn_id`, `timeline`, `number`: Which turn it is.
+    - `reverted`: True if the turn was taken back. It was paid for, but is not in the transcript.
+    - `usage`, `dollars`: The turn's tokens and cost.
+    """
 
     turn_id: str
     timeline: str
@@ -111,9 +150,11 @@ class TurnSpending(Struct):
 
 
 class Spending(Struct):
-    """What all of a session's responses used, as `itemfold usage` counts it. `turns` add up to it.
+    """What all of a session's responses used, as `itemfold usage` counts it.
 
-    `dollars` leaves out the models in `unpriced`, and is null if no response has a price.
+    - `responses`, `usage`: How many responses there were, and their tokens.
+    - `dollars`, `unpriced`: The cost, and the models that it leaves out. The cost is null if no response has a price.
+    - `turns`: Each turn's part of the total.
     """
 
     responses: int
@@ -124,10 +165,14 @@ class Spending(Struct):
 
 
 class Transcript(Struct):
-    """What a person saw. The feed goes on from `cursor`, which is null where there is no feed.
+    """What a person saw of a session.
 
-    `requested_id` is set where the session was kept apart, because another owner had that id. `spending` is null
-    where no usage was recorded. `gaps` are those that belong to no turn.
+    - `session`, `labels`, `requested_id`, `title`, `folder`, `closed`: As in the list of sessions.
+    - `cursor`: Where the activity feed goes on from. It is null if there is no feed.
+    - `timelines`: `main` and its branches.
+    - `spending`: The session's usage and cost. It is null if no usage was recorded.
+    - `gaps`: The gaps that belong to no turn.
+    - `turns`: The turns of all timelines. Reverted turns are left out, and a branch has only its own.
     """
 
     session: str

@@ -35,41 +35,73 @@ from itemfold.pricing.prices import Prices
 
 
 @click.command()
-@setting("--state-dir", type=DIRECTORY, required=True, help="Where the database is kept.")
+@setting(
+    "--state-dir",
+    type=DIRECTORY,
+    required=True,
+    help="The folder for the database and the search index. Each cache needs its own.",
+)
 @setting(
     "--archive",
     metavar="DIR|s3://BUCKET/PREFIX",
-    help="Where sessions are kept. Replicas can share it. By default, a folder under --state-dir.",
+    help="Where every conversation is kept. Replicas can share it. The default is a folder under --state-dir, "
+    "which is lost with that disk.",
 )
 @setting(
     "--archive-interval-seconds",
     type=click.FloatRange(0.05, 45),
     default=15,
-    help="How often changes are written to the archive.",
+    help="How often changes are written to the archive. A session that has changed costs one upload each time.",
 )
 @setting(
     "--cold-after-seconds",
     type=click.FloatRange(0),
     default=600,
-    help="A session that is not used for so long leaves the database, until it is used again.",
+    help="A session with no event and no request for this long is kept only in the archive, until it is needed. "
+    "Past 2,000 loaded sessions, the least recently used leave after 10 s.",
 )
 @setting(
     "--keep-days",
     type=click.FloatRange(0, 365_000, min_open=True),
-    help="Remove a conversation that has been silent for so long. By default, all are kept.",
+    help="Remove a conversation, with its blobs, when its last event is this old. By default, all are kept.",
 )
-@setting("--forget-gaps", is_flag=True, help="Accept that the records missed so far are lost, and answer 404 again.")
-@setting("--http-port", type=click.IntRange(0, 65535), default=8464)
-@setting("--http-host", default="127.0.0.1", help="Any address but loopback needs a token.")
+@setting(
+    "--forget-gaps",
+    is_flag=True,
+    help="Accept that records which no cache read are lost, so that unknown sessions give 404 again, not 410. Use"
+    " it for one start.",
+)
+@setting(
+    "--http-port",
+    type=click.IntRange(0, 65535),
+    default=8464,
+    help="The port for the routes, the inspector and metrics.",
+)
+@setting(
+    "--http-host",
+    default="127.0.0.1",
+    help="The address to listen on. Any but loopback needs a token or a signing key.",
+)
 @token_file_option
 @signing_key_file_option
 @setting(
     "--previous-signing-key-file",
     type=EXISTING_FILE,
-    help="Has a key whose tokens still count. Or set ITEMFOLD_PREVIOUS_SIGNING_KEY.",
+    help="A file that holds an earlier signing key, whose tokens stay valid. Or set ITEMFOLD_PREVIOUS_SIGNING_KEY"
+    " to the key.",
 )
-@setting("--allow-origin", "origins", multiple=True, metavar="URL", help="Let its pages call the routes. Repeat it.")
-@setting("--activity/--no-activity", default=True, help="Read `activity` too, for live feeds and fuller transcripts.")
+@setting(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    metavar="URL",
+    help="Let web pages of this origin call the routes. You can repeat it.",
+)
+@setting(
+    "--activity/--no-activity",
+    default=True,
+    help="Read the `activity` topic, which gives live feeds and fuller transcripts, and stores the text a second time.",
+)
 @blobs_option
 @prices_option
 @kafka_options
@@ -91,12 +123,16 @@ def cache(
     blobs: str | None,
     prices_file: Path | None,
 ) -> None:
-    """Serve histories, transcripts and the inspector over HTTP."""
+    """Serve histories, transcripts, live feeds and the inspector over HTTP.
+
+    Each cache reads every partition of the output topics, so run several for availability. A cache speaks plain HTTP:
+    put TLS in front of it. An idle session keeps, in the list, the cost with which it was archived.
+    """
     previous_key = signing_key(previous_signing_key_file, "ITEMFOLD_PREVIOUS_SIGNING_KEY")
     allowed = [url.rstrip("/") for url in origins]
     access = Access(bearer_token(token_file), signing_key(signing_key_file), allowed, previous_key)
     if access.is_open and (origins or not is_loopback(http_host)):
-        raise click.UsageError("to serve beyond loopback, give a token with --token-file or ITEMFOLD_TOKEN")
+        raise click.UsageError("to serve other hosts or origins, give a token with --token-file or ITEMFOLD_TOKEN")
     store, buffer = Blobs(blobs) if blobs else None, ActivityBuffer() if activity else None
     prices = Prices(prices_file)
     location = archive or str(state_dir / "archive")

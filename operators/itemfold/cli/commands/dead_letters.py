@@ -19,15 +19,18 @@ _decode = TolerantDecoder[DeadLettersEvent](DeadLettersEvent).decode
 
 
 @click.command("dead-letters")
-@click.option("--session", help="Only this session's.")
-@click.option("--reason", type=click.Choice(get_args(DeadLetterReason)), help="Only those with this cause.")
+@click.option("--session", help="List only the records of this session.")
+@click.option("--reason", type=click.Choice(get_args(DeadLetterReason)), help="List only the records with this cause.")
 @click.option("--show-original", is_flag=True, help="Include the rejected bytes, which may hold conversation text.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 @kafka_options
 def dead_letters(
     connection: Connection, session: str | None, reason: str | None, show_original: bool, as_json: bool
 ) -> None:
-    """List rejected records, with their causes and places."""
+    """List the records that the operator rejected, with their causes and offsets.
+
+    Exits 1 if the topic has a record that this version cannot read.
+    """
     causes: Counter[str] = Counter()
     render = _as_json if as_json else _as_text
 

@@ -23,7 +23,7 @@ time the server echoed the whole history back. Every turn has the same prompt, t
 
 @click.command()
 def demo() -> None:
-    """Fold a bundled recording with no broker, and show what came of it."""
+    """Fold a bundled recording with no broker, and show the history that comes of it."""
     folder = Folder()
     with as_file(SAMPLE) as sample:
         events = [event for record in read_records([sample]) for _, event in folder.fold(record).events]

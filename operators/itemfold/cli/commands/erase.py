@@ -23,15 +23,30 @@ from itemfold.wire.shapes import MAX_ID_LENGTH
 
 
 @click.command()
-@click.option("--session", "sessions", multiple=True, metavar="ID", type=utf8, help="Repeat it.")
-@label_option("Every session that has this label. Repeat it: all must hold.", variable=False)
-@setting("--cache-url", "cache_urls", multiple=True, help="A cache to search, and to check afterwards. Repeat it.")
+@click.option(
+    "--session",
+    "sessions",
+    multiple=True,
+    metavar="ID",
+    type=utf8,
+    help="Erase all that has had this session id. You can repeat it.",
+)
+@label_option("Erase the conversations with this label. If you repeat it, all must match.", variable=False)
+@setting(
+    "--cache-url", "cache_urls", multiple=True, help="A cache to search, and to check afterwards. You can repeat it."
+)
 @token_file_option
-@setting("--tables", metavar="DIR|s3://BUCKET/PREFIX", help="Exported tables, likewise.")
+@setting("--tables", metavar="DIR|s3://BUCKET/PREFIX", help="Exported tables to search, and to check afterwards.")
 @blobs_option
-@click.option("--yes", is_flag=True, help="Do not ask first.")
+@click.option("--yes", is_flag=True, help="Do not ask before erasing.")
 @click.option("--force", is_flag=True, help="Erase a --session that is found nowhere.")
-@click.option("--wait-seconds", type=click.FloatRange(0, 86_400), default=120, show_default=True)
+@click.option(
+    "--wait-seconds",
+    type=click.FloatRange(0, 86_400),
+    default=120,
+    show_default=True,
+    help="How long to wait for the operator, and then for the other places.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the receipt as JSON.")
 @kafka_options
 def erase(
@@ -47,9 +62,12 @@ def erase(
     wait_seconds: float,
     as_json: bool,
 ) -> None:
-    """Delete sessions' content everywhere, refuse them from then on, and print a receipt.
+    """Delete the content of sessions everywhere, refuse their later records, and print a receipt.
 
-    Exits 1 if the operator has erased them, and a place that was given is not known to have.
+    Give either --session or --label. The command searches `items` and the caches, tables and blobs that you name, shows
+    what it found, and asks before it erases.
+
+    Exits 1 if the operator has erased the sessions, but a place that you named has not confirmed it in time.
     """
     if bool(sessions) == bool(labels) or not all(0 < len(session) <= MAX_ID_LENGTH for session in sessions):
         raise click.UsageError(f"give either --label, or --session with an id of up to {MAX_ID_LENGTH:,} characters")
@@ -99,7 +117,7 @@ def _find(
             f"found in no cache, table or topic: {names}. Nothing was erased. Check the id, or pass --force"
         )
     if not (wanted.sessions or known or partitions):
-        raise ItemfoldError("no session in a cache, table or topic has these labels. Nothing was erased")
+        raise ItemfoldError("no session in a cache, table or topic has these labels. Nothing was erased. Check --label")
     return holdings, partitions
 
 

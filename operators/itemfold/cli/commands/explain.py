@@ -23,9 +23,9 @@ _CONSEQUENCE = "Verdicts may then differ from the operator's, and public ids do.
 
 
 @click.command()
-@click.option("--session", required=True, metavar="ID", type=utf8)
-@click.option("--item", metavar="ID", type=utf8, help="Only this item or call, by its public id or the provider's.")
-@click.option("--turn", metavar="ID", type=utf8, help="Only this turn, likewise.")
+@click.option("--session", required=True, metavar="ID", type=utf8, help="The session to explain.")
+@click.option("--item", metavar="ID", type=utf8, help="Show only this item or call. Give its public id or Codex's.")
+@click.option("--turn", metavar="ID", type=utf8, help="Show only this turn. Give its public id or Codex's.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a record.")
 @idle_retention_option
 @fold_options
@@ -40,7 +40,14 @@ def explain(
     settings: Settings,
     cache_rows: int,
 ) -> None:
-    """Show what became of each of a session's records, and why. Give it the options that `run` has."""
+    """Show what became of each record of a session, and why.
+
+    The command folds the session again from the raw topic, and prints each record's offset, verdict and rule, and what
+    became of each item in it. It writes nothing.
+
+    Give it the operator's --namespace, --no-deltas, --max-record-bytes and --idle-retention-days, and it shows the
+    operator's ids. It warns if it cannot, because the session's beginning has left the topic.
+    """
     focus = Focus(item, turn)
 
     async def show(remove_bar: Callable[[], None]) -> None:
@@ -54,9 +61,9 @@ def explain(
                 shown += 1
                 click.echo(json.dumps(_fields(step, decisions)) if as_json else _lines(step, decisions))
         if not count:
-            raise ItemfoldError(printable(f"the raw topic has no record of '{session}'. They may have left it"))
+            raise ItemfoldError(printable(f"the raw topic has no record of '{session}'. Check the id and --prefix"))
         if not shown:
-            raise ItemfoldError(f"none of its {count:,} records has that id. Are --namespace and the rest as in `run`?")
+            raise ItemfoldError(f"none of the session's {count:,} records has that id. Give the operator's --namespace")
 
     with showing("Searching the raw topic") as remove_bar:
         run_async(show(remove_bar))

@@ -30,19 +30,55 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("path", metavar="[PATH]", required=False, type=click.Path(exists=True, path_type=Path))
-@setting("--tables", metavar="DIR|s3://BUCKET/PREFIX", help="Where the tables are, or will be.")
-@setting("--otlp", metavar="URL", help="Send traces to this OTLP/HTTP receiver, in place of keeping tables.")
-@setting("--state-dir", type=DIRECTORY, help="With --otlp, for the offsets and the turns that are not sent yet.")
-@setting("--text", is_flag=True, help="Keep conversation text, with secrets masked as far as they are recognised.")
-@click.option("--mask", "patterns", multiple=True, metavar="REGEX", help="Mask this too. Repeat it.")
-@setting("--keep-label", "kept_labels", multiple=True, metavar="KEY", help="Stays on erased usage. Repeat it.")
+@setting(
+    "--tables",
+    metavar="DIR|s3://BUCKET/PREFIX",
+    help="Where the tables are, or are to be created. Run one export for each set of tables.",
+)
+@setting(
+    "--otlp",
+    metavar="URL",
+    help="Send traces to this OTLP/HTTP receiver, in place of writing tables. A URL with no path gets /v1/traces.",
+)
+@setting("--state-dir", type=DIRECTORY, help="With --otlp, the folder for the offsets and the unsent turns.")
+@setting(
+    "--text",
+    is_flag=True,
+    help="Export conversation text too. Keys, tokens and passwords of common shapes are masked, but some may be "
+    "missed.",
+)
+@click.option(
+    "--mask",
+    "patterns",
+    multiple=True,
+    metavar="REGEX",
+    help="With --text, mask what matches this too. You can repeat it.",
+)
+@setting(
+    "--keep-label",
+    "kept_labels",
+    multiple=True,
+    metavar="KEY",
+    help="A label that stays on the usage of an erased session. By default, none does. You can repeat it.",
+)
 @prices_option
-@click.option("--reprice", is_flag=True, help="First price all stored responses again.")
-@setting("--commit-seconds", type=click.FloatRange(0.1, 3600), default=10)
-@click.option("--once", is_flag=True, help="Exit when all that Kafka had at the start is exported.")
-@click.option("--accept-gap", is_flag=True, help="Go on after events have left a topic unexported.")
-@setting("--http-port", type=click.IntRange(0, 65535), default=9465, help="For /metrics, /healthz and /readyz.")
-@setting("--http-host", default="127.0.0.1")
+@click.option("--reprice", is_flag=True, help="Price all stored responses again before exporting.")
+@setting(
+    "--commit-seconds",
+    type=click.FloatRange(0.1, 3600),
+    default=10,
+    help="How often to commit. A batch of 100,000 events is committed sooner.",
+)
+@click.option("--once", is_flag=True, help="Exit when all that Kafka had at the start has been exported.")
+@click.option(
+    "--accept-gap",
+    is_flag=True,
+    help="Go on after retention has removed events that were not exported. Without it, that stops the export.",
+)
+@setting(
+    "--http-port", type=click.IntRange(0, 65535), default=9465, help="The port for /metrics, /healthz and /readyz."
+)
+@setting("--http-host", default="127.0.0.1", help="The address to listen on.")
 @kafka_options
 def export(
     connection: Connection,
@@ -61,20 +97,21 @@ def export(
     http_port: int,
     http_host: str,
 ) -> None:
-    """Keep Delta tables current, or send OpenTelemetry traces, from Kafka or from PATH.
+    """Write Delta Lake tables, or send OpenTelemetry traces.
 
-    PATH is the output of `fold`. With --otlp it can also be a Codex home or a recording.
+    Give either --tables or --otlp. Without PATH, the command reads Kafka until it is stopped. PATH is the output of
+    `fold`. With --otlp it can also be a Codex home or a recording.
     """
     if bool(tables) == bool(otlp):
         raise click.UsageError("give either --tables or --otlp. To have both, run two exports")
     if patterns and not text:
-        raise click.UsageError("without --text there is nothing for --mask to mask")
+        raise click.UsageError("without --text there is nothing for --mask to mask. Add --text, or leave --mask out")
     if otlp and (kept_labels or reprice):
-        raise click.UsageError("--keep-label and --reprice are for --tables")
+        raise click.UsageError("--keep-label and --reprice are for --tables. Leave them out with --otlp")
     if otlp and not (path or state_dir):
         raise click.UsageError("to send traces from Kafka, give --state-dir")
     if tables and path and not is_output(path):
-        raise click.UsageError("with --tables, PATH is the --out of `itemfold fold`, and has items.jsonl")
+        raise click.UsageError("PATH has no items.jsonl. Run `itemfold fold` first, and give its --out folder")
     options = ExportOptions(Masker(patterns) if text else None, kept_labels, prices=Prices(prices_file))
     metrics = ExportMetrics()
     gc.set_threshold(100_000)  # A batch is large, and has no cycles.

@@ -35,9 +35,16 @@ TRIM_BYTES = 2 * 1024 * 1024
 
 @click.command()
 @input_options
-@setting("--out", type=DIRECTORY, required=True, help="Where to write items.jsonl and the other outputs.")
-@setting("--session", help="The session of bare lines. By default, their file's name.")
-@label_option("A label for every session. Repeat it.")
+@setting(
+    "--out",
+    type=DIRECTORY,
+    required=True,
+    help="The folder for items.jsonl and the other outputs, which are overwritten.",
+)
+@setting(
+    "--session", help="The session for input that names none. By default, the file's name or a rollout's first thread."
+)
+@label_option("A label, such as tenant=acme, for every session. You can repeat it.")
 @blobs_option
 @click.option("--explain", is_flag=True, help="Print each record's verdict and the rule behind it.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
@@ -55,9 +62,12 @@ def fold(
     settings: Settings,
     cache_rows: int,
 ) -> None:
-    """Fold FILES with no broker: messages, Codex rollouts, folders of them, or - for standard input.
+    """Turn recordings or Codex rollouts into files of events, with no broker.
 
-    Exits 0 when all is well, 1 after finishing if a line or a file was rejected, and 2 if it could not run.
+    FILES are recordings, rollouts, folders of them, or - for standard input. Sessions that do not fit in memory go to a
+    temporary file, and none expires.
+
+    Exits 1, after finishing, if a line or a file was rejected.
     """
     paths, sessions, report = expand(files), thread_sessions(pairs, threads_file), Report()
     folder = StoredFolder(settings, cache_rows=cache_rows, log_changes=False)
@@ -85,7 +95,9 @@ def fold(
     click.echo(encode(summary) if as_json else describe(summary))
     report_bad_files(report)
     for mixed in folder.take_mixed_sessions():
-        click.echo(printable(f"The session '{mixed}' seems to hold unrelated conversations."), err=True)
+        click.echo(
+            printable(f"The session '{mixed}' seems to hold unrelated conversations. Give each its own."), err=True
+        )
     if rejected:
         click.echo(f"Rejected {rejected:,}: see {printable(str(out / 'dead-letters.jsonl'))}", err=True)
     if rejected or report.bad_files:

@@ -28,13 +28,19 @@ FIRST_EVENTS = 1000
 
 
 @click.command()
-@click.argument("paths", metavar="DIR...", nargs=-1, type=click.Path(exists=True, path_type=Path))
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--sample", is_flag=True, help="Open the recording that `itemfold demo` folds.")
-@click.option("--http-port", type=click.IntRange(0, 65535), default=8465, show_default=True)
+@click.option(
+    "--http-port", type=click.IntRange(0, 65535), default=8465, show_default=True, help="The port to serve the page on."
+)
 @token_file_option
 @blobs_option
 def inspect(paths: tuple[Path, ...], sample: bool, http_port: int, token_file: Path | None, blobs: str | None) -> None:
-    """Serve the inspector on loopback, for the output of `fold`, recordings or rollouts."""
+    """Browse sessions in a web page on this machine, with no broker.
+
+    Each PATH is a Codex home, a recording, or the output of `fold`. A home is loaded newest session first, and then
+    followed as its rollouts grow. Other files are loaded once. Nothing is left on disk.
+    """
     if bool(paths) == sample:
         raise click.UsageError("give the output of `fold`, a recording, a Codex home, or --sample")
     log_output.configure("warning")

@@ -27,10 +27,16 @@ from itemfold.wire.records import Record
 
 @click.command()
 @input_options
-@setting("--session", help="The session of bare lines and rollouts. By default, the file's name or first thread.")
-@label_option("A label for every session. Repeat it.")
-@click.option("--follow", is_flag=True, help="FILES is a Codex home: go on publishing as it grows.")
-@setting("--spool-dir", type=DIRECTORY, help="Where to keep owners and --follow's place. By default, as the tap's.")
+@setting(
+    "--session", help="The session for input that names none. By default, the file's name or a rollout's first thread."
+)
+@label_option("A label, such as tenant=acme, for every session. You can repeat it.")
+@click.option("--follow", is_flag=True, help="Keep publishing as the rollouts grow. FILES must be one Codex home.")
+@setting(
+    "--spool-dir",
+    type=DIRECTORY,
+    help="Where to remember the threads' sessions, and how far --follow has read. By default, the tap's folder.",
+)
 @blobs_option
 @compression_option
 @max_record_bytes_option
@@ -48,7 +54,10 @@ def publish(
     compression: str | None,
     max_record_bytes: int,
 ) -> None:
-    """Load recordings, Codex rollouts or folders of them into the raw topic. `-` is standard input.
+    """Send recordings or Codex rollouts to the raw topic.
+
+    FILES are recordings, rollouts, folders of them, or - for standard input. A recording is sent as it is, with none of
+    the tap's filtering.
 
     Exits 1, after finishing, if a line or a file could not be sent as it is.
     """

@@ -22,18 +22,18 @@ _SAID = {
 
 @click.command()
 @click.argument("source")
-@click.option("--thread", required=True, metavar="ID", help="Codex's id of the thread.")
-@click.option("--codex-home", type=DIRECTORY, help="Where to write. By default, CODEX_HOME or ~/.codex.")
-@click.option("--session", metavar="ID", help="Its session, if several have the thread.")
-@click.option("--after-turn", metavar="ID", help="Wait until this turn has arrived.")
+@click.option("--thread", required=True, metavar="ID", help="The id that Codex gave the thread.")
+@click.option("--codex-home", type=DIRECTORY, help="The home to write into. By default, CODEX_HOME or ~/.codex.")
+@click.option("--session", metavar="ID", help="The thread's session, if several sessions have the thread.")
+@click.option("--after-turn", metavar="ID", help="Wait until this turn has arrived. Give the last that you saw end.")
 @restore_options
 @blobs_option
 def restore(
     source: str, thread: str, codex_home: Path | None, session: str | None, after_turn: str | None, **options: Any
 ) -> None:
-    """Write a thread into a Codex home, so that Codex can resume it.
+    """Write a thread and its sub-agents into a Codex home, so that Codex can resume it.
 
-    SOURCE is a cache's URL, a recording, or the output of `fold`.
+    SOURCE is a cache's URL, a recording, or the output of `fold`. Only a file needs --blobs.
     """
     if not is_thread_id(thread := thread.strip().lower()):
         raise click.UsageError("--thread takes Codex's id of a thread, which is a UUID")

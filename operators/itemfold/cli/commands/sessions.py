@@ -41,18 +41,26 @@ def local_time(text: str) -> int:
 
 
 @click.command()
-@click.argument("path", metavar="[DIR]", required=False, type=click.Path(exists=True, path_type=Path))
-@setting("--cache-url", default=DEFAULT_URL, help="The cache to ask, if there is no DIR.")
+@click.argument("path", metavar="[PATH]", required=False, type=click.Path(exists=True, path_type=Path))
+@setting("--cache-url", default=DEFAULT_URL, help="The cache to ask, if you give no PATH.")
 @token_file_option
-@label_option("Only sessions with this label. Repeat it.", variable=False)
-@click.option("--verdict", type=click.Choice(get_args(HistoryVerdict)))
-@click.option("--search", type=utf8, metavar="TEXT", help="Words that were said, or part of an id or a label's value.")
-@click.option("--since", type=local_time, metavar="TIME", help="Only sessions that were last active then or later.")
-@click.option("--until", type=local_time, metavar="TIME", help="Only sessions that were last active before then.")
+@label_option("List only sessions with this label. If you repeat it, all must match.", variable=False)
+@click.option(
+    "--verdict", type=click.Choice(get_args(HistoryVerdict)), help="List only sessions whose history has this verdict."
+)
+@click.option("--search", type=utf8, metavar="TEXT", help="Find words that were said, or a part of an id or a label.")
+@click.option("--since", type=local_time, metavar="TIME", help="List only sessions last active at this time or later.")
+@click.option("--until", type=local_time, metavar="TIME", help="List only sessions last active before this time.")
 @blobs_option
 @prices_option
-@click.option("--limit", type=click.IntRange(1, MAX_LIMIT), default=DEFAULT_LIMIT, show_default=True)
-@click.option("--after", help="Go on after an earlier page.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, MAX_LIMIT),
+    default=DEFAULT_LIMIT,
+    show_default=True,
+    help="The most sessions to list.",
+)
+@click.option("--after", help="Print the next page. The previous page ends with the value to give.")
 @click.option("--json", "as_json", is_flag=True, help="Print the page as the cache serves it.")
 def sessions(
     path: Path | None,
@@ -69,12 +77,17 @@ def sessions(
     after: str | None,
     as_json: bool,
 ) -> None:
-    """List sessions, newest first: a cache's, or those in the output of `fold`, a recording or rollouts."""
+    """List and search sessions, newest first.
+
+    PATH is a Codex home, a recording, or the output of `fold`. Without it, the command asks a cache.
+
+    A TIME is ISO 8601, such as 2026-03-01 or 2026-03-01T14:30, and is local time unless it names a zone.
+    """
     wanted = Filter(labels=labels, verdict=verdict, since_ms=since, until_ms=until, limit=limit)
     try:
         wanted.after = decode_cursor(after) if after else wanted.after
     except ValueError:
-        raise click.UsageError("--after takes what an earlier page ended with") from None
+        raise click.UsageError("--after takes the value that the previous page printed at its end") from None
     if path:
         page = _page_of_files(path, wanted, search, Blobs(blobs) if blobs else None, Prices(prices_file))
     else:

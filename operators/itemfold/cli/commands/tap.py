@@ -34,26 +34,59 @@ TERMINATED_FLUSH_SECONDS = 1.5
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-@setting("--session", help="The session of threads that are not bound. By default, each top-level thread is one.")
-@label_option("A label for every session. Repeat it.")
-@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Append to this file, not to Kafka.")
-@setting("--raw-events", is_flag=True, help="Turn raw events on for a client that does not ask for them.")
-@setting("--no-rollouts", is_flag=True, help="Publish no rollouts. Threads without raw events give no items.")
-@setting("--answer", is_flag=True, help="Write the replies that the operator accepts to the server.")
-@click.option("--listen", metavar="URL", help="Run no command: take clients at ws://HOST:PORT or unix://PATH.")
-@click.option("--upstream", metavar="URL", help="The server that they are passed to.")
-@click.option("--beyond-loopback", is_flag=True, help="Let --listen name any address.")
-@setting("--spool-dir", type=DIRECTORY, help="Where events wait for Kafka. By default, ~/.local/state/itemfold/spool.")
 @setting(
-    "--max-spool-bytes", type=click.IntRange(min=65536), default=MAX_SPOOL_BYTES, help="Past it, events are dropped."
+    "--session",
+    help="The session for threads that the client binds to none. By default, each top-level thread is a session.",
+)
+@label_option("A label, such as tenant=acme, for every session. You can repeat it.")
+@click.option(
+    "--out", type=click.Path(dir_okay=False, path_type=Path), help="Append to this private file, and do not use Kafka."
+)
+@setting(
+    "--raw-events",
+    is_flag=True,
+    help="Ask for raw events on behalf of a client that does not, which then gets them too. Ephemeral threads "
+    "need this.",
+)
+@setting(
+    "--no-rollouts",
+    is_flag=True,
+    help="Do not read Codex's rollouts. A thread with no raw events then has an incomplete history.",
+)
+@setting(
+    "--answer", is_flag=True, help="Pass the answers of executors, once the operator has accepted them, to the server."
+)
+@click.option("--listen", metavar="URL", help="In place of COMMAND, accept clients at ws://HOST:PORT or unix://PATH.")
+@click.option("--upstream", metavar="URL", help="With --listen, the address of the server to pass the clients to.")
+@click.option("--beyond-loopback", is_flag=True, help="Allow --listen on an address that other machines can reach.")
+@setting(
+    "--spool-dir",
+    type=DIRECTORY,
+    help="Where events wait for Kafka. By default, itemfold/spool under XDG_STATE_HOME or ~/.local/state.",
+)
+@setting(
+    "--max-spool-bytes",
+    type=click.IntRange(min=65536),
+    default=MAX_SPOOL_BYTES,
+    help="When the spool is this large, new events are dropped and their histories are marked incomplete.",
 )
 @setting(
     "--flush-seconds",
     type=click.FloatRange(min=0),
-    help=f"The wait for Kafka at exit. By default, up to {FLUSH_SECONDS:.0f}.",
+    help="How long to wait for Kafka once the server has exited. By default it is 5 s, or 1.5 s after SIGTERM, "
+    "and ends early if Kafka cannot be reached.",
 )
-@click.option("--drain", is_flag=True, help="Run no command: send what is in the spool, and exit.")
-@setting("--restore-from", metavar="SOURCE", help="A cache's URL or a file, for threads that the home lacks.")
+@click.option(
+    "--drain",
+    is_flag=True,
+    help="In place of COMMAND, send what is in the spool and exit. Exits 1 if events wait there for other brokers"
+    " or another prefix.",
+)
+@setting(
+    "--restore-from",
+    metavar="SOURCE",
+    help="A cache's URL or a recording. A thread that the client resumes, forks or reads is first restored from there.",
+)
 @restore_options
 @blobs_option
 @compression_option
@@ -77,20 +110,20 @@ def tap(
     restore_seconds: float,
     **publishing: Any,
 ) -> None:
-    """Run an App Server and publish its events: `itemfold tap --session ID -- codex app-server`.
+    """Run a Codex App Server, and record its events to Kafka or to a file.
 
-    Input, output, signals and the exit status pass through.
+    For example: `itemfold tap --session ID -- codex app-server`.
+
+    Input, output, signals and the exit status pass through, so a client can start the tap in place of the server.
     """
     if drain + bool(command) + bool(listen) != 1 or bool(listen) != bool(upstream):
         raise click.UsageError(
             "give either the server's command, as in `-- codex app-server`, or --listen with --upstream, or --drain"
         )
     if answer and out:
-        raise click.UsageError("--answer takes its replies from Kafka, so it cannot go with --out")
+        raise click.UsageError("--answer takes its replies from Kafka, so it cannot go with --out. Leave one out")
     if restore_from and no_rollouts:
-        raise click.UsageError(
-            "--restore-from writes rollouts and needs them published, so it cannot go with --no-rollouts"
-        )
+        raise click.UsageError("--restore-from needs the rollouts to be published. Leave out --no-rollouts")
     start = partial(Publisher, out or connection, rollouts=not no_rollouts, **publishing)
     if drain:
         _drain(connection, publishing["spool_dir"], publishing["compression"], None if no_rollouts else start)
@@ -136,13 +169,13 @@ def _addresses(listen: str, upstream: str, beyond_loopback: bool) -> tuple["Addr
 
     address = Address.parse(listen)
     if address.url.scheme == "wss":
-        raise click.UsageError("the tap speaks no TLS: put a proxy in front of ws://")
+        raise click.UsageError("the tap does not serve TLS. Listen on ws://, and put a proxy in front of it")
     if not (beyond_loopback or is_loopback(address.url.host or "")):
         raise click.UsageError(
-            "the server would take every client for a local one. If you mean it, pass --beyond-loopback"
+            "the server would treat remote clients as local ones. Listen on loopback, or pass --beyond-loopback"
         )
     if address == Address.parse(upstream):
-        raise click.UsageError("--listen and --upstream name the same address")
+        raise click.UsageError("--listen and --upstream name the same address. Choose another for --listen")
     return address, Address.parse(upstream)
 
 
@@ -186,6 +219,7 @@ def _drain(
                 printable(f"{count:,} events wait in {folder}, for other --bootstrap-servers or another --prefix"),
                 err=True,
             )
+        click.echo("To send those, run --drain again with the brokers and the prefix that their tap had.", err=True)
         raise SystemExit(1)
 
 

@@ -33,12 +33,25 @@ _NOT_TEXT_TO_A_SPREADSHEET = re.compile(r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\d\
 @click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option(
-    "--by", multiple=True, default=["day", "model"], show_default=True, help=f"{', '.join(GROUPINGS)} or label:KEY."
+    "--by",
+    multiple=True,
+    default=["day", "model"],
+    show_default=True,
+    help=f"Group the rows by {', '.join(GROUPINGS)} or label:KEY. You can repeat it.",
 )
-@click.option("--format", "wanted", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
-@click.option("--timezone", metavar="Europe/Oslo", help="Where days begin. By default, this machine's.")
-@click.option("--since", type=DAY, help="The first day.")
-@click.option("--until", type=DAY, help="The last day.")
+@click.option(
+    "--format",
+    "wanted",
+    type=click.Choice(["table", "json", "csv"]),
+    default="table",
+    show_default=True,
+    help="How to write the report.",
+)
+@click.option(
+    "--timezone", metavar="ZONE", help="The zone in which days begin, such as Europe/Oslo. By default, this machine's."
+)
+@click.option("--since", type=DAY, help="The first day to count.")
+@click.option("--until", type=DAY, help="The last day to count.")
 @prices_option
 def usage(
     paths: tuple[str, ...],
@@ -49,7 +62,14 @@ def usage(
     until: datetime | None,
     prices_file: Path | None,
 ) -> None:
-    """Print tokens and dollars, from a Codex home, recordings, the output of `fold` or exported tables.
+    """Print tokens and dollars. Each response is counted once.
+
+    Each PATH is a Codex home, a recording, the output of `fold`, or exported tables. Tables are reported with the
+    dollars that they store, unless you give --prices.
+
+    A project is the folder in which a session began. `--by session` adds each session's title, which tables have only
+    if they were exported with --text. In a CSV, a name that a spreadsheet would take for a formula or a number gets a
+    `'` in front.
 
     Exits 1, after printing, if a line or a file could not be read.
     """
@@ -61,7 +81,7 @@ def usage(
         raise click.UsageError("--timezone takes a name such as Europe/Oslo or UTC") from None
     files = [Path(path) for path in paths if not is_warehouse(path)]
     if missing := [path for path in files if not path.exists()]:
-        raise click.UsageError(printable(f"{missing[0]} does not exist"))
+        raise click.UsageError(printable(f"{missing[0]} does not exist. Give a Codex home, a recording or tables"))
     by = (*by, "title") if "session" in by else by
     prices, source = Prices(prices_file), EventFiles.at(files, ["items", "activity"] if "title" in by else ["items"])
     headings = Headings() if {"project", "title"}.intersection(by) else None
@@ -78,7 +98,8 @@ def usage(
     if whole.unpriced:
         names = printable(", ".join(sorted(whole.unpriced)))
         click.echo(
-            f"No price is known for {names}. Those tokens are counted, and their cost is not: see --prices", err=True
+            f"No price is known for {names}. Those tokens are counted, but not their cost. Add it with --prices",
+            err=True,
         )
     if has_faults:
         sys.exit(1)

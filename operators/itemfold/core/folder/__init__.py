@@ -13,7 +13,10 @@ from itemfold.wire.records import Record
 
 
 class Folder:
-    """Folds the records of any number of sessions, which it keeps in memory. Not for use from two threads."""
+    """Folds the records of any number of sessions, and keeps each session in memory until it is closed.
+
+    It does no I/O. Use it from one thread.
+    """
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
@@ -43,11 +46,11 @@ class Folder:
 
     @property
     def gauges(self) -> Gauges:
-        """How many sessions, turns, responses and calls are open now."""
+        """How many `sessions`, `open_turns`, `open_responses` and `waiting_calls` there are now."""
         return self._state.output.gauges
 
     def take_counts(self) -> Counts:
-        """Return what has been counted since the last call."""
+        """Return what has been counted since the last call, keyed by a counter's name and its labels."""
         counts = self._state.output.counts.copy()
         self._state.output.counts.clear()
         return counts

@@ -17,17 +17,23 @@ Counts = defaultdict[tuple[Any, ...], int]
 
 
 class Outcome(Struct, gc=False):
-    """What became of one record."""
+    """What became of one record.
+
+    - `session`, `method`: The record's session and JSON-RPC method.
+    - `verdict`: `emitted`, `echo`, `ignored` or `rejected`.
+    - `rules`: The rule that decided each of the record's items, or the record as a whole.
+    - `events`: Pairs of a topic and an event.
+    """
 
     session: str | None
     method: str | None
     verdict: Verdict
     rules: list[str]
-    """The rule that decided each of its items, or the record as a whole."""
     events: list[tuple[Topic, Event]]
 
     @property
     def rule(self) -> str:
+        """The rules, as one line for people."""
         return ", ".join(rule if n == 1 else f"{rule} ({n} items)" for rule, n in Counter(self.rules).items())
 
 
