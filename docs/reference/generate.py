@@ -39,6 +39,7 @@ class Undescribed(Exception):
 
 
 def described(name, text):
+    """Return a description without its indentation, or raise Undescribed."""
     if not text:
         raise Undescribed(name)
     return inspect.cleandoc(text)
@@ -71,7 +72,7 @@ def type_of(schema):
         name = schema["$ref"].rpartition("/")[2]
         return f"[{name}](#{name.lower()})"
     if "anyOf" in schema:
-        return " or ".join(sorted(map(type_of, schema["anyOf"]), key=lambda name: name == "null"))
+        return " or ".join(sorted(set(map(type_of, schema["anyOf"])), key=lambda name: (name == "null", name)))
     if 0 < len(schema.get("enum", ())) <= 6:
         return code(schema["enum"])
     if schema.get("type") == "array":
@@ -80,7 +81,14 @@ def type_of(schema):
 
 
 def fields_table(properties, meanings):
-    rows = [(f"`{name}`", type_of(field), meanings.get(name)) for name, field in properties.items()]
+    """Lay out a type's fields. Those that share a description share a row."""
+    groups = {}
+    for name, field in properties.items():
+        groups.setdefault(described(name, meanings.get(name)), {})[name] = type_of(field)
+    rows = []
+    for meaning, types in groups.items():
+        distinct = set(types.values())
+        rows.append((code(types), "; ".join(distinct if len(distinct) == 1 else types.values()), meaning))
     return table(["Field", "Type", "Meaning"], rows)
 
 
@@ -202,7 +210,7 @@ def routes_page():
     yield "## Routes"
     for path, methods in document["paths"].items():
         route = methods["get"]
-        yield f"### {' or '.join(methods).upper()} {path}"
+        yield f"### {' or '.join(map(str.upper, methods))} {path}"
         yield described(path, route["summary"]) + "."
         yield route.get("description")
         yield from (f"{method.upper()}: {each['description']}" for method, each in methods.items() if method != "get")
@@ -321,7 +329,7 @@ def signature(name, function):
     """Return a call's signature, with names and defaults. The package has the types, for editors and checkers."""
     found = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in found if each.name != "self"]
-    text = f"{'await ' * inspect.iscoroutinefunction(function)}{name}{inspect.Signature(bare)}"
+    text = f"{'await ' * inspect.iscoroutinefunction(function)}{name}{inspect.Signature(bare)}".replace("'", '"')
     if len(text) > 100:
         text = text.replace("(", "(\n    ", 1).removesuffix(")") + ",\n)"
         text = re.sub(r", (?=[a-z*])", ",\n    ", text)

@@ -45,7 +45,7 @@ max_record_bytes_option = setting(
     "--max-record-bytes",
     type=click.IntRange(min=1024),
     default=MAX_RECORD_BYTES,
-    help="The size of the largest input record. Give `topics create`, `run`, `tap` and `publish` the same value.",
+    help="A larger record becomes a dead letter. Give `topics create`, `run`, `tap` and `publish` the same value.",
 )
 
 token_file_option = setting(

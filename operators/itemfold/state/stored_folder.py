@@ -33,7 +33,7 @@ class StoredFolder(Folder):
 
     Damaged state raises `itemfold.state.format.CorruptState` when it is read, which may be in `fold`.
 
-    - `cache_rows`, `idle_retention_ms`, `erased_retention_ms`: As the options of `itemfold run`, but in milliseconds.
+    - `cache_rows`, `idle_retention_ms`, `erased_retention_ms`: As the options of `itemfold run`, with times in ms.
     - `log_changes`: Pass False if you never call `take_changes`.
     - `store`, `is_misplaced`: For the operator's own use.
     """
