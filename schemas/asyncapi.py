@@ -51,7 +51,7 @@ INPUT_HEADERS = {
 CLOUDEVENTS_HEADERS = {
     "ce_specversion": _text("With --cloudevents. The version of CloudEvents.", const="1.0"),
     "ce_id": _text("With --cloudevents. Unique within its source."),
-    "ce_source": _text("With --cloudevents. Names the deployment."),
+    "ce_source": _text("With --cloudevents. `/itemfold/`, then the namespace."),
     "ce_type": _text("With --cloudevents. `itemfold.`, then the event's type."),
     "ce_subject": _text("With --cloudevents. The session, percent-encoded if it is not printable."),
     "ce_time": _text("With --cloudevents. The event's time, where it has one.", format="date-time"),

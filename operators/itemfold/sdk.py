@@ -103,7 +103,7 @@ def _check(flags: list[str], out: PathLike | None) -> None:
     if any("\0" in flag for flag in flags):
         raise ItemfoldError("a session id or a label for the tap cannot have a NUL character")
     if out is not None and not Path(out).absolute().parent.is_dir():
-        raise ItemfoldError(f"the folder of {os.fspath(out)} does not exist")
+        raise ItemfoldError(f"the folder of {os.fspath(out)} does not exist. Create it first")
     try:
         tap.make_context("itemfold tap", [*flags, "--", "codex"])
     except click.ClickException as error:

@@ -89,7 +89,9 @@ def _events(path: Path, lines: Lines) -> Iterator[SessionEvent]:
             try:
                 yield decode_event(cast(CachedTopic, path.stem), line)
             except Unreadable as error:
-                raise ItemfoldError(f"{path}:{number} is not an event of `{path.stem}`: {error}") from None
+                raise ItemfoldError(
+                    f"{path}:{number} is not an event of `{path.stem}`: {error}. Run `itemfold fold` again"
+                ) from None
 
 
 def _export_file(warehouse: Warehouse, options: ExportOptions, path: Path, source: str, lines: Lines) -> int:

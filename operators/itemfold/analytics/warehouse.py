@@ -47,7 +47,7 @@ class Warehouse:
         location = location.rstrip("/") if "://" in location else str(Path(location).absolute())
         is_new = not delta.exists(location, "items")
         if is_new and not create:
-            raise ItemfoldError(f"{location} has no tables of `itemfold export`")
+            raise ItemfoldError(f"{location} has no tables of `itemfold export`. Give the --tables of an export")
         # The offsets are read first, so they are never ahead of the rows.
         opened = {
             name: delta.Table(location, name, create=is_new) for name in (COLUMNS if is_new else reversed(COLUMNS))

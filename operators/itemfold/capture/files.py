@@ -41,7 +41,9 @@ def expand(paths: Iterable[Path]) -> list[Path]:
 def _folder_files(folder: Path) -> list[Path]:
     # A Codex home also holds history.jsonl and other files that are not conversations.
     if not (files := find_rollouts(folder) or sorted(folder.glob("*.jsonl"))):
-        raise ItemfoldError(f"{display_name(folder)} holds no rollouts and no .jsonl files")
+        raise ItemfoldError(
+            f"{display_name(folder)} holds no rollouts and no .jsonl files. Give a Codex home or a recording"
+        )
     return files
 
 

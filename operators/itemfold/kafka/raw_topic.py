@@ -47,7 +47,9 @@ class RawTopic:
         try:
             await self._writer.send_in_order((self.name, partition), batches, seconds)
         except TimeoutError:
-            raise Unreachable(f"Kafka did not acknowledge a write to {self.name} within {seconds:.0f} s") from None
+            raise Unreachable(
+                f"Kafka did not acknowledge a write to {self.name} within {seconds:.0f} s. Check its brokers"
+            ) from None
 
 
 @asynccontextmanager

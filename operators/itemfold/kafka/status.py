@@ -41,7 +41,9 @@ async def read_status(connection: Connection) -> Status:
             committed = await retry_transient(lambda: admin.group_offsets(name))
         except KafkaError as error:
             raise (
-                ItemfoldError(f"this user may not describe the group {name}") if is_fatal(error) else error
+                ItemfoldError(f"this user may not describe the group {name}. Allow it Describe on that group")
+                if is_fatal(error)
+                else error
             ) from None
     # The ends are read last, so that no committed offset is beyond them.
     tps = [(raw, number) for number in range(count)]

@@ -57,6 +57,8 @@ async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[i
         try:
             await web.TCPSite(runner, host, port).start()
         except OSError as error:
-            raise ItemfoldError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+            raise ItemfoldError(
+                f"cannot listen on {host}:{port}: {error.strerror}. Choose another --http-port"
+            ) from None
         log.info("listening", host=host, port=runner.addresses[0][1])
         yield runner.addresses[0][1]

@@ -57,7 +57,7 @@ class Prices:
             text = file.read_text(encoding="utf-8-sig") if file else ""
             self._own = msgspec.toml.decode(text, type=dict[str, Rates])
         except UnicodeDecodeError:
-            raise ItemfoldError(f"{file} is not UTF-8 text") from None
+            raise ItemfoldError(f"{file} is not UTF-8 text. Save it as UTF-8") from None
         except msgspec.DecodeError as error:
             raise ItemfoldError(f'{file}: {error}. It has a table for each model, such as ["gpt-5.1"]') from None
 

@@ -73,7 +73,9 @@ class CacheSource:
                 if error.cause not in ("unreachable", "behind") or time.monotonic() + RETRY_SECONDS > deadline:
                     raise
             except ValueError:
-                raise RestoreError("unreachable", "what answers at the cache's address is no cache") from None
+                raise RestoreError(
+                    "unreachable", "what answers at the cache's address is no cache. Check the address"
+                ) from None
             time.sleep(RETRY_SECONDS)
 
     def _fetch(self, path: str, seconds: float) -> bytes:

@@ -77,7 +77,9 @@ class LocalStore:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
             if code & 0xFF in _DAMAGE:
                 raise CorruptState(getattr(error, "sqlite_errorname", "unreadable")) from None
-            raise ItemfoldError(f"cannot use the local store {self._path or ''}: {error}") from None
+            raise ItemfoldError(
+                f"cannot use the local store {self._path or ''}: {error}. Check its free space and owner"
+            ) from None
         except (msgspec.DecodeError, UnicodeDecodeError, TypeError):
             raise CorruptState("a stored value has the wrong shape") from None
 

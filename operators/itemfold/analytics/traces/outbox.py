@@ -76,7 +76,7 @@ def open_outbox(folder: Path | None, mask: Mask) -> Iterator["Outbox"]:
             closing(sqlite3.connect(folder / "traces.db" if folder else "", check_same_thread=False)) as database,
         ):
             if database.execute("PRAGMA user_version").fetchone()[0] > _FORMAT:
-                raise ItemfoldError(f"a later release of itemfold has written {folder}")
+                raise ItemfoldError(f"a later release of itemfold has written {folder}. Upgrade itemfold")
             database.executescript(_SCHEMA)
             yield Outbox(database, mask, is_live=bool(folder))
     except Timeout:

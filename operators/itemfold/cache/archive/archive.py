@@ -134,7 +134,9 @@ class Archive:
                     self._report(error)
                     await asyncio.sleep(RETRY_SECONDS)
                 elif state.is_rewinding or self.must_rewind.is_set() or not (state.base.number or self._is_connected):
-                    raise ItemfoldError(f"cannot read the archive at {self.settings.location}: {error}") from None
+                    raise ItemfoldError(
+                        f"cannot read the archive at {self.settings.location}: {error}. Check --archive"
+                    ) from None
                 else:
                     self._report(error)
                     break

@@ -130,7 +130,9 @@ class Objects:
         try:
             content = self.backend.get(LOG, name)
             if (written := msgspec.json.decode(content, type=dict).get("format")) != VERSION:
-                raise ItemfoldError(f"{self.location} has format {written}, and this itemfold reads {VERSION}")
+                raise ItemfoldError(
+                    f"{self.location} has format {written}, and this itemfold reads {VERSION}. Upgrade itemfold"
+                )
             return msgspec.json.decode(content, type=Manifest)
         except ValueError:
             raise Damaged(f"{LOG}/{name} is damaged") from None
@@ -140,7 +142,9 @@ class Objects:
         name, content = _manifest_name(manifest), msgspec.json.encode(manifest)
         if self.backend.create(LOG, name, content) and not self._is_checked:
             if self.backend.create(LOG, name, content):
-                raise ItemfoldError(f"{self.location} cannot be an archive: its server ignores If-None-Match")
+                raise ItemfoldError(
+                    f"{self.location} cannot be an archive: its server ignores If-None-Match. Use another server"
+                )
             self._is_checked = True
 
     def entries(self, segment: str) -> list[Entry]:

@@ -39,10 +39,12 @@ class RemoteCache:
             advice = _ADVICE.get(error.code, "")
             raise ItemfoldError(f"the cache at {self.url} answers {error.code} {error.reason}{advice}") from None
         except (OSError, http.client.HTTPException) as error:
-            raise ItemfoldError(f"cannot reach the cache at {self.url}: {getattr(error, 'reason', error)}") from None
+            raise ItemfoldError(
+                f"cannot reach the cache at {self.url}: {getattr(error, 'reason', error)}. Check --cache-url"
+            ) from None
 
     def page(self, query: Iterable[tuple[str, object]]) -> Page:
         try:
             return msgspec.json.decode(self.get(f"/v1/sessions?{urlencode(list(query))}") or b"", type=Page)
         except ValueError:
-            raise ItemfoldError(f"{self.url} is no cache that this version can read") from None
+            raise ItemfoldError(f"{self.url} is no cache that this version can read. Check --cache-url") from None

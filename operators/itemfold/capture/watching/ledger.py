@@ -67,7 +67,7 @@ class Ledger:
             for number, script in enumerate(_MIGRATIONS[version:], version + 1):
                 self.database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT")
         except Timeout:
-            raise ItemfoldError(f"another process follows {home} for these topics") from None
+            raise ItemfoldError(f"another process follows {home} for these topics. Stop it first") from None
         except sqlite3.Error as error:
             raise ItemfoldError(f"cannot use {path}: {error}. Deleting it is safe: all is sent again") from None
 
