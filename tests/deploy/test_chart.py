@@ -245,7 +245,7 @@ def test_the_rendered_pods_fold_and_serve_on_a_secured_cluster(tmp_path):
 
 
 def test_the_manuals_values_render():
-    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)[1]
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)[1]
     manifests = render(yaml.safe_load(example))
 
     for component in ("operator", "cache"):
