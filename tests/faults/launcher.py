@@ -17,6 +17,7 @@ from aiokafka.protocol.transaction import EndTxnRequest
 from itemfold.cli.main import main
 from itemfold.operator.config import OperatorConfig
 from itemfold.operator.restore import Restore
+from itemfold.operator.transactions import Transactions
 from itemfold.state.store import LocalStore
 
 COMMIT_STEPS = (
@@ -33,6 +34,7 @@ COMMIT_STEPS = (
 RESTORE_STEPS = ("about to fence", "fenced", "restoring", "about to save a restore", "restored")
 
 restoring = ContextVar("restoring", default=False)
+has_outputs = ContextVar("has_outputs", default=False)
 
 
 def is_armed(step):
@@ -60,6 +62,13 @@ def around(owner):
     return replace
 
 
+def note_outputs():
+    @around(Transactions)
+    async def commit(original, transactions, *args):
+        has_outputs.set(transactions.size_bytes > 0)
+        return await original(transactions, *args)
+
+
 def lay_tripwires():
     @around(AIOKafkaProducer)
     async def start(original, producer):
@@ -70,7 +79,8 @@ def lay_tripwires():
     @around(AIOKafkaProducer)
     async def begin_transaction(original, producer):
         await original(producer)
-        reach("transaction begun")
+        if has_outputs.get():  # One that only moves the group's offset has nothing to repeat.
+            reach("transaction begun")
 
     @around(AIOKafkaProducer)
     async def send_batch(original, producer, batch, topic, **options):
@@ -127,6 +137,7 @@ def break_fencing():
 
 if __name__ == "__main__":
     ORDERS = Path(sys.argv.pop(1))
+    note_outputs()
     lay_tripwires()
     if os.environ.get("BREAK_FENCING"):
         break_fencing()

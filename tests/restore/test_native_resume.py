@@ -31,7 +31,7 @@ HOOKS = "".join(
 def tools(server, thread):
     server.request("thread/inject_items", threadId=thread, items=INJECTED)
     server.turn(thread, "run")
-    server.turn(thread, "use lookup", model="gpt-5.5" if server.is_old else "gpt-6.3-astra", effort="high")
+    server.turn(thread, "use lookup", model="gpt-5.5" if server.is_old else "gpt-6-astra", effort="high")
     shown = [{"type": "text", "text": "say what this is"}, {"type": "image", "url": f"data:image/png;base64,{PIXEL}"}]
     server.finish_turn(server.request("turn/start", threadId=thread, input=shown)["turn"]["id"])
     assert "found a word" in json.dumps(server.model.inputs[-1]) and "input_image" in json.dumps(
