@@ -34,7 +34,7 @@ def test_it_stays_one_conversation_until_it_is_erased(deployment, tmp_path):
             first = thread.run("run a quince")
             close()
             assert prompts(first) == ["run a quince"]
-            before = wait_until(lambda: len(shown()[0][1]) == 4 and shown(), "the turn's activity")
+            before = wait_until(lambda: len(shown()[0][1]) == 5 and shown(), "the turn's activity")
             assert prompts(thread.run("on the same server")) == ["run a quince", "on the same server"]
 
         with user.codex(("--session", SESSION, "--label", "tenant=a")) as codex:
