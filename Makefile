@@ -3,9 +3,10 @@ PORT ?= 9092
 WORKERS ?= 3
 LATEST_CODEX ?= 0.177.3
 BIN := .venv/bin
+QUICK := -m 'not slow and not deploy and not soak and not s3 and not browser'
 IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-kafka check test test-latest test-s3 test-browser screenshot lint broker soak bench check-deploy check-image
+.PHONY: demo demo-kafka check test test-slow test-latest test-s3 test-browser test-firefox screenshot lint broker soak bench check-deploy check-image
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,13 +31,17 @@ lint: .venv/installed-dev
 
 check: lint
 	@$(BIN)/python -m compileall -q operators
-	$(BIN)/pytest --no-servers $(IN_PARALLEL)
+	$(BIN)/pytest --no-servers $(QUICK) $(IN_PARALLEL)
 
 # Kafka is fetched first, so that the workers do not each start Maven. Bytecode spares every process a compilation.
 test: lint
 	@$(BIN)/python -m compileall -q operators
 	@$(BIN)/python -m tests.support.broker --fetch-only
-	$(BIN)/pytest $(IN_PARALLEL)
+	$(BIN)/pytest $(QUICK) $(IN_PARALLEL)
+
+test-slow: .venv/installed-dev
+	@$(BIN)/python -m tests.support.broker --fetch-only
+	$(BIN)/pytest -m slow $(IN_PARALLEL)
 
 # This version is only on npm.
 test-latest: .venv/installed-dev
@@ -48,6 +53,9 @@ test-s3: .venv/installed-dev
 
 test-browser: .venv/installed-dev
 	$(BIN)/pytest -m browser
+
+test-firefox: .venv/installed-dev
+	ITEMFOLD_TEST_BROWSER=firefox-esr $(BIN)/pytest -m browser tests/inspector
 
 screenshot: .venv/installed-dev
 	$(BIN)/python -m tests.inspector.screenshot

@@ -8,7 +8,15 @@ from tests.support.broker import Broker, MissingTool
 from tests.support.deployment import Deployment
 
 SLOWEST_FILE = "test_three_brokers.py"
-SERVER_NAMES = {"Broker", "Cluster", "SecuredCluster", "AppServer", "codex_binary", "NEWEST"}
+SLOW = re.compile(
+    r"tests/(faults|security|deploy|loop/(?!test_sdk|test_owners|test_bills))"
+    r"|test_(upgrade|refolding|following|shared_rollouts|watching|extremes|under_strain|real_servers|export)\.py"
+    r"|(archive|restore)/test_on_kafka|operator/test_(restore|lost_input|process|group)"
+)
+QUICK_SEEDS = 4
+OWN_TARGETS = ("deploy", "soak", "s3", "browser")
+BROKER_NAMES = {"Broker", "Cluster", "SecuredCluster"}
+SERVER_NAMES = BROKER_NAMES | {"AppServer", "codex_binary", "NEWEST"}
 SERVER_COMMAND = re.compile(r"kafka\.Kafka|kafka\.tools\.|bin/codex\b")
 
 
@@ -28,18 +36,31 @@ def refuse_servers(event, arguments):
         pytest.fail("this test starts Kafka or Codex. Mark it `server`")
 
 
-def needs_server(item):
-    """Whether the test, or one of its fixtures, names something that starts Kafka or Codex."""
-    fixtures = (fixture.func for stack in item._fixtureinfo.name2fixturedefs.values() for fixture in stack)
-    codes = (getattr(function, "__code__", None) for function in (item.function, *fixtures))
-    return any(SERVER_NAMES.intersection(code.co_names) for code in codes if code)
+def names_used_by(item, but=None):
+    """The global names that a test and its fixtures use."""
+    stacks = (stack for name, stack in item._fixtureinfo.name2fixturedefs.items() if name != but)
+    functions = (item.function, *(fixture.func for stack in stacks for fixture in stack))
+    return {name for function in functions if hasattr(function, "__code__") for name in function.__code__.co_names}
+
+
+def is_slow(item):
+    """Whether a test is in a slow suite, starts a broker of its own, or has one of the later seeds."""
+    return SLOW.search(item.nodeid) or BROKER_NAMES & names_used_by(item, but="broker_address") or has_late_seed(item)
+
+
+def has_late_seed(item):
+    seeds = next((mark.args[1] for mark in item.iter_markers("parametrize") if mark.args[0] == "seed"), None)
+    return seeds is not None and item.callspec.params["seed"] not in seeds[:QUICK_SEEDS]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark the tests that need a server, and put the slowest file first, where it keeps no worker going alone."""
-    for item in filter(needs_server, items):
-        item.add_marker("server")
+    """Mark the slow tests and those that need a server. Put the slowest file first, so that no worker ends alone."""
+    for item in items:
+        if SERVER_NAMES & names_used_by(item):
+            item.add_marker("server")
+        if is_slow(item) and not any(map(item.get_closest_marker, OWN_TARGETS)):
+            item.add_marker("slow")
     items.sort(key=lambda item: (item.path.name != SLOWEST_FILE, "core" not in item.nodeid.split("/")))
 
 
