@@ -2,11 +2,14 @@
 
 import json
 import random
+import re
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from itemfold import cli
 from itemfold.capture.transports import stdio
 from itemfold.capture.transports.interceptor import with_raw_events
 from tests.capture.support import line, look_up_then_answer, raw_item, read_lines, request
@@ -46,12 +49,14 @@ def test_a_signal_reaches_the_server_and_the_tap_ends_as_it_does(tap, script, st
         assert process.wait(60) == status
 
 
-def test_the_server_gets_the_environment_without_kafkas_password(tap):
-    env = {"ITEMFOLD_SASL_PASSWORD": "secret", "KEPT": "kept"}
+def test_the_server_gets_the_environment_without_any_secret_that_itemfold_reads(tap):
+    commands = "".join(path.read_text() for path in Path(cli.__file__).parent.rglob("*.py"))
+    secrets = set(re.findall(r"ITEMFOLD_\w*(?:PASSWORD|KEY|TOKEN)\b", commands))
 
-    done = itemfold(*tap, "sh", "-c", 'echo "$KEPT/$ITEMFOLD_SASL_PASSWORD"', input="", env=env)
+    done = itemfold(*tap, "env", input="", env=dict.fromkeys(secrets, "sesame") | {"KEPT": "kept"})
 
-    assert done.stdout == "kept/\n"
+    assert {"ITEMFOLD_SASL_PASSWORD", "ITEMFOLD_PREVIOUS_SIGNING_KEY"} <= secrets
+    assert ("KEPT=kept" in done.stdout, "sesame" in done.stdout) == (True, False)
 
 
 def test_a_missing_command_is_one_clear_line(tap):

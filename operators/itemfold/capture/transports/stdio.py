@@ -24,7 +24,13 @@ REST_SECONDS = 0.02
 """How long the start of a line waits for its rest. Only a whole line can be held back without the others."""
 MAX_LINE_BYTES = 1024 * 1024 * 1024
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-OWN_SECRETS = ("ITEMFOLD_SASL_PASSWORD", "ITEMFOLD_SSL_KEY_PASSWORD", "ITEMFOLD_SIGNING_KEY", "ITEMFOLD_TOKEN")
+OWN_SECRETS = (
+    "ITEMFOLD_SASL_PASSWORD",
+    "ITEMFOLD_SSL_KEY_PASSWORD",
+    "ITEMFOLD_SIGNING_KEY",
+    "ITEMFOLD_PREVIOUS_SIGNING_KEY",
+    "ITEMFOLD_TOKEN",
+)
 """The agent runs commands, which would inherit them."""
 _SOCKETS = "`itemfold tap --listen URL --upstream URL` stands in front of a socket"
 
