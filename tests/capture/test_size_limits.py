@@ -1,9 +1,14 @@
-"""A blob store that does not answer."""
+"""A blob store that does not answer, and failures that nothing foresees."""
 
 import threading
 
+import pytest
+
+from itemfold.blobs.store import Blobs
 from itemfold.capture import size_limits
-from tests.capture.support import line, raw_item
+from itemfold.capture.publisher import Publisher
+from itemfold.capture.traffic import Traffic
+from tests.capture.support import fold, histories, line, of_type, raw_item
 
 
 class SilentStore:
@@ -25,3 +30,19 @@ def test_the_agent_goes_on_with_its_strings_in_place_unless_only_the_store_can_s
     store.wake.set()
     assert limiter.fit("s", None, too_long) == [b"by reference"]
     assert store.uploads <= 2
+
+
+@pytest.mark.parametrize("step", [(threading.Thread, "start"), (Blobs, "offload"), (Traffic, "select")])
+def test_an_item_that_is_lost_to_any_failure_leaves_its_history_incomplete(tmp_path, monkeypatch, step):
+    def fail(*_):
+        raise RuntimeError("can't start new thread")
+
+    with Publisher(tmp_path / "out.jsonl", session="s", blobs=tmp_path / "blobs") as publisher:
+        publisher.observe("server", line(raw_item("one")))
+        with monkeypatch.context() as patch:
+            patch.setattr(*step, fail)
+            publisher.observe("server", line(raw_item("x" * 70_000)))
+        publisher.observe("server", line(raw_item("three")))
+
+    events = fold(tmp_path / "out.jsonl")
+    assert (histories(events), len(of_type("timeline.incomplete", events))) == ([["one", "three"]], 1)

@@ -19,8 +19,8 @@ from itemfold.capture.chains import Role, role_of
 from itemfold.capture.deltas import JOIN_SECONDS, DeltaJoiner
 from itemfold.capture.following.open_turns import OpenTurnMarkers
 from itemfold.capture.holding import HeldThreads, IsReady, Steps, in_background, wait_until
-from itemfold.capture.markers import CLOSING_MESSAGE
-from itemfold.capture.owners import Owner
+from itemfold.capture.markers import CLOSING_MESSAGE, loss_marker
+from itemfold.capture.owners import Owner, OwnerError
 from itemfold.capture.registry import Registry
 from itemfold.capture.rollouts.files import home_around
 from itemfold.capture.sent import SentBefore
@@ -28,7 +28,7 @@ from itemfold.capture.sessions import Placed, ThreadSessions
 from itemfold.capture.size_limits import SizeLimiter
 from itemfold.capture.spooling.sink import KafkaSink
 from itemfold.capture.tiers import Tiers
-from itemfold.capture.traffic import Request, Selected, Traffic
+from itemfold.capture.traffic import Request, Selected, Traffic, loss_of
 from itemfold.capture.writer import Sink, Writer
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
@@ -107,6 +107,11 @@ class Pipeline:
                     return None
                 message = self._traffic.select(direction, line, binding)
                 return self._start(self._sessions.place(message, self._traffic.open_requests())) if message else None
+            except OwnerError:
+                raise
+            except Exception as error:
+                log.error("could not capture a line of %d bytes: %s", len(line), type(error).__name__)
+                return self._start(self._sessions.place(lost, [])) if (lost := loss_of(direction, line)) else None
             finally:
                 self._writer.commit()
 
@@ -242,10 +247,15 @@ class Pipeline:
 
     def _store(self, owner: Owner, message: Selected) -> Steps:
         fit = partial(self._limiter.fit, owner.session, message.method, message.value)
-        upload = in_background(fit) if self._limiter.needs_upload(message.value) else None
-        while upload and not upload.done():
-            yield
-        values = upload.result() if upload else fit()
+        try:
+            upload = in_background(fit) if self._limiter.needs_upload(message.value) else None
+            while upload and not upload.done():
+                yield
+            values = upload.result() if upload else fit()
+        except Exception as error:
+            log.error("could not capture a message: %s", type(error).__name__)
+            values = [loss_marker(message.thread, "could not be stored")]
+            message = Selected("server", values[0], methods.RAW_ITEM, message.thread)
         self._writer.add(owner, message.direction, values, role_of(message.method), message.thread, message.mark)
 
     def _sent_before(self, owner: Owner, threads: list[str]) -> Future[SentBefore]:

@@ -108,7 +108,7 @@ class Traffic:
         except UNREADABLE:
             if line:  # It could be anything, such as a login.
                 log.warning("not publishing a line of %d bytes from the %s: it is not JSON-RPC", len(line), direction)
-            return _loss_of(direction, line)
+            return loss_of(direction, line)
 
     def _request(self, message: Envelope, line: bytes, binding: Binding | None) -> Selected | None:
         if message.id is None or (method := message.method) not in _READ_REQUESTS:
@@ -189,7 +189,7 @@ def _announcement(value: bytes, method: str | None, subject: Subject) -> Selecte
     return Selected("server", value, method, thread.id, True, parent, is_sub_agent=bool(thread.spawned_by))
 
 
-def _loss_of(direction: Direction, line: bytes) -> Selected | None:
+def loss_of(direction: Direction, line: bytes) -> Selected | None:
     """Return a marker for a line that cannot be read, unless its bytes show that no history needs it."""
     named, thread = methods_named_in(line), thread_named_in(line)
     is_needed = _NEEDED.intersection(named) if named else line.startswith(b"{")
