@@ -1,13 +1,17 @@
 """`itemfold restore` on rollouts that were folded, with no server."""
 
+import asyncio
 import json
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from itemfold.cli.outputs import EventFiles
 from itemfold.wire.chunks import key_of, pack, unpack
 from itemfold.wire.codex.headers import without_credentials
+from itemfold.wire.decoding import CACHED_TOPICS
+from tests.cache.live import replica
 from tests.cli.support import lines, run
 from tests.support.deployment import itemfold
 
@@ -74,6 +78,26 @@ def test_an_older_copy_is_extended_a_longer_one_kept_and_another_set_aside(tmp_p
     assert "itemfold publish" in restore(newer, home).stderr
     assert (home / NAME).read_bytes() == first + second
     assert [path.read_bytes() for path in (home / "archived_sessions").rglob("rollout-*")] == [first + other]
+
+
+def test_a_sub_agent_that_went_on_alone_is_brought_up_to_date(tmp_path):
+    child, home = THREAD[:-1] + "5", tmp_path / "home"
+    spawned = {"subagent": {"thread_spawn": {"parent_thread_id": THREAD, "depth": 1}}}
+    first = header(source=spawned).replace(THREAD.encode(), child.encode(), 1) + turn(TURN[:-1] + "c", "task")
+    second, name = turn(TURN[:-1] + "d", "more"), NAME.replace(THREAD, child)
+    (tmp_path / "source" / NAME).parent.mkdir(parents=True)
+    (tmp_path / "source" / NAME).write_bytes(header() + turn(TURN, "one"))
+
+    async def restore_from_a_cache(out):
+        assert run("fold", tmp_path / "source", "--out", out).exit_code == 0
+        async with replica() as cache:
+            cache.take(list(EventFiles.at([out], CACHED_TOPICS).events()))
+            await asyncio.to_thread(restore, cache.client.make_url(""), home)
+
+    for content in (first, first + second):
+        (tmp_path / "source" / name).write_bytes(content)
+        asyncio.run(restore_from_a_cache(tmp_path / f"folded-{len(content)}"))
+        assert (home / name).read_bytes() == content
 
 
 def test_turns_whose_lines_were_lost_come_from_the_history(tmp_path):

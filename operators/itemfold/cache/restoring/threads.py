@@ -80,9 +80,12 @@ class RolloutBuilder:
         self._not_restored: list[str] = []
 
     def build(self, thread: str, have: str | None = None) -> ThreadRollouts:
-        """Return a thread's log, and then its sub-agents'. If the caller's log ends at `have`, lines are left out."""
+        """Return a thread's log, and then its sub-agents'. If the caller's log ends at `have`, its lines are left out.
+
+        The sub-agents' come all the same, since a sub-agent can go on while its parent's log stays as it is.
+        """
         logs, family = [self._log_of(thread, have)], [thread]
-        for parent in family if logs[0].lines is not None else ():
+        for parent in family:
             for child in self._sub_agents_of(parent):
                 if child not in family:
                     family.append(child)
