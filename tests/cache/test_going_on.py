@@ -213,6 +213,24 @@ async def test_the_branches_of_an_earlier_epoch_stay_readable(served):
     assert [turn["timeline"] for turn in (await read(served, chat, "transcript"))["turns"]] == ["main", branch, "main"]
 
 
+async def test_a_gap_in_a_later_epoch_may_have_had_turns_of_an_earlier_branch(served):
+    chat = Chat(restoring=False)
+    converse(chat, ONE)
+    chat.new_thread(parentThreadId="thread-1")
+    converse(chat, TWO)
+    chat.harness("sessionClosed")
+    served.read(chat)
+    (branch,), seen = chat.of("timeline.started", "timeline"), len(chat.emitted)
+    converse(chat, [user("lost")])
+    lost = len(chat.emitted)
+    by_injection(*ONE)(chat)
+    served.take([pair for pair in chat.emitted[lost:] if pair[0] == "items"])
+    served.take([pair for pair in chat.emitted[seen:] if pair[0] == "identities"])
+
+    history = await served.get("/v1/sessions/chat/history", timeline=branch)
+    assert (texts(history), judgement(history)) == (["2?", "2!"], ("incomplete", "sequence_gap"))
+
+
 def test_however_the_topics_interleave(closed):
     for _ in range(2):
         backfill(closed, ONE, TWO, THREE)
@@ -298,7 +316,14 @@ async def test_a_token_that_opens_only_the_past_is_told_that_it_went_on(cache):
     converse(chat, ONE)
     chat.harness("labels", labels={"user": "ann"})
     chat.harness("sessionClosed")
+
+    async def reasons():
+        cache.read(chat)
+        paths = "/v1/sessions/chat/history", "/v1/sessions", "/v1/sessions/chat/changes"
+        history, page, changes = [await ask(cache, path, labels={"user": "ann"}) for path in paths]
+        assert texts(history) == ["1?", "1!"]
+        return [each["reasons"] for each in (history, *page["sessions"], *changes["head"]["timelines"])]
+
+    assert await reasons() == [[]] * 3
     by_injection(*ONE)(chat)
-    cache.read(chat)
-    history = await ask(cache, "/v1/sessions/chat/history", labels={"user": "ann"})
-    assert (texts(history), history["reasons"]) == (["1?", "1!"], ["continued_out_of_scope"])
+    assert await reasons() == [["continued_out_of_scope"]] * 3

@@ -12,7 +12,7 @@ from itemfold.cache.forks import FROM_THE_START, Forks
 from itemfold.cache.joining import LAST_COMPACTION, Joined, Joiner
 from itemfold.cache.migrations import is_stored_context
 from itemfold.cache.repairs import HistoryItem, RepairReason, repair
-from itemfold.cache.scope import EVERYTHING, Epoch, NotFound, Scope, conversation, conversation_of
+from itemfold.cache.scope import EVERYTHING, Epoch, NotFound, Scope, conversation, goes_on_elsewhere
 from itemfold.wire.events import MAIN, IdKind, IncompleteReason, ReplacementItem
 from itemfold.wire.jsontext import decode_object, decoder, encode
 
@@ -215,7 +215,7 @@ class Histories:
         if not (epochs := self._epochs(session)):
             raise NotFound("session")
         epoch, incomplete_reasons = epochs[-1], set[Reason](caller_reasons)
-        if self.scope.labels and conversation_of(self._database, epoch.id)[-1] != epoch:
+        if self.scope.labels and goes_on_elsewhere(self._database, epochs):
             incomplete_reasons.add("continued_out_of_scope")
         if len(epochs) > 1:
             if (joined := Joiner(self._database, epochs).timeline(timeline)) is None:

@@ -26,6 +26,8 @@ _BRANCHES = """SELECT name, provider_id FROM timelines LEFT JOIN identities ON p
 WHERE timelines.epoch = ? AND name != 'main'"""
 _ITEMS = """SELECT position, items.id, turn_id, typed, body FROM places JOIN items ON items.id = item
 WHERE timeline = ? AND position < ? ORDER BY position"""
+_SEQUENCE_GAP = """SELECT reason FROM timelines JOIN flaws ON timeline = timelines.id
+WHERE epoch = ? AND reason = 'sequence_gap' LIMIT 1"""
 LAST_COMPACTION = """SELECT position, body FROM compactions LEFT JOIN items ON items.id = result
 WHERE timeline = ? ORDER BY position DESC, compactions.id DESC LIMIT 1"""
 _decode_parts = decoder(list[dict[str, Any]])
@@ -121,8 +123,9 @@ class Joiner:
                 past.gaps.append(Gap("overlapping_epochs", None))
             elif told:
                 past = self._join(past, told, self.turns[number], name)
-            elif epoch.in_doubt:
-                past.gaps.append(Gap("events_lost", None))
+            else:  # The events that this epoch lacks may have been of this timeline.
+                past.gaps += [Gap("events_lost", None)] * epoch.in_doubt
+                past.gaps += [Gap(reason, None) for (reason,) in self._execute(_SEQUENCE_GAP, (epoch.id,))]
         if past and not self._is_mapped:
             past.gaps.append(Gap("missing_mapping", None))
         return past

@@ -12,9 +12,18 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from itemfold.cache.archive.summaries import cold_summary
-from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason
+from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason, verdict_of
 from itemfold.cache.lag import Loading
-from itemfold.cache.scope import Epoch, Scope, conversation_of, diverted_from, labels_of, sessions_asking_for
+from itemfold.cache.repairs import RULES
+from itemfold.cache.scope import (
+    Epoch,
+    Scope,
+    conversation_of,
+    diverted_from,
+    labels_of,
+    sessions_asking_for,
+    version_of,
+)
 from itemfold.cache.search.finding import Hit, Search
 from itemfold.cache.totals import spending_of, totals_of
 from itemfold.cache.transcript.heading import heading_of
@@ -106,9 +115,6 @@ class _Row(NamedTuple):
     session: str
     conversation: str
     last_ms: int
-    next_items_seq: int
-    next_identities_seq: int
-    in_doubt: bool
 
 
 def parse_time(text: str, zone: tzinfo | None) -> int:
@@ -186,7 +192,7 @@ class Listing:
         histories = Histories(database, scope=scope._replace(epoch=epochs[-1].name))
         if not histories.knows(row.session):
             return (None, [], 0), None
-        version = row, epochs, scope.labels, reasons
+        version = row, version_of(database, epochs), scope.labels, reasons
         if (known := self._verdicts.get(row.id)) is None or known[0] != version:
             if len(self._verdicts) > _MOST_REMEMBERED:
                 self._verdicts.clear()
@@ -204,10 +210,12 @@ def _as_of_now(
     summary = msgspec.json.decode(stored, type=Summary) if stored else blank
     summary.last_activity_ms, summary.labels = row.last_ms or None, labels_of(database, row.id)
     summary.epochs = {each.name: each.session for each in epochs}
-    doubts: dict[Reason, bool] = {"cache_behind": is_behind, "events_lost": any(each.in_doubt for each in epochs)}
-    new = [reason for reason, is_so in doubts.items() if is_so and reason not in summary.reasons]
-    if summary.verdict and new:
-        summary.verdict, summary.reasons = "incomplete", new + summary.reasons
+    # The doubt of an earlier epoch may have been ended by a later one, which only the stored reasons show.
+    doubted = epochs if "events_lost" in summary.reasons else [e for e in epochs if e is epochs[-1] or not e.closed]
+    doubts: dict[Reason, bool] = {"cache_behind": is_behind, "events_lost": any(each.in_doubt for each in doubted)}
+    if summary.verdict:
+        incomplete = {*summary.reasons}.difference(RULES, doubts) | {reason for reason in doubts if doubts[reason]}
+        summary.verdict, summary.reasons = verdict_of(incomplete, [rule for rule in RULES if rule in summary.reasons])
     return summary
 
 

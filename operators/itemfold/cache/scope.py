@@ -15,6 +15,11 @@ _HAS_BEGUN = """(epochs.ordinal > 0 OR (
     AND NOT EXISTS (SELECT 1 FROM epochs own WHERE session = epochs.session AND (ordinal > 0 OR id > epochs.id))
 ))"""
 """A session's first turn can show before it has any item."""
+_IS_IN_DOUBT = """CASE WHEN in_doubt AND closed NOT NULL THEN EXISTS (
+    SELECT 1 FROM (SELECT CAST(body AS TEXT) state FROM archive_state)
+    WHERE json_array_length(state, '$.gaps') OR json_array_length(state, '$.base.gaps')
+) ELSE in_doubt END"""
+"""A closed epoch gets no next event to end its doubt, so that lasts until the archive's gaps are forgotten."""
 
 
 class NotFound(Exception):
@@ -86,6 +91,9 @@ class Epoch(NamedTuple):
     last_sequences: bytes | None
 
 
+_EPOCH_COLUMNS = ", ".join(_IS_IN_DOUBT if name == "in_doubt" else name for name in Epoch._fields)
+
+
 def conversation(database: sqlite3.Connection, session: str, scope: Scope = EVERYTHING) -> list[Epoch]:
     """Return the epochs in scope, oldest first, of the latest conversation in scope that has had this id."""
     in_scope, values = scope.condition()
@@ -97,9 +105,21 @@ def conversation(database: sqlite3.Connection, session: str, scope: Scope = EVER
 def conversation_of(database: sqlite3.Connection, epoch: int, scope: Scope = EVERYTHING) -> list[Epoch]:
     """Return the epochs in scope, oldest first, of the conversation that has this row of `epochs`."""
     in_scope, values = scope.condition()
-    query = f"""SELECT {", ".join(Epoch._fields)} FROM epochs
+    query = f"""SELECT {_EPOCH_COLUMNS} FROM epochs
     WHERE conversation = (SELECT conversation FROM epochs WHERE id = ?) AND {in_scope} ORDER BY ordinal"""
     return list(map(Epoch._make, database.execute(query, (epoch, *values))))
+
+
+def version_of(database: sqlite3.Connection, epochs: list[Epoch]) -> list[object]:
+    """Return a value that changes whenever a history of these epochs may. It is the same on every replica."""
+    query = "SELECT next_items_seq, next_identities_seq FROM epochs WHERE id = ?"
+    stored = [(e.name, e.closed, e.in_doubt, *database.execute(query, (e.id,)).fetchone()) for e in epochs]
+    return [*stored, goes_on_elsewhere(database, epochs)]
+
+
+def goes_on_elsewhere(database: sqlite3.Connection, epochs: list[Epoch]) -> bool:
+    """Return whether the conversation has a later epoch than these, which is out of their reader's scope."""
+    return conversation_of(database, epochs[-1].id)[-1].id != epochs[-1].id
 
 
 def current_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> Epoch:

@@ -30,6 +30,11 @@ from itemfold.wire.events import (
     TurnCompleted,
 )
 
+_MAY_GO_ON = """(closed IS NULL OR NOT EXISTS (
+    SELECT 1 FROM epochs later WHERE conversation = epochs.conversation AND ordinal > epochs.ordinal
+))"""
+"""A closed conversation can go on too, in a new epoch of which every event may have been lost."""
+
 
 class Store:
     """Writes events. The caller owns the transaction."""
@@ -64,11 +69,11 @@ class Store:
             self._add_to_history(self._epochs.row_for(event.session, event.epoch), event, partition)
 
     def mark_partition_lossy(self, partition: int) -> None:
-        """Mark every open session of a partition as possibly incomplete, because records of `items` were lost there."""
-        self._execute("UPDATE epochs SET in_doubt = 1 WHERE partition = ? AND closed IS NULL", (partition,))
+        """Mark every session of a partition as possibly incomplete, because records of `items` were lost there."""
+        self._execute(f"UPDATE epochs SET in_doubt = 1 WHERE partition = ? AND {_MAY_GO_ON}", (partition,))
 
     def mark_session_lossy(self, session: str) -> None:
-        self._execute("UPDATE epochs SET in_doubt = 1 WHERE session = ? AND closed IS NULL", (session,))
+        self._execute(f"UPDATE epochs SET in_doubt = 1 WHERE session = ? AND {_MAY_GO_ON}", (session,))
 
     def erase_deleted_text(self) -> None:
         """Clear any deleted text from the write-ahead log, at the cost of a checkpoint.

@@ -19,6 +19,7 @@ from tests.bench.home import write_home
 from tests.cache.archive.replicas import unpacked
 from tests.cache.live import exchange, labelled_chat
 from tests.cache.stories import Story, call, judgement, output, texts
+from tests.cache.test_going_on import ONE, TWO, by_injection, closed_after_two_turns
 from tests.cli.support import run
 from tests.support.deployment import itemfold
 from tests.support.disk import files_with
@@ -226,6 +227,43 @@ async def test_missed_records_are_never_a_plain_404_until_the_loss_is_accepted(t
     assert (await cache.get("/v1/archive", {"tenant": "a"}))["error"] == "unknown_archive"
     await (await cache.restart(forget_gaps=True)).catch_up()
     assert (await (await new_cache()).history("lost"))["error"] == "unknown_session"
+
+
+@pytest.mark.parametrize("is_cold", [False, True])
+async def test_a_closed_session_may_have_gone_on_in_missed_records(topics, new_cache, is_cold):
+    topics.publish(chat := closed_after_two_turns())
+    cache = await (await new_cache()).catch_up()
+    if is_cold:
+        await cache.evict()
+    by_injection(*ONE, *TWO)(chat)
+    topics.publish(chat)
+    topics.trim()
+    await cache.catch_up()
+
+    async def verdicts(each):
+        (summary,) = (await each.get("/v1/sessions"))["sessions"]
+        return {judgement(summary), judgement(await each.history())}
+
+    for each in (cache, await new_cache()):
+        assert await verdicts(each) == {("incomplete", "events_lost")}
+    await (await cache.restart(forget_gaps=True)).catch_up()
+    for each in (cache, await new_cache()):
+        assert await verdicts(each) == {("complete",)}
+
+
+async def test_a_session_that_went_on_shows_the_same_turns_when_it_is_loaded_into_other_rows(topics, new_cache):
+    topics.publish(older := said("older", "one"), chat := closed_after_two_turns())
+    by_injection(*ONE, *TWO)(chat)
+    topics.publish(chat)
+    cache = await (await new_cache()).catch_up()
+    before = (await cache.get("/v1/sessions/chat/changes"))["turns"]
+    async with cache.archive.using(session="older"):
+        await cache.evict()
+    older.says("two", "three")
+    topics.publish(older)
+    await cache.catch_up()
+
+    assert (await cache.get("/v1/sessions/chat/changes"))["turns"] == before
 
 
 async def test_events_that_waited_for_a_cold_session_do_not_hide_a_later_loss(topics, new_cache):

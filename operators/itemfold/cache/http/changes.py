@@ -22,7 +22,7 @@ from itemfold.cache.history import Histories
 from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
 from itemfold.cache.http.problems import Query, bad_request, refuse_while_catching_up
 from itemfold.cache.lag import LagTracker
-from itemfold.cache.scope import NotFound, Scope, conversation, own_session
+from itemfold.cache.scope import NotFound, Scope, conversation, own_session, version_of
 from itemfold.cache.transcript.conversation import Memo, TranscriptBuilder
 from itemfold.cache.transcript.model import Transcript, Turn
 from itemfold.wire.events import MAIN
@@ -129,10 +129,9 @@ def progress_of(database: sqlite3.Connection, session: str, scope: Scope) -> tup
     """Return how far a conversation has come on `items` and `identities`, and on `activity`, or raise NotFound."""
     if not (epochs := conversation(database, session, scope)):
         raise NotFound("session")
-    query, log = "SELECT next_items_seq, next_identities_seq FROM epochs WHERE id = ?", ActivityLog(database)
-    stored = [(e.name, e.closed, e.in_doubt, *database.execute(query, (e.id,)).fetchone()) for e in epochs]
+    log = ActivityLog(database)
     streamed = [stream and stream.next_seq for stream in (log.stream(e.session, e.name) for e in epochs)]
-    return stored, streamed
+    return version_of(database, epochs), streamed
 
 
 def _digest(value: object) -> str:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from itemfold.blobs.store import Blobs
 from itemfold.cache.history import Histories
 from itemfold.cache.joining import Joiner
-from itemfold.cache.scope import EVERYTHING, NotFound, Scope, conversation, diverted_from, labels_of
+from itemfold.cache.scope import EVERYTHING, NotFound, Scope, conversation, diverted_from, labels_of, version_of
 from itemfold.cache.totals import spending_of
 from itemfold.cache.transcript.building import EpochTranscript, Plan
 from itemfold.cache.transcript.entries import agents_named, settle
@@ -24,6 +24,7 @@ from itemfold.wire.events import MAIN
 Memo = dict[Hashable, tuple[object, Any]]
 """Keeps what takes a pass over a whole conversation, for as long as its items stay the same. It holds no text."""
 _MOST_REMEMBERED = 1000
+_ROWS = "SELECT total(item), max(item) FROM timelines JOIN places ON timeline = timelines.id WHERE epoch = ?"
 
 
 class Block(NamedTuple):
@@ -58,8 +59,9 @@ class TranscriptBuilder:
         self._joiner = joiner = Joiner(database, epochs) if len(epochs) > 1 else None
         self._first_id: Callable[[str], str] = joiner.first_id if joiner else str
         self._memo, self._findings = {} if memo is None else memo, cache(self._find)
-        query = "SELECT next_items_seq, next_identities_seq FROM epochs WHERE id = ?"
-        self._version = [(epoch, database.execute(query, (epoch.id,)).fetchone()) for epoch in epochs]
+        self._version = version_of(database, epochs)
+        if joiner:  # Repeats are known by their rows, which are others after each load from the archive.
+            self._version += [database.execute(_ROWS, (epoch.id,)).fetchone() for epoch in epochs]
         repeats: Container[int] = self._remembered("repeats", joiner.all_repeats) if joiner else ()
         self._epochs = [
             EpochTranscript(database, epoch, blobs, repeats, is_live=is_live, is_last=epoch is epochs[-1])
