@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from itemfold.cache.http.access import Access
 from itemfold.cli.outputs import EventFiles
+from itemfold.restore.sources import CacheSource, RestoreError
 from itemfold.wire.chunks import key_of, pack, unpack
 from itemfold.wire.codex.headers import without_credentials
 from itemfold.wire.decoding import CACHED_TOPICS
@@ -98,6 +100,23 @@ def test_a_sub_agent_that_went_on_alone_is_brought_up_to_date(tmp_path):
         (tmp_path / "source" / name).write_bytes(content)
         asyncio.run(restore_from_a_cache(tmp_path / f"folded-{len(content)}"))
         assert (home / name).read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("token", "path", "cause", "advice"),
+    [
+        ("wrong", "", "refused", "--token-file"),
+        ("sesame", "", "unknown", "no such thread"),
+        ("sesame", "/elsewhere", "unreachable", "check its address"),
+    ],
+)
+async def test_a_refusal_of_the_cache_has_a_cause_and_says_what_to_do(token, path, cause, advice):
+    async with replica(access=Access("sesame")) as cache:
+        source = CacheSource(str(cache.client.make_url(path)), token)
+        with pytest.raises(RestoreError, match=advice) as refusal:
+            await asyncio.to_thread(source.owner, THREAD, None, 0)
+
+    assert refusal.value.cause == cause
 
 
 def test_turns_whose_lines_were_lost_come_from_the_history(tmp_path):

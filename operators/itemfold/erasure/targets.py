@@ -5,9 +5,8 @@ from typing import NamedTuple, Protocol
 
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.blobs.store import Blobs
-from itemfold.cache.http.client import RemoteCache
+from itemfold.cache.http.client import CacheError, RemoteCache
 from itemfold.cache.listing import MAX_LIMIT, Summary
-from itemfold.wire.jsontext import decode_object
 from itemfold.wire.session_ids import requested_id
 
 Epochs = dict[str, set[str]]
@@ -48,7 +47,7 @@ class Cache:
         self._cache, self.name = RemoteCache(url, token), f"the cache at {url}, with its archive"
 
     def find(self, wanted: Selection) -> Epochs:
-        self._cache.get("/readyz")  # One that is catching up may not have come to the session yet.
+        self._cache.fetch("/readyz")  # One that is catching up may not have come to the session yet.
         found = Epochs()
         for summary in self._list(wanted):
             if wanted.sessions and set(wanted.sessions).isdisjoint(summary.epochs.values()):
@@ -80,7 +79,12 @@ class Cache:
     def is_gone(self, erased: Erased) -> bool:
         if self.find(erased.wanted):
             return False
-        return not decode_object(self._cache.get("/v1/archive") or b"{}").get("is_erasing")
+        try:
+            return not self._cache.get("/v1/archive", (), dict[str, object]).get("is_erasing")
+        except CacheError as error:
+            if error.code != "unknown_archive":
+                raise
+        return True
 
 
 class Tables:

@@ -1,21 +1,31 @@
-"""Asking a running cache."""
+"""Asks a running cache. A tap loads this too, so it needs none of the cache's own modules until it lists sessions."""
 
 import http.client
 import urllib.error
 import urllib.request
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 
-from itemfold.cache.listing import Page
 from itemfold.errors import ItemfoldError
 
+if TYPE_CHECKING:
+    from itemfold.cache.listing import Page
+
 DEFAULT_URL = "http://127.0.0.1:8464"
-_ADVICE = {
-    401: ": give its token with --token-file or ITEMFOLD_TOKEN",
-    410: ": it has no such session, but part of the topics left before it had read them",
-}
+Answer = TypeVar("Answer")
+Parameters = Iterable[tuple[str, object]]
+
+
+class CacheError(ItemfoldError):
+    """A request failed. `status` is 0 if no usable answer came, and `code` is the `error` that the cache named."""
+
+    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
 
 
 class RemoteCache:
@@ -24,27 +34,36 @@ class RemoteCache:
             raise ItemfoldError("a cache's address begins with http:// or https://")
         self.url, self._token = url.rstrip("/"), token
 
-    def get(self, path: str) -> bytes | None:
-        """Fetch a path, or return None if the cache does not have what it names."""
+    def fetch(self, path: str, seconds: float = 60) -> bytes:
+        """Return a path's body, or raise CacheError."""
         request = urllib.request.Request(self.url + path)
         if self._token:
             request.add_unredirected_header("Authorization", f"Bearer {self._token}")
         try:
-            with urllib.request.urlopen(request, timeout=60) as response:
-                body: bytes = response.read()
-                return body
+            with urllib.request.urlopen(request, timeout=seconds) as response:
+                return bytes(response.read())
         except urllib.error.HTTPError as error:
-            if error.code == 404 and b'"unknown_' in error.read(100):
-                return None
-            advice = _ADVICE.get(error.code, "")
-            raise ItemfoldError(f"the cache at {self.url} answers {error.code} {error.reason}{advice}") from None
+            raise self._refusal(error) from None
         except (OSError, http.client.HTTPException) as error:
-            raise ItemfoldError(
-                f"cannot reach the cache at {self.url}: {getattr(error, 'reason', error)}. Check --cache-url"
-            ) from None
+            cause = getattr(error, "reason", error)
+            raise CacheError(f"cannot reach the cache at {self.url}: {cause}. Check the address") from None
 
-    def page(self, query: Iterable[tuple[str, object]]) -> Page:
+    def get(self, path: str, query: Parameters, shape: type[Answer], seconds: float = 60) -> Answer:
+        """Return a route's answer, or raise CacheError."""
         try:
-            return msgspec.json.decode(self.get(f"/v1/sessions?{urlencode(list(query))}") or b"", type=Page)
+            return msgspec.json.decode(self.fetch(f"{path}?{urlencode(list(query))}", seconds), type=shape)
         except ValueError:
-            raise ItemfoldError(f"{self.url} is no cache that this version can read. Check --cache-url") from None
+            raise CacheError(f"{self.url} is no cache that this version can read. Check the address") from None
+
+    def page(self, query: Parameters) -> "Page":
+        from itemfold.cache.listing import Page
+
+        return self.get("/v1/sessions", query, Page)
+
+    def _refusal(self, error: urllib.error.HTTPError) -> CacheError:
+        problem: dict[str, str] = {}
+        with error, suppress(OSError, ValueError):
+            problem = msgspec.json.decode(error.read(10_000), type=dict[str, str])
+        advice = ". Give its token with --token-file or ITEMFOLD_TOKEN" if error.code == 401 else ""
+        message = f"the cache at {self.url} answers {error.code}: {problem.get('detail') or error.reason}{advice}"
+        return CacheError(message, error.code, problem.get("error", ""))
