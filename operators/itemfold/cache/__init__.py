@@ -1,1 +1,1 @@
-"""Getting a history back: the history builder and the cache service."""
+"""Stores the output topics in SQLite, and serves histories, transcripts, feeds and restores from there."""

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
-import msgspec
-
 from itemfold.cache.database import PAGE_BYTES
 from itemfold.wire.codex import methods
-from itemfold.wire.events import Activity, ErasureScope, SessionEvent
+from itemfold.wire.events import Activity, SessionEvent
 from itemfold.wire.jsontext import decoder, encode
 
 ORPHAN_SECONDS = 60
@@ -27,15 +25,6 @@ def text_at(params: Any, *path: str) -> str | None:
     for key in path:
         params = params.get(key) if type(params) is dict else None
     return params if type(params) is str else None
-
-
-def erasure_scope(close: Activity) -> ErasureScope | None:
-    """Return whose part of the session id a close erases, or None if it is not limited to one owner."""
-    try:
-        scope: ErasureScope | None = msgspec.convert(close.params.get("only"), ErasureScope | None)
-    except msgspec.ValidationError:
-        return ErasureScope({}, [])  # The announcement on `items` erases the rest.
-    return scope
 
 
 class ActivityLog:

@@ -3,8 +3,8 @@
 import time
 from collections import deque
 
-from itemfold.cache.activity import erasure_scope
-from itemfold.wire.events import CLOSED_METHOD, Activity, SessionEvent
+from itemfold.wire.erasures import erasure_of
+from itemfold.wire.events import SessionEvent
 from itemfold.wire.jsontext import encode
 
 SECONDS = 10
@@ -20,10 +20,9 @@ class ActivityBuffer:
         """What the cache lacks to read `activity`, while it does."""
 
     def add(self, event: SessionEvent) -> None:
-        if isinstance(event, Activity) and (event.method, event.params.get("reason")) == (CLOSED_METHOD, "erased"):
-            only = erasure_scope(event)
+        if erasure := erasure_of(event):
             for session, epoch in [key for key in self._epochs if key[0] == event.session]:
-                if only is None or epoch in (event.epoch, *only.epochs):
+                if erasure.only is None or epoch in (event.epoch, *erasure.only.epochs):
                     del self._epochs[session, epoch]
         key, body = (event.session, event.epoch), encode(event)
         self._epochs.setdefault(key, {})[event.seq] = body

@@ -1,6 +1,6 @@
 """Joins what the epochs of one conversation hold of a timeline into one history.
 
-The operator forgets a closed session. When it goes on, a tap, an injection or a backfill tells some or all of its past
+The operator forgets a closed session. When it goes on, a tap, an injection or a backfill sends some or all of its past
 again, under new public ids. Each repeat is paired with the item that it repeats, so that a reader gets that item once.
 """
 
@@ -114,15 +114,15 @@ class Joiner:
         """Return a timeline's history over all the epochs, by any name that it has had, or None if none has it."""
         name, past = self.first_id(name), None
         for number, epoch in enumerate(self.epochs):
-            told = self._told(number, name, has_past=past is not None)
-            if past is None or (told and told.is_replaced):
-                past = told
-            elif told and not self.epochs[number - 1].closed:
-                self._pair(past, told.items)
-                past = told
+            later = self._in_epoch(number, name, has_past=past is not None)
+            if past is None or (later and later.is_replaced):
+                past = later
+            elif later and not self.epochs[number - 1].closed:
+                self._pair(past, later.items)
+                past = later
                 past.gaps.append(Gap("overlapping_epochs", None))
-            elif told:
-                past = self._join(past, told, self.turns[number], name)
+            elif later:
+                past = self._join(past, later, self.turns[number], name)
             else:  # The events that this epoch lacks may have been of this timeline.
                 past.gaps += [Gap("events_lost", None)] * epoch.in_doubt
                 past.gaps += [Gap(reason, None) for (reason,) in self._execute(_SEQUENCE_GAP, (epoch.id,))]
@@ -130,7 +130,7 @@ class Joiner:
             past.gaps.append(Gap("missing_mapping", None))
         return past
 
-    def _told(self, number: int, name: str, *, has_past: bool) -> Joined | None:
+    def _in_epoch(self, number: int, name: str, *, has_past: bool) -> Joined | None:
         """Return what one epoch holds of a timeline."""
         epoch, placed = self.epochs[number], self.turns[number]
         rows = self._execute("SELECT name, id, replaced FROM timelines WHERE epoch = ?", (epoch.id,)).fetchall()
@@ -138,7 +138,7 @@ class Joiner:
         turns = frozenset(turn for turn, timeline in placed.items() if timeline == name)
         if (source := own or (next((row for row in rows if row[0] == MAIN), None) if turns else None)) is None:
             return None
-        told = Joined(turns=turns, is_replaced=bool(own and own[2]))
+        part = Joined(turns=turns, is_replaced=bool(own and own[2]))
         compaction = self._execute(LAST_COMPACTION, (source[1],)).fetchone()
         strays, before = self._strays[number] if source[0] == MAIN else set(), 0
         for segment in self._forks.segments(source[1]):
@@ -146,14 +146,14 @@ class Joiner:
                 item, turn = decode_object(body), turn_id and self.first_id(turn_id)
                 is_own = turn in turns if own is None else turn not in strays
                 if is_own and not is_stored_context(item, typed):
-                    told.items.append(Item(row, turn, _digest(item), item.get("type") == "reasoning"))
+                    part.items.append(Item(row, turn, _digest(item), item.get("type") == "reasoning"))
                     before += bool(compaction and position + segment.shift < compaction[0])
         if compaction:  # Among the turns of two threads, nothing tells whose it is.
-            told.compaction = before, None if strays else compaction[1]
-        told.gaps = [Gap(reason, turns) for reason in self._reasons(number, source[1], has_past=has_past)]
-        told.gaps += [Gap("events_lost", turns)] * epoch.in_doubt
-        told.gaps += [Gap("sequence_gap", turns)] * (epoch.identities_gap and not told.is_replaced)
-        return told
+            part.compaction = before, None if strays else compaction[1]
+        part.gaps = [Gap(reason, turns) for reason in self._reasons(number, source[1], has_past=has_past)]
+        part.gaps += [Gap("events_lost", turns)] * epoch.in_doubt
+        part.gaps += [Gap("sequence_gap", turns)] * (epoch.identities_gap and not part.is_replaced)
+        return part
 
     def _reasons(self, number: int, timeline: int, *, has_past: bool) -> list[str]:
         """Return why a timeline is incomplete, but for the lack of what an earlier epoch is known to hold."""
@@ -197,31 +197,31 @@ class Joiner:
         self.repeats.update(items[index].row for index in pairs)
         return pairs
 
-    def _join(self, past: Joined, told: Joined, placed: dict[str, str | None], name: str) -> Joined:
-        """Return the later telling if it has the whole past, and otherwise the past with what is new."""
+    def _join(self, past: Joined, later: Joined, placed: dict[str, str | None], name: str) -> Joined:
+        """Return the later epoch's history if it has the whole past, and otherwise the past with what is new."""
         # A fork holds turns of its parent, which stay whatever becomes of them there.
         past = _without(past, {turn for turn, timeline in placed.items() if timeline != name} & past.turns)
-        pairs = self._pair(past, told.items)
-        new = [index for index in range(len(told.items)) if index not in pairs]
+        pairs = self._pair(past, later.items)
+        new = [index for index in range(len(later.items)) if index not in pairs]
         reached = max(pairs.values(), default=-1) + 1
-        if past.compaction and (echoes := _echoes_of_result(past.compaction[1], told.items).difference(pairs)):
-            self.repeats |= {told.items[index].row for index in echoes}
+        if past.compaction and (echoes := _echoes_of_result(past.compaction[1], later.items).difference(pairs)):
+            self.repeats |= {later.items[index].row for index in echoes}
             new, reached = [index for index in new if index not in echoes], max(reached, past.compaction[0])
-        lacking = _lacking(past.items, set(pairs.values()), told.turns if new else frozenset())
-        is_retold = not lacking and not told.turns.isdisjoint(past.turns)
-        gaps = [gap for gap in past.gaps if not (is_retold and gap.turns is not None and gap.turns <= told.turns)]
-        joined = Joined(gaps=gaps + told.gaps, turns=past.turns | told.turns, compaction=told.compaction)
+        lacking = _lacking(past.items, set(pairs.values()), later.turns if new else frozenset())
+        is_repeated = not lacking and not later.turns.isdisjoint(past.turns)
+        gaps = [gap for gap in past.gaps if not (is_repeated and gap.turns is not None and gap.turns <= later.turns)]
+        joined = Joined(gaps=gaps + later.gaps, turns=past.turns | later.turns, compaction=later.compaction)
         if has_diverged := bool(new and reached and lacking and lacking[-1] >= reached):
             joined.gaps.append(Gap("diverged_after_close", None))
         if has_diverged or (new and not lacking):
-            if not _is_in_order(told.items, past.items):
-                joined.gaps.append(Gap("out_of_order", told.turns))
+            if not _is_in_order(later.items, past.items):
+                joined.gaps.append(Gap("out_of_order", later.turns))
             turns = {index: past.items[old].turn for index, old in pairs.items()}
-            joined.items = [item._replace(turn=item.turn or turns.get(index)) for index, item in enumerate(told.items)]
+            joined.items = [item._replace(turn=item.turn or turns.get(index)) for index, item in enumerate(later.items)]
             return joined
-        joined.items, joined.compaction = past.items + [told.items[index] for index in new], past.compaction
-        if told.compaction and max(pairs, default=-1) < told.compaction[0] and not told.turns <= past.turns:
-            joined.compaction = len(past.items) + sum(index < told.compaction[0] for index in new), told.compaction[1]
+        joined.items, joined.compaction = past.items + [later.items[index] for index in new], past.compaction
+        if later.compaction and max(pairs, default=-1) < later.compaction[0] and not later.turns <= past.turns:
+            joined.compaction = len(past.items) + sum(index < later.compaction[0] for index in new), later.compaction[1]
         return joined
 
 
@@ -232,7 +232,7 @@ def _echoes_of_result(result: bytes | None, items: list[Item]) -> set[int]:
 
 
 def _lacking(past: list[Item], paired: set[int], loaded_turns: frozenset[str]) -> list[int]:
-    """Return the indexes of the items that a later telling should have had, and lacks.
+    """Return the indexes of the items that a later epoch should have had, and lacks.
 
     A repair drops reasoning, and the last turn that a server loads may lack what never reached its rollout.
     """

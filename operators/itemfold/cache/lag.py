@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -70,9 +71,9 @@ class LagTracker:
         is_so = any(session in sessions for sessions in list(self.half_stored.values()))
         return is_so and (histories.scope == EVERYTHING or histories.knows(session))
 
-    async def changed(self, session: str) -> None:
-        change = self._changes.setdefault(session, asyncio.Event())
-        await change.wait()
+    async def changed(self, session: str, seconds: float) -> None:
+        """Wait until the session changes, but no longer than this."""
+        await wait_for_event(self._changes.setdefault(session, asyncio.Event()), seconds)
 
     def announce(self, sessions: Iterable[str]) -> None:
         for session in {name for each in sessions for name in (each, requested_id(each))}:
@@ -88,3 +89,9 @@ class LagTracker:
         if self.backlog is _NOTHING_READ:
             self.backlog = Backlog(frozenset(), self.partitions)
         self.announce(list(self._changes))
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

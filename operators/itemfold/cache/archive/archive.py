@@ -20,7 +20,7 @@ from itemfold.cache.archive.residency import Residency
 from itemfold.cache.archive.sessions import LocalSessions
 from itemfold.cache.archive.writer import UPLOADS_AT_ONCE, Commit
 from itemfold.cache.database import empty_log, file_of, release_free_pages, snapshot
-from itemfold.cache.lag import LagTracker
+from itemfold.cache.lag import LagTracker, wait_for_event
 from itemfold.cache.store import Store
 from itemfold.errors import ItemfoldError
 from itemfold.observe.logs import log
@@ -175,7 +175,7 @@ class Archive:
         """Do a round at each interval, at once after an erasure, and a last one when stopped."""
         is_last, due = False, 0.0
         while not is_last:
-            await _wait_for(stop, min(RETRY_SECONDS, self.settings.commit_seconds))
+            await wait_for_event(stop, min(RETRY_SECONDS, self.settings.commit_seconds))
             is_last = stop.is_set()
             if self._is_connected and (
                 is_last or self._is_wanted.is_set() or self._local.erased or time.monotonic() > due
@@ -256,7 +256,7 @@ class Archive:
     async def keep_loading(self) -> None:
         """Load the cold sessions for which events wait."""
         while True:
-            await _wait_for(self.sessions.has_waiting_events, RETRY_SECONDS)
+            await wait_for_event(self.sessions.has_waiting_events, RETRY_SECONDS)
             self.sessions.has_waiting_events.clear()
             if not await self.load_the_awaited():
                 await asyncio.sleep(RETRY_SECONDS)
@@ -296,9 +296,3 @@ class Archive:
             return await asyncio.shield(running)
         finally:
             await asyncio.wait([running])  # It may be using a snapshot that the caller is about to close.
-
-
-async def _wait_for(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

@@ -23,7 +23,7 @@ APPEND_FROM_BYTES = 64 * 1024
 """A larger session has its events appended until they are as large as its snapshot, so the work stays linear."""
 FEWEST_OBJECTS, MOST_OBJECTS = 8, 100
 """How many a session may have, from a small one to a large one. Each costs a request when it is loaded."""
-MOST_BY_THE_WAY = 256
+MOST_WITHOUT_EVENTS = 256
 """How many sessions without new events go in one commit, so that a migration does not hold up the rest."""
 UPLOADS_AT_ONCE = 8
 
@@ -83,9 +83,8 @@ class Commit:
 
     def _changed_sessions(self) -> set[str]:
         urgent = "SELECT session FROM archive_marks WHERE topic NOT IN ('pin', 'doubt')"
-        others = (
-            f"SELECT * FROM (SELECT session FROM archive_marks WHERE topic IN ('pin', 'doubt') LIMIT {MOST_BY_THE_WAY})"
-        )
+        waiting = "SELECT session FROM archive_marks WHERE topic IN ('pin', 'doubt')"
+        others = f"SELECT * FROM ({waiting} LIMIT {MOST_WITHOUT_EVENTS})"
         return {row[0] for row in self._execute(f"{urgent} UNION {others} UNION SELECT session FROM archive_events")}
 
     def _entry(self, session: str, known: Archived | None) -> Entry | None:

@@ -57,10 +57,10 @@ class AgUiRoute:
         if scope.epoch is not None and not stream.find():
             raise NotFound("session")
 
-        def last_words(end: FeedEnd) -> bytes:
+        def final_event(end: FeedEnd) -> bytes:
             return b"".join(_lines(runs.fail(end, _ENDINGS[end]))) if end in _ENDINGS else b""
 
-        return await self._streams.serve(request, stream, partial(self._relay, stream, runs, turn), last_words)
+        return await self._streams.serve(request, stream, partial(self._relay, stream, runs, turn), final_event)
 
     async def _relay(self, stream: EventStream, runs: Runs, turn: str | None) -> FeedEnd:
         await stream.send(b":\n\n")

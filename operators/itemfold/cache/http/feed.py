@@ -44,7 +44,7 @@ class FeedRoute:
             cursor = f"{epochs[-1].name}:{stored.next_seq - 1 if stored else -1}"
         if not re.fullmatch(rf"{START}|.+:(-1|[0-9]{{1,18}})", cursor := cursor or START):
             raise bad_request(f"a cursor is `{START}`, a transcript's `cursor`, or an event's id")
-        return await self._streams.serve(request, stream, partial(self._follow, stream, cursor), _last_words)
+        return await self._streams.serve(request, stream, partial(self._follow, stream, cursor), _final_event)
 
     async def _follow(self, stream: EventStream, cursor: str) -> FeedEnd:
         # An id alone sets a browser's cursor, so that it can reconnect before the first event.
@@ -121,5 +121,5 @@ def _is_close(body: bytes) -> bool:
     return CLOSED_METHOD.encode() in body and decode_object(body).get("method") == CLOSED_METHOD
 
 
-def _last_words(end: FeedEnd) -> bytes:
+def _final_event(end: FeedEnd) -> bytes:
     return b"" if end == "behind" else f"event: {end}\ndata: {{}}\n\n".encode()

@@ -1,9 +1,8 @@
 """Serves a history, once the turn that its reader waits for has come."""
 
-import asyncio
 import sqlite3
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from aiohttp import web
 
@@ -61,10 +60,8 @@ class HistoryRoute:
                 ):
                     return history, body
                 files.close()
-            with suppress(TimeoutError):
-                # What came during a long build has been announced already.
-                async with asyncio.timeout(min(deadline - time.monotonic(), 1)):
-                    await self._lag.changed(session)
+            # What came during a long build has been announced already.
+            await self._lag.changed(session, min(deadline - time.monotonic(), 1))
 
     async def _build(
         self,

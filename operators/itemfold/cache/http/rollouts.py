@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from aiohttp import web
 
@@ -68,9 +68,7 @@ class RolloutsRoute:
                         self._metrics.restores.labels("behind" if doubts else _outcome(answer)).inc()
                         return await respond(request, body)
                     files.close()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(RETRY_SECONDS):
-                        await self._lag.changed("")  # A barrier has no session.
+                await self._lag.changed("", RETRY_SECONDS)  # A barrier has no session.
 
     def _conversation(self, request: web.Request, query: Query, scope: Scope) -> list[Epoch]:
         try:

@@ -4,7 +4,7 @@ import asyncio
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 from aiohttp import web
 
@@ -91,9 +91,8 @@ class EventStream:
     async def wait(self, seconds: float = HEARTBEAT_SECONDS) -> None:
         """Wait until the session may have changed, or send a heartbeat that is due."""
         if (quiet := time.monotonic() - self._sent_at) < HEARTBEAT_SECONDS:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(seconds, HEARTBEAT_SECONDS - quiet, self.scope.expires - time.time())):
-                    await self._lag.changed(self.session)
+            seconds = min(seconds, HEARTBEAT_SECONDS - quiet, self.scope.expires - time.time())
+            await self._lag.changed(self.session, seconds)
         elif self._lag.problem:  # Its client will try again, and may reach another replica.
             raise Ended("behind")
         else:
@@ -135,7 +134,7 @@ class EventStreams:
         request: web.Request,
         stream: EventStream,
         relay: Callable[[], Awaitable[FeedEnd]],
-        last_words: Callable[[FeedEnd], bytes],
+        final_event: Callable[[FeedEnd], bytes],
     ) -> web.StreamResponse:
         if self._open >= MAX_FEEDS:
             raise Refusal(503, "busy", "too many feeds are open", {"Retry-After": "5"})
@@ -147,7 +146,7 @@ class EventStreams:
                     end = await relay()
             except Ended as ended:
                 end = ended.reason
-            await stream.send(last_words(end))
+            await stream.send(final_event(end))
         except (TimeoutError, ConnectionError) as error:
             end = "slow" if isinstance(error, TimeoutError) else "left"
             if request.transport:

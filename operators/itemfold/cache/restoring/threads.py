@@ -1,4 +1,4 @@
-"""Finding a thread's conversation, and building the logs of the thread and its sub-agents."""
+"""Finds a thread's conversation, and builds the logs of the thread and its sub-agents."""
 
 import sqlite3
 from typing import Any

@@ -10,12 +10,13 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import islice
 from typing import Any, TypeVar
 
 from itemfold.blobs.store import Blobs
 from itemfold.cache.database import file_of, snapshot
+from itemfold.cache.lag import wait_for_event
 from itemfold.cache.scope import Scope, labels_of
 from itemfold.cache.search.finding import Search
 from itemfold.cache.search.index import Document, EpochText, SearchIndex
@@ -126,8 +127,7 @@ class Indexer:
 
     async def finish_erasing(self) -> bool:
         """Wait a moment for the text of erased sessions to leave the index's files, and return whether it has."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_erased.wait(), _WAIT_FOR_FEW_SECONDS)
+        await wait_for_event(self._has_erased, _WAIT_FOR_FEW_SECONDS)
         return self._has_erased.is_set()
 
     def _note_change(self, changed: str, shrunk: str | None = None) -> None:

@@ -34,10 +34,8 @@ from itemfold.capture.rollouts.files import (
 )
 from itemfold.capture.rollouts.reader import Report, RolloutReader
 from itemfold.capture.watching.ledger import Ledger, Progress
-from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.failures import KafkaError, is_fatal
+from itemfold.kafka.client.failures import is_outage
 from itemfold.kafka.client.retrying import Retries
-from itemfold.kafka.connection import Unreachable
 from itemfold.kafka.raw_topic import RawTopic
 from itemfold.wire.positions import BACKFILL_CONNECTION
 from itemfold.wire.records import Record
@@ -114,9 +112,7 @@ class Watch:
                             await self._publish(topic, send, paths, stop)
 
     def _should_start_again(self, error: Exception) -> bool:
-        if is_expected := isinstance(error, Unreachable | KafkaError | OSError):
-            if is_fatal(error):
-                raise ItemfoldError(f"Kafka refused: {error}") from None
+        if is_expected := is_outage(error):
             log.warning("starting again: %s", error)
             self._open.clear()
         return is_expected
