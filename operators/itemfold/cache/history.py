@@ -35,7 +35,8 @@ CacheReason = Literal[
 - `missing_mapping`: An item's identity has not arrived, so it is served with no `id` and under its public call id. This
   passes by itself, unless the identity was lost.
 - `events_lost`: Retention removed unread records, `items` was recreated, the cluster is another, or a record was
-  unreadable. The session's next event shows whether it lost anything.
+  unreadable. The session's next event shows whether it lost anything. For a closed session, this lasts until a cache
+  is started with `--forget-gaps`.
 - `overlapping_epochs`: The session began again without closing, because the operator lost its state or publishers split
   it across partitions. The newest epoch is served, until `harness/historyReplaced`.
 - `diverged_after_close`: The session went on after a close, from a copy that lacks the end of its past. This holds

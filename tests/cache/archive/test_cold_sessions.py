@@ -224,7 +224,7 @@ async def test_missed_records_are_never_a_plain_404_until_the_loss_is_accepted(t
         assert judgement(await each.history()) == ("incomplete", "events_lost")
         assert (await each.history("lost"))["error"] == "events_lost"
         assert {"topic": "items", "partition": 0, "offset": 1} in (await each.get("/v1/archive"))["missed"]
-    assert (await cache.get("/v1/archive", {"tenant": "a"}))["error"] == "unknown_archive"
+    assert (await cache.get("/v1/archive", {"tenant": "a"}))["error"] == "forbidden"
     await (await cache.restart(forget_gaps=True)).catch_up()
     assert (await (await new_cache()).history("lost"))["error"] == "unknown_session"
 

@@ -214,8 +214,10 @@ class Api:
         return await respond(request, body_of(encode(identity)))
 
     async def _archive_status(self, request: web.Request, scope: Scope) -> web.StreamResponse:
-        if not self._archive or scope.session or scope.labels:
-            raise Refusal(404, "unknown_archive", "there is no archive, or the token is limited to a tenant")
+        if scope.session or scope.labels:
+            raise Refusal(403, "forbidden", "a tenant's token cannot see the archive: use the cache's own token")
+        if not self._archive:
+            raise Refusal(404, "unknown_archive", "a page that is served from files has no archive")
         is_index_clean, status = await self._indexer.finish_erasing(), self._archive.status()
         status.is_erasing |= not is_index_clean
         return await respond(request, body_of(encode(status)))

@@ -26,7 +26,10 @@ ABOUT = (
 FAILURES = {
     "400": ("`bad_request`: A parameter is unknown or out of range."),
     "401": ("`unauthorized`: The request has no token, or one that is wrong or has expired."),
-    "403": ("`forbidden_host`: The cache has no token, and the Host header does not name loopback."),
+    "403": (
+        "`forbidden_host`: The cache has no token, and the Host header does not name loopback. `forbidden`: The route "
+        "is not for a tenant's token."
+    ),
     "404": (
         "`unknown_session`, `unknown_timeline` and so on: It was never seen, has been erased, or is beyond what "
         "the token allows. `no_feed`: The cache does not read `activity`."
