@@ -197,7 +197,7 @@ def description() -> dict[str, Any]:
     get_archive = {
         "operationId": "getArchive",
         "summary": "How far the archive is behind, and what it lacks",
-        "responses": {"200": _json("Its state. A tenant's token gets 404.", archive), **failures},
+        "responses": {"200": _json("Its state. A tenant's token gets 403.", archive), **failures},
     }
     thread = [
         _parameter("thread_id", "path", "The provider's id of the thread.", TEXT),
