@@ -204,7 +204,9 @@ def test_a_cache_that_is_catching_up_never_serves_an_erased_session(deployment, 
 
     def has_caught_up():
         assert "said by a" not in str(cache.get("/v1/sessions")[1])
-        answers = [cache.get(route) for route in routes("chat", story.items[1].item_id) if "?" not in route]
+        history, transcript, feed, _, _, identity = routes("chat", story.items[1].item_id)
+        # Without a cursor, a feed would wait for the session to begin.
+        answers = list(map(cache.get, (history, transcript, f"{feed}?after={story.items[0].epoch}:-1", identity)))
         statuses.update(answer[0] for answer in answers)
         return answers[0][0] == 404
 
