@@ -21,11 +21,13 @@ def see_turn_live(session: Session, writer: WriterRow, turn: TurnRow) -> None:
         seen = None
     if seen is not None and seen != NOTHING and session.entry_at[seen].turn == turn.row:
         seen = None
-    is_misplaced = seen is not None and differs(session, own, seen, placed, turn.position)
+    is_misplaced = seen is not None and differs(session, own, seen, *_beginning_of(session, turn))
     if writer.lost or is_outranked(session, writer):
         if placed == timeline:  # It stays only if the timeline's writer has seen it.
             is_misplaced = seen is not None and not has_seen(session, session.holders.get(timeline), turn)
-        if is_misplaced:
+        if is_misplaced and _beginning_of(session, turn)[0] != placed:  # Only its later part could be moved.
+            session.mark_incomplete(placed, "out_of_order")
+        elif is_misplaced:
             moves.move(session, placed, turn.position, branch_after(session, own, seen).timeline or MAIN)
         if writer.holds:
             del session.holders[writer.holds]
@@ -49,6 +51,13 @@ def see_turn_live(session: Session, writer: WriterRow, turn: TurnRow) -> None:
 
 def _timeline_with(session: Session, turn: TurnRow) -> str:
     return session.thread_at[turn.thread].timeline or MAIN
+
+
+def _beginning_of(session: Session, turn: TurnRow) -> tuple[str, int | None]:
+    """Find where a turn begins. One that was cut off and went on has its first items on another timeline."""
+    placed = _timeline_with(session, turn)
+    first = next((entry for entry in session.by_turn().entries[turn.row] if entry.position is not None), None)
+    return (first.timeline, first.position) if first and first.timeline != placed else (placed, turn.position)
 
 
 def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: bool) -> None:

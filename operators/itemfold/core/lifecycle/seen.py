@@ -18,7 +18,8 @@ def last_seen(session: Session, writer: WriterRow) -> int | None:
     if writer.loaded and not writer.loaded[0]:  # Its rollout ends before the first turn.
         if (opening_end := session.thread_at[writer.thread].opening_end) is not None:
             return opening_end
-        if (first := session.writers_of[writer.thread][0]).lost and first.holds:
+        writers = session.writers_of[writer.thread]
+        if (first := next((each for each in writers if each.is_rollout), writers[0])).lost and first.holds:
             return moves.last_entry(session, first.holds)
     return writer.last_entry
 
