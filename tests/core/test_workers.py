@@ -41,7 +41,7 @@ def check(fleet):
     assert {turn for turn, status in ends.items() if status == "completed"} == finished
 
 
-@pytest.mark.parametrize("seed", [*range(60), 293, 310, 376, 445, 490, 510, 589, 927, 1146])
+@pytest.mark.parametrize("seed", [*range(60), 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206])
 def test_main_is_what_its_writer_saw_and_nothing_is_lost_or_unbilled(tmp_path, seed):
     fleet = Fleet(tmp_path, seed, Wire(restoring=seed % 20 == 0))
     for _ in range(14):

@@ -132,7 +132,7 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
     if thread.is_ahead:
         session.change(thread, is_ahead=False)
     is_echo = is_replay and method == methods.RAW_ITEM and not rollout
-    if is_echo and writer.lost and (original := seen.take_late_echo(session, writer, incoming.copies[0])):
+    if is_echo and (original := seen.take_late_echo(session, writer, incoming.copies[0])):
         incoming.inherited = {0: original}
         return own
     if method == methods.INJECT and not writer.has_injected:

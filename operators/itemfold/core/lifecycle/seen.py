@@ -21,12 +21,25 @@ def last_seen(session: Session, writer: WriterRow) -> int | None:
         writers = session.writers_of[writer.thread]
         if (first := next((each for each in writers if each.is_rollout), writers[0])).lost and first.holds:
             return moves.last_entry(session, first.holds)
-    return writer.last_entry
+    return _end_of_own_turn(session, writer)
+
+
+def _end_of_own_turn(session: Session, writer: WriterRow) -> int | None:
+    """Return the writer's last entry, or a later one of the same turn of its own that a rollout has told since."""
+    if (seen := writer.last_entry) is None or seen == NOTHING or (turn := session.entry_at[seen].turn) is None:
+        return seen
+    if session.turn_at[turn].writer != writer.row or session.turn_at[turn].rollout_only:
+        return seen
+    return max([seen, *(entry.row for entry in session.by_turn().entries[turn] if entry.position is not None)])
 
 
 def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> ItemRow | None:
-    """Find the item that an echo repeats, if its writer lost the timeline before its rebuild was over."""
+    """Find the item that an echo repeats, if the timeline was lost or went on before its writer's rebuild was over."""
     own = session.thread_at[writer.writes_as]
+    if not writer.lost:
+        is_late = writer.has_injected and not session.is_expecting(own.row) and _is_behind_its_rollout(session, writer)
+        timeline = session.timeline(timeline_of(session, writer))
+        return timeline.latest(by_content, (copy.digest, copy.call_id)) if is_late else None
     seen = own.origin if writer.holds else writer.last_entry
     if seen is None or seen == NOTHING or session.is_expecting(own.row):
         return None
@@ -53,15 +66,21 @@ def late_rebuild(session: Session, writer: WriterRow, copies: list[IncomingItem]
     if not any(row.rebuilt and row.has_rollout for row in rows):
         return {}
     if has_had_turns(session, thread):
-        turns = (turn for row in rows for turn in session.timeline(row.timeline or MAIN).turns)
-        is_going_on = any(turn.writer == writer.row and not turn.rollout_only for turn in turns)
-        seen = None if is_going_on else thread.opening_end
+        seen = thread.opening_end if _is_behind_its_rollout(session, writer) else None
     elif (seen := writer.last_entry) is None and (active := rebuilding(session, writer)):
         seen = next((entry.row for entry in reversed(active.timeline.entries) if active.cursor.holds(entry)), None)
     if seen is None or seen == NOTHING:
         return {}
     last = session.entry_at[seen]
     return common_start(session.timeline(last.timeline), copies[: (last.position or 0) + 1])
+
+
+def _is_behind_its_rollout(session: Session, writer: WriterRow) -> bool:
+    """Whether a rollout has told turns of the writer's thread, though the writer's own records have begun none."""
+    thread = session.thread_at[writer.thread]
+    rows = (thread, *session.stand_ins.get(thread.provider_id, ()))
+    turns = (turn for row in rows for turn in session.timeline(row.timeline or MAIN).turns)
+    return has_had_turns(session, thread) and not any(t.writer == writer.row and not t.rollout_only for t in turns)
 
 
 def note_what_it_saw(session: Session, holder: WriterRow) -> None:
