@@ -10,6 +10,8 @@ from tests.core.chat import Wire
 from tests.core.simulation import meaning
 from tests.core.workers import Fleet
 
+RARE_ORDERS = 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206, 3253, 3365, 3427, 3604
+
 
 def check(fleet):
     wire, tenant = fleet.wire, fleet.labels["tenant"]
@@ -41,7 +43,7 @@ def check(fleet):
     assert {turn for turn, status in ends.items() if status == "completed"} == finished
 
 
-@pytest.mark.parametrize("seed", [*range(60), 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206])
+@pytest.mark.parametrize("seed", [*range(60), *RARE_ORDERS])
 def test_main_is_what_its_writer_saw_and_nothing_is_lost_or_unbilled(tmp_path, seed):
     fleet = Fleet(tmp_path, seed, Wire(restoring=seed % 20 == 0))
     for _ in range(14):

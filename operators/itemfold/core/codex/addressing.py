@@ -249,6 +249,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         takeovers.begin_write(session, first, is_replay=not rollout.turn, copies=[])
         if rollout.turn:
             takeovers.begin_turn(session, first)
+            if first is not writer and not first.is_rollout:  # The turn may be another server's.
+                seen.note_what_it_saw(session, first)
         row = session.thread_at[first.writes_as]
     if not is_backfill:
         if method == methods.TURN_STARTED and writer.loaded and writer.loaded[0] == rollout.after:

@@ -113,10 +113,11 @@ def row_for_rollout_turn(session: Session, writer: WriterRow, after: TurnRow, *,
 
 def _next_turn(session: Session, turn: TurnRow) -> TurnRow | None:
     """Find the turn that goes on from this one on its timeline, past those of unrelated threads."""
-    entries = session.timeline(session.thread_at[turn.thread].timeline or MAIN).entries
+    own = session.thread_at[turn.thread]
+    entries = session.timeline(own.timeline or MAIN).entries
     for position in range(turn.position or 0, len(entries)):
         other = moves.thread_of(session, entry := entries[position])
-        if other and entry.turn != turn.row and (other.rebuilt or other.row == turn.thread):
+        if other and entry.turn != turn.row and (other.rebuilt or other.provider_id == own.provider_id):
             return session.turn_at[entry.turn or 0]
     return None
 

@@ -41,7 +41,7 @@ def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> I
         timeline = session.timeline(timeline_of(session, writer))
         return timeline.latest(by_content, (copy.digest, copy.call_id)) if is_late else None
     seen = own.origin if writer.holds else writer.last_entry
-    if seen is None or seen == NOTHING or session.is_expecting(own.row):
+    if seen is None or seen == NOTHING or (writer.holds and session.is_expecting(own.row)):
         return None
     if not writer.has_injected and has_had_turns(session, own):
         return None

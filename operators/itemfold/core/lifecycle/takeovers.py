@@ -128,6 +128,8 @@ def _drop_unseen(session: Session, writer: WriterRow) -> None:
     items = writer.loaded[2] if writer.loaded else None
     is_from_disk = items is not None
     session.change(writer, loaded=None, last_entry=None)
+    if turn and turn.out_of_order and session.thread_at[turn.thread].timeline != timeline:
+        session.mark_incomplete(timeline, "out_of_order")
     if thread.replaced or thread.lacks_past or (turn and (turn.out_of_order or (turn.gone and not is_from_disk))):
         return
     if (
