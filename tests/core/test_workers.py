@@ -10,7 +10,7 @@ from tests.core.chat import Wire
 from tests.core.simulation import meaning
 from tests.core.workers import Fleet
 
-RARE_ORDERS = 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206, 3253, 3365, 3427, 3604
+RARE_ORDERS = 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206, 3253, 3365, 3427, 3604, 4172, 5180
 
 
 def check(fleet):
@@ -49,6 +49,15 @@ def test_main_is_what_its_writer_saw_and_nothing_is_lost_or_unbilled(tmp_path, s
     for _ in range(14):
         fleet.act()
     check(fleet.finish())
+
+
+@pytest.mark.parametrize("seed", [3243, 4691, 4848])
+def test_an_order_that_cannot_be_untangled_leaves_main_incomplete(tmp_path, seed):
+    fleet = Fleet(tmp_path, seed)
+    for _ in range(14):
+        fleet.act()
+    history = json.loads(history_bytes(fleet.finish().wire.emitted, fleet.session, "main", repairs="none"))
+    assert history["reasons"] == ["out_of_order"]
 
 
 @pytest.mark.parametrize("seed", range(200, 210))

@@ -235,6 +235,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
     if turn:
         if turn.presumed_dead and _is_new_item(session, incoming, turn):
             placement.go_on_with(session, writer, turn, is_live=False)
+        elif method == methods.RAW_ITEM and not rollout.turn and rollout.index >= turn.rollout_items:
+            placement.note_if_overtaken(session, turn)
         row = session.thread_at[turn.thread]
     elif (
         method == methods.TURN_STARTED

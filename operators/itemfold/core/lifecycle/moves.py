@@ -140,6 +140,8 @@ def move(session: Session, source: str, position: int, target: str, moved: list[
     session.emit("items", event)
     session.output.rules.append("moved what the timeline's writer has not seen")
     session.derive_again()
+    if any(turn.out_of_order for turn in moved):
+        session.mark_incomplete(target, "out_of_order")
     if any(turn.gap for turn in moved):
         session.mark_incomplete(target, "missing_raw_items")
         if not any(turn.gap and not turn.gone for turn in session.timeline(source).turns):

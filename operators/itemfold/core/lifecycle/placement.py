@@ -80,6 +80,16 @@ def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: b
         turns.revive(session, threads.use_thread(session, thread.name), turn)
 
 
+def note_if_overtaken(session: Session, opening: TurnRow) -> None:
+    """Mark a timeline incomplete if another server took it over while a rollout was telling a thread's opening."""
+    thread = session.thread_at[opening.thread]
+    if thread.injected or thread.stands_in or opening.out_of_order:
+        return
+    if any(writer.lost and not writer.holds for writer in session.writers_of.get(thread.row, ())):
+        session.change(opening, out_of_order=True)
+        session.mark_incomplete(thread.timeline or MAIN, "out_of_order")
+
+
 def take_out_running_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:
     """Move a turn to a branch, as it goes on after another thread has begun. Until now it could have been dead."""
     thread = session.thread_at[turn.thread]

@@ -61,7 +61,7 @@ def begin_turn(session: Session, writer: WriterRow) -> None:
         row, timeline, length = thread.row, thread.timeline.name, len(thread.timeline.entries)
         branch = moves.move_away(session, timeline, unseen.start)
         if branch and unseen.stop < length:
-            moves.move(session, branch, len(unseen), timeline)
+            moves.move(session, branch, len(unseen), timeline, [])  # What a replay adds is in no turn.
         _go_to_the_end(session, row)
     own = session.thread_at[writer.thread]
     if own.opening_end is None and writer.holds and not has_had_turns(session, own):
