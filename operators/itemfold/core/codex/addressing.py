@@ -244,6 +244,13 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         and (after := writers.find_turn(session, thread, rollout.after))
     ):
         row = placement.row_for_rollout_turn(session, writer, after, is_backfill=is_backfill)
+    elif (
+        method == methods.TURN_STARTED
+        and rollout.after == ""
+        and not is_backfill
+        and placement.has_diverged(session, thread)
+    ):
+        row = takeovers.branch_after(session, thread, thread.opening_end)
     elif not rollout.turn and thread.injected:
         pass  # The wire has shown this opening.
     elif method not in _WRITE_NOTHING and method != methods.CAUGHT_UP and not writers.has_had_turns(session, thread):

@@ -154,7 +154,8 @@ def _let_go(session: Session, timeline: str, *, position: int, ends_turns: bool)
     Whoever writes a branch that loses its tail goes on from its last item, wherever that is then.
     """
     if (holder := session.holders.get(timeline)) and holder.lost:
-        session.change(holder, holds=None, last_entry=last_entry(session, timeline), writes_as=holder.thread)
+        seen = last_entry(session, timeline) if holder.last_entry is None else holder.last_entry
+        session.change(holder, holds=None, last_entry=seen, writes_as=holder.thread)
         del session.holders[timeline]
     for thread in session.active.on(timeline):
         if ends_turns and (running := thread.state.turn):

@@ -3,7 +3,7 @@
 from itemfold.core.lifecycle import moves, threads, turns
 from itemfold.core.lifecycle.seen import differs, has_seen, last_seen, note_what_it_saw
 from itemfold.core.lifecycle.takeovers import begin_write, branch_after, go_on_as
-from itemfold.core.lifecycle.writers import is_from_disk, is_outranked, loaded_turn, timeline_of
+from itemfold.core.lifecycle.writers import has_had_turns, is_from_disk, is_outranked, loaded_turn, timeline_of
 from itemfold.core.model.rows import NOTHING, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
@@ -78,6 +78,12 @@ def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: b
                 del session.holders[writer.holds]
             go_on_as(session, writer, thread)
         turns.revive(session, threads.use_thread(session, thread.name), turn)
+
+
+def has_diverged(session: Session, thread: ThreadRow) -> bool:
+    """Whether a rollout has told a rebuilt thread's opening and a turn, so that another first turn is another way."""
+    is_told = thread.rebuilt and thread.has_rollout and thread.opening_end is not None and not thread.lacks_past
+    return is_told and has_had_turns(session, thread)
 
 
 def note_if_overtaken(session: Session, opening: TurnRow) -> None:
