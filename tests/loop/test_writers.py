@@ -98,7 +98,9 @@ def test_a_turn_that_was_cut_off_by_a_rebuild_is_interrupted_and_main_is_whole(f
             turn = b.turn(rebuilt, "go on")
             history = fetch_history(first.cache, SESSION, turn)
             assert (as_shown(history), history["verdict"] != "incomplete") == (first.model.last_conversation(), True)
-            assert transcript(first) == [(True, "completed"), (True, "interrupted"), (True, "completed")]
+            # The call's output is on a branch if it came just after the history was read.
+            on_main = [status for is_main, status in transcript(first) if is_main]
+            assert on_main == ["completed", "interrupted", "completed"]
         if fate == "slow":
             first.model.go_on.set()
             wait_until(lambda: (False, "completed") in transcript(first), "the rest of the turn, on a branch")
