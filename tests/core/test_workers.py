@@ -11,7 +11,7 @@ from tests.core.simulation import meaning
 from tests.core.workers import Fleet
 
 RARE_ORDERS = 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206, 3253, 3365, 3427, 3604
-RARE_ORDERS += 4172, 5180, 5276, 5346, 6216
+RARE_ORDERS += 4172, 5180, 5276, 5346, 6216, 10314, 10726
 
 
 def check(fleet):

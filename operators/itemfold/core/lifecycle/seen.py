@@ -119,7 +119,13 @@ def differs(session: Session, thread: ThreadRow, entry_row: int, timeline: str, 
     if any(each.turn is not None and session.turn_at[each.turn].out_of_order for each in rest):
         return False
     others = (moves.thread_of(session, each) for each in rest if not each.harness_supplied)
-    return any(other is None or other.rebuilt or other.provider_id == thread.provider_id for other in others)
+    return any(other is None or _are_related(session, thread, other) for other in others)
+
+
+def _are_related(session: Session, thread: ThreadRow, other: ThreadRow) -> bool:
+    """Whether the other thread is the same one, a rebuild, or one that this thread was rebuilt after."""
+    is_source = thread.rebuilt and session.thread_rows[other.provider_id].row < thread.row
+    return other.provider_id == thread.provider_id or other.rebuilt or is_source
 
 
 def rebuilding(session: Session, writer: WriterRow) -> Thread | None:
