@@ -11,7 +11,7 @@ from tests.core.simulation import meaning
 from tests.core.workers import Fleet
 
 RARE_ORDERS = 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206, 3253, 3365, 3427, 3604
-RARE_ORDERS += 4172, 5180, 5276, 5346, 6216, 10314, 10726
+RARE_ORDERS += 3243, 4172, 5180, 5276, 5346, 6216, 10314, 10726, 20327, 20330, 20557
 
 
 def check(fleet):
@@ -52,7 +52,7 @@ def test_main_is_what_its_writer_saw_and_nothing_is_lost_or_unbilled(tmp_path, s
     check(fleet.finish())
 
 
-@pytest.mark.parametrize("seed", [3243, 4691, 4848])
+@pytest.mark.parametrize("seed", [4691, 4848])
 def test_an_order_that_cannot_be_untangled_leaves_main_incomplete(tmp_path, seed):
     fleet = Fleet(tmp_path, seed)
     for _ in range(14):

@@ -243,7 +243,7 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         and rollout.after
         and (after := writers.find_turn(session, thread, rollout.after))
     ):
-        row = placement.row_for_rollout_turn(session, writer, after, is_backfill=is_backfill)
+        row = placement.row_for_rollout_turn(session, writer, after, rollout.after_items, is_backfill=is_backfill)
     elif (
         method == methods.TURN_STARTED
         and rollout.after == ""

@@ -104,12 +104,16 @@ def take_out_running_turn(session: Session, writer: WriterRow, turn: TurnRow) ->
         go_on_as(session, writer, thread if thread.stands_in else moves.take_out(session, turn))
 
 
-def row_for_rollout_turn(session: Session, writer: WriterRow, after: TurnRow, *, is_backfill: bool) -> ThreadRow:
-    """Find the place of a turn that only a rollout tells, from the turn before it there."""
+def row_for_rollout_turn(
+    session: Session, writer: WriterRow, after: TurnRow, items: int | None, *, is_backfill: bool
+) -> ThreadRow:
+    """Find the place of a turn that only a rollout tells, from the turn before it there and that turn's `items`."""
     own, row = session.thread_at[writer.thread], session.thread_at[after.thread]
     timeline = session.timeline(row.timeline or MAIN)
     if after.position is None or own.lacks_past:
         return row
+    if not is_backfill and items is not None and _went_on_after(session, after, items):
+        return branch_after(session, own, moves.end_of_turn(session, after, items))
     following = _next_turn(session, after)
     holder = session.holders.get(timeline.name)
     is_rebuilt = holder and holder.thread != own.row and session.thread_at[holder.thread].rebuilt and not row.stands_in
@@ -125,6 +129,14 @@ def row_for_rollout_turn(session: Session, writer: WriterRow, after: TurnRow, *,
         moves.end_with(session, own.timeline or MAIN, moves.end_of_turn(session, after))
         return own
     return branch_after(session, own, moves.end_of_turn(session, after))
+
+
+def _went_on_after(session: Session, turn: TurnRow, items: int) -> bool:
+    """Whether a turn has more than its first so many items, as when its rollout was copied while it ran."""
+    own = [entry for entry in session.by_turn().entries[turn.row] if entry.position is not None]
+    if not own or items > turn.rollout_items or own[-1].harness_supplied:
+        return False
+    return own[-1].step is None or own[-1].step >= items
 
 
 def _next_turn(session: Session, turn: TurnRow) -> TurnRow | None:

@@ -246,6 +246,8 @@ class Reconciler:
         if last.turn is None:
             return is_live_only and last.row > (self.thread.row.row if row.rollout_only else row.row)
         other = self.session.turn_at[last.turn]
+        if other.row == row.after and not is_live_only:
+            return False
         if not row.rollout_only:
             return not other.rollout_only and other.row > row.row
         return is_live_only if other.thread == row.thread else not other.rollout_only and other.thread > row.thread

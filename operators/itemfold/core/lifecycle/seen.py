@@ -25,12 +25,13 @@ def last_seen(session: Session, writer: WriterRow) -> int | None:
 
 
 def _end_of_own_turn(session: Session, writer: WriterRow) -> int | None:
-    """Return the writer's last entry, or a later one of the same turn of its own that a rollout has told since."""
-    if (seen := writer.last_entry) is None or seen == NOTHING or (turn := session.entry_at[seen].turn) is None:
+    """Return the writer's last entry, or a later one of its own last turn that a rollout has told since."""
+    if (seen := writer.last_entry) is None or not writer.lost:
         return seen
-    if session.turn_at[turn].writer != writer.row or session.turn_at[turn].rollout_only:
+    own = (turn.row for turn in session.turn_rows.values() if turn.writer == writer.row and not turn.rollout_only)
+    if (last := max(own, default=None)) is None:
         return seen
-    return max([seen, *(entry.row for entry in session.by_turn().entries[turn] if entry.position is not None)])
+    return max([seen, *(entry.row for entry in session.by_turn().entries[last] if entry.position is not None)])
 
 
 def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> ItemRow | None:
