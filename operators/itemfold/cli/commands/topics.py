@@ -30,8 +30,8 @@ def topics() -> None:
     "--topic-config",
     multiple=True,
     metavar="[TOPIC:]NAME=VALUE",
-    help="A setting such as retention.ms=2592000000, for one topic or for all but `state`. An empty value leaves "
-    "the setting to the cluster. You can repeat it.",
+    help="A setting such as retention.ms=2592000000, for one topic or for all. Of those for all, `state` takes "
+    "only min.insync.replicas and max.message.bytes. An empty value leaves it to the cluster. You can repeat it.",
 )
 @max_record_bytes_option
 @kafka_options
