@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from itemfold.analytics.columns import COLUMNS, FIRST_EXPORTED, TOKENS
 from itemfold.analytics.dollars import price_columns
 from itemfold.analytics.headings import name_in, note_item
+from itemfold.analytics.masking import Mask
 from itemfold.analytics.repeats import Repeats
 from itemfold.analytics.table_buffer import Row, TableBuffer
 from itemfold.pricing.prices import LIST_PRICES, Prices
@@ -39,7 +40,7 @@ _CALL_VIEWS = views.TOOLS | views.HOSTED_TOOLS
 
 
 class ExportOptions(NamedTuple):
-    mask: Callable[[str], str] | None = None
+    mask: Mask = None
     """Without one, no text is kept."""
     kept_labels: Collection[str] = ()
     other_folds: Collection[str] = ()
@@ -307,7 +308,7 @@ def item_key(epoch: str, timeline: str, position: int | None) -> str:
     return f"{epoch}/{timeline}/{position}"
 
 
-def item_columns(event: ItemEvent, mask: Callable[[str], str] | None) -> Row:
+def item_columns(event: ItemEvent, mask: Mask) -> Row:
     item = event.item
     described = {"type": _text(item.get("type")), "role": _text(item.get("role")), "bytes": len(encode(item))}
     return described | {"text": mask and mask(content_of(item))}

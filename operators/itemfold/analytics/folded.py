@@ -1,13 +1,13 @@
 """Reduces one output of `fold` to what shows whether the tables have it under other ids."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from itemfold.analytics.batch import call_key, is_about_a_call, item_columns, response_key
-from itemfold.analytics.masking import MASK
+from itemfold.analytics.masking import MASK, Mask
 from itemfold.analytics.table_buffer import Row
 from itemfold.wire.edits import Cut, Move, edit_of, rearrange
 from itemfold.wire.erasures import erasure_of
@@ -70,7 +70,7 @@ class FoldedSession(Struct, gc=False):
         return self.turns.get((epoch, turn_id)) or self.turns.setdefault((epoch, turn_id), FoldedTurn(epoch, turn_id))
 
 
-def read_sessions(events: Iterable[SessionEvent], mask: Callable[[str], str] | None) -> dict[str, FoldedSession]:
+def read_sessions(events: Iterable[SessionEvent], mask: Mask) -> dict[str, FoldedSession]:
     sessions: dict[str, FoldedSession] = defaultdict(FoldedSession)
     for event in events:
         if not (erasure_of(event) or isinstance(event, ResponseMetered)):
@@ -78,7 +78,7 @@ def read_sessions(events: Iterable[SessionEvent], mask: Callable[[str], str] | N
     return dict(sessions)
 
 
-def _note(session: FoldedSession, event: SessionEvent, mask: Callable[[str], str] | None) -> None:
+def _note(session: FoldedSession, event: SessionEvent, mask: Mask) -> None:
     ids = session.ids.setdefault(event.epoch, set())
     if isinstance(event, ItemEvent):
         turn = session.turn(event.epoch, event.turn_id)

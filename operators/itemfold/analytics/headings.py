@@ -1,9 +1,10 @@
 """Finds what a session is known by in a report: its project's folder, its first request and its thread's name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from itemfold.analytics.masking import Mask
 from itemfold.analytics.table_buffer import Row
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.context import is_prompt, text_of
@@ -13,7 +14,6 @@ from itemfold.wire.events import MAIN, Activity, ItemEvent, ResponseCompleted, S
 from itemfold.wire.references import digest_in
 
 TITLE_CHARACTERS = 160
-Mask = Callable[[str], str] | None
 
 
 def note_item(epoch: Row, item: dict[str, Any], typed: bool, mask: Mask) -> None:

@@ -1,10 +1,12 @@
 """Hiding secrets in text. It knows common shapes, so it is best effort."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from itemfold.errors import ItemfoldError
 
+Mask = Callable[[str], str] | None
+"""Hides the secrets in a text. None means that no text is exported."""
 MASK = "[masked]"
 _SECRETS = (
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(?:[^-]|-(?!----END))*+(?:-----END [A-Z ]{1,50}-----)?",

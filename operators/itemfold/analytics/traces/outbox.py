@@ -14,7 +14,8 @@ from msgspec import Struct
 from msgspec.msgpack import decode, encode
 
 from itemfold.analytics.batch import erased_key, response_key
-from itemfold.analytics.traces.turns import METHODS, Mask, Turn, turn_id_of
+from itemfold.analytics.masking import Mask
+from itemfold.analytics.traces.turns import METHODS, Turn, turn_id_of
 from itemfold.errors import ItemfoldError
 from itemfold.wire.erasures import Erasure, erasure_of
 from itemfold.wire.events import (

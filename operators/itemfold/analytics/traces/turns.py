@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from itemfold.analytics.batch import call_key, content_of, is_about_a_call, outcome_of, tool_of_item, tool_of_view
+from itemfold.analytics.masking import Mask
 from itemfold.wire.codex import methods
 from itemfold.wire.codex.context import is_prompt, text_of
 from itemfold.wire.codex.tool_outputs import command_output
@@ -19,7 +20,6 @@ _LATEST_MS = 2**63 // 10**6
 _ARGUMENTS = ("command", "arguments", "changes", "query", "prompt", "path")
 _RESULTS = ("aggregatedOutput", "result", "contentItems", "error")
 
-Mask = Callable[[str], str] | None
 Part = tuple[str, dict[str, str]]
 """A role, and a part of a message as the GenAI conventions have it."""
 

@@ -133,12 +133,9 @@ def description() -> dict[str, Any]:
             _parameter("after", "query", "A transcript's `cursor`, or `start`. By default, from now on.", TEXT),
             _parameter("Last-Event-ID", "header", "The last event's id. It wins over `after`.", TEXT),
         ],
-        "responses": {"200": {"description": events, "content": {"text/event-stream": {"schema": TEXT}}}, **failures},
+        "responses": {"200": _stream(events), **failures},
     }
-    runs = {
-        "description": "Server-sent events, each of which is an AG-UI event.",
-        "content": {"text/event-stream": {"schema": TEXT}},
-    }
+    runs = _stream("Server-sent events, each of which is an AG-UI event.")
     follow_ag_ui = {
         "operationId": "followAgUi",
         "description": (
@@ -260,6 +257,10 @@ def _parameter(name: str, place: str, meaning: str, schema: dict[str, Any]) -> d
 
 def _json(meaning: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"description": meaning, "content": {"application/json": {"schema": schema}}}
+
+
+def _stream(meaning: str) -> dict[str, Any]:
+    return {"description": meaning, "content": {"text/event-stream": {"schema": TEXT}}}
 
 
 def _open_route(summary: str, statuses: dict[str, str]) -> dict[str, Any]:

@@ -186,7 +186,7 @@ class RolloutRules:
 
     def _position_reached(self, row: TurnRow) -> int | None:
         session, timeline, index = self.session, self.thread.timeline, self.rollout.index
-        own = [entry for entry in session.by_turn().entries[row.row] if entry.position is not None]
+        own = session.by_turn().standing(row.row)
         if row.rollout_items < index and own:
             return compactions.position_at_view(session, timeline, row, self.rollout.repeat)
         if row.rollout_items < index and (row.gap or self.rollout.implied):

@@ -21,11 +21,12 @@ def see_turn_live(session: Session, writer: WriterRow, turn: TurnRow) -> None:
         seen = None
     if seen is not None and seen != NOTHING and session.entry_at[seen].turn == turn.row:
         seen = None
-    is_misplaced = seen is not None and differs(session, own, seen, *_beginning_of(session, turn))
+    begins_on, begins_at = _beginning_of(session, turn)
+    is_misplaced = seen is not None and differs(session, own, seen, begins_on, begins_at)
     if writer.lost or is_outranked(session, writer):
         if placed == timeline:  # It stays only if the timeline's writer has seen it.
             is_misplaced = seen is not None and not has_seen(session, session.holders.get(timeline), turn)
-        if is_misplaced and _beginning_of(session, turn)[0] != placed:  # Only its later part could be moved.
+        if is_misplaced and begins_on != placed:  # Only its later part could be moved.
             session.mark_incomplete(placed, "out_of_order")
         elif is_misplaced:
             moves.move(session, placed, turn.position, branch_after(session, own, seen).timeline or MAIN)
@@ -55,9 +56,8 @@ def _timeline_with(session: Session, turn: TurnRow) -> str:
 
 def _beginning_of(session: Session, turn: TurnRow) -> tuple[str, int | None]:
     """Find where a turn begins. One that was cut off and went on has its first items on another timeline."""
-    placed = _timeline_with(session, turn)
-    first = next((entry for entry in session.by_turn().entries[turn.row] if entry.position is not None), None)
-    return (first.timeline, first.position) if first and first.timeline != placed else (placed, turn.position)
+    placed, own = _timeline_with(session, turn), session.by_turn().standing(turn.row)
+    return (own[0].timeline, own[0].position) if own and own[0].timeline != placed else (placed, turn.position)
 
 
 def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: bool) -> None:
@@ -65,7 +65,7 @@ def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: b
     thread = session.thread_at[turn.thread]
     timeline = thread.timeline or MAIN
     end = moves.end_of_turn(session, turn, None)
-    own = [entry for entry in session.by_turn().entries[turn.row] if entry.position is not None]
+    own = session.by_turn().standing(turn.row)
     end = own[-1].row if own else end
     if end != moves.last_entry(session, timeline) or (turn.cut_off and not thread.stands_in):
         thread = branch_after(session, session.thread_rows[thread.provider_id], end)
@@ -133,7 +133,7 @@ def row_for_rollout_turn(
 
 def _went_on_after(session: Session, turn: TurnRow, items: int) -> bool:
     """Whether a turn has more than its first so many items, as when its rollout was copied while it ran."""
-    own = [entry for entry in session.by_turn().entries[turn.row] if entry.position is not None]
+    own = session.by_turn().standing(turn.row)
     if not own or items > turn.rollout_items or own[-1].harness_supplied:
         return False
     return own[-1].step is None or own[-1].step >= items

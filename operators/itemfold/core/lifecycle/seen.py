@@ -3,7 +3,7 @@
 from itemfold.core.history.matching import common_start
 from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import moves
-from itemfold.core.lifecycle.writers import has_had_turns, loaded_turn, timeline_of
+from itemfold.core.lifecycle.writers import has_had_turns, loaded_turn, timeline_of, with_stand_ins
 from itemfold.core.model.active import Thread
 from itemfold.core.model.rows import CUT, NOTHING, ItemRow, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
@@ -31,16 +31,16 @@ def _end_of_own_turn(session: Session, writer: WriterRow) -> int | None:
     own = (turn.row for turn in session.turn_rows.values() if turn.writer == writer.row and not turn.rollout_only)
     if (last := max(own, default=None)) is None:
         return seen
-    return max([seen, *(entry.row for entry in session.by_turn().entries[last] if entry.position is not None)])
+    return max([seen, *(entry.row for entry in session.by_turn().standing(last))])
 
 
 def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> ItemRow | None:
     """Find the item that an echo repeats, if the timeline was lost or went on before its writer's rebuild was over."""
     own = session.thread_at[writer.writes_as]
     if not writer.lost:
-        is_late = writer.has_injected and not session.is_expecting(own.row) and _is_behind_its_rollout(session, writer)
-        timeline = session.timeline(timeline_of(session, writer))
-        return timeline.latest(by_content, (copy.digest, copy.call_id)) if is_late else None
+        if not writer.has_injected or session.is_expecting(own.row) or not _is_behind_its_rollout(session, writer):
+            return None
+        return session.timeline(timeline_of(session, writer)).latest(by_content, (copy.digest, copy.call_id))
     seen = own.origin if writer.holds else writer.last_entry
     if seen is None or seen == NOTHING or (writer.holds and session.is_expecting(own.row)):
         return None
@@ -61,10 +61,9 @@ def take_late_echo(session: Session, writer: WriterRow, copy: IncomingItem) -> I
 def late_rebuild(session: Session, writer: WriterRow, copies: list[IncomingItem]) -> dict[int, ItemRow]:
     """Find the items, by index, that a thread's first injection repeats because a copy of its rollout came first."""
     thread = session.thread_at[writer.thread]
-    rows = (thread, *session.stand_ins.get(thread.provider_id, ()))
     if writer.has_injected or thread.injected or session.writers_of[thread.row][0] is not writer:
         return {}
-    if not any(row.rebuilt and row.has_rollout for row in rows):
+    if not any(row.rebuilt and row.has_rollout for row in with_stand_ins(session, thread)):
         return {}
     if has_had_turns(session, thread):
         seen = thread.opening_end if _is_behind_its_rollout(session, writer) else None
@@ -79,8 +78,7 @@ def late_rebuild(session: Session, writer: WriterRow, copies: list[IncomingItem]
 def _is_behind_its_rollout(session: Session, writer: WriterRow) -> bool:
     """Whether a rollout has told turns of the writer's thread, though the writer's own records have begun none."""
     thread = session.thread_at[writer.thread]
-    rows = (thread, *session.stand_ins.get(thread.provider_id, ()))
-    turns = (turn for row in rows for turn in session.timeline(row.timeline or MAIN).turns)
+    turns = (turn for row in with_stand_ins(session, thread) for turn in session.timeline(row.timeline or MAIN).turns)
     return has_had_turns(session, thread) and not any(t.writer == writer.row and not t.rollout_only for t in turns)
 
 

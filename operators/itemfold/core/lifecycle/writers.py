@@ -125,6 +125,10 @@ def _has_begun(turn: TurnRow) -> bool:
     return turn.position is not None or turn.completed or turn.gone
 
 
+def with_stand_ins(session: Session, thread: ThreadRow) -> tuple[ThreadRow, ...]:
+    return thread, *session.stand_ins.get(thread.provider_id, ())
+
+
 def has_had_turns(session: Session, thread: ThreadRow) -> bool:
-    rows = (thread, *session.stand_ins.get(thread.provider_id, ()))
+    rows = with_stand_ins(session, thread)
     return any(turns.latest_turn(row, session.timeline(row.timeline or MAIN), _has_begun) for row in rows)

@@ -36,6 +36,10 @@ class ByTurn:
         self._length = len(self._rows)
         return self
 
+    def standing(self, turn: int) -> list[ItemRow]:
+        """List a turn's entries that have a position in some timeline."""
+        return [entry for entry in self.entries[turn] if entry.position is not None]
+
     def first_live_only(self, turn: int, fits: Callable[[ItemRow], bool]) -> ItemRow | None:
         return _first(self._live_only[turn], lambda entry: entry.step is None, fits)
 

@@ -118,9 +118,6 @@ class Reader:
         """The next offsets to read. Unlike the records' offsets, they pass transaction markers and aborted records."""
         return {tp: queue.position for tp, queue in self._queues.items()}
 
-    async def position(self, tp: TopicPartition) -> int:
-        return self._queues[tp].position
-
     def known_end(self, tp: TopicPartition) -> int | None:
         """Return the last stable offset at the latest fetch. None until the broker has accepted our offset."""
         return self._queues[tp].end
