@@ -42,6 +42,8 @@ class RestoreGate:
         self._asked: dict[object, Future[Envelope]] = {}
         self._unloading: dict[str, tuple[CodexHome, list[str]]] = {}
         """For each thread that is being unloaded, it and its sub-agents as the server archives them."""
+        self._unarchiving: set[str] = set()
+        """The threads whose `thread/unarchived` is still to come, and is not for the client."""
         self._away_until = 0.0
 
     @property
@@ -60,11 +62,14 @@ class RestoreGate:
             return thread in self._held
 
     def hides(self, line: bytes) -> bool:
-        if not self._asked and not self._unloading:
+        if not (self._asked or self._unloading or self._unarchiving):
             return False
         message = envelope_of(line)
         if message.method in (methods.THREAD_ARCHIVED, methods.THREAD_UNARCHIVED):
             thread = subject_of(message).thread_id or ""
+            if message.method == methods.THREAD_UNARCHIVED and thread in self._unarchiving:
+                self._unarchiving.discard(thread)
+                return True
             for root, (home, archived) in self._unloading.copy().items():
                 if thread in archived or root in home.lineage(thread):
                     archived += [thread] * (thread not in archived)
@@ -149,14 +154,17 @@ class RestoreGate:
 
     def _unload(self, home: CodexHome, thread: str) -> None:
         """Archive a thread and bring it back, which is the one way to make a server let go of it at once."""
-        self._unloading[thread] = home, (archived := list[str]())
+        self._unloading[thread] = home, (archived := [thread])
         try:
-            self._ask(methods.ARCHIVE, threadId=thread)
-            self._ask(methods.LIST_LOADED)  # The notifications follow the reply.
+            if self._ask(methods.ARCHIVE, threadId=thread).error:
+                return
+            # The notifications follow the reply, so the list of sub-agents grows while we go through it.
             for each in archived:
                 self._pipeline.mark_unobserved(each)
-                self._ask(methods.UNARCHIVE, threadId=each)
-            self._ask(methods.LIST_LOADED)
+                self._unarchiving.add(each)
+                if self._ask(methods.UNARCHIVE, threadId=each).error:
+                    self._unarchiving.discard(each)
+                self._ask(methods.LIST_LOADED)
         finally:
             del self._unloading[thread]
 
