@@ -1,5 +1,7 @@
 """`tapped`, with OpenAI's SDK and a file in place of Kafka."""
 
+import shutil
+
 import pytest
 from openai_codex import AsyncCodex, Codex, CodexConfig, JsonRpcError, Sandbox
 
@@ -132,7 +134,18 @@ def test_a_thread_that_the_last_release_recorded_comes_from_its_history(workers,
         thread.run("run")
     seen, before = prompts(workers.model), Folded(out)
 
+    # A server that is already running indexes the file by its header alone. This one has its provider from a flag.
+    with workers.mounted("running"):
+        (workers.home / "config.toml").write_text(workers.model.config.replace('model_provider = "local"', ""))
+        shutil.copy(out, copy := tmp_path / "copy.jsonl")
+        config = workers.config(config_overrides=('model_provider="local"',))
+        with Codex(workers.tapped(config, out=copy, restore_from=copy)) as codex:
+            codex.thread_resume(thread.id).run("say it elsewhere")
+    assert prompts(workers.model) == [*seen, "say it elsewhere"]
+
     with workers.mounted("b"):
+        with Codex(workers.config()) as codex:  # Codex has now indexed this home, and does not do so again.
+            codex.thread_list()
         restored = run("restore", out, "--thread", thread.id, "--codex-home", workers.home)
     assert (restored.exit_code, "dynamic tools" in restored.stderr) == (0, True)
     with workers.on("b", restore_from=None) as codex:

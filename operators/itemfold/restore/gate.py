@@ -110,7 +110,8 @@ class RestoreGate:
     def _prepare(self, thread: str, request: Envelope) -> None:
         # The answer also shows that the server has named its home.
         loaded = decode(self._ask(methods.LIST_LOADED).result or b"{}").get("data", ())
-        home, is_reading = CodexHome(self._pipeline.home or default_home()), request.method in methods.READING_REQUESTS
+        home = CodexHome(self._pipeline.home or default_home(), self._server_config)
+        is_reading = request.method in methods.READING_REQUESTS
         if thread in loaded and (is_reading or not home.has(thread)):
             return
         binding = binding_in(request.params) or Binding()
@@ -167,6 +168,9 @@ class RestoreGate:
                 self._ask(methods.LIST_LOADED)
         finally:
             del self._unloading[thread]
+
+    def _server_config(self) -> dict[str, Any]:
+        return decode(self._ask(methods.READ_CONFIG).result or b"{}").get("config") or {}
 
     def _ask(self, method: str, **params: Any) -> Envelope:
         own_id = f"itemfold-{uuid.uuid4()}"

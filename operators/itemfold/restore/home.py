@@ -6,10 +6,11 @@ import sqlite3
 import tempfile
 import tomllib
 import uuid
+from collections.abc import Callable
 from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock
 from msgspec.json import decode
@@ -53,7 +54,9 @@ class Plan(NamedTuple):
 
 
 class CodexHome:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, server_config: Callable[[], dict[str, Any]] = dict) -> None:
+        """`server_config` asks a running server for its settings, which its flags may have changed."""
+        self._server_config = server_config
         self.folder, self._home = folder, Home(folder, MAX_LINE_BYTES)
         self.owners = OwnerFiles([owners_folder(folder)])
         self.replaced_folder = folder / FOLDERS[0] / REPLACED
@@ -83,7 +86,7 @@ class CodexHome:
         if log.lines is None:
             return Plan(log, "kept", local, local.files[-1].header, [])
         lines = _parsed([line.encode() for line in log.lines])
-        header, flat = _as_one_file(log.thread_id, lines)
+        header, flat = _as_one_file(log.thread_id, lines, self._provider)
         recorded = next((count for count, line in enumerate(lines) if line.digest == log.digest), None)
         has_lines = recorded is None or not local.digests.isdisjoint([lines[recorded].digest, flat[recorded].digest])
         # A file from before Codex named its turns cannot show which it has.
@@ -132,12 +135,17 @@ class CodexHome:
             return isinstance(error, BlockingIOError)
         return False
 
+    def _config(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError):
+            return tomllib.loads((self.folder / "config.toml").read_text(encoding="utf-8-sig"))
+        return {}
+
+    def _provider(self) -> str:
+        return str((self._server_config() or self._config()).get("model_provider") or "openai")
+
     def _update_index(self, statement: str, *values: str) -> bool:
         """Change Codex's index of threads, if it has one yet, and return whether any row was changed."""
-        config = {}
-        with suppress(OSError, ValueError):
-            config = tomllib.loads((self.folder / "config.toml").read_text(encoding="utf-8-sig"))
-        folder = self.folder / (config.get("sqlite_home") or os.environ.get("CODEX_SQLITE_HOME") or "")
+        folder = self.folder / (self._config().get("sqlite_home") or os.environ.get("CODEX_SQLITE_HOME") or "")
         count = 0
         for path in folder.glob("state_*.sqlite"):
             try:
@@ -155,7 +163,7 @@ def _parsed(texts: list[bytes]) -> list[LogLine]:
     return lines
 
 
-def _as_one_file(thread: str, lines: list[LogLine]) -> tuple[Header, list[LogLine]]:
+def _as_one_file(thread: str, lines: list[LogLine], provider: Callable[[], str]) -> tuple[Header, list[LogLine]]:
     """Return the log as a file that goes on from no other, since only then does Codex list its inherited turns."""
     headers: dict[int, Header] = {}
     for number, line in enumerate(lines):
@@ -167,7 +175,7 @@ def _as_one_file(thread: str, lines: list[LogLine]) -> tuple[Header, list[LogLin
     texts = [line.text for line in lines]
     later = [number for number, header in headers.items() if number and header.history_base]
     last = max({own[0], *later}.intersection(own))
-    texts[0] = as_one_file(texts[own[0]], texts[last], str(Path.cwd()))
+    texts[0] = as_one_file(texts[own[0]], texts[last], str(Path.cwd()), provider)
     for number in later:
         texts[number] = placeholder(texts[number])
     return headers[own[0]], _parsed(texts) if later or texts[0] != lines[0].text else lines

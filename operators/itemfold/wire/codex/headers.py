@@ -1,6 +1,7 @@
 """Editing a rollout's header: for sending it, and for restoring it."""
 
 import re
+from collections.abc import Callable
 
 from itemfold.wire.jsontext import decode_object, encode
 
@@ -17,17 +18,20 @@ def without_credentials(line: bytes) -> bytes:
     return line
 
 
-def as_one_file(first: bytes, last: bytes, cwd: str) -> bytes:
-    """Return the header for a file with a whole log, from the thread's first and last headers in that log."""
+def as_one_file(first: bytes, last: bytes, cwd: str, provider: Callable[[], str]) -> bytes:
+    """Return the header for a file with a whole log, from the thread's first and last headers in that log.
+
+    A header that was made from a history gets this worker's folder and model provider. Codex needs both to resume.
+    """
     began, header = decode_object(first), decode_object(last)
     payload = header["payload"] | {"timestamp": began["payload"]["timestamp"]}
     if payload.pop("history_base", None) is None and "cwd" in payload:
         return last
     payload["itemfold_merged_until"] = header["payload"]["timestamp"]
+    if "cwd" not in payload:
+        payload = {"model_provider": provider()} | payload | {"cwd": cwd}
     ordinal = {"ordinal": 0} if "ordinal" in header else {}
-    return encode(
-        header | ordinal | {"timestamp": began["timestamp"], "payload": payload | {"cwd": payload.get("cwd", cwd)}}
-    )
+    return encode(header | ordinal | {"timestamp": began["timestamp"], "payload": payload})
 
 
 def placeholder(header: bytes) -> bytes:

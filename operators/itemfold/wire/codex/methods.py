@@ -40,6 +40,7 @@ UNSUBSCRIBE = "thread/unsubscribe"
 SAMPLE = "thread/sample"
 LIST_MODELS = "model/list"
 LIST_LOADED = "thread/loaded/list"
+READ_CONFIG = "config/read"
 ARCHIVE = "thread/archive"
 UNARCHIVE = "thread/unarchive"
 

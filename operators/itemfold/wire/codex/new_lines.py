@@ -7,7 +7,7 @@ Payload = tuple[str, dict[str, Any]]
 
 
 def header(thread: str, began: object) -> Payload:
-    """Return a header that lacks only its `cwd`. Codex refuses to revert a thread that is not paginated."""
+    """Return a header that lacks its folder and provider. Codex refuses to revert a thread that is not paginated."""
     origin = {"originator": "itemfold", "cli_version": "0.0.0", "source": "vscode"}
     return "session_meta", {"id": thread, "timestamp": began, **origin, "history_mode": "paginated"}
 
