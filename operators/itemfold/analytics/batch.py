@@ -214,7 +214,7 @@ class Batch:
         view = event.params["item"]
         row = self._row("tool_calls", view["id"], session)
         row["turn_id"] = row.get("turn_id") or _text(event.params.get("turnId"))
-        row["tool"] = row.get("tool") or tool_of_view(view)
+        row["tool"] = row.get("tool") or views.tool_name(view)
         if has_ended := event.method == methods.ITEM_COMPLETED:
             row["outcome"] = outcome_of(view)
             row["reported_ms"], row["exit_code"] = _number(view.get("durationMs")), _number(view.get("exitCode"))
@@ -346,10 +346,6 @@ def _elapsed(row: Row) -> int | None:
 
 def tool_of_item(call: dict[str, Any]) -> str:
     return _text(call.get("name")) or str(call.get("type")).removesuffix("_call")
-
-
-def tool_of_view(view: dict[str, Any]) -> str:
-    return _text(view.get("tool")) or views.TOOL_NAMES.get(view["type"], str(view["type"]))
 
 
 def outcome_of(view: dict[str, Any]) -> str:

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from itemfold.analytics.batch import call_key, content_of, is_about_a_call, outcome_of, tool_of_item, tool_of_view
+from itemfold.analytics.batch import call_key, content_of, is_about_a_call, outcome_of, tool_of_item
 from itemfold.analytics.masking import Mask
-from itemfold.wire.codex import methods
+from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.context import is_prompt, text_of
 from itemfold.wire.codex.tool_outputs import command_output
 from itemfold.wire.events import Activity, ItemEvent, ResponseCompleted, SessionEvent, TurnCompleted, Usage
@@ -146,7 +146,7 @@ class Turn(Struct, omit_defaults=True):
         view = event.params["item"]
         call = self._span(view["id"], "execute_tool")
         call.shown_on = event.timeline
-        call.name, call.started = call.name or tool_of_view(view), _pick(min, call.started, at)
+        call.name, call.started = call.name or views.tool_name(view), _pick(min, call.started, at)
         call.inputs = call.inputs or _shown(view, _ARGUMENTS, "arguments", mask)
         if event.method == methods.ITEM_COMPLETED:
             code, took = view.get("exitCode"), view.get("durationMs")

@@ -74,7 +74,7 @@ def _message(entry: Entry) -> Message:
     details = {"status": entry.status} | ({"timelines": entry.timelines} if entry.timelines else {})
     if kind not in views.TOOLS | views.HOSTED_TOOLS:
         return Message(entry.id, "activity", name=kind, details=view | details)
-    name = text_at(view, "tool") or views.TOOL_NAMES.get(kind, kind)
+    name = views.tool_name(view)
     if is_open and kind in views.HOSTED_TOOLS:  # Its arguments come with its end.
         return Message(entry.id, "tool", is_open=True, name=name)
     if is_open:

@@ -1,5 +1,7 @@
 """Views: the types under which `item/*` messages show an item or a call."""
 
+from typing import Any
+
 from itemfold.wire.codex import methods
 
 PROMPT = "userMessage"
@@ -36,7 +38,7 @@ RAW_TYPES = {
     "functionCallOutput": "function_call_output",
 }
 """The type of the raw item that has the same id as its view."""
-TOOL_NAMES = {
+_TOOL_NAMES = {
     COMMAND: "exec_command",
     EDIT: "apply_patch",
     "imageView": "view_image",
@@ -57,3 +59,9 @@ STREAMED_FIELDS: dict[str, tuple[str, str | None]] = {
 def view_named_by(method: str) -> str:
     """Name the view that a method is about. `item/commandExecution/outputDelta` is about a `commandExecution`."""
     return DYNAMIC_CALL if method == methods.TOOL_CALL else method.split("/")[1]
+
+
+def tool_name(view: dict[str, Any]) -> str:
+    """Return what the model calls the tool behind a view."""
+    tool, kind = view.get("tool"), str(view.get("type"))
+    return tool if tool and type(tool) is str else _TOOL_NAMES.get(kind, kind)
