@@ -123,6 +123,27 @@ def test_turns_that_were_never_published_are_sent_before_their_copy_is_replaced(
 
 
 @pytest.mark.codex
+@pytest.mark.parametrize("by_command", [False, True])
+def test_a_turn_that_comes_from_the_history_without_its_context_stays_on_main(workers, tmp_path, by_command):
+    out, new = tmp_path / "out.jsonl", workers.tapped(restore_from=None, spool_dir=None)
+    old = (*latest_release(tmp_path / "release"), *new.launch_args_override[4:])
+    with workers.mounted("a"), Codex(workers.config(launch_args_override=old)) as codex:
+        thread = codex.thread_start()
+        thread.run("say one")
+    if by_command:
+        with workers.mounted("b"):
+            assert run("restore", out, "--thread", thread.id, "--codex-home", workers.home).exit_code == 0
+    with workers.on("b", restore_from=None if by_command else out) as codex:
+        codex.thread_resume(thread.id).run("say two")
+    with workers.on("a") as codex:
+        codex.thread_resume(thread.id).run("say three")
+
+    assert said(workers) == prompts(workers.model) == ["say one", "say two", "say three"]
+    with workers.mounted("b"):
+        assert Folded(out, workers.home).of("timeline.started") == []
+
+
+@pytest.mark.codex
 def test_a_thread_that_the_last_release_recorded_comes_from_its_history(workers, tmp_path):
     out, new = tmp_path / "out.jsonl", workers.tapped(restore_from=None, spool_dir=None)
     old = (*latest_release(tmp_path / "release"), *new.launch_args_override[4:])

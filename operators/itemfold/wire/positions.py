@@ -20,6 +20,8 @@ class RolloutPosition(Shape, kw_only=True, omit_defaults=True):
     """How many items of that turn and the pause after it the model had seen, where the rollout shows it."""
     index: Count = 0
     """How many items there have been since that turn began."""
+    abridged: bool = False
+    """The turn was restored from a history, without its context items. It is whole, though `index` is too low."""
     response: Count = 0
     """How many of the turn's responses have ended."""
     repeat: Count = 0

@@ -72,6 +72,8 @@ class LineMaker:
                 yield from map(self._line, self._payloads(entry.item, turn_id, count))
                 if count in compactions:
                     yield self._line(new_lines.compacted(compactions[count]))
+            if turn_id:
+                yield self._line(new_lines.abridged())
             if turn_id and turn and turn.has_ended:
                 yield self._line(new_lines.turn_completed(turn_id))
 

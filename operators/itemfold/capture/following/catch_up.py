@@ -110,5 +110,6 @@ def _skipped_up_to(end: RolloutMessage, mark: SentMark | None) -> Selected:
     """Make the message that tells the operator how much of a thread the server has loaded without its being sent."""
     assert end.position
     at = {"by": "catch_up", "turn": end.position.turn, "run": end.position.run, "index": end.position.index}
+    at |= {"abridged": True} if end.position.abridged else {}
     value = encode({"method": methods.CAUGHT_UP, "params": {"threadId": end.thread}, "rollout": at})
     return Selected("server", value, methods.CAUGHT_UP, end.thread, mark=mark)

@@ -26,6 +26,7 @@ class RolloutTurn(Struct):
     alias: str | None = None
     model: str | None = None
     is_finished: bool = False
+    is_abridged: bool = False
     item_ordinals: list[int] = field(default_factory=list)
     compactions: int = 0
     responses: Counter[tuple[int, ...]] = field(default_factory=Counter)
@@ -77,6 +78,7 @@ class Lineage:
             run=turn.run,
             index=len(turn.item_ordinals),
             response=turn.responses.total(),
+            abridged=turn.is_abridged,
             implied=turn.implied,
             alias=turn.alias,
             review=self.review_id,
@@ -126,7 +128,7 @@ class Lineage:
             return None
         theirs, source, kept = self.parent.standing, self.parent._header.id, {turn.id for turn in inherited}
         items, last = None, inherited[-1] if inherited else self.opening
-        if self._header.history_base and last.ordinal:
+        if self._header.history_base and last.ordinal and not last.is_abridged:
             items = bisect_left(last.item_ordinals, self._header.history_end)
         elif last.id and not (self._header.history_base or last.is_finished or last.implied):
             items = self._copied_items

@@ -75,7 +75,9 @@ class Translator:
                     self.turns.start(parsed.implied_turn, ordinal, implied=True, alias=parsed.alias)
                 self._item(payload, parsed, ordinal)
             case "token_count":
-                self.turns.note_count(decode(payload, type=rollouts.TokenCount).info)
+                count = decode(payload, type=rollouts.TokenCount)
+                self._lineage.latest_own().is_abridged |= count.itemfold_abridged
+                self.turns.note_count(count.info)
             case "token_usage_record":
                 self.turns.note_record(decode(payload, type=rollouts.UsageRecord))
             case "item_completed" if b"EnteredReviewMode" in parsed.text:

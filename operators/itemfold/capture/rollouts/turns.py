@@ -62,7 +62,8 @@ class Turns:
             self._lineage.review_id = self._lineage.review_id or new.id
         self._opening.announce()
         self._opening.send_inherited()
-        at = self._lineage.position(after=after, after_items=len(before.item_ordinals) if before.id else None)
+        items = len(before.item_ordinals) if before.id and not before.is_abridged else None
+        at = self._lineage.position(after=after, after_items=items)
         self._out.notify(methods.TURN_STARTED, at, turn={"id": new.id, "status": "inProgress"})
 
     def note_end(self, turn_id: str | None, status: str, error: Any = None) -> None:

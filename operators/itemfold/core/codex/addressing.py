@@ -265,6 +265,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         if method == methods.TURN_STARTED and writer.loaded and writer.loaded[0] == rollout.after:
             incoming.items_before = _items_loaded(writer)
         items = CUT if method in _CUTS else rollout.index + (method == methods.RAW_ITEM)
+        if rollout.abridged and turn and items != CUT:
+            items = turn.rollout_items + 1  # More than any rollout has shown, which stands for the whole turn.
         writers.note_loaded(session, writer, (rollout.turn, rollout.run, items))
     return row
 

@@ -16,6 +16,11 @@ def turn_started(turn: str) -> Payload:
     return "event_msg", {"type": "task_started", "turn_id": turn}
 
 
+def abridged() -> Payload:
+    """Return a line that says nothing to Codex, and tells itemfold that this turn is here without its context items."""
+    return "event_msg", {"type": "token_count", "info": None, "itemfold_abridged": True}
+
+
 def turn_completed(turn: str) -> Payload:
     return "event_msg", {"type": "task_complete", "turn_id": turn}
 

@@ -116,6 +116,7 @@ class Event(Struct):
 
 class TokenCount(Struct):
     info: TokenInfo | None = None
+    itemfold_abridged: bool = False
 
 
 class UsageRecord(Struct):
