@@ -24,14 +24,6 @@ REST_SECONDS = 0.02
 """How long the start of a line waits for its rest. Only a whole line can be held back without the others."""
 MAX_LINE_BYTES = 1024 * 1024 * 1024
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-OWN_SECRETS = (
-    "ITEMFOLD_SASL_PASSWORD",
-    "ITEMFOLD_SSL_KEY_PASSWORD",
-    "ITEMFOLD_SIGNING_KEY",
-    "ITEMFOLD_PREVIOUS_SIGNING_KEY",
-    "ITEMFOLD_TOKEN",
-)
-"""The agent runs commands, which would inherit them."""
 _SOCKETS = "`itemfold tap --listen URL --upstream URL` stands in front of a socket"
 
 Piece = tuple[bytes, bytes | None]
@@ -44,9 +36,10 @@ class Relay:
     The interceptor sees each line before its receiver has all of it, so nobody can act on a line that was not seen.
     """
 
-    def __init__(self, command: Sequence[str], interceptor: Interceptor, gate: NewGate | None = None) -> None:
+    def __init__(
+        self, command: Sequence[str], env: dict[str, str], interceptor: Interceptor, gate: NewGate | None
+    ) -> None:
         _check_command(command)
-        env = {name: value for name, value in os.environ.items() if name not in OWN_SECRETS}
         self._server = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, close_fds=False, env=env
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from itemfold.blobs.store import Blobs
+from itemfold.capture.credentials import separate_from_server
 from itemfold.capture.pipeline import FLUSH_SECONDS
 from itemfold.capture.publisher import Publisher
 from itemfold.capture.spooling.spool import MAX_SPOOL_BYTES, OPEN_TURNS, Spool, spool_folder
@@ -124,6 +125,7 @@ def tap(
         raise click.UsageError("--answer takes its replies from Kafka, so it cannot go with --out. Leave one out")
     if restore_from and no_rollouts:
         raise click.UsageError("--restore-from needs the rollouts to be published. Leave out --no-rollouts")
+    server, env = separate_from_server(command, uses_s3=(publishing["blobs"] or "").startswith("s3://"))
     start = partial(Publisher, out or connection, rollouts=not no_rollouts, **publishing)
     if drain:
         _drain(connection, publishing["spool_dir"], publishing["compression"], None if no_rollouts else start)
@@ -139,7 +141,7 @@ def tap(
         if sockets:
             status = run_async(_serve(publisher, *sockets, edit, answers, gate))
         else:
-            relay = Relay(command, Interceptor(publisher, edit), gate)
+            relay = Relay(server, env, Interceptor(publisher, edit), gate)
             if answers:
                 threading.Thread(target=run_async, args=[answers(relay.inject_reply)], daemon=True).start()
             status = relay.run()
