@@ -254,7 +254,7 @@ def test_the_automatic_reviewers_tokens_are_counted(bench, raw):
     assert Folded(bench.tapped).of("timeline.started", "role") == ["guardian"]
 
 
-@on_servers(RECORDED[1])
+@each_server
 @raw_or_not
 def test_an_inline_review_has_a_timeline_of_its_own(bench, raw):
     with bench.server(raw=raw) as server:

@@ -31,7 +31,7 @@ class Reviewers:
         latest = next((path for path, (_, is_inline, _) in reversed(files.items()) if not is_inline), None)
         for path, (thread, is_inline, size) in list(files.items()):
             with suppress(FileNotFoundError):
-                if (now := path.stat().st_size) != size and not (is_inline and parent.mode == "raw"):
+                if (now := path.stat().st_size) != size:
                     files[path] = thread, is_inline, now
                     if path not in self._open:
                         self._open[path] = self._new_thread(thread, parent.owner, "followed")
@@ -50,6 +50,7 @@ class Reviewers:
         for path in home.recent_files():
             with suppress(FileNotFoundError):
                 if path not in self._seen and path.stat().st_mtime >= self._started - 1 and (found := home.open(path)):
-                    self._seen.add(path)
-                    if (header := found.header).is_helper and header.spawned_by:
+                    if (header := found.header).spawned_by or not header.is_review:  # Its parent may show later.
+                        self._seen.add(path)
+                    if header.is_helper and header.spawned_by:
                         self._files[header.spawned_by][path] = header.id, header.is_review, 0

@@ -14,11 +14,13 @@ from msgspec import convert
 from msgspec.json import decode
 
 from itemfold.capture.lines import LineReader, NumberedLine, Opener, open_binary
+from itemfold.capture.owners import OwnerError, OwnerFiles, owners_folder
 from itemfold.wire.codex.rollouts import LINE_TYPES, UNREADABLE, BareLine, Header, RolloutLine, start_ms
 
 FOLDERS = ("archived_sessions", "sessions")
 REPLACED = "replaced-by-itemfold"
 """The folder, in Codex's archive, of the files that a restore has replaced. Only a fork of them still reads them."""
+_FIRST_TURN = re.compile(rb'"type":"task_started","turn_id":"[^"]+"')
 _THREAD_IN_NAME = re.compile(r"rollout-.*?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 
 
@@ -101,7 +103,29 @@ def find_rollouts(*folders: Path, thread: str = "", skip: Callable[[Path], bool]
 def open_rollout(path: Path, limit: int, opener: Opener = open_binary) -> Rollout | None:
     """Return the rollout at this path, or None if the file does not begin with a header. Raises OSError."""
     header = read_header(list(islice(LineReader(limit).read_path(path), 2)))
-    return Rollout(header, path, limit, home_of(path), opener) if header else None
+    rollout = Rollout(header, path, limit, home_of(path), opener) if header else None
+    if rollout and rollout.header.is_review and not rollout.header.parent:
+        rollout.header.parent_thread_id = _reviewed_thread(rollout)
+    return rollout
+
+
+def _reviewed_thread(reviewer: Rollout) -> str | None:
+    """Find the tapped thread whose file repeats a reviewer's `task_started`. On Codex 0.133, no header names it.
+
+    The reviewer of any other thread stays a session of its own, as it may have been published as one.
+    """
+    turn = _FIRST_TURN.search(b"".join(text for _, text, _ in islice(reviewer.lines(), 1, 3)))
+    if not (turn and reviewer.home and (owners := owners_folder(reviewer.home)).is_dir()):
+        return None
+    for folder in (reviewer.path.parent, *(reviewer.home / name for name in FOLDERS)):
+        for path in reversed(find_rollouts(folder)):
+            with suppress(OSError, OwnerError):
+                thread = thread_named_by(path.name) or reviewer.header.id
+                was_open = path.stat().st_mtime >= reviewer.header.timestamp.timestamp() - 1
+                is_tapped = was_open and thread != reviewer.header.id and OwnerFiles([owners]).find(thread)
+                if is_tapped and any(turn[0] in text for _, text, _ in LineReader(reviewer.limit).read_path(path)):
+                    return thread
+    return None
 
 
 def home_of(path: Path) -> Path | None:

@@ -62,29 +62,55 @@ class LineParser:
         self._alias: str | None = None
         self._in_real_turn = self._was_announced = False
         self.held: list[ParsedLine] = []
+        self.review: list[ParsedLine] = []
+        """The lines of an inline review whose turn id is still to come."""
 
     def parse(self, numbered: NumberedLine) -> Iterator[ParsedLine]:
         """Yield the lines that this one lets go, in order."""
         line = self._decode(*numbered)
+        if self.review or (line.kind == "entered_review_mode" and line.turn_id is None):
+            return self._hold_review(line)
+        return self._take(line)
+
+    def _hold_review(self, line: ParsedLine) -> Iterator[ParsedLine]:
+        """Hold a review back until its end. On Codex 0.133, only that has the turn id that the client was given."""
+        self.review.append(line)
+        starts = sum(each.kind in TURN_STARTS for each in self.review)
+        is_end = line.kind in (*TURN_ENDS, "turn_aborted")
+        if is_end and starts:
+            self.review[0].turn_id = line.turn_id
+        # An older file has no turn events, and a review that was cut off has no end.
+        if is_end or starts > 1 or (not starts and line.kind in ("user_message", "response_item")):
+            yield from self._release_review()
+
+    def _release_review(self) -> list[ParsedLine]:
+        review, self.review = self.review, []
+        return [each for line in review for each in self._take(line)]
+
+    def _take(self, line: ParsedLine) -> Iterator[ParsedLine]:
         if line.turn_id and rollouts.MIGRATED_TURN.fullmatch(line.turn_id) and not self._undo_migration(line):
             return
         if self.held and (line.is_prompt or line.kind in TURN_STARTS or len(self.held) > _MOST_LINES_AHEAD):
-            yield from self.flush()
+            yield from self._release_prompt()
         if self.held and not (first := self.held[0]).is_prompt:
             first.typed = first.is_prompt = line.kind == "user_message" and _is_text_of(first, line)
             if self._in_real_turn or not first.is_prompt:
-                yield from self.flush()
+                yield from self._release_prompt()
         self._note_turn_or_header(line)
         if self.held or line.may_be_typed or (line.is_prompt and not self._in_real_turn):
             self.held.append(line)
             if line.kind == "token_count" and self._first_answer():
-                yield from self.flush()
+                yield from self._release_prompt()
         else:
             self._was_announced = line.kind == "user_message"
             yield line
 
     def flush(self) -> list[ParsedLine]:
-        """Let go of what is held, and decide whether a turn begins with it."""
+        """Let go of all that is held."""
+        return self._release_review() + self._release_prompt()
+
+    def _release_prompt(self) -> list[ParsedLine]:
+        """Let go of a user message and the lines after it, and decide whether a turn begins with it."""
         held = self.held
         if held and held[0].is_prompt and not self._in_real_turn and self._begins_turn():
             # From all that has led up to it, so that a fork's copy of a turn has the id of the original.

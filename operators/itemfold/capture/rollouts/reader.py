@@ -57,7 +57,8 @@ class _ThreadFile:
 
     @property
     def is_in_turn(self) -> bool:
-        return bool(self.translator.turns.open or self.parser.held or not self.translator.opening.is_announced)
+        is_holding = self.parser.held or self.parser.review
+        return bool(self.translator.turns.open or is_holding or not self.translator.opening.is_announced)
 
     def new_lines(self, *, is_growing: bool) -> Iterator[NumberedLine]:
         rollout = self.rollout
