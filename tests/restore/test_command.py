@@ -48,8 +48,8 @@ def folded(tmp_path, content, name="folded"):
     return tmp_path / name
 
 
-def restore(source, home, thread=THREAD):
-    return run("restore", source, "--thread", thread, "--codex-home", home)
+def restore(source, home, thread=THREAD, *options):
+    return run("restore", source, "--thread", thread, "--codex-home", home, *options)
 
 
 def test_the_file_comes_back_private_and_as_it_was_with_each_text_sent_once(tmp_path):
@@ -94,7 +94,7 @@ def test_a_sub_agent_that_went_on_alone_is_brought_up_to_date(tmp_path):
         assert run("fold", tmp_path / "source", "--out", out).exit_code == 0
         async with replica() as cache:
             cache.take(list(EventFiles.at([out], CACHED_TOPICS).events()))
-            await asyncio.to_thread(restore, cache.client.make_url(""), home)
+            await asyncio.to_thread(restore, cache.client.make_url(""), home, THREAD, "--after-turn", TURN)
 
     for content in (first, first + second):
         (tmp_path / "source" / name).write_bytes(content)

@@ -114,6 +114,56 @@ def test_a_worker_waits_for_the_operator_and_fails_without_it(deployment, model,
     assert (prompts(model)[-2:], failure.value.data) == (["say three", "say four"], {"cause": "unreachable"})
 
 
+def test_with_the_operator_down_only_a_copy_that_has_all_that_is_known_goes_on(deployment, model, tmp_path):
+    operator = deployment.create_topics(2).start_operator().ready()
+    cache = deployment.start("cache", "--state-dir", tmp_path / "cache").ready()
+    workers = workers_on(deployment, model, cache)
+    with workers.on("old") as codex:
+        thread = codex.thread_start()
+        thread.run("say one")
+    with workers.on("latest") as codex:
+        fetch_history(cache, thread.id, codex.thread_resume(thread.id).run("say two").id)
+    operator.stop()
+
+    # The first wait ends when the cache sees that the operator is down. In the second, the home is ahead of the cache.
+    for prompt, seconds in (("say three", 3600), ("say four", 0.5)):
+        with workers.on("latest", tap_args=[f"--restore-seconds={seconds}"]) as codex:
+            turn = codex.thread_resume(thread.id).run(prompt).id
+    with workers.on("old", tap_args=["--restore-seconds=0.5"]) as codex, pytest.raises(JsonRpcError) as failure:
+        codex.thread_resume(thread.id)
+
+    deployment.start_operator()
+    history = fetch_history(cache, thread.id, turn)
+    said = [item["content"][0]["text"] for item in history["items"] if item.get("role") == "user"]
+    assert said == prompts(model) == ["say one", "say two", "say three", "say four"]
+    assert (history["verdict"], failure.value.data) == ("complete", {"cause": "behind"})
+
+
+def test_the_command_writes_all_that_reached_kafka_or_nothing(deployment, model, tmp_path):
+    def restore(*options):
+        url = f"http://127.0.0.1:{cache.port}"
+        return deployment.itemfold("restore", url, "--thread", thread.id, "--codex-home", home, *options)
+
+    operator, home = deployment.create_topics(2).start_operator().ready(), tmp_path / "new"
+    cache = deployment.start("cache", "--state-dir", tmp_path / "cache").ready()
+    with workers_on(deployment, model, cache).on("a") as codex:
+        thread = codex.thread_start()
+        fetch_history(cache, thread.id, first := thread.run("say one").id)
+        operator.stop()
+        thread.run("say two")
+
+    elsewhere = "--prefix", f"{deployment.prefix}-without-topics"
+    behind, cut_off = restore("--restore-seconds", 0.5), restore(*elsewhere)
+    assert (behind.returncode, cut_off.returncode, list(home.rglob("rollout-*"))) == (2, 2, [])
+    assert ("has not caught up" in behind.stderr, "pass --after-turn" in cut_off.stderr) == (True, True)
+    for option in (f"--after-turn={first}", "--allow-incomplete"):
+        assert restore(*elsewhere, option).returncode == 0
+
+    deployment.start_operator()
+    assert restore("--restore-seconds", 100).returncode == 0
+    assert "say two and so on" in next(home.rglob("rollout-*")).read_text()
+
+
 def test_a_thread_is_restored_for_its_tenant_from_the_archive_and_never_after_an_erasure(deployment, model, tmp_path):
     def token(tenant):
         return deployment.itemfold("token", "--label", f"tenant={tenant}", env=KEY).stdout.strip()

@@ -127,6 +127,16 @@ def tap(deployment, env):
     return None if any(b"rollout/caughtUp" in record.value() for record in deployment.read("raw")) else said
 
 
+def restore(deployment, env):
+    """The operator and the cache have every right."""
+    thread = Journey(deployment.directory, 0).run(steps=0).thread
+    deployment.itemfold("publish", thread.path)
+    deployment.start_operator()
+    url = f"http://127.0.0.1:{deployment.start('cache', '--state-dir', deployment.state_dir('cache')).ready().port}"
+    options = "--thread", thread.id, "--codex-home", deployment.directory / "new", "--restore-seconds", 100
+    return complaint(deployment.itemfold("restore", url, *options, env=env))
+
+
 def tap_answering(deployment, env):
     """The server is `cat`, so it asks whatever it is sent, and shows the answer that it gets."""
     command = [ITEMFOLD, "tap", "--answer", "--spool-dir", deployment.directory, "--flush-seconds", "0", "cat"]
@@ -212,6 +222,7 @@ USES = {
     "run": run,
     "publish": publish,
     "tap": tap,
+    "restore": restore,
     "tap --answer": tap_answering,
     "Executor": executor,
     "cache": cache,

@@ -14,6 +14,10 @@ _THREAD = re.compile(rb'"threadId"\s*:\s*"([\w-]{1,100})"')
 _REPLY = re.compile(rb'\{(?:\s*"(?:id|jsonrpc)"\s*:[^,]{1,100},)*\s*"(?:result|error)"')
 
 
+def barrier_message(name: str) -> bytes:
+    return encode({"method": methods.BARRIER, "params": {"id": name}})
+
+
 def methods_named_in(line: bytes) -> list[str]:
     """Search an unreadable line for methods. A tool's own data may name one too."""
     return [found.replace(b"\\/", b"/").decode(errors="replace") for found in _METHOD.findall(line)]

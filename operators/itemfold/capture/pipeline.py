@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Raw
-from msgspec.json import encode
 
 from itemfold.capture.bindings import Binding, checked_binding, checked_session
 from itemfold.capture.chains import Role, role_of
 from itemfold.capture.deltas import JOIN_SECONDS, DeltaJoiner
 from itemfold.capture.following.open_turns import OpenTurnMarkers
 from itemfold.capture.holding import HeldThreads, IsReady, Steps, in_background, wait_until
-from itemfold.capture.markers import CLOSING_MESSAGE, loss_marker
+from itemfold.capture.markers import CLOSING_MESSAGE, barrier_message, loss_marker
 from itemfold.capture.owners import Owner, OwnerError
 from itemfold.capture.registry import Registry
 from itemfold.capture.rollouts.files import home_around
@@ -171,7 +170,7 @@ class Pipeline:
             return None
         name, owner = uuid.uuid4().hex, Owner(session)
         with self._transaction():
-            self._write(owner, encode({"method": methods.BARRIER, "params": {"id": name}}), "aside")
+            self._write(owner, barrier_message(name), "aside")
         wait_until(self._sink.delivery(owner))
         return name, not self._sink.is_away(owner)
 

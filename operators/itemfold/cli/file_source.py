@@ -44,3 +44,6 @@ class FileSource:
         turn, lines = query.get("after_turn"), answer.threads[0].lines or ()
         answer.reasons += ["turn_not_arrived"] if turn and not any(turn in line for line in lines) else []
         return answer
+
+    def is_stalled(self) -> bool:
+        return True

@@ -1,16 +1,20 @@
 """Bringing a home's copy of a thread up to date, or saying why that cannot be done."""
 
+import logging
 import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from itemfold.capture.bindings import Binding
 from itemfold.capture.owners import Owner, OwnerError
 from itemfold.restore.home import CodexHome, Plan
-from itemfold.restore.sources import RestoreError, Source
+from itemfold.restore.sources import ANSWER_SECONDS, RestoreError, Source
 from itemfold.wire.restoring import ThreadRollouts
+
+log = logging.getLogger("itemfold")
 
 _THREAD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _BEHIND = {
@@ -44,7 +48,8 @@ class Restorer:
     ) -> ThreadRollouts:
         """Ask the source for all that has reached Kafka. Raises RestoreError and OwnerError.
 
-        With `is_optional`, a source that is away or has not heard of the thread is not waited for.
+        `is_optional` means that the home's copy will do in an outage. A source that is away or has not heard of the
+        thread is then not waited for, and one that stays behind is no failure if the home has all that it has.
         """
         deadline, known = time.monotonic() + self.seconds, home.owners.find(thread)
         session = known[1].session if known else wanted.session or self.default_session
@@ -60,13 +65,28 @@ class Restorer:
         if known:
             known[1].confirmed(owner.session, owner.labels)
         barrier, is_in_kafka = (self.source.is_live and self.send_barrier(owner.session)) or (None, True)
-        if is_optional and not is_in_kafka:  # Nothing can be confirmed in an outage.
-            barrier, deadline = None, 0
-        query = {"have": home.copy_of(thread).digest, "barrier": barrier, "after_turn": after_turn}
-        answer = self.source.rollouts(thread, owner.session, deadline, **query)
-        if not deadline:
-            answer.reasons = [reason for reason in answer.reasons if reason not in _BEHIND]
-        return answer
+        have = home.copy_of(thread).digest
+        ask = partial(self.source.rollouts, thread, owner.session, have=have, barrier=barrier, after_turn=after_turn)
+        if not is_optional:
+            return ask(deadline)
+        if not is_in_kafka:  # Nothing can be confirmed while Kafka is away.
+            return _taken_as_current(ask(0, barrier=None))
+        return self._wait_unless_in_vain(home, ask, deadline)
+
+    def _wait_unless_in_vain(
+        self, home: CodexHome, ask: Callable[[float], ThreadRollouts], deadline: float
+    ) -> ThreadRollouts:
+        """Wait for an operator that is only slow, but go past one that is down if the home has all that is known."""
+        while True:
+            answer = ask(min(deadline, time.monotonic() + ANSWER_SECONDS))
+            if _BEHIND.keys().isdisjoint(answer.reasons):
+                return answer
+            if any(home.plan(each).change != "kept" for each in answer.threads):
+                return ask(deadline)
+            if time.monotonic() >= deadline or self.source.is_stalled():
+                thread = answer.threads[0].thread_id
+                log.warning("going on with this home's copy of the thread %s, as the cache stays behind", thread)
+                return _taken_as_current(answer)
 
     def write(self, home: CodexHome, answer: ThreadRollouts, prepare: Callable[[list[Plan]], None]) -> Outcome:
         """Write what was fetched. `prepare` may first publish and unload what is about to change."""
@@ -97,3 +117,8 @@ class Restorer:
         if not self.allows_incomplete:
             raise RestoreError(error.cause, f"{error}. To go on all the same, pass --allow-incomplete")
         return [f"Going on, although {error}."]
+
+
+def _taken_as_current(answer: ThreadRollouts) -> ThreadRollouts:
+    answer.reasons = [reason for reason in answer.reasons if reason not in _BEHIND]
+    return answer

@@ -1,6 +1,7 @@
 """Fetches a thread's rollouts from a cache, and says what any other source must do."""
 
 import time
+from contextlib import suppress
 from typing import Literal, Protocol, TypeVar
 
 from itemfold.cache.http.client import CacheError, RemoteCache
@@ -33,6 +34,9 @@ class Source(Protocol):
     def rollouts(self, thread: str, session: str, deadline: float, **query: str | None) -> ThreadRollouts:
         """`query` may have `have`, `barrier` and `after_turn`, as the cache's route takes them."""
 
+    def is_stalled(self) -> bool:
+        """Return whether it is known to gain nothing for now, so that waiting is in vain."""
+
 
 class CacheSource:
     """Asks a cache, and asks again until the deadline while that is away or catching up."""
@@ -48,6 +52,11 @@ class CacheSource:
     def rollouts(self, thread: str, session: str, deadline: float, **query: str | None) -> ThreadRollouts:
         path = f"/v1/threads/{thread}/rollouts"
         return self._get(path, query | {"session": session}, deadline, BUILD_SECONDS, ThreadRollouts)
+
+    def is_stalled(self) -> bool:
+        with suppress(CacheError):
+            return self._cache.get("/v1/status", (), dict[str, object], ANSWER_SECONDS).get("operator") == "stalled"
+        return False
 
     def _get(
         self, path: str, query: dict[str, str | None], deadline: float, more: float, shape: type[Answer]

@@ -9,7 +9,7 @@ from tests.bench.meter import verify
 from tests.bench.report import at_most, ratio
 from tests.capture.oracle import Agent
 from tests.support.appserver import DEFAULT_MODEL, AppServer
-from tests.support.deployment import Deployment, itemfold
+from tests.support.deployment import Deployment
 
 ITEMS_A_TURN = 5
 
@@ -56,7 +56,9 @@ def run(bench):
             for _ in range(bench.repeats + 1):  # The first waits for the cache.
                 shutil.rmtree(home, ignore_errors=True)
                 started = time.monotonic()
-                itemfold("restore", f"http://127.0.0.1:{cache.port}", "--thread", thread, "--codex-home", home)
+                deployment.itemfold(
+                    "restore", f"http://127.0.0.1:{cache.port}", "--thread", thread, "--codex-home", home
+                )
                 seconds.append(time.monotonic() - started)
             verify(
                 "whether the file is the original",

@@ -89,10 +89,19 @@ async def test_a_thread_is_restored_from_a_cold_session_and_from_a_new_cache(top
     topics.trim()
 
     assert (cache.count("rollout_chunks"), expected["reasons"]) == (0, [])
+    last_turn = "--after-turn", expected["threads"][0]["folded_turn_id"]
     for index, each in enumerate([cache, await new_cache()]):
         url, home = str(each.client.make_url("")), tmp_path / f"worker-{index}"
         done = await asyncio.to_thread(
-            itemfold, "restore", url, "--thread", thread, "--codex-home", home, env={"ITEMFOLD_TOKEN": "all"}
+            itemfold,
+            "restore",
+            url,
+            "--thread",
+            thread,
+            "--codex-home",
+            home,
+            *last_turn,
+            env={"ITEMFOLD_TOKEN": "all"},
         )
         assert done.returncode == 0, done.stderr
         (restored,) = home.rglob("rollout-*")
