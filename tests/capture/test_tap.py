@@ -5,12 +5,12 @@ import random
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from itemfold import cli
-from itemfold.capture.transports import stdio
 from itemfold.capture.transports.interceptor import with_raw_events
 from tests.capture.support import line, look_up_then_answer, raw_item, read_lines, request
 from tests.support.appserver import NEWEST, AppServer, ScriptedModel, each_server
@@ -67,15 +67,16 @@ def test_a_missing_command_is_one_clear_line(tap):
     assert "no-such-server" in done.stderr
 
 
-@pytest.mark.parametrize("holds", [False, True])
-def test_a_line_past_the_limit_passes_through_and_only_its_start_is_seen(monkeypatch, holds):
-    monkeypatch.setattr(stdio, "MAX_LINE_BYTES", 2000)
-    chunks = [b"a\n" + b"x" * 1500, b"x" * 1500, b"x" * 1500, b"x\nb\n"]
+def test_a_line_past_the_limit_passes_through_and_is_marked_as_lost(tap):
+    program = "from itemfold.capture.transports import interceptor; interceptor.MAX_LINE_BYTES = 2000\n"
+    program += "from itemfold.cli.main import main; main()"
+    data = b"".join(line(raw_item(text)) for text in ("before", "x" * 3000, "after"))
 
-    pieces = list(stdio._pieces(iter(chunks), lambda: holds))
+    done = subprocess.run([sys.executable, "-c", program, *tap, "cat"], input=data, capture_output=True, check=True)
 
-    assert b"".join(data for data, _ in pieces) == b"".join(chunks)
-    assert [seen for _, seen in pieces if seen] == [b"a\n", b"x" * 1024, b"b\n"]
+    recorded = tap[-1].read_text()
+    assert done.stdout == data
+    assert [text in recorded for text in ("before", "xxx", "lostByPublisher", "after")] == [True, False, True, True]
 
 
 def test_raw_events_are_turned_on_even_for_a_client_that_muted_them():

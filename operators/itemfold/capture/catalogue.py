@@ -76,7 +76,7 @@ class Catalogue(Struct):
         target = home / _FILES[0]
         with suppress(OSError):
             target.parent.mkdir(mode=0o700, exist_ok=True)
-            with draft(target.parent, self) as path:
+            with draft(target.parent, msgspec.json.encode(self)) as path:
                 path.replace(target)
 
 

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from itemfold.errors import ItemfoldError
 from itemfold.wire.labels import MAX_LABELS, RULE, Labels, conflicting_key
-from itemfold.wire.records import Record
+from itemfold.wire.records import Direction, Record
 
 log = logging.getLogger("itemfold")
 
@@ -74,8 +74,8 @@ class Owner(Struct, frozen=True):
             raise OwnerError(RULE)
         return Owner.of(self.session, merged)
 
-    def record(self, value: bytes) -> Record:
-        return Record(self.session or None, value, direction="server", labels=self.labels or None)
+    def record(self, value: bytes, direction: Direction = "server") -> Record:
+        return Record(self.session or None, value, direction=direction, labels=self.labels or None)
 
 
 class _Entry(Struct):
@@ -181,18 +181,19 @@ def _write(folder: Path, thread: str, root: str, wanted: Owner) -> Owner:
                 return known
         for each in (folder.parent, folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with draft(folder, _Entry(owner.session, owner.labels, root)) as path, suppress(FileExistsError):
+        content = msgspec.json.encode(_Entry(owner.session, owner.labels, root))
+        with draft(folder, content) as path, suppress(FileExistsError):
             os.link(path, _path(folder, thread, number))
             return owner
 
 
 @contextmanager
-def draft(folder: Path, content: object) -> Iterator[Path]:
-    """Write JSON to a private file on disk, for the caller to link or move into place."""
+def draft(folder: Path, content: bytes) -> Iterator[Path]:
+    """Write a private file on disk, for the caller to link or move into place."""
     path = folder / f"{uuid.uuid4()}.draft"
     try:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(msgspec.json.encode(content))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         yield path

@@ -12,7 +12,7 @@ from itemfold.capture.recording import FileSink
 from itemfold.capture.sent import SentMark
 from itemfold.capture.spooling.sink import KafkaSink
 from itemfold.errors import ItemfoldError
-from itemfold.wire.records import Direction, Record
+from itemfold.wire.records import Direction
 
 log = logging.getLogger("itemfold")
 
@@ -50,7 +50,7 @@ class Writer:
         if len(values) == 1 and mark is None and is_marker(values[0]):
             self._lossy.add(owner.session)
         mark = None if owner.session in self._lossy else mark
-        self._group += (Outgoing(owner, _record(owner, direction, value), role, thread, mark) for value in values)
+        self._group += (Outgoing(owner, owner.record(value, direction), role, thread, mark) for value in values)
         self._group_bytes += sum(map(len, values))
 
     def commit(self) -> None:
@@ -67,7 +67,7 @@ class Writer:
     def write(self, owner: Owner, value: bytes, role: Role) -> None:
         """Store a harness's message now. Raises ItemfoldError if it cannot."""
         self.commit()
-        self._store([Outgoing(owner, _record(owner, "client", value), role)])
+        self._store([Outgoing(owner, owner.record(value, "client"), role)])
 
     def end_gaps(self) -> None:
         if self._gaps:
@@ -103,7 +103,3 @@ class Writer:
         except (OSError, sqlite3.Error):
             if owner.session:
                 self._sink.note_loss(owner)
-
-
-def _record(owner: Owner, direction: Direction, value: bytes) -> Record:
-    return Record(owner.session or None, value, direction=direction, labels=owner.labels or None)

@@ -46,10 +46,6 @@ class RestoreGate:
         """The threads whose `thread/unarchived` is still to come, and is not for the client."""
         self._away_until = 0.0
 
-    @property
-    def is_asking(self) -> bool:
-        return bool(self._asked)
-
     def holds(self, line: bytes) -> bool:
         request = envelope_of(line)
         thread = subject_of(request).thread_id if request.method else None

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import sqlite3
-import tempfile
 import tomllib
 import uuid
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from filelock import FileLock
 from msgspec.json import decode
 
 from itemfold.capture.lines import is_object
-from itemfold.capture.owners import Owner, OwnerFiles, owners_folder
+from itemfold.capture.owners import Owner, OwnerFiles, draft, owners_folder
 from itemfold.capture.rollouts.files import FOLDERS, REPLACED, Home, Rollout
 from itemfold.capture.rollouts.logs import MAX_LINE_BYTES, BrokenLog, LogReader
 from itemfold.restore.sources import RestoreError
@@ -189,9 +188,5 @@ def _make_private(folder: Path) -> None:
 
 def _write_whole(path: Path, content: bytes) -> None:
     _make_private(path.parent)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".itemfold-") as draft:
-        draft.write(content)
-        draft.flush()
-        os.fsync(draft.fileno())
-        os.link(draft.name, linked := Path(f"{draft.name}.whole"))  # The draft itself goes, whatever happens.
-        linked.replace(path)
+    with draft(path.parent, content) as whole:
+        whole.replace(path)

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from msgspec import UNSET
 from msgspec.json import encode
@@ -15,11 +16,12 @@ from msgspec.json import encode
 from itemfold.capture.following.catch_up import CatchUp, Restored
 from itemfold.capture.following.digests import Digests
 from itemfold.capture.following.open_turns import OpenTurn, OpenTurnMarkers
-from itemfold.capture.following.recorder import Recorders
+from itemfold.capture.following.recorder import Recorder
 from itemfold.capture.following.reviewers import Reviewers
 from itemfold.capture.following.thread import FollowedThread, Mode
 from itemfold.capture.markers import loss_marker
 from itemfold.capture.owners import Owner
+from itemfold.capture.rollouts.chunking import SessionContent
 from itemfold.capture.rollouts.files import Home, Rollout
 from itemfold.capture.rollouts.messages import RolloutMessage
 from itemfold.capture.rollouts.reader import RolloutReader
@@ -66,7 +68,9 @@ class Follower:
         self._limit, self._reads_files = max_record_bytes, reads_files
         self._home: Home | None = None
         self._threads: dict[str, FollowedThread] = {}
-        self._reviewers, self._recorders = Reviewers(self._new_thread), Recorders()
+        self._reviewers = Reviewers(self._new_thread)
+        self._contents: WeakValueDictionary[Owner, SessionContent] = WeakValueDictionary()
+        """What each owner's session is known to have, for as long as one of its threads is followed."""
         self._restored: dict[str, Restored] = {}
         self._replaying: set[Owner] = set()
         """Those whose past is going out. The live messages of an ancestor must not come in the middle of it."""
@@ -133,7 +137,10 @@ class Follower:
     # A thread's start
 
     def _new_thread(self, thread_id: str, owner: Owner, mode: Mode) -> FollowedThread:
-        return FollowedThread(thread_id, owner, mode, self._reader_of, self._recorders.new(owner, thread_id))
+        return FollowedThread(thread_id, owner, mode, self._reader_of, self._recorder(owner, thread_id))
+
+    def _recorder(self, owner: Owner, thread_id: str) -> Recorder:
+        return Recorder(thread_id, self._contents.setdefault(owner, SessionContent()))
 
     def _add(self, thread_id: str, owner: Owner, mode: Mode) -> FollowedThread:
         thread = self._threads[thread_id] = self._new_thread(thread_id, owner, mode)
@@ -148,7 +155,7 @@ class Follower:
     def _past(self, thread: FollowedThread, home: Home, rollouts: list[Rollout], *, has_ended: bool) -> CatchUp:
         recorders = {thread.id: thread.recorder}
         for member, last in {rollout.header.id: rollout for rollout in rollouts}.items():
-            recorders.setdefault(member, self._recorders.new(thread.owner, member)).follow(home, last)
+            recorders.setdefault(member, self._recorder(thread.owner, member)).follow(home, last)
         return CatchUp(rollouts, thread.id, partial(self._select, thread.owner), recorders, has_ended=has_ended)
 
     def _open(self, owner: Owner, thread_id: str, opening: Opening) -> Found:
@@ -322,7 +329,7 @@ class Follower:
         for thread in filter(None, map(self._threads.get, thread_ids)):
             thread.turn, thread.is_closed = None, True
             thread.stop_reading()
-            self._recorders.forget(thread.owner)
+            self._contents.pop(thread.owner, None)
             self._restored.pop(thread.id, None)
             self._reviewers.release(thread.id)
             self._open_turns.remove(thread.id)

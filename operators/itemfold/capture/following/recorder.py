@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from weakref import WeakValueDictionary
 
-from itemfold.capture.owners import Owner
 from itemfold.capture.rollouts.chunking import Chunker, SessionContent
 from itemfold.capture.rollouts.files import Home, Rollout
 from itemfold.capture.sent import SentMark
@@ -49,16 +47,3 @@ class Recorder:
             yield Selected("server", value, methods.CHUNK, self._thread, mark=mark and mark.with_log(last.digest))
         if everything:
             self._marks.clear()
-
-
-class Recorders:
-    """Makes recorders. Those of one owner share what they know of its session, for as long as one of them lasts."""
-
-    def __init__(self) -> None:
-        self._contents: WeakValueDictionary[Owner, SessionContent] = WeakValueDictionary()
-
-    def new(self, owner: Owner, thread: str) -> Recorder:
-        return Recorder(thread, self._contents.setdefault(owner, SessionContent()))
-
-    def forget(self, owner: Owner) -> None:
-        self._contents.pop(owner, None)

@@ -22,6 +22,7 @@ log = logging.getLogger("itemfold")
 
 INVALID_PARAMS = -32602
 REMEMBERED_REQUESTS = 1024
+MAX_LINE_BYTES = 1024 * 1024 * 1024
 MODEL_LIST_WAIT_SECONDS, MODEL_LIST_FRESH_SECONDS = 2.0, 600
 
 Offer = Callable[[Direction, bytes], IsReady | None]
@@ -39,9 +40,6 @@ class Wires(NamedTuple):
 
 class Gate(Protocol):
     """Stands in front of an interceptor, and may keep a client's line while it talks to the server itself."""
-
-    @property
-    def is_asking(self) -> bool: ...
 
     def holds(self, line: bytes) -> bool:
         """Return whether it has taken this line of the client's."""
@@ -72,7 +70,7 @@ class Interceptor:
         self._threads: dict[RequestId | None, str] = {}
         """The thread of each of the client's latest requests."""
         self._next_asking = 0.0
-        self.own_requests: frozenset[bytes] = frozenset()
+        self._own_requests: frozenset[bytes] = frozenset()
         """The ids of the tap's own requests that are unanswered. No client sees their replies."""
 
     def from_client(self, line: bytes) -> tuple[bytes | None, bytes, IsReady | None]:
@@ -87,17 +85,20 @@ class Interceptor:
         if not (self._pipeline.needs_model_list and now >= self._next_asking and b'"threadId"' in line):
             return None, line, is_ready
         self._next_asking, own_id = now + MODEL_LIST_FRESH_SECONDS, f"itemfold-{uuid.uuid4()}"
-        self.own_requests |= {own_id.encode()}
+        self._own_requests |= {own_id.encode()}
         own = encode({"id": own_id, "method": methods.LIST_MODELS, "params": {"includeHidden": True, "limit": 1000}})
         self.offer("client", own)
 
         def is_listed() -> bool:  # The list should come ahead of the turn's usage.
-            return own_id.encode() not in self.own_requests or time.monotonic() > now + MODEL_LIST_WAIT_SECONDS
+            return own_id.encode() not in self._own_requests or time.monotonic() > now + MODEL_LIST_WAIT_SECONDS
 
         return own, line, lambda: (not is_ready or is_ready()) and is_listed()
 
     def offer(self, direction: Direction, line: bytes) -> IsReady | None:
         """Offer a line as it is. Raises Refusal for a request that must not be passed on."""
+        if len(line) > MAX_LINE_BYTES:
+            log.error("not capturing a line of more than %d bytes", MAX_LINE_BYTES)
+            line = line[:1024]  # Its start is enough to tell the operator of the loss.
         try:
             return self._offer(direction, line)
         except OwnerError as error:
@@ -110,8 +111,8 @@ class Interceptor:
 
     def is_own_reply(self, line: bytes) -> bool:
         """Return whether a line of the server's answers a request of the tap's own."""
-        if answered := self.own_requests and {own_id for own_id in self.own_requests if own_id in line}:
-            self.own_requests -= answered
+        if answered := self._own_requests and {own_id for own_id in self._own_requests if own_id in line}:
+            self._own_requests -= answered
         return bool(answered)
 
     def thread_of_client_line(self, line: bytes) -> str:

@@ -20,9 +20,8 @@ from itemfold.capture.holding import POLL_SECONDS, IsReady
 from itemfold.capture.pipeline import Pipeline
 from itemfold.capture.rollouts.files import default_home
 from itemfold.capture.transports.clients import Clients
-from itemfold.capture.transports.interceptor import Editor, Interceptor, NewGate, Refusal, Wires
+from itemfold.capture.transports.interceptor import MAX_LINE_BYTES, Editor, Interceptor, NewGate, Refusal, Wires
 from itemfold.capture.transports.outlet import Outlet, ThreadOf
-from itemfold.capture.transports.stdio import MAX_LINE_BYTES
 from itemfold.errors import ItemfoldError
 from itemfold.observe.http import quiet_runner
 
