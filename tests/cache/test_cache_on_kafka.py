@@ -164,6 +164,21 @@ def test_a_topic_recreated_under_a_running_cache_is_followed_and_reprocessing_he
     eventually(cache, "chat", verdict="complete", items=[user("one"), user("two")])
 
 
+def test_a_cache_refuses_the_topics_of_another_prefix_until_it_is_told_to_move(deployment, tmp_path):
+    Publisher(deployment.create_topics()).send(said("chat", "one").records())
+    eventually(cache := start_cache(deployment), "chat", verdict="complete")
+    assert cache.stop() == 0
+    other = "--prefix", Deployment(deployment.address, tmp_path).create_topics().prefix
+
+    assert (wrong := start_cache(deployment, *other)).process.wait(60) == 2
+    assert "Check --prefix" in wrong.output()
+    eventually(cache := start_cache(deployment).ready(), "chat", verdict="complete")
+    assert fetch(cache, "other")["error"] == "unknown_session"
+    assert cache.stop() == 0
+
+    eventually(start_cache(deployment, *other, "--forget-gaps").ready(), "chat", items=[user("one")])
+
+
 def test_the_cache_outlives_its_broker_and_does_not_take_another_cluster_for_it(deployment, tmp_path):
     story = said("chat", "one")
     with Broker(tmp_path / "kafka") as broker, Deployment(broker.address, tmp_path, deployment.prefix) as own:

@@ -144,7 +144,8 @@ def test_what_stops_it_from_running_exits_2_and_spares_the_input(fold, out):
     for source, target, cause in [
         ("missing.jsonl", "out", "does not exist"),
         ("out/items.jsonl", "out", "both an input and an output"),
-        ("chat.jsonl", "chat.jsonl/out", "Not a directory"),
+        ("out", "again", "holds the output of `fold`"),
+        ("chat.jsonl", "chat.jsonl/out", "Not a directory. Check that path"),
     ]:
         done = run("fold", source, "--out", target)
         assert (done.exit_code, cause in done.stderr, outputs(out)) == (2, True, before)

@@ -101,8 +101,20 @@ def test_state_that_cannot_be_read_is_refused(stage, value, words):
 
 def test_state_made_under_another_namespace_is_refused(stage):
     stage.with_topics().fold("one")
+    (deletion,) = stage.admin.delete_consumer_groups([f"{stage.prefix}.operator"]).values()
+    deletion.result(60)
 
     assert "made under the namespace 'default'" in refusal(stage.start_operator("--namespace", "other"))
+
+
+def test_another_namespace_is_refused_before_a_partition_with_no_state_takes_it_up(stage):
+    stage.with_topics(2).fold("one")
+    stage.say("two", session="talk")
+
+    assert "made under the namespace 'default'" in refusal(wrong := stage.start_operator("--namespace", "other"))
+    assert logged(wrong, "assigned") == []
+    stage.fold()
+    assert stage.history("talk") == ["two"]
 
 
 def test_a_restore_waits_behind_an_open_transaction_and_holds_up_nothing_else(stage):

@@ -36,7 +36,7 @@ def test_a_topic_that_the_broker_refuses_is_reported(stage):
     done = stage.itemfold("topics", "create", "--partitions", 1, "--replication-factor", 99)
 
     assert (done.returncode, done.stdout) == (2, "")
-    assert "InvalidReplicationFactor" in done.stderr
+    assert "Lower --replication-factor" in done.stderr
 
 
 def test_creating_topics_outlasts_a_cut_connection(stage, proxy):
@@ -50,7 +50,7 @@ def test_creating_topics_outlasts_a_cut_connection(stage, proxy):
 def test_the_operator_names_the_missing_topics(stage):
     stage.with_topics().delete_topic("identities")
 
-    assert f"missing topics: {stage.topic('identities')}. Run `itemfold topics" in refusal(stage.start_operator())
+    assert f"missing topics: {stage.topic('identities')}. Check --prefix" in refusal(stage.start_operator())
 
 
 def test_the_operator_names_partition_counts_that_disagree(stage):

@@ -43,6 +43,10 @@ SILENCE_SECONDS = 5
 """How long Kafka may fail to answer before the cache stops vouching for what it has."""
 
 
+class OtherDeployment(ItemfoldError):
+    """Reading on would mix two deployments' conversations, and mark every open one incomplete."""
+
+
 class CacheConsumer:
     def __init__(
         self,
@@ -136,7 +140,7 @@ class CacheConsumer:
                     await self._connect_and_follow()
 
     def _may_go_on_after(self, error: Exception) -> bool:
-        if not isinstance(error, ItemfoldError | KafkaError | OSError):
+        if isinstance(error, OtherDeployment) or not isinstance(error, ItemfoldError | KafkaError | OSError):
             return False
         cause = str(error) if isinstance(error, ItemfoldError) else f"Kafka: {error!r}"
         is_new = not self._database.execute("SELECT 1 FROM offsets").fetchone()
@@ -205,6 +209,11 @@ class CacheConsumer:
                         self._database.execute("DELETE FROM streams")
                 elif self._topics[tp[0]].id == topic_id:
                     self._stored[tp] = offset
+                elif f"/{tp[0]}/" not in topic_id and not self.archive.settings.forget_gaps:
+                    raise OtherDeployment(
+                        f"the state directory or the archive was made from another topic than {tp[0]}. Check --prefix, "
+                        "--state-dir and --archive. To move them to this prefix, start once with --forget-gaps"
+                    )
                 else:
                     self.archive.note_gap(Position(name, number, topic_id, offset))
                     self._note_loss(tp, "the topic was recreated, or this is another cluster")

@@ -14,10 +14,24 @@ from itemfold.wire.printing import printable
 SAMPLE = files("itemfold") / "samples" / "two-rebuilds.jsonl"
 
 
+def is_output(path: Path) -> bool:
+    """Return whether a path is a folder that `fold` wrote."""
+    return (path / "items.jsonl").is_file()
+
+
+def _refuse_outputs(_context: click.Context, _argument: click.Parameter, paths: tuple[Path, ...]) -> tuple[Path, ...]:
+    if folder := next(filter(is_output, paths), None):
+        raise click.UsageError(
+            printable(f"{folder} holds the output of `fold`. Give the recordings or rollouts that it was made from")
+        )
+    return paths
+
+
 def input_options(command: Function) -> Function:
     """Add FILES, and the options that `thread_sessions` reads."""
+    path = click.Path(exists=True, allow_dash=True, path_type=Path)
     options: list[Callable[[Function], Function]] = [
-        click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path)),
+        click.argument("files", nargs=-1, required=True, type=path, callback=_refuse_outputs),
         click.option(
             "--thread",
             "pairs",

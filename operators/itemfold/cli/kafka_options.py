@@ -150,8 +150,10 @@ def _load_hook(name: str) -> Callable[[], str]:
 def _check(connection: Connection) -> None:
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,200}", connection.prefix):
         raise click.UsageError("--prefix takes up to 200 letters, digits, dots, dashes and underscores")
-    if not all(re.fullmatch(r"\s*\S+:\d{1,5}\s*", server) for server in connection.bootstrap_servers.split(",")):
-        raise click.UsageError("--bootstrap-servers takes HOST:PORT, comma-separated")
+    if not all(re.fullmatch(r"\s*[^\s/]+:\d{1,5}\s*", server) for server in connection.bootstrap_servers.split(",")):
+        raise click.UsageError(
+            "--bootstrap-servers takes HOST:PORT, comma-separated, with no scheme such as PLAINTEXT://"
+        )
     if not connection.security_protocol.startswith("SASL"):
         return
     if connection.sasl_mechanism == "OAUTHBEARER":

@@ -84,7 +84,16 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly on this one.
         except (ItemfoldError, OSError) as error:
-            raise Failure(printable(str(error)) or "Kafka did not answer. Check --bootstrap-servers") from None
+            raise Failure(printable(_message(error))) from None
+
+
+def _message(error: Exception) -> str:
+    if (
+        isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError)
+        and error.filename
+    ):
+        return f"cannot use {error.filename}: {error.strerror}. Check that path and its permissions"
+    return str(error) or "Kafka did not answer. Check --bootstrap-servers"
 
 
 @click.group(

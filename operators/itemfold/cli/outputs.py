@@ -16,7 +16,7 @@ from itemfold.capture.lines import read_lines
 from itemfold.capture.rollouts.files import is_rollout_name
 from itemfold.capture.rollouts.reader import Report
 from itemfold.cli.gaps import GapLocator, located
-from itemfold.cli.inputs import report_bad_files
+from itemfold.cli.inputs import is_output, report_bad_files
 from itemfold.cli.ordering import Order
 from itemfold.cli.progress import ReadProgress, showing
 from itemfold.core.settings import Settings
@@ -29,10 +29,6 @@ from itemfold.wire.printing import printable
 MAX_EVENT_BYTES = 1024**3
 RECORDS_BETWEEN_TRIMS = 1000
 Events = Iterator[tuple[CachedTopic, SessionEvent]]
-
-
-def is_output(path: Path) -> bool:
-    return (path / "items.jsonl").is_file()
 
 
 class EventFiles:

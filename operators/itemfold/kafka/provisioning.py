@@ -33,9 +33,9 @@ async def create_topics(
     """Create the topics that are missing and return their names. Existing ones are checked, never changed."""
     async with open_admin(connection) as admin:
         existing = await retry_transient(lambda: admin.partition_counts(map(connection.topic, ALL_TOPICS)))
-        if other := [f"{topic} has {count}" for topic, count in existing.items() if count != partitions]:
+        if other := next((topic for topic, count in existing.items() if count != partitions), None):
             raise ItemfoldError(
-                f"asked for {partitions} partitions, but {', '.join(other)}. "
+                f"asked for {partitions} partitions, but {other} has {existing[other]}. "
                 "Sessions cannot move between partitions: to change the count, use a new --prefix"
             )
         names = [name for name in ALL_TOPICS if connection.topic(name) not in existing]

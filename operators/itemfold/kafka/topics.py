@@ -85,6 +85,7 @@ async def require_topics(admin: Admin, topics: Iterable[str]) -> dict[str, int]:
     counts = await admin.partition_counts(wanted)
     if missing := [topic for topic in wanted if topic not in counts]:
         raise MissingTopics(
-            f"missing topics: {', '.join(missing)}. Run `itemfold topics create`, or allow this user to describe them"
+            f"missing topics: {', '.join(missing)}. Check --prefix, and that this user may describe them. "
+            "For a new deployment, run `itemfold topics create`"
         )
     return counts

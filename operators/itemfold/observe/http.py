@@ -4,6 +4,7 @@ import ipaddress
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from errno import EACCES, EADDRINUSE
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -57,8 +58,7 @@ async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[i
         try:
             await web.TCPSite(runner, host, port).start()
         except OSError as error:
-            raise ItemfoldError(
-                f"cannot listen on {host}:{port}: {error.strerror}. Choose another --http-port"
-            ) from None
+            advice = "Choose another --http-port" if error.errno in (EADDRINUSE, EACCES) else "Check --http-host"
+            raise ItemfoldError(f"cannot listen on {host}:{port}: {error.strerror}. {advice}") from None
         log.info("listening", host=host, port=runner.addresses[0][1])
         yield runner.addresses[0][1]

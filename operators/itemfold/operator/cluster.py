@@ -5,13 +5,13 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
+from urllib.parse import parse_qsl
 
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.client.admin import open_admin, retry_transient
 from itemfold.kafka.client.reading import Reader, TopicPartition, open_reader
 from itemfold.kafka.topics import RAW, TopicMetadata, inspect_topics
 from itemfold.operator.config import OperatorConfig
-from itemfold.operator.transactions import PARTITION_COUNT_NOTE
 
 ASK_SECONDS = 20
 WAIT_MS = 250
@@ -57,10 +57,18 @@ class Cluster:
             committed = await admin.group_offsets(self._config.group_id)
         ours = {number: found for (topic, number), found in committed.items() if topic == connection.topic(RAW)}
         for _, note in ours.values():
-            _, noted, count = note.partition(PARTITION_COUNT_NOTE)
-            if noted and count != str(metadata.partitions):
-                raise partition_count_changed(count, metadata.partitions)
+            self._check_note(dict(parse_qsl(note, keep_blank_values=True)), metadata.partitions)
         return ClusterSnapshot(metadata, {partition: offset for partition, (offset, _) in ours.items()})
+
+    def _check_note(self, noted: dict[str, str], partitions: int) -> None:
+        """Refuse a change that the state of any partition forbids, before a partition with no state takes it up."""
+        if noted.get("partitions", str(partitions)) != str(partitions):
+            raise partition_count_changed(noted["partitions"], partitions)
+        if noted.get("namespace", own := self._config.settings.namespace) != own:
+            raise ItemfoldError(
+                f"the state was made under the namespace {noted['namespace']!r}, not {own!r}. "
+                "Keep that namespace, or start afresh under a new --prefix"
+            )
 
     async def bounds(self, name: str, partition: int) -> range:
         """Return a partition's offsets, with those of open transactions: the read_committed end can stop short."""

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from itemfold.kafka.client.reading import TopicPartition
 from itemfold.kafka.client.writing import Batches, GroupOffset, Headers, Writer, open_writer
@@ -19,8 +19,6 @@ from itemfold.wire.jsontext import encode
 
 COMMIT_SECONDS = 30
 BATCH_BYTES = 512 * 1024
-PARTITION_COUNT_NOTE = "partitions="
-"""Starts the metadata of each group offset, so that any instance can tell that the count has changed."""
 
 
 class Transactions:
@@ -31,6 +29,8 @@ class Transactions:
         self._writer, self._config, self._metadata, self._partition = writer, config, metadata, partition
         self._batches: dict[str, Batches] = defaultdict(writer.batches)
         self._source = f"/itemfold/{quote(config.settings.namespace, safe='')}" if config.cloudevents else None
+        # This goes with each group offset, where every instance checks it. Version 0.2 needs the count to be last.
+        self._note = urlencode({"namespace": config.settings.namespace, "partitions": metadata.partitions})
 
     def add(self, events: Sequence[tuple[Topic, Event]], timestamp_ms: int, headers: Headers) -> None:
         for topic, event in events:
@@ -48,9 +48,8 @@ class Transactions:
             state.add(key, value, now_ms, [])
         written = {self._topic_partition(name): batches for name, batches in self._batches.items()}
         self._batches, self.size_bytes, self.is_awaited = defaultdict(self._writer.batches), 0, False
-        note = f"{PARTITION_COUNT_NOTE}{self._metadata.partitions}"
         raw = self._topic_partition(RAW)
-        read = None if group_offset is None else GroupOffset(self._config.group_id, raw, group_offset, note)
+        read = None if group_offset is None else GroupOffset(self._config.group_id, raw, group_offset, self._note)
         async with asyncio.timeout(COMMIT_SECONDS):  # The client retries for ever.
             ends = await self._writer.commit(written, read)
         return ends[self._topic_partition(STATE)]

@@ -81,7 +81,7 @@ def open_outbox(folder: Path | None, mask: Mask) -> Iterator["Outbox"]:
             database.executescript(_SCHEMA)
             yield Outbox(database, mask, is_live=bool(folder))
     except Timeout:
-        raise ItemfoldError(f"another export is using {folder}. Run one for each receiver") from None
+        raise ItemfoldError(f"another export is using {folder}. Give each its own --state-dir") from None
     except sqlite3.Error as error:
         raise ItemfoldError(f"cannot keep the traces in {folder or 'a temporary file'}: {error}") from None
 

@@ -13,9 +13,10 @@ from itemfold.analytics.export import Exporter, Lines, Sink, TableSink, export_f
 from itemfold.analytics.masking import Masker
 from itemfold.analytics.warehouse import Warehouse
 from itemfold.capture.lines import read_lines
+from itemfold.cli.inputs import is_output
 from itemfold.cli.kafka_options import kafka_options, run_async, stop_signal
 from itemfold.cli.options import DIRECTORY, prices_option, setting
-from itemfold.cli.outputs import MAX_EVENT_BYTES, EventFiles, is_output
+from itemfold.cli.outputs import MAX_EVENT_BYTES, EventFiles
 from itemfold.cli.progress import showing
 from itemfold.errors import ItemfoldError
 from itemfold.kafka.connection import Connection
@@ -40,7 +41,9 @@ if TYPE_CHECKING:
     metavar="URL",
     help="Send traces to this OTLP/HTTP receiver, in place of writing tables. A URL with no path gets /v1/traces.",
 )
-@setting("--state-dir", type=DIRECTORY, help="With --otlp, the folder for the offsets and the unsent turns.")
+@setting(
+    "--state-dir", type=DIRECTORY, help="With --otlp and no PATH, the folder for the offsets and the unsent turns."
+)
 @setting(
     "--text",
     is_flag=True,

@@ -103,6 +103,10 @@ class Admin:
                 errors.InvalidRequestError.errno,
             ):
                 return f"{name}: {message[0]}"
+            if code == errors.InvalidReplicationFactorError.errno:
+                raise ItemfoldError(
+                    f"cannot create {name}: the cluster has too few brokers. Lower --replication-factor"
+                )
             if code not in (0, errors.TopicAlreadyExistsError.errno):
                 raise ItemfoldError(f"cannot create {name}: {errors.for_code(code).__name__}: {message[0]}")
         return None

@@ -154,9 +154,9 @@ def _explain_failure(error: Exception, where: str, connection: Connection) -> It
             )
         case _NoToken():
             return Unreachable(f"cannot log in to {where}: --oauth-token-hook {error.args[0]}")
-    advice = "check the address and --security-protocol"
+    advice = "check --bootstrap-servers and --security-protocol, and that it is running"
     if protocol.endswith("SSL"):
-        advice += ", and whether it wants a client certificate"
+        advice += ". Check also whether it wants a client certificate"
     return Unreachable(f"cannot reach {where} over {protocol}: {advice}")
 
 
