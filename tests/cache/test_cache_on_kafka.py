@@ -85,6 +85,11 @@ def test_an_unreadable_event_puts_its_session_in_doubt_until_the_next_shows_noth
     publisher.send([("items", story.items[-1])])
     eventually(cache, "chat", verdict="complete")
 
+    story.close()  # Whole epochs can be unreadable too.
+    publisher.send([("items", story.items[-1]), *(("items", (session, b"{")) for session in ("chat", "new"))])
+    eventually(cache, "new", error="events_lost")
+    assert (fetch(cache, "chat")["reasons"], fetch(cache, "never")["error"]) == (["events_lost"], "unknown_session")
+
 
 def test_a_replaced_history_is_never_complete_while_half_stored(deployment):
     publisher = Publisher(deployment.create_topics())

@@ -275,7 +275,8 @@ async def test_another_owner_who_takes_the_id_neither_sees_nor_continues_nor_hid
     chat.harness("historyReplaced", items=[user("mine")])
     cache.read(chat)
 
-    for claims in ({"session": "chat"}, {"labels": newcomer} if newcomer else {"session": "chat"}):
+    assert (await ask(cache, path, session="chat"))["error"] == "unknown_session"
+    for claims in ({"labels": newcomer}, {"labels": newcomer, "session": "chat"}) if newcomer else ():
         assert texts(await ask(cache, path, **claims)) == ["mine"]
         assert "1?" not in str(
             [await ask(cache, each, **claims) for each in ("/v1/sessions", path[:-7] + "transcript")]

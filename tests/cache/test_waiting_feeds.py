@@ -202,3 +202,16 @@ async def test_feeds_that_wait_count_towards_the_limit(served, route, monkeypatc
 @pytest.mark.parametrize("query", ["turn=", "turn=a&timeline=b", "after=1"])
 async def test_a_query_that_ag_ui_cannot_follow_is_refused(served, query):
     assert (await served.client.post(f"/v1/sessions/chat/ag-ui?{query}")).status == 400
+
+
+@pytest.mark.parametrize(("route", "ending"), [("activity", "event: closed"), ("ag-ui", '"code":"gone"')])
+async def test_a_feed_on_a_token_with_only_the_id_ends_when_a_second_owner_asks_for_it(cache, route, ending):
+    exchange(first := labelled_chat("chat", tenant="a"), "hi")
+    cache.read(first)
+    response = await opened(cache, route, session="chat", exp=time.time() + 10)
+    exchange(second := labelled_chat(diverted_id("chat", {"tenant": "b"}), tenant="b"), "secret of b")
+    exchange(first, "secret of a")
+    cache.read(second)
+    cache.read(first)
+    rest = await response.text()
+    assert (ending in rest, "secret" in rest) == (True, False)

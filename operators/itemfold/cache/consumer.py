@@ -17,6 +17,7 @@ from itemfold.cache.blob_gc import BlobCollector
 from itemfold.cache.database import checkpoint, file_of, size_bytes
 from itemfold.cache.history import Histories
 from itemfold.cache.lag import Backlog, LagTracker
+from itemfold.cache.missed_erasures import MissedErasures
 from itemfold.cache.retention import AT_ONCE, remove_old
 from itemfold.cache.store import Store
 from itemfold.errors import ItemfoldError
@@ -65,6 +66,7 @@ class CacheConsumer:
         self._collector = BlobCollector(database, blobs, metrics, reads_activity=bool(buffer)) if blobs else None
         self._store = Store(database, self._collector)
         self.archive = Archive(database, self._store, archive, lag, metrics)
+        self._missed = MissedErasures(connection, self.archive)
         self._lag = lag
         self._metrics = metrics
         self._names = {connection.topic(name): name for name in (WITH_ACTIVITY if buffer else CACHED_TOPICS)}
@@ -122,9 +124,7 @@ class CacheConsumer:
             removed = 0
             if days and not (self._lag.problem or self._lag.behind):
                 with suppress(OSError):
-                    removed = await remove_old(
-                        self._database, self._store, self._collector, self.archive.sessions, days
-                    )
+                    removed = await remove_old(self.archive, days)
 
     async def _keep_deleting_orphans(self) -> None:
         while True:
@@ -163,7 +163,7 @@ class CacheConsumer:
                 try:
                     self._resume(reader)
                     watches = self._watch(admin), self._await_activity(admin), self.archive.must_rewind.wait()
-                    await _first_to_end(self._consume(reader), *watches)
+                    await _first_to_end(self._consume(reader), self._missed.keep_checking(), *watches)
                 finally:
                     self._lag.problem = "cut off from Kafka"  # Closing the clients can take a while.
 
@@ -215,17 +215,13 @@ class CacheConsumer:
                         "--state-dir and --archive. To move them to this prefix, start once with --forget-gaps"
                     )
                 else:
-                    self.archive.note_gap(Position(name, number, topic_id, offset))
-                    self._note_loss(tp, "the topic was recreated, or this is another cluster")
+                    self.archive.local.note_gap(Position(name, number, topic_id, offset))
+                    _warn_of_loss(tp, "the topic was recreated, or this is another cluster")
             self._database.execute("DELETE FROM offsets WHERE topic != 'activity' OR ?", (not is_left_out,))
             self._save(self._stored)
+        self._missed.note_gaps()
+        self._report_backlog()
         reader.read_from(self._stored)
-
-    def _note_loss(self, tp: TopicPartition, cause: str) -> None:
-        log.warning("events may be lost", topic=tp[0], partition=tp[1], cause=cause)
-        # What `identities` has lost shows by itself, as a missing mapping.
-        if self._names[tp[0]] == "items":
-            self._store.mark_partition_lossy(tp[1])
 
     def _save(self, offsets: dict[TopicPartition, int]) -> None:
         rows = [(self._names[topic], p, self._topics[topic].id, offset) for (topic, p), offset in offsets.items()]
@@ -257,11 +253,12 @@ class CacheConsumer:
         with self._database:
             for tp, start in starts.items():
                 name, topic_id = self._names[tp[0]], self._topics[tp[0]].id
-                self.archive.note_gap(Position(name, tp[1], topic_id, self._stored[tp]))
+                self.archive.local.note_gap(Position(name, tp[1], topic_id, self._stored[tp]))
                 if self._stored[tp]:
-                    self._note_loss(tp, "the stored offset is out of range")
+                    _warn_of_loss(tp, "the stored offset is out of range")
                 reader.seek(tp, start)
             self._save(starts)
+        self._missed.note_gaps()
         if await self.archive.is_ahead_in_a_gap():
             self.archive.must_rewind.set()
             await asyncio.Future()  # Until the connection is closed.
@@ -316,8 +313,7 @@ class CacheConsumer:
         log.warning("unreadable event", topic=tp[0], partition=tp[1], offset=record.offset)
         self._metrics.unreadable_events.inc()
         if record.key and self._names[tp[0]] == "items":
-            self._store.mark_session_lossy(session := record.key.decode(errors="replace"))
-            self.archive.sessions.note_loss(tp[1], record.offset, session)
+            self.archive.local.note_unreadable(requested_id(record.key.decode(errors="replace")), tp[1], record.offset)
 
     def _report(self, reader: Reader, batch: Container[TopicPartition]) -> None:
         now, silent = time.monotonic(), set()
@@ -342,7 +338,7 @@ class CacheConsumer:
             raise ItemfoldError("no partition's leader answers")
         lag, behind = self._lag, {number for _, number in self._catch_up_to}
         has_gained, lag.behind = bool(lag.behind - behind), behind
-        if lag.problem and self._catch_up_to.keys() <= silent:
+        if lag.problem and self._catch_up_to.keys() <= silent and not self._missed.is_checking:
             log.info("caught up", silent_partitions=sorted(behind))
             lag.caught_up()
         elif has_gained and not lag.problem:
@@ -350,7 +346,7 @@ class CacheConsumer:
 
     def _report_backlog(self) -> None:
         numbers = frozenset(number for _, number in self._catch_up_to.keys() - self._once_current)
-        self._lag.backlog = Backlog(numbers, self._lag.partitions)
+        self._lag.backlog = Backlog(numbers, self._lag.partitions, self._missed.suspects)
 
     async def _watch(self, admin: Admin) -> None:
         """Raise when a topic changes. The reader would go on, and say nothing."""
@@ -360,6 +356,10 @@ class CacheConsumer:
             with suppress(KafkaError):
                 topics = await admin.describe(self._names)
         raise ItemfoldError("a topic was deleted, recreated or given more partitions")
+
+
+def _warn_of_loss(tp: TopicPartition, cause: str) -> None:
+    log.warning("events may be lost", topic=tp[0], partition=tp[1], cause=cause)
 
 
 async def _first_to_end(*work: Coroutine[Any, Any, object]) -> None:

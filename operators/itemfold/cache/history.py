@@ -35,8 +35,8 @@ CacheReason = Literal[
 - `missing_mapping`: An item's identity has not arrived, so it is served with no `id` and under its public call id. This
   passes by itself, unless the identity was lost.
 - `events_lost`: Retention removed unread records, `items` was recreated, the cluster is another, or a record was
-  unreadable. The session's next event shows whether it lost anything. For a closed session, this lasts until a cache
-  is started with `--forget-gaps`.
+  unreadable. The session's next event shows whether it lost anything. A closed session may have gone on in what was
+  lost, so there it lasts until its rollouts are published again or, for missed records, until `--forget-gaps`.
 - `overlapping_epochs`: The session began again without closing, because the operator lost its state or publishers split
   it across partitions. The newest epoch is served, until `harness/historyReplaced`.
 - `diverged_after_close`: The session went on after a close, from a copy that lacks the end of its past. This holds
@@ -288,7 +288,7 @@ class Histories:
         return any(self._execute(_TURN_COMPLETED, {"epoch": each.id, "turn": turn}).fetchone() for each in epochs)
 
     def identity(self, public_id: str) -> Identity:
-        in_scope, values = self.scope.condition()
+        in_scope, values = self.scope.condition(self._database)
         row = self._execute(
             "SELECT public_id, session, kind, provider_id, provider_thread_id, provider_turn_id"
             f" FROM identities JOIN epochs ON epochs.id = identities.epoch WHERE public_id = ? AND {in_scope}",
@@ -300,6 +300,10 @@ class Histories:
 
     def partitions(self, session: str) -> list[int]:
         return [epoch.partition for epoch in self._epochs(session) if epoch.partition is not None]
+
+    def is_in_doubt(self, session: str) -> bool:
+        """Return whether events may have been lost since the session's latest."""
+        return any(epoch.in_doubt for epoch in self._epochs(session)[-1:])
 
     def knows(self, session: str) -> bool:
         return bool(self._epochs(session))

@@ -16,12 +16,17 @@ from itemfold.wire.session_ids import requested_id
 
 
 class Backlog(NamedTuple):
-    """The partitions on which the cache is catching up. They may hold an erasure, so none of them is served."""
+    """What is not served, because its erasure may be among the records that the cache has not read."""
 
     numbers: frozenset[int]
+    """The partitions on which the cache is catching up."""
     partitions: int
+    suspects: frozenset[str] = frozenset()
+    """The requested ids that missed records may have erased. A later event of a session shows that they did not."""
 
     def has(self, session: str, histories: Histories) -> bool:
+        if requested_id(session) in self.suspects and histories.is_in_doubt(session):
+            return True
         if not self.numbers:
             return False
         return not self.numbers.isdisjoint([partition_of(session, self.partitions), *histories.partitions(session)])

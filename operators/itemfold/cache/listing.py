@@ -223,7 +223,7 @@ def _rows(
     database: sqlite3.Connection, scope: Scope, wanted: Filter, search: Search | None
 ) -> Iterator[tuple[PageCursor, _Row]]:
     """Yield the latest epoch of each conversation that may be wanted, newest first, with its place in the list."""
-    in_scope, values = scope.latest(wanted.labels)
+    in_scope, values = scope.latest(database, wanted.labels)
     query = f"SELECT {', '.join(_Row._fields)} FROM epochs WHERE {in_scope} AND "
     after = wanted.after if wanted.until_ms is None else min(wanted.after, (wanted.until_ms, ""))
     # 0 is no time at all, which is in no range.

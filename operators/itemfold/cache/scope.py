@@ -6,20 +6,23 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
+from itemfold.cache.tombstones import expiry_of, stored_tombstones
 from itemfold.wire.jsontext import decode_object, encode
 from itemfold.wire.session_ids import requested_id
 
+MISSED, UNREADABLE = 1, 2
+"""Values of `in_doubt`: records of the epoch's partition were missed, or one of its session could not be read."""
 _ASKING_FOR = "(session = ? OR session > ? AND session < ?)"
 _HAS_BEGUN = """(epochs.ordinal > 0 OR (
     EXISTS (SELECT 1 FROM streams WHERE session = epochs.session AND epoch = epochs.name)
     AND NOT EXISTS (SELECT 1 FROM epochs own WHERE session = epochs.session AND (ordinal > 0 OR id > epochs.id))
 ))"""
 """A session's first turn can show before it has any item."""
-_IS_IN_DOUBT = """CASE WHEN in_doubt AND closed NOT NULL THEN EXISTS (
+_IS_IN_DOUBT = f"""CASE WHEN in_doubt = {MISSED} AND closed NOT NULL THEN EXISTS (
     SELECT 1 FROM (SELECT CAST(body AS TEXT) state FROM archive_state)
     WHERE json_array_length(state, '$.gaps') OR json_array_length(state, '$.base.gaps')
-) ELSE in_doubt END"""
-"""A closed epoch gets no next event to end its doubt, so that lasts until the archive's gaps are forgotten."""
+) ELSE in_doubt > 0 END"""
+"""A closed epoch gets no next event to end its doubt, so missed records count until the gaps are forgotten."""
 
 
 class NotFound(Exception):
@@ -40,11 +43,14 @@ class Scope(NamedTuple):
     epoch: str | None = None
     """Narrows it to the conversation that has this epoch."""
 
-    def condition(self, table: str = "epochs") -> tuple[str, list[object]]:
+    def condition(self, database: sqlite3.Connection, table: str = "epochs") -> tuple[str, list[object]]:
         """Return SQL that holds for the rows of `epochs` that are in scope, and its values.
 
-        A session id opens one conversation: the latest that has had the id and has the labels.
+        A session id opens one conversation: the latest that has had the id and has the labels. Without labels, it
+        opens none once a second owner has asked for the id.
         """
+        if self.session and not self.labels and not has_one_owner(database, self.session):
+            return "0", []
         in_scope, own = _has_labels(table, self.labels)
         if self.epoch is not None:
             in_scope += f" AND {table}.conversation IN (SELECT conversation FROM epochs chosen WHERE name = ?)"
@@ -56,11 +62,11 @@ class Scope(NamedTuple):
         ORDER BY ordinal DESC, id DESC LIMIT 1"""
         return f"{in_scope} AND {table}.conversation = ({latest})", [*own, self.session, *values]
 
-    def latest(self, labels: Mapping[str, str] = {}) -> tuple[str, list[object]]:
+    def latest(self, database: sqlite3.Connection, labels: Mapping[str, str] = {}) -> tuple[str, list[object]]:
         """Return SQL that holds for one row of `epochs` a conversation: its latest in scope with these labels too."""
 
         def is_wanted(table: str) -> tuple[str, list[object]]:
-            (in_scope, own), (has_labels, given) = self.condition(table), _has_labels(table, labels)
+            (in_scope, own), (has_labels, given) = self.condition(database, table), _has_labels(table, labels)
             return f"{in_scope} AND {has_labels}", [*own, *given]
 
         terms, values = is_wanted("epochs")
@@ -96,7 +102,7 @@ _EPOCH_COLUMNS = ", ".join(_IS_IN_DOUBT if name == "in_doubt" else name for name
 
 def conversation(database: sqlite3.Connection, session: str, scope: Scope = EVERYTHING) -> list[Epoch]:
     """Return the epochs in scope, oldest first, of the latest conversation in scope that has had this id."""
-    in_scope, values = scope.condition()
+    in_scope, values = scope.condition(database)
     query = f"SELECT id FROM epochs WHERE session = ? AND {in_scope} AND {_HAS_BEGUN} ORDER BY ordinal DESC LIMIT 1"
     row = database.execute(query, (session, *values)).fetchone()
     return conversation_of(database, row[0], scope) if row else []
@@ -104,7 +110,7 @@ def conversation(database: sqlite3.Connection, session: str, scope: Scope = EVER
 
 def conversation_of(database: sqlite3.Connection, epoch: int, scope: Scope = EVERYTHING) -> list[Epoch]:
     """Return the epochs in scope, oldest first, of the conversation that has this row of `epochs`."""
-    in_scope, values = scope.condition()
+    in_scope, values = scope.condition(database)
     query = f"""SELECT {_EPOCH_COLUMNS} FROM epochs
     WHERE conversation = (SELECT conversation FROM epochs WHERE id = ?) AND {in_scope} ORDER BY ordinal"""
     return list(map(Epoch._make, database.execute(query, (epoch, *values))))
@@ -141,6 +147,26 @@ def sessions_asking_for(database: sqlite3.Connection, requested: str) -> list[st
     return [session for (session,) in rows if requested in (session, requested_id(session))]
 
 
+def is_shared(database: sqlite3.Connection, session: str) -> bool:
+    """Return whether conversations of several owners are stored under an id, or one was diverted from it."""
+    query = "SELECT count(DISTINCT conversation) > 1 FROM epochs WHERE session = ? AND ordinal > 0"
+    has_diverted = any(each != session for each in sessions_asking_for(database, session))
+    return has_diverted or bool(database.execute(query, (session,)).fetchone()[0])
+
+
+def has_one_owner(database: sqlite3.Connection, session: str) -> bool:
+    """Return whether nobody but the owner of an id's stored conversation is known to have asked for the id.
+
+    The operator refuses an owner who was erased, so whatever is stored under an erased id is another's.
+    """
+    if is_shared(database, session) or stored_tombstones(database, session, "erased"):
+        return False
+    if not (expired := stored_tombstones(database, session, "expired")):
+        return True
+    epochs = [epoch for epoch in conversation(database, session) if epoch.ordinal]  # Only those have their labels.
+    return bool(epochs) and expired == {expiry_of(session, all_labels_of(database, epochs))}
+
+
 def own_session(database: sqlite3.Connection, requested: str, labels: Mapping[str, str]) -> str:
     """Return the session that the owner of these labels means by an id: where its one conversation went on last."""
     asking = sessions_asking_for(database, requested) if labels else []
@@ -156,3 +182,7 @@ def own_scope(database: sqlite3.Connection, scope: Scope) -> Scope:
 def labels_of(database: sqlite3.Connection, epoch: int) -> dict[str, str]:
     row = database.execute("SELECT body FROM labels WHERE epoch = ?", (epoch,)).fetchone()
     return decode_object(row[0]) if row else {}
+
+
+def all_labels_of(database: sqlite3.Connection, epochs: list[Epoch]) -> dict[str, str]:
+    return {key: value for epoch in epochs for key, value in labels_of(database, epoch.id).items()}

@@ -12,7 +12,7 @@ from itemfold.cache.blob_references import BlobReferences
 from itemfold.cache.database import empty_log
 from itemfold.cache.epochs import Epochs
 from itemfold.cache.rollouts import RolloutStore
-from itemfold.cache.scope import labels_of
+from itemfold.cache.scope import MISSED, UNREADABLE, labels_of, sessions_asking_for
 from itemfold.cache.session_summary import SessionSummaries
 from itemfold.cache.timelines import Timelines
 from itemfold.wire.decoding import CachedTopic
@@ -30,7 +30,7 @@ from itemfold.wire.events import (
     TurnCompleted,
 )
 
-_MAY_GO_ON = """(closed IS NULL OR NOT EXISTS (
+_DOUBT = """UPDATE epochs SET in_doubt = max(in_doubt, ?) WHERE (closed IS NULL OR NOT EXISTS (
     SELECT 1 FROM epochs later WHERE conversation = epochs.conversation AND ordinal > epochs.ordinal
 ))"""
 """A closed conversation can go on too, in a new epoch of which every event may have been lost."""
@@ -69,11 +69,17 @@ class Store:
             self._add_to_history(self._epochs.row_for(event.session, event.epoch), event, partition)
 
     def mark_partition_lossy(self, partition: int) -> None:
-        """Mark every session of a partition as possibly incomplete, because records of `items` were lost there."""
-        self._execute(f"UPDATE epochs SET in_doubt = 1 WHERE partition = ? AND {_MAY_GO_ON}", (partition,))
+        """Mark every session of a partition as possibly incomplete, because records of `items` were missed there."""
+        self._execute(f"{_DOUBT} AND partition = ?", (MISSED, partition))
 
-    def mark_session_lossy(self, session: str) -> None:
-        self._execute(f"UPDATE epochs SET in_doubt = 1 WHERE session = ? AND {_MAY_GO_ON}", (session,))
+    def mark_session_lossy(self, requested: str, missed_on: int | None = None) -> None:
+        """Mark all that asked for an id, after an unreadable record or for records missed on one partition.
+
+        A closed conversation can go on under any of their names.
+        """
+        for session in sessions_asking_for(self._database, requested):
+            values = UNREADABLE if missed_on is None else MISSED, session, missed_on
+            self._execute(f"{_DOUBT} AND session = ? AND partition IS coalesce(?, partition)", values)
 
     def erase_deleted_text(self) -> None:
         """Clear any deleted text from the write-ahead log, at the cost of a checkpoint.
@@ -168,8 +174,8 @@ class Store:
         if not self._is_dropped(topic, event):
             other = "identities" if topic == "items" else "items"
             self._execute("INSERT OR IGNORE INTO closing VALUES (?, ?, ?)", (session, event.epoch, other))
-        if topic == "items" and self._collector:
-            self._collector.schedule(event)
+        if topic == "items":
+            self.sweep_blobs(event)
         if not isinstance(only, ErasureScope):
             self._execute(f"DELETE FROM epochs WHERE session = ? AND next_{topic}_seq > 0", (session,))
             self._activity.forget(session, None)
@@ -185,6 +191,10 @@ class Store:
             self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", (session, epoch))
             self._activity.forget(session, epoch)
         self._log_has_deleted_text = True
+
+    def sweep_blobs(self, close: SessionClosed) -> None:
+        if self._collector:
+            self._collector.schedule(close)
 
     def _epochs_in(self, only: ErasureScope, session: str) -> set[str]:
         rows = self._execute("SELECT id, name FROM epochs WHERE session = ?", (session,)).fetchall()

@@ -76,12 +76,12 @@ class Cache:
             for name in names:
                 (offset,) = self.database.execute("SELECT next FROM offsets WHERE topic = ?", (name,)).fetchone()
                 if offset < (start := self.topics.starts.get(name, 0)):
-                    self.archive.note_gap(Position(name, 0, "id", offset))
-                    if name == "items":
-                        self.store.mark_partition_lossy(0)
+                    self.archive.local.note_gap(Position(name, 0, "id", offset))
                     offset = start
                 for body in self.topics.records[name][offset : offset + most]:
-                    if admit(event := decode_event(name, body), Event(name, 0, body), offset):
+                    if type(body) is str:  # The key of a record that cannot be read.
+                        self.archive.local.note_unreadable(body, 0, offset)
+                    elif admit(event := decode_event(name, body), Event(name, 0, body), offset):
                         self.store.apply(name, event, 0)
                     offset += 1
                 self.database.execute("UPDATE offsets SET next = ? WHERE topic = ?", (offset, name))
@@ -107,9 +107,9 @@ class Cache:
     async def evict(self):
         await self.archive.sessions.evict(0)
 
-    async def get(self, path, labels=None, **query):
+    async def get(self, path, labels=None, token_for=None, **query):
         """The body as JSON: an answer, or a problem."""
-        token = sign(KEY, None, labels, 600) if labels else "all"
+        token = sign(KEY, token_for, labels, 600) if labels or token_for else "all"
         response = await self.client.get(path, params=query, headers={"Authorization": f"Bearer {token}"})
         return json.loads(await response.read())
 

@@ -322,9 +322,37 @@ async def test_keep_days_removes_old_conversations_everywhere(topics, new_cache,
     await other.history("old")
     await cache.evict()
 
-    assert await remove_old(cache.database, cache.store, None, cache.archive.sessions, 30) == 1
+    assert await remove_old(cache.archive, 30) == 1
     await cache.catch_up()
 
     for each in (cache, await other.catch_up(), await new_cache()):
         assert [summary["session"] for summary in (await each.get("/v1/sessions"))["sessions"]] == ["recent", "undated"]
     assert not files_with("old words", archive, read=unpacked)
+
+
+@pytest.mark.parametrize("state", ["loaded", "cold", "cold with events"])
+async def test_a_closed_session_may_have_gone_on_in_unreadable_records(topics, new_cache, state):
+    topics.publish(story := said("chat", "one"))
+    cache = await (await new_cache()).catch_up()
+    story.close()
+    topics.publish(story)
+    if state == "cold":
+        await cache.catch_up()
+    if state != "loaded":
+        await cache.evict()
+    topics.records["items"].append("chat")
+    await cache.catch_up()
+
+    for each in (cache, await new_cache()):
+        assert judgement(await each.history()) == ("incomplete", "events_lost")
+        assert (await each.get("/v1/sessions"))["sessions"][0]["reasons"] == ["events_lost"]
+
+
+async def test_what_was_lost_with_the_archive_is_never_unknown_or_complete(topics, new_cache, tmp_path):
+    topics.publish(branching())
+    for start in range(1, len(topics.records["items"]) + 1):
+        topics.starts = {"items": start, "identities": start}
+        cache = await (await new_cache(tmp_path / f"empty-{start}")).catch_up()
+        for timeline in ("main", "fork"):
+            answer = await cache.history("branching", timeline=timeline)
+            assert answer.get("verdict") == "incomplete" or answer["error"] == "events_lost"

@@ -66,7 +66,7 @@ async def test_erasure_and_retention_reach_every_index_even_that_of_a_cache_that
     erased.close("erased")
     topics.publish(erased)
     await cache.catch_up()
-    await remove_old(cache.database, cache.store, None, cache.archive.sessions, 30)
+    await remove_old(cache.archive, 30)
     await cache.catch_up()
     topics.trim()
 

@@ -15,17 +15,19 @@ from msgspec import Struct
 
 from itemfold.cache.archive.follower import Follower, MustRewind
 from itemfold.cache.archive.garbage import sweep
-from itemfold.cache.archive.objects import CATALOG, LOG, SESSION_FOLDERS, Entry, Gap, Objects, Position, folder_of
+from itemfold.cache.archive.objects import CATALOG, LOG, SESSION_FOLDERS, Entry, Gap, Objects, folder_of
 from itemfold.cache.archive.residency import Residency
 from itemfold.cache.archive.sessions import LocalSessions
 from itemfold.cache.archive.writer import UPLOADS_AT_ONCE, Commit
 from itemfold.cache.database import empty_log, file_of, release_free_pages, snapshot
 from itemfold.cache.lag import LagTracker, wait_for_event
 from itemfold.cache.store import Store
+from itemfold.cache.tombstones import stored_tombstones
 from itemfold.errors import ItemfoldError
 from itemfold.observe.logs import log
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.pricing.prices import LIST_PRICES, Prices
+from itemfold.wire.session_ids import requested_id
 
 RETRY_SECONDS = 1
 REPORT_SECONDS = 30
@@ -76,10 +78,10 @@ class Archive:
         metrics: CacheMetrics,
     ) -> None:
         self.settings, self._database, self._metrics = settings, database, metrics
-        self._objects, self._local = Objects(settings.location), LocalSessions(database, store)
+        self._objects, self.local = Objects(settings.location), LocalSessions(database, store)
         self._pool = ThreadPoolExecutor(3 * UPLOADS_AT_ONCE, "itemfold-archive")
-        self._journal, self._follower = self._local.journal, Follower(self._local, self._read)
-        self.sessions = Residency(self._local, self._objects, self._pool, lag, metrics)
+        self._journal, self._follower = self.local.journal, Follower(self.local, self._read)
+        self.sessions = Residency(self.local, self._objects, self._pool, lag, metrics)
         self.using, self.opened = self.sessions.using, self.sessions.opened
         self.must_rewind = asyncio.Event()
         """Asks the consumer to stop and call `connect`."""
@@ -91,7 +93,7 @@ class Archive:
         self.sessions.on_missing = self._note_missing_object
         metrics.archive_lag.set_function(self._journal.lag_seconds)
         metrics.archive_gaps.set_function(lambda: len(self.gaps))
-        metrics.cold_sessions.set_function(self._local.catalog.count_cold)
+        metrics.cold_sessions.set_function(self.local.catalog.count_cold)
 
     @property
     def gaps(self) -> list[Gap]:
@@ -99,18 +101,19 @@ class Archive:
         state = self._journal.state
         return [gap for gap in state.base.gaps + state.gaps if gap.start.topic != "activity"]
 
+    def may_have_lost(self, session: str | None) -> bool:
+        """Return whether what is unknown may have been in missed records, or in unreadable ones of this session."""
+        if self.gaps or session is None:
+            return bool(self.gaps)
+        tombstones = partial(stored_tombstones, self._database, requested_id(session))
+        return bool(tombstones("unreadable")) and not tombstones("erased")
+
     def is_reading_catalog(self) -> bool:
         return self._journal.state.is_rewinding
 
     def status(self) -> ArchiveStatus:
         missed = [MissedRecords(gap.start.topic, gap.start.partition, gap.start.offset) for gap in self.gaps]
-        return ArchiveStatus(self._journal.lag_seconds(), bool(self._local.erased or self._unswept), missed)
-
-    def note_gap(self, start: Position) -> None:
-        """Note that the records from this position on were missed, in the transaction that skips them."""
-        self._journal.note_gap(start)
-        if start.topic == "items":
-            self._local.note_loss(start.partition)
+        return ArchiveStatus(self._journal.lag_seconds(), bool(self.local.erased or self._unswept), missed)
 
     def _note_missing_object(self) -> None:
         if not self._has_missed_an_object:
@@ -178,21 +181,21 @@ class Archive:
             await wait_for_event(stop, min(RETRY_SECONDS, self.settings.commit_seconds))
             is_last = stop.is_set()
             if self._is_connected and (
-                is_last or self._is_wanted.is_set() or self._local.erased or time.monotonic() > due
+                is_last or self._is_wanted.is_set() or self.local.erased or time.monotonic() > due
             ):
                 self._is_wanted.clear()
                 started = time.monotonic()
                 # Replicas that commit at the same moment would waste each other's work.
                 due = started + self.settings.commit_seconds * random.uniform(0.7, 1) if await self.round(stop) else 0
-            if self._local.log_has_deleted_text:
-                self._local.log_has_deleted_text = not empty_log(self._database)
+            if self.local.log_has_deleted_text:
+                self.local.log_has_deleted_text = not empty_log(self._database)
 
     async def round(self, stop: asyncio.Event | None = None) -> bool:
         """Follow, commit, sweep and evict. Return whether nothing is left to do for now."""
         try:
             async with self._lock:
-                erased = {each for each in self._local.erased if not self.sessions.is_waiting(each)}
-                self._local.erased -= erased
+                erased = {each for each in self.local.erased if not self.sessions.is_waiting(each)}
+                self.local.erased -= erased
                 self._unswept |= {folder_of(session) for session in erased}
                 if self.must_rewind.is_set() or not await self._follow() or not await self._commit():
                     return False
@@ -249,7 +252,7 @@ class Archive:
         head, owed = self._journal.state.base, set(self._unswept)
         used = {CATALOG: set(head.segments), LOG: set()}
         for folder in owed - {CATALOG} | {next(self._folders)}:
-            used[folder] = self._local.catalog.objects_in(folder)
+            used[folder] = self.local.catalog.objects_in(folder)
         await self._each([partial(sweep, self._objects, folder, head, names) for folder, names in used.items()])
         self._unswept -= owed
 
@@ -263,7 +266,7 @@ class Archive:
 
     async def load_the_awaited(self) -> bool:
         try:
-            await self.sessions.load([] if self._journal.state.is_rewinding else self._local.catalog.awaited())
+            await self.sessions.load([] if self._journal.state.is_rewinding else self.local.catalog.awaited())
         except OSError as error:
             self._report(error)
             return False

@@ -7,9 +7,11 @@ repeated, so a kill at any point is harmless.
 
 from collections.abc import AsyncIterator, Callable, Collection
 
-from itemfold.cache.archive.journal import State, tombstone_of
+from itemfold.cache.archive.journal import State
 from itemfold.cache.archive.objects import Entry, Manifest
 from itemfold.cache.archive.sessions import LocalSessions, wholeness
+from itemfold.cache.scope import MISSED
+from itemfold.cache.tombstones import tombstone_of
 from itemfold.errors import ItemfoldError
 
 Read = Callable[[list[str]], AsyncIterator[tuple[str, list[Entry]]]]
@@ -153,7 +155,7 @@ class Follower:
                 has_lost = True
             elif mine.offset < theirs.offset:
                 offsets[mine.topic, mine.partition] = mine
-        query = "UPDATE epochs SET in_doubt = 1 WHERE closed IS NULL AND id = ?"
+        query = f"UPDATE epochs SET in_doubt = max(in_doubt, {MISSED}) WHERE closed IS NULL AND id = ?"
         for session in pinned if has_lost else ():
             self._database.executemany(query, self._local.rows.values("epochs", "id", session))
         self._database.execute("DELETE FROM offsets")
@@ -187,7 +189,7 @@ class Follower:
 
     async def _unpin_the_erased(self, head: Manifest) -> None:
         """Give up the pinned sessions whose erasure the archive knows of, and this cache does not."""
-        pinned = {tombstone_of(session): session for session in self._journal.pinned()}
+        pinned = {tombstone_of(session, "erased"): session for session in self._journal.pinned()}
         async for _, entries in self._read(head.segments if pinned else []):
             with self._database:
                 for tombstone in pinned.keys() & {entry.session for entry in entries}:
@@ -196,6 +198,6 @@ class Follower:
                         self._journal.mark(pinned[tombstone], "rows")
 
     def _has_better(self, session: str, entry: Entry | None) -> bool:
-        tombstone = tombstone_of(session)
+        tombstone = tombstone_of(session, "erased")
         has_erased = self._local.rows.has(tombstone) and not self._catalog.find(tombstone)
         return entry is None or has_erased or wholeness(self._local.rows, session) > entry.wholeness

@@ -4,7 +4,6 @@ import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from hashlib import sha256
 from typing import Literal
 
 import msgspec
@@ -32,11 +31,6 @@ class State(Struct):
     gaps: list[Gap] = []
     """Those that are not in a manifest yet."""
     is_rewinding: bool = False
-
-
-def tombstone_of(session: str) -> str:
-    """Name the session whose only row says that this one was erased."""
-    return "erased " + sha256(session.encode()).hexdigest()[:32]
 
 
 class Journal:

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import chain
 
 from itemfold.cache.archive.catalog import Archived, Catalog
-from itemfold.cache.archive.journal import UNARCHIVED, Journal, tombstone_of
+from itemfold.cache.archive.journal import UNARCHIVED, Journal
 from itemfold.cache.archive.objects import Damaged, Event, Objects
 from itemfold.cache.archive.rows import SessionRows
 from itemfold.cache.archive.sessions import LocalSessions, events_in, replay, rows_in
@@ -22,6 +22,7 @@ from itemfold.cache.lag import LagTracker
 from itemfold.cache.migrations import migrate
 from itemfold.cache.scope import EVERYTHING, Scope, sessions_asking_for
 from itemfold.cache.store import Store
+from itemfold.cache.tombstones import tombstone_of
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.decoding import decode_event
 from itemfold.wire.erasures import erasure_of
@@ -47,7 +48,6 @@ class Residency:
         self._readers: Counter[str] = Counter()
         self._loads: dict[str, asyncio.Task[None]] = {}
         self._scratch_lock, self._scanner = threading.Lock(), ThreadPoolExecutor(1, "itemfold-ids")
-        self.note_removal, self.note_loss = local.note_removal, local.note_loss
         self.has_waiting_events = asyncio.Event()
         self.on_missing: Callable[[], object] = lambda: None
         """Called when an object has gone. Another replica has probably replaced it."""
@@ -65,8 +65,9 @@ class Residency:
                 return False
             if erases := bool(erasure_of(event)):
                 self._local.erased.add(session)
-                self._database.execute("INSERT OR IGNORE INTO tombstones VALUES (?)", (tombstone_of(session),))
-                marks[tombstone_of(session), *tp] = offset
+                tombstone = tombstone_of(session, "erased")
+                self._database.execute("INSERT OR IGNORE INTO tombstones VALUES (?)", (tombstone,))
+                marks[tombstone, *tp] = offset
             elif (session, *tp) in marks:
                 marks[session, *tp] = offset
                 return True
@@ -135,7 +136,7 @@ class Residency:
 
     def _is_for(self, scope: Scope, session: str) -> bool:
         """Return whether a reader may see any of a session. It waits for no other, and hears of no other's outage."""
-        in_scope, values = scope.condition()
+        in_scope, values = scope.condition(self._database)
         query = f"SELECT 1 FROM epochs WHERE session = ? AND {in_scope}"
         names = sessions_asking_for(self._database, session)
         is_in_scope = any(self._database.execute(query, (name, *values)).fetchone() for name in names)
@@ -229,7 +230,7 @@ class Residency:
             database, rows = self._scratch
             try:
                 rows.restore(rows_in(contents))
-                replay(database, Store(database), session, [*events_in(contents), *waiting])
+                replay(Store(database), session, [*events_in(contents), *waiting])
                 yield database
             finally:
                 database.rollback()

@@ -3,30 +3,30 @@
 import sqlite3
 from collections.abc import Iterable
 from itertools import chain
+from typing import Literal
 
 from itemfold.cache.archive.catalog import Catalog
 from itemfold.cache.archive.journal import Journal
-from itemfold.cache.archive.objects import Entry, Event, unpack
+from itemfold.cache.archive.objects import Entry, Event, Position, unpack
 from itemfold.cache.archive.rows import Batch, SessionRows
-from itemfold.cache.scope import sessions_asking_for
+from itemfold.cache.scope import Epoch, all_labels_of
 from itemfold.cache.store import Store
+from itemfold.cache.tombstones import expiry_of, tombstone_of
 from itemfold.wire.decoding import Unreadable, decode_event
 from itemfold.wire.erasures import erasure_of
+from itemfold.wire.events import SessionClosed
 from itemfold.wire.session_ids import requested_id
 
 
-def replay(database: sqlite3.Connection, store: Store, session: str, events: Iterable[Event]) -> bool:
+def replay(store: Store, session: str, events: Iterable[Event]) -> bool:
     """Apply a session's events, and return whether one of them was an erasure."""
     has_erased = False
     for topic, partition, body in events:
         try:
             event = decode_event(topic, body)
-        except Unreadable:  # An empty one stands for records that were lost there.
-            for name in sessions_asking_for(database, session) if topic == "items" else ():
-                if database.execute(
-                    "SELECT 1 FROM epochs WHERE session = ? AND partition = ?", (name, partition)
-                ).fetchone():
-                    store.mark_session_lossy(name)
+        except Unreadable:  # It stands for a loss. An empty one is for missed records.
+            if topic == "items":
+                store.mark_session_lossy(session, None if body else partition)
             continue
         store.apply(topic, event, partition)
         has_erased |= bool(erasure_of(event))
@@ -54,24 +54,48 @@ class LocalSessions:
 
     def load(self, session: str, contents: list[bytes]) -> None:
         """Restore a session from its objects, and apply the events that have waited for it."""
-        in_doubt = [key for *key, is_so in self.rows.values("epochs", "session, name, in_doubt", session) if is_so]
+        doubts = self.rows.values("epochs", "in_doubt, session, name", session)
         streams = self.rows.values("streams", "session, epoch", session)
         with self.journal.unwatched():
             self.rows.delete(session)
             self.rows.restore(rows_in(contents))
             # These two can happen to a cold session's resident rows.
-            self.database.executemany("UPDATE epochs SET in_doubt = 1 WHERE session = ? AND name = ?", in_doubt)
+            query = "UPDATE epochs SET in_doubt = ?1 WHERE session = ?2 AND name = ?3 AND in_doubt < ?1"
+            self.database.executemany(query, doubts)
             dropped = set(self.rows.values("streams", "session, epoch", session)).difference(streams)
             self.database.executemany("DELETE FROM streams WHERE session = ? AND epoch = ?", dropped)
         self.catalog.set_cold(session, False)
-        if replay(self.database, self.store, session, chain(events_in(contents), self.journal.events(session))):
+        if replay(self.store, session, chain(events_in(contents), self.journal.events(session))):
             self.note_removal(session)
 
-    def note_loss(self, partition: int, offset: int = -1, session: str | None = None) -> None:
-        """Put a loss of `items` after the events that wait for cold sessions, which would otherwise clear the doubt."""
-        for each in self.catalog.awaited():
-            if session is None or each == requested_id(session):
-                self.journal.append(each, Event("items", partition, b""), offset)
+    def note_gap(self, start: Position) -> None:
+        """Note that the records from this position on were missed, in the transaction that skips them."""
+        self.journal.note_gap(start)
+        if start.topic == "items":
+            self.store.mark_partition_lossy(start.partition)
+            for session in self.catalog.awaited():  # The events that wait would otherwise clear the doubt.
+                self.journal.append(session, Event("items", start.partition, b""), -1)
+
+    def note_unreadable(self, session: str, partition: int, offset: int) -> None:
+        """Note that a session's record of `items` could not be read, in the transaction that skips it."""
+        self.store.mark_session_lossy(session)
+        self._add_tombstone(tombstone_of(session, "unreadable"))
+        if session in self.catalog.awaited():
+            self.journal.append(session, Event("items", partition, b"unreadable"), offset)
+
+    def remove(self, epochs: list[Epoch], reason: Literal["erased", "expired"]) -> None:
+        """Remove loaded epochs of one conversation, for a reason that no event has given."""
+        requested = requested_id(epochs[-1].session)
+        expiry = expiry_of(requested, all_labels_of(self.database, epochs))
+        self._add_tombstone(expiry if reason == "expired" else tombstone_of(requested, reason))
+        for epoch in epochs:
+            self.store.remove(epoch.session, [epoch.name])
+            self.store.sweep_blobs(SessionClosed(session=epoch.session, reason=reason))
+        self.note_removal(requested)
+
+    def _add_tombstone(self, name: str) -> None:
+        if self.database.execute("INSERT OR IGNORE INTO tombstones VALUES (?)", (name,)).rowcount:
+            self.journal.mark(name, "rows")
 
     def note_removal(self, session: str) -> None:
         """Drop the copies of a loaded session's text that are kept for the archive, and call for a new snapshot."""
@@ -94,7 +118,7 @@ class LocalSessions:
             self.rows.restore(entry.resident)
         self.record(session, entry, segment, is_cold=True)
         if not (entry and entry.objects):
-            replay(self.database, self.store, session, self.journal.events(session))
+            replay(self.store, session, self.journal.events(session))
 
     def record(self, session: str, entry: Entry | None, segment: str, *, is_cold: bool) -> None:
         self.catalog.remove(session)

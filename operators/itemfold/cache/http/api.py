@@ -132,6 +132,8 @@ class Api:
     async def _load(self, request: web.Request, scope: Scope, loaded: AsyncExitStack) -> bool:
         """Keep the session that a path names loaded, whichever kind of id names it. Return whether it was cold."""
         names = {"session" if key == "id" else key: value for key, value in request.match_info.items()}
+        if request.path == "/v1/sessions" and scope.session and not scope.labels:
+            names = {"session": scope.session}  # Events that wait for it may be a second owner's.
         if not (self._archive and names):
             return False
         try:
@@ -150,10 +152,12 @@ class Api:
         lag, histories = self._lag, Histories(self._database, scope=scope)
         if lag.is_behind(session, histories) if session else lag.why_not_ready or lag.behind:
             return cache_behind(lag)
-        if self._archive and self._archive.gaps and unknown.what != "timeline":
-            detail = f"the cache has no such {unknown.what}, but part of the topics left before any cache had read it"
-            return Refusal(410, "events_lost", detail)
-        return Refusal(404, f"unknown_{unknown.what}", f"the cache has no such {unknown.what}")
+        detail = f"the cache has no such {unknown.what}"
+        if self._archive and self._archive.may_have_lost(session):
+            return Refusal(410, "events_lost", f"{detail}, but it has missed records, or could not read them")
+        if scope.session and not scope.labels:
+            detail += ". If several owners have used the session id, only a token with labels opens it"
+        return Refusal(404, f"unknown_{unknown.what}", detail)
 
     async def _sessions(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         query = Query(
@@ -219,7 +223,7 @@ class Api:
         if not self._archive:
             raise Refusal(404, "unknown_archive", "a page that is served from files has no archive")
         is_index_clean, status = await self._indexer.finish_erasing(), self._archive.status()
-        status.is_erasing |= not is_index_clean
+        status.is_erasing |= not is_index_clean or bool(self._lag.backlog.suspects)
         return await respond(request, body_of(encode(status)))
 
     async def _status(self, request: web.Request, _: Scope) -> web.StreamResponse:

@@ -16,7 +16,7 @@ from itemfold.cache.history import Histories
 from itemfold.cache.http.bodies import CHUNK_BYTES
 from itemfold.cache.http.problems import Query, bad_request
 from itemfold.cache.http.streams import OTHER_TOPIC_SECONDS, EventStream, EventStreams, Grace
-from itemfold.cache.scope import NotFound, Scope, current_epoch
+from itemfold.cache.scope import NotFound, Scope, current_epoch, is_shared
 from itemfold.wire.codex import methods
 from itemfold.wire.events import CLOSED_METHOD
 from itemfold.wire.jsontext import decode_object, encode
@@ -62,6 +62,8 @@ class FeedRoute:
         closing, naming = Grace(OTHER_TOPIC_SECONDS), Grace(OTHER_TOPIC_SECONDS)
         while True:
             stream.check()
+            if scope.session and not scope.labels and is_shared(self._database, scope.session):
+                return "closed"
             events = stream.buffer.after(session, epoch, seq, CHUNK_BYTES)
             if (events is None or (not events and seq == first)) and self._is_gone(session, epoch, seq, scope):
                 if not closing.left():

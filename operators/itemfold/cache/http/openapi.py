@@ -34,7 +34,7 @@ FAILURES = {
         "`unknown_session`, `unknown_timeline` and so on: It was never seen, has been erased, or is beyond what "
         "the token allows. `no_feed`: The cache does not read `activity`."
     ),
-    "410": ("`events_lost`: It is unknown, but records left the topics before any cache read them, so it may be lost."),
+    "410": ("`events_lost`: It is unknown, but may be lost: records left the topics unread, or could not be read."),
     "503": (
         "`cache_behind`: The cache has not caught up with Kafka. `archive_unavailable`: It cannot read the "
         "session from its archive. `busy`: It has 10,000 feeds open, or is sending 32 answers of over 1 MiB. Ask "

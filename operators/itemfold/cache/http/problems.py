@@ -32,7 +32,9 @@ def bad_request(detail: str) -> Refusal:
 
 
 def cache_behind(lag: LagTracker) -> Refusal:
-    return Refusal(503, "cache_behind", lag.why_not_ready or "a partition is behind", {"Retry-After": "1"})
+    is_suspect = lag.backlog.suspects and not lag.behind
+    cause = "missed records may have erased this: see the cache's log" if is_suspect else "a partition is behind"
+    return Refusal(503, "cache_behind", lag.why_not_ready or cause, {"Retry-After": "1"})
 
 
 def refuse_while_catching_up(lag: LagTracker, session: str, histories: Histories) -> None:

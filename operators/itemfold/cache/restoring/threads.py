@@ -46,7 +46,7 @@ class AmbiguousThread(ItemfoldError):
 
 def conversation_with(database: sqlite3.Connection, thread: str, scope: Scope, session: str | None) -> list[Epoch]:
     """Return the epochs of the conversation that has a thread. `session` only chooses among several."""
-    in_scope, values = scope.condition()
+    in_scope, values = scope.condition(database)
     query = (
         f"SELECT id, session FROM epochs WHERE id IN ({_HAS_THREAD}) AND ordinal > 0 AND {in_scope} ORDER BY ordinal"
     )

@@ -46,7 +46,7 @@ class Search:
     def count_pending(self, database: sqlite3.Connection, scope: Scope) -> int:
         if scope.session is None and not scope.labels:
             return len(self._pending)
-        condition, values = self._may_be_pending(scope)
+        condition, values = self._may_be_pending(database, scope)
         rows = database.execute(f"SELECT conversation FROM epochs WHERE {condition}", values)
         return len(self._pending.intersection(conversation for (conversation,) in rows))
 
@@ -58,7 +58,7 @@ class Search:
         An id or a label matches before its conversation has been indexed.
         """
         indexed = self._index.candidates(self._query.expression(label_digests(scope.labels)), after, since_ms)
-        condition, values = self._may_be_pending(scope)
+        condition, values = self._may_be_pending(database, scope)
         rows = database.execute(
             "SELECT last_ms, session, conversation, (SELECT body FROM labels WHERE epoch = epochs.id) FROM epochs"
             f" WHERE {condition} AND (last_ms, session) < (?, ?) AND last_ms >= ? ORDER BY last_ms DESC, session DESC",
@@ -77,9 +77,9 @@ class Search:
                 continue
             yield last_ms, session, conversation
 
-    def _may_be_pending(self, scope: Scope) -> tuple[str, list[object]]:
+    def _may_be_pending(self, database: sqlite3.Connection, scope: Scope) -> tuple[str, list[object]]:
         """Return SQL that holds for the pending rows of `epochs` in scope or, if they are many, for all in scope."""
-        in_scope, values = scope.condition()
+        in_scope, values = scope.condition(database)
         if len(self._pending) > _MOST_LOOKED_UP:
             return in_scope, values
         pending = encode(self._pending).decode()

@@ -113,7 +113,7 @@ class Indexer:
         """Index what has just changed in a scope, for as long as a search can wait."""
         async with asyncio.timeout(DELAY_SECONDS):
             await self._has_compared.wait()
-        self._searched_at, (in_scope, values) = time.monotonic(), scope.condition()
+        self._searched_at, (in_scope, values) = time.monotonic(), scope.condition(self._database)
         recent = encode([*self._working, *islice(reversed(self._queued), 1000)]).decode()
         query = f"SELECT DISTINCT value FROM json_each(?) CROSS JOIN epochs ON conversation = value WHERE {in_scope}"
         own = [each for (each,) in self._database.execute(query, (recent, *values))]

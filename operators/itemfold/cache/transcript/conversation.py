@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from itemfold.blobs.store import Blobs
 from itemfold.cache.history import Histories
 from itemfold.cache.joining import Joiner
-from itemfold.cache.scope import EVERYTHING, NotFound, Scope, conversation, diverted_from, labels_of, version_of
+from itemfold.cache.scope import EVERYTHING, NotFound, Scope, all_labels_of, conversation, diverted_from, version_of
 from itemfold.cache.totals import spending_of
 from itemfold.cache.transcript.building import EpochTranscript, Plan
 from itemfold.cache.transcript.entries import agents_named, settle
@@ -72,7 +72,7 @@ class TranscriptBuilder:
     @cached_property
     def head(self) -> Transcript:
         """The transcript without its turns."""
-        labels = {key: value for epoch in self._rows for key, value in labels_of(self._database, epoch.id).items()}
+        labels = all_labels_of(self._database, self._rows)
         head = Transcript(self._session, labels, self.cursor, [], diverted_from(self._session))
         _, head.title, head.folder = heading_of(self._database, self._rows)
         head.closed, numbers = self._rows[-1].closed, {block.turn_id: block.number for block in self.blocks()}

@@ -68,8 +68,8 @@ from itemfold.pricing.prices import Prices
 @setting(
     "--forget-gaps",
     is_flag=True,
-    help="Accept that records which no cache read are lost, so that unknown sessions give 404 again, not 410. Use"
-    " it for one start.",
+    help="Accept that records which no cache read are lost, so that unknown sessions give 404 again, not 410, and"
+    " sessions that could not be checked for an erasure are served. Use it for one start.",
 )
 @setting(
     "--http-port",

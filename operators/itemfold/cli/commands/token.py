@@ -7,7 +7,12 @@ from itemfold.cli.options import label_option, signing_key, signing_key_file_opt
 
 
 @click.command()
-@click.option("--session", metavar="ID", type=utf8, help="The one session that the token opens.")
+@click.option(
+    "--session",
+    metavar="ID",
+    type=utf8,
+    help="The one session that the token opens. Without --label, it opens nothing once a second owner has used the id.",
+)
 @label_option("The token opens sessions with this label. If you repeat it, all must match.", variable=False)
 @click.option(
     "--seconds",
