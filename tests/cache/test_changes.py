@@ -2,8 +2,10 @@
 
 import pytest
 
+from itemfold.blobs.store import Blobs
 from tests.cache.live import exchange, labelled_chat, replica, say_in_pieces
-from tests.cache.stories import assistant, user
+from tests.cache.stories import Story, assistant, judgement, user
+from tests.cache.test_erasing import say_at_length
 
 PATH = "/v1/sessions/chat/changes"
 
@@ -71,3 +73,26 @@ async def test_a_fragment_sends_only_its_own_entry(tmp_path):
 async def test_a_cursor_that_is_not_one_is_refused(after):
     async with replica() as cache:
         assert (await cache.get(PATH, after=after))["error"] == "bad_request"
+
+
+@pytest.mark.parametrize("reason", ["cache_behind", "missing_blob"])
+async def test_a_transcript_has_the_verdict_of_its_history(tmp_path, reason):
+    blobs, story = Blobs(tmp_path / "blobs"), Story()
+    say_at_length(story, blobs, "a")
+
+    async def verdicts(cache, after=""):
+        history, transcript = [await cache.get(f"/v1/sessions/chat/{route}") for route in ("history", "transcript")]
+        changes = await cache.get(PATH, after=after)
+        found = history, *transcript["timelines"], *changes["head"]["timelines"]
+        return {judgement(each) for each in found}, changes["cursor"]
+
+    async with replica(blobs=blobs) as cache:
+        cache.take(story.records())
+        found, cursor = await verdicts(cache)
+        assert found == {("complete",)}
+        if reason == "cache_behind":
+            cache.lag.problem = "cut off from Kafka"
+        else:
+            say_at_length(story, Blobs(tmp_path / "elsewhere"), "b")
+            cache.take(story.records())
+        assert (await verdicts(cache, cursor))[0] == {("incomplete", reason)}

@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 from msgspec import Struct
 
-from itemfold.blobs.store import Blobs
+from itemfold.blobs.store import Blobs, digests_in
 from itemfold.cache.forks import FROM_THE_START, Forks
 from itemfold.cache.joining import LAST_COMPACTION, Joined, Joiner
 from itemfold.cache.migrations import is_stored_context
@@ -139,29 +139,31 @@ class Histories:
         repairs: Repairs = "openai",
     ) -> History:
         """Build a timeline's history, or raise NotFound. `caller_reasons` are further reasons to call it incomplete."""
-        timeline_id, incomplete_reasons = self._find(session, timeline, caller_reasons)
-        entries = [
-            self._with_content(session, entry, incomplete_reasons)
-            for entry in self._entries(timeline_id, view, incomplete_reasons)
-        ]
+        entries, incomplete_reasons = self.entries(session, timeline, view, caller_reasons)
         verdict, reasons = verdict_of(incomplete_reasons, repair(entries) if repairs == "openai" else [])
         return History([entry.item for entry in entries], verdict, reasons)
 
-    def entries(self, session: str, timeline: str, view: View) -> tuple[list[HistoryItem], set[Reason]]:
+    def entries(
+        self, session: str, timeline: str, view: View, caller_reasons: Iterable[CacheReason] = ()
+    ) -> tuple[list[HistoryItem], set[Reason]]:
         """Return a timeline's items as they were, each with where it came from, and why any may be missing."""
-        found, reasons = self._find(session, timeline, ())
+        found, reasons = self._find(session, timeline, caller_reasons)
         return [self._with_content(session, each, reasons) for each in self._entries(found, view, reasons)], reasons
 
-    def verdict(self, session: str, caller_reasons: Iterable[CacheReason]) -> tuple[HistoryVerdict, list[Reason], int]:
-        """Return the verdict, the reasons and the item count of `main`, without fetching any blob."""
-        skeleton, incomplete_reasons = self.skeleton(session, MAIN)
-        count = len(skeleton)
-        return *verdict_of({*incomplete_reasons, *caller_reasons}, repair(skeleton)), count
+    def skeleton(
+        self, session: str, timeline: str, caller_reasons: Iterable[CacheReason], whole_blobs: set[str] | None = None
+    ) -> tuple[list[HistoryItem], set[Reason]]:
+        """Return what the repairs read of a timeline's items, and why any may be missing.
 
-    def skeleton(self, session: str, timeline: str) -> tuple[list[HistoryItem], set[Reason]]:
-        """Return what the repairs read of a timeline's items, and why any may be missing."""
-        found, reasons = self._find(session, timeline, ())
-        return [entry.skeleton(number) for number, entry in enumerate(self._entries(found, "all", reasons))], reasons
+        Blobs are checked only with `whole_blobs`. That has the ones that need no check, and gains those that pass.
+        """
+        (found, reasons), skeleton = self._find(session, timeline, caller_reasons), []
+        for number, entry in enumerate(self._entries(found, "all", reasons)):
+            skeleton.append(entry.skeleton(number))
+            if whole_blobs is not None and entry.has_blobs and (new := digests_in(encode(entry.item)) - whole_blobs):
+                self._with_content(session, entry, reasons)
+                whole_blobs.update(() if "missing_blob" in reasons else new)
+        return skeleton, reasons
 
     def write_history(
         self,

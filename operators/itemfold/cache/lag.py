@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from itemfold.cache.history import Histories
+from itemfold.cache.history import CacheReason, Histories
 from itemfold.cache.scope import EVERYTHING
 from itemfold.kafka.client.reading import TopicPartition
 from itemfold.kafka.client.writing import partition_of
@@ -70,6 +70,10 @@ class LagTracker:
             return True
         partitions = [partition_of(session, self.partitions), *histories.partitions(session)] if self.behind else []
         return any(partition in self.behind for partition in partitions)
+
+    def reasons(self, session: str, histories: Histories) -> list[CacheReason]:
+        """Return what the cache's own lag adds to every verdict on a session."""
+        return ["cache_behind"] if self.is_behind(session, histories) else []
 
     def is_half_stored(self, session: str, histories: Histories) -> bool:
         """Return whether the session's latest transaction is half stored, if the reader may know of the session."""

@@ -14,7 +14,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from itemfold.cache.archive.summaries import cold_summary
 from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason, verdict_of
 from itemfold.cache.lag import Loading
-from itemfold.cache.repairs import RULES
+from itemfold.cache.repairs import RULES, repair
 from itemfold.cache.scope import (
     Epoch,
     Scope,
@@ -29,6 +29,7 @@ from itemfold.cache.totals import spending_of, totals_of
 from itemfold.cache.transcript.heading import heading_of
 from itemfold.cache.transcript.model import Spending
 from itemfold.pricing.prices import LIST_PRICES, Prices
+from itemfold.wire.events import MAIN
 
 DEFAULT_LIMIT, MAX_LIMIT = 50, 500
 PAGE_SECONDS = 2
@@ -198,7 +199,9 @@ class Listing:
                 self._verdicts.clear()
             if spending := spending_of(database, epochs, self._prices):
                 spending.turns = []
-            known = self._verdicts[row.id] = version, histories.verdict(row.session, reasons), spending
+            skeleton, incomplete = histories.skeleton(row.session, MAIN, reasons)
+            count = len(skeleton)
+            known = self._verdicts[row.id] = version, (*verdict_of(incomplete, repair(skeleton)), count), spending
         return known[1:]
 
 

@@ -15,11 +15,11 @@ from itemfold.cache.ag_ui.runs import Event, Runs
 from itemfold.cache.database import file_of
 from itemfold.cache.history import Histories
 from itemfold.cache.http.bodies import CHUNK_BYTES, CHUNK_SECONDS, ResponseBuilder
-from itemfold.cache.http.changes import RECHECK_SECONDS, progress_of
+from itemfold.cache.http.changes import progress_of
 from itemfold.cache.http.problems import Query, bad_request
 from itemfold.cache.http.streams import OTHER_TOPIC_SECONDS, EventStream, EventStreams, Grace
 from itemfold.cache.scope import NotFound, Scope
-from itemfold.cache.transcript.conversation import Memo, TranscriptBuilder
+from itemfold.cache.transcript.conversation import RECHECK_SECONDS, Memo, TranscriptBuilder
 from itemfold.wire.decoding import decode_event
 from itemfold.wire.events import Activity
 from itemfold.wire.jsontext import encode
@@ -119,7 +119,7 @@ class AgUiRoute:
         """Send the difference from the transcript, and return the transcript's cursor."""
 
         def write(file: IO[bytes], database: sqlite3.Connection) -> str | None:
-            builder = self._open_transcript(database, stream.session, stream.scope, memo=self._memo)
+            builder = self._open_transcript(database, stream.session, stream.scope, memo=self._memo, is_bare=True)
             for line in _lines(runs.update(builder, if_settled=is_patient)):
                 file.write(line)
             return builder.cursor

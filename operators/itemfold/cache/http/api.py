@@ -201,11 +201,13 @@ class Api:
     async def _transcript(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
         wanted = Query(request, "format", "epoch").choice("format", Format)
-        refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
+        histories = Histories(self._database, scope=scope)
+        refuse_while_catching_up(self._lag, session, histories)
         current_epoch(self._database, session, scope)
+        reasons = self._lag.reasons(session, histories)
 
         def write(database: sqlite3.Connection, out: Write) -> None:
-            write_transcript(self._open_transcript(database, session, scope), wanted, out)
+            write_transcript(self._open_transcript(database, session, scope, caller_reasons=reasons), wanted, out)
 
         with ExitStack() as files:
             _, body = await self._responses.build(write, files)

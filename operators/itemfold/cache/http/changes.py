@@ -23,13 +23,11 @@ from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
 from itemfold.cache.http.problems import Query, bad_request, refuse_while_catching_up
 from itemfold.cache.lag import LagTracker
 from itemfold.cache.scope import NotFound, Scope, conversation, own_session, version_of
-from itemfold.cache.transcript.conversation import Memo, TranscriptBuilder
+from itemfold.cache.transcript.conversation import RECHECK_SECONDS, Memo, TranscriptBuilder
 from itemfold.cache.transcript.model import Transcript, Turn
 from itemfold.wire.events import MAIN
 from itemfold.wire.jsontext import encode
 
-RECHECK_SECONDS = 60
-"""A turn can become `unfinished` with no event, so a cursor counts as current for no longer than this."""
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
@@ -85,44 +83,39 @@ class ChangesRoute:
             had = msgspec.json.decode(urlsafe_b64decode(after), type=_Cursor) if after else _Cursor()
         except ValueError:
             raise bad_request("`after` is the `cursor` of the last answer") from None
-        refuse_while_catching_up(self._lag, session, Histories(self._database, scope=scope))
-        if _version(self._database, session, scope, timeline) == had.version:
+        histories = Histories(self._database, scope=scope)
+        refuse_while_catching_up(self._lag, session, histories)
+        reasons, progress = self._lag.reasons(session, histories), progress_of(self._database, session, scope)
+        version = _digest([timeline, *progress, reasons, time.time() // RECHECK_SECONDS])
+        if version == had.version:
             return await respond(request, body_of(encode(Changes(str(had)))))
 
         def write(database: sqlite3.Connection, out: Write) -> None:
-            out(encode(self._changes(database, session, scope, timeline, had)))
+            builder = self._open_transcript(database, session, scope, memo=self._memo, caller_reasons=reasons)
+            out(encode(_changes(builder, timeline, had, version)))
 
         with ExitStack() as files:
             return await respond(request, (await self._responses.build(write, files))[1])
 
-    def _changes(
-        self, database: sqlite3.Connection, session: str, scope: Scope, timeline: str, had: _Cursor
-    ) -> Changes:
-        version = _version(database, session, scope, timeline)
-        builder = self._open_transcript(database, session, scope, memo=self._memo)
-        blocks = [block for block in builder.blocks() if block.timeline == timeline]
-        stamps, head = [(block.id, repr(block.stamp)) for block in blocks], replace(builder.head, cursor=None)
-        kept = had if _digest(stamps[: had.blocks]) == had.blocks_digest else _Cursor()
-        built = [(index, turn) for index in range(kept.blocks, len(blocks)) if (turn := blocks[index].build())]
-        turns = [turn for _, turn in built]
 
-        now = _Cursor(version, _digest(head), kept.blocks, turns=kept.turns)
-        if turns:
-            ended = list(takewhile(lambda entry: entry.status not in ("running", "waiting"), turns[-1].entries))
-            now.blocks, now.turns = built[-1][0], kept.turns + len(turns) - 1
-            now.entries, now.entries_digest = len(ended), _digest(ended)
-        now.blocks_digest = _digest(stamps[: now.blocks])
+def _changes(builder: TranscriptBuilder, timeline: str, had: _Cursor, version: str) -> Changes:
+    blocks = [block for block in builder.blocks() if block.timeline == timeline]
+    stamps, head = [(block.id, repr(block.stamp)) for block in blocks], replace(builder.head, cursor=None)
+    kept = had if _digest(stamps[: had.blocks]) == had.blocks_digest else _Cursor()
+    built = [(index, turn) for index in range(kept.blocks, len(blocks)) if (turn := blocks[index].build())]
+    turns = [turn for _, turn in built]
 
-        epoch = conversation(database, session, scope)[0].name
-        changes = Changes(str(now), epoch, head if now.head != had.head else None, kept.turns, turns=turns)
-        if turns and _digest(turns[0].entries[: kept.entries]) == kept.entries_digest:
-            changes.kept_entries, turns[0] = kept.entries, replace(turns[0], entries=turns[0].entries[kept.entries :])
-        return changes
+    now = _Cursor(version, _digest(head), kept.blocks, turns=kept.turns)
+    if turns:
+        ended = list(takewhile(lambda entry: entry.status not in ("running", "waiting"), turns[-1].entries))
+        now.blocks, now.turns = built[-1][0], kept.turns + len(turns) - 1
+        now.entries, now.entries_digest = len(ended), _digest(ended)
+    now.blocks_digest = _digest(stamps[: now.blocks])
 
-
-def _version(database: sqlite3.Connection, session: str, scope: Scope, timeline: str) -> str:
-    """Return a digest of all that a transcript depends on, or raise NotFound."""
-    return _digest([timeline, *progress_of(database, session, scope), time.time() // RECHECK_SECONDS])
+    changes = Changes(str(now), builder.first_epoch, head if now.head != had.head else None, kept.turns, turns=turns)
+    if turns and _digest(turns[0].entries[: kept.entries]) == kept.entries_digest:
+        changes.kept_entries, turns[0] = kept.entries, replace(turns[0], entries=turns[0].entries[kept.entries :])
+    return changes
 
 
 def progress_of(database: sqlite3.Connection, session: str, scope: Scope) -> tuple[object, object]:

@@ -44,7 +44,7 @@ class HistoryRoute:
             # A diverted session can arrive during the wait.
             session = own_session(self._database, requested, scope.labels)
             histories = Histories(self._database, self._blobs, own_scope(self._database, scope))
-            caller_reasons: list[CacheReason] = ["cache_behind"] if self._lag.is_behind(session, histories) else []
+            caller_reasons = self._lag.reasons(session, histories)
             if turn is not None and not histories.has_completed(session, turn):
                 caller_reasons.append("turn_not_arrived")
             is_late = time.monotonic() >= deadline

@@ -1,28 +1,32 @@
 """Builds a conversation's transcript from its epochs, with each turn once and under the ids that it had first."""
 
 import sqlite3
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec.structs import replace
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.history import Histories
+from itemfold.cache.history import CacheReason, Histories
 from itemfold.cache.joining import Joiner
 from itemfold.cache.scope import EVERYTHING, NotFound, Scope, all_labels_of, conversation, diverted_from, version_of
 from itemfold.cache.totals import spending_of
 from itemfold.cache.transcript.building import EpochTranscript, Plan
 from itemfold.cache.transcript.entries import agents_named, settle
-from itemfold.cache.transcript.findings import Findings, findings_of
+from itemfold.cache.transcript.findings import NO_FINDINGS, Findings, findings_of
 from itemfold.cache.transcript.heading import first_request, heading_of
 from itemfold.cache.transcript.model import RUNNING, UNFINISHED, Branch, Gap, Spending, Transcript, Turn, TurnSpending
 from itemfold.pricing.prices import LIST_PRICES, Prices
 from itemfold.wire.events import MAIN
 
+Found = TypeVar("Found")
 Memo = dict[Hashable, tuple[object, Any]]
 """Keeps what takes a pass over a whole conversation, for as long as its items stay the same. It holds no text."""
+RECHECK_SECONDS = 60
+"""A turn can become `unfinished`, and a missing blob can come, with no event."""
 _MOST_REMEMBERED = 1000
 _ROWS = "SELECT total(item), max(item) FROM timelines JOIN places ON timeline = timelines.id WHERE epoch = ?"
 
@@ -51,22 +55,29 @@ class TranscriptBuilder:
         is_live: bool = False,
         prices: Prices = LIST_PRICES,
         memo: Memo | None = None,
+        caller_reasons: Iterable[CacheReason] = (),
+        is_bare: bool = False,
     ) -> None:
-        """Find the session's conversation and its timelines, or raise NotFound."""
+        """Find the session's conversation and its timelines, or raise NotFound.
+
+        A bare transcript has no verdicts, gaps, repairs or costs, each of which takes a pass over the conversation.
+        """
         if not (epochs := conversation(database, session, scope)):
             raise NotFound("session")
         self._database, self._session, self._scope, self._prices, self._rows = database, session, scope, prices, epochs
         self._joiner = joiner = Joiner(database, epochs) if len(epochs) > 1 else None
         self._first_id: Callable[[str], str] = joiner.first_id if joiner else str
         self._memo, self._findings = {} if memo is None else memo, cache(self._find)
-        self._version = version_of(database, epochs)
+        self._histories, self._is_bare = Histories(database, blobs, scope), is_bare
+        self._caller_reasons, self._version = list(caller_reasons), version_of(database, epochs)
         if joiner:  # Repeats are known by their rows, which are others after each load from the archive.
             self._version += [database.execute(_ROWS, (epoch.id,)).fetchone() for epoch in epochs]
-        repeats: Container[int] = self._remembered("repeats", joiner.all_repeats) if joiner else ()
+        repeats: Container[int] = self._remembered("repeats", self._version, joiner.all_repeats) if joiner else ()
         self._epochs = [
             EpochTranscript(database, epoch, blobs, repeats, is_live=is_live, is_last=epoch is epochs[-1])
             for epoch in epochs
         ]
+        self.first_epoch = epochs[0].name
         self.cursor = self._epochs[-1].cursor if is_live else None
 
     @cached_property
@@ -175,20 +186,24 @@ class TranscriptBuilder:
 
     @cached_property
     def _spending(self) -> Spending | None:
-        spending = self._remembered("spending", partial(spending_of, self._database, self._rows, self._prices))
-        return cast(Spending | None, spending)
+        find = partial(spending_of, self._database, self._rows, self._prices)
+        return None if self._is_bare else self._remembered("spending", self._version, find)
 
     def _find(self, timeline: str) -> Findings:
-        find = partial(findings_of, Histories(self._database, scope=self._scope), self._session, timeline)
-        return cast(Findings, self._remembered(("findings", timeline), find))
+        if self._is_bare:
+            return NO_FINDINGS
+        whole_blobs = self._remembered("blobs", None, set[str])
+        find = partial(findings_of, self._histories, self._session, timeline, self._caller_reasons, whole_blobs)
+        version = self._version, self._caller_reasons, time.time() // RECHECK_SECONDS
+        return self._remembered(("findings", timeline), version, find)
 
-    def _remembered(self, what: Hashable, find: Callable[[], object]) -> Any:
+    def _remembered(self, what: Hashable, version: object, find: Callable[[], Found]) -> Found:
         key = self._session, self._rows[-1].name, *sorted(self._scope.labels.items()), what
-        if (known := self._memo.get(key)) is None or known[0] != self._version:
+        if (known := self._memo.get(key)) is None or known[0] != version:
             if len(self._memo) > _MOST_REMEMBERED:
                 self._memo.clear()
-            known = self._memo[key] = self._version, find()
-        return known[1]
+            known = self._memo[key] = version, find()
+        return cast(Found, known[1])
 
     @cached_property
     def _plans(self) -> list[tuple[Plan, list[Plan]]]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from itemfold.cache.history import Histories, HistoryVerdict, Reason, verdict_of
+from itemfold.cache.history import CacheReason, Histories, HistoryVerdict, Reason, verdict_of
 from itemfold.cache.repairs import RULES, RepairReason
 from itemfold.cache.scope import NotFound
 
@@ -16,11 +16,16 @@ class Findings(NamedTuple):
     """By the public id of the call, or of any other item."""
 
 
-def findings_of(histories: Histories, session: str, timeline: str) -> Findings:
+NO_FINDINGS = Findings(None, [], set(), {})
+
+
+def findings_of(
+    histories: Histories, session: str, timeline: str, caller_reasons: list[CacheReason], whole_blobs: set[str]
+) -> Findings:
     try:
-        entries, incomplete = histories.skeleton(session, timeline)
+        entries, incomplete = histories.skeleton(session, timeline, caller_reasons, whole_blobs)
     except NotFound:
-        return Findings(None, [], set(), {})
+        return NO_FINDINGS
     repairs, applied = defaultdict[str, list[str]](list), list[RepairReason]()
     before = {id(entry): (entry, entry.item.copy()) for entry in entries}
     for reason, rule in RULES.items():
