@@ -100,9 +100,9 @@ class Executor:
         self._connection, self._look_back_seconds, self._share = connection, look_back_seconds, share
         self._blobs = Blobs(blobs) if blobs else None
         self._waiting: dict[tuple[str, int], Activity] = {}
-        """By epoch and request, oldest first. One leaves as it is handed out."""
+        """The calls that have not been yielded, by epoch and request id, oldest first."""
         self._retry_at: dict[tuple[str, int], float] = {}
-        """For the waiting calls that lack a blob."""
+        """When to try again each waiting call whose blob could not be read."""
         self._answered: set[tuple[str, int | None]] = set()
         self._outcomes: dict[str, asyncio.Future[Outcome]] = {}
         self._news = asyncio.Event()

@@ -29,7 +29,7 @@ def test_a_rerun_with_another_partition_count_is_refused(stage):
     done = stage.with_topics(2).itemfold("topics", "create", "--partitions", 3)
 
     assert done.returncode == 2
-    assert f"asked for 3 partitions, but {stage.topic('raw')} has 2" in done.stderr
+    assert f"asked for 3 partitions, but {stage.topic('activity')} has 2" in done.stderr
 
 
 def test_a_topic_that_the_broker_refuses_is_reported(stage):

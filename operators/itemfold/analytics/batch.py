@@ -41,10 +41,10 @@ _CALL_VIEWS = views.TOOLS | views.HOSTED_TOOLS
 
 class ExportOptions(NamedTuple):
     mask: Mask = None
-    """Without one, no text is kept."""
+    """Hides secrets in exported text. With None, no text is exported."""
     kept_labels: Collection[str] = ()
     other_folds: Collection[str] = ()
-    """Stored epochs that the folder which is being exported does not have. `refolding` compares it with those."""
+    """Epochs that an earlier fold of the same sessions stored. `refolding` merges those, so a batch leaves them."""
     prices: Prices = LIST_PRICES
 
 
@@ -72,7 +72,7 @@ def keys_of(event: SessionEvent) -> Iterable[tuple[str, str]]:
 
 
 def needs_whole_session(event: SessionEvent, epoch: Row) -> bool:
-    """Return whether an event may change any row of a stored epoch. One that begins again replaces its items."""
+    """Return whether an event may change any row of a stored epoch, so that all of them must be loaded."""
     begins = event.seq == 0 and not isinstance(event, Activity)
     return begins or isinstance(event, ItemsRetracted | SessionLabelled) or bool(_missed_labels(event, epoch))
 
@@ -84,14 +84,14 @@ def may_be_a_repeat(event: SessionEvent) -> bool:
 
 
 def _missed_labels(event: SessionEvent, epoch: Row) -> dict[str, str]:
-    """Return the labels whose announcement had left the topic."""
+    """Return an event's labels if its epoch has none, as when `session.labelled` left the topic unread."""
     return event.labels if isinstance(event, ResponseCompleted | TurnCompleted) and not epoch["labels"] else {}
 
 
 class Batch:
     """Applies one batch of events to the rows that it has loaded.
 
-    `has_response` and `was_erased` tell of response keys and of epochs that earlier batches committed.
+    `has_response` says whether an earlier batch stored a response key, and `was_erased` whether one erased an epoch.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class Batch:
     ) -> None:
         self.buffers, self.now_ms = {table: TableBuffer(table) for table in COLUMNS}, now_ms
         self.erased_by_label: set[str] = set()
-        """Epochs that an erasure did not name. `activity` has no labels, so their late calls are known only by this."""
+        """Epochs that an erasure matched by labels. `activity` has no labels, so their late calls are found by this."""
         self._options, self._has_response, self._was_erased = options, has_response, was_erased
 
     def apply(self, events: Sequence[SessionEvent]) -> None:
@@ -241,7 +241,7 @@ class Batch:
         totals = [usage.total_tokens for usage in (event.usage, event.earlier_usage) if usage]
         row["total_tokens"] = _number(sum(totals)) if totals else None
         row["error_code"], row["error_message"] = error and error.code, mask and error and mask(error.message or "")
-        row["ended"] = None  # A turn that was given up for dead ends again.
+        row["ended"] = None  # A turn whose worker seemed dead can end a second time.
         _widen(row, "ended", min, event)
         row["duration_ms"] = _elapsed(row)
         if (repeats := self._repeats(session)).earlier:
@@ -274,7 +274,7 @@ class Batch:
             row["retracted"] |= row["turn_id"] in turns
 
     def _erase_calls(self, erasure: Erasure) -> None:
-        """Erase what `activity` has added since `items` told of the erasure. If it has not yet, the rest waits."""
+        """Erase the rows that come from `activity`. The others go when `items` announces the same erasure."""
         calls, sessions = self.buffers["tool_calls"], self.buffers["sessions"]
         session, epochs = erasure.session, self._covered_epochs(erasure)
         calls.remove([row for row in calls.of_session(session) if row["epoch"] in epochs])

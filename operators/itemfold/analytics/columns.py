@@ -19,8 +19,8 @@ TOKENS = (
 )
 DOLLAR_DIGITS, DOLLAR_PLACES = 38, 12
 FIRST_EXPORTED = "first_exported"
-"""When the row's epoch first came. Only this column has statistics: it lets a lookup pass over older files, and the
-others would leave content in the log."""
+"""When the row's epoch was first exported. Its statistics let a lookup skip older files. No other column has any,
+because they would leave conversation text in Delta's log."""
 
 _OWN = {
     "sessions": _columns(text="epoch session closed", time="started last_activity", number="echoes saved_bytes"),
@@ -51,7 +51,7 @@ _ADDED = {
     "sessions": _columns(text="folder first_prompt name"),
     "responses": _columns(dollars="dollars", text="price_list"),
 }
-"""Those that tables of 0.2 lack. They come last, so that the others keep their places."""
+"""The columns that tables of 0.2 lack. They come last, so that the others keep their places."""
 _SHARED = _columns(labels="labels", time=FIRST_EXPORTED)
 COLUMNS = {table: own | _SHARED | _ADDED.get(table, {}) for table, own in _OWN.items()}
-"""In the order in which they are committed."""
+"""Each table's columns. The tables are committed in this order."""

@@ -77,7 +77,7 @@ class Table:
                 DeltaTable.create(self._uri, self._schema, mode="ignore", configuration=_SETTINGS)
             self._table = DeltaTable(self._uri)
         self._version = self._table.version()
-        """The last whose rows this object has read or written."""
+        """The latest version of the table that this object has read or written."""
         self._indexes: dict[str, KeyIndex] = {}
 
     def catch_up(self) -> None:
@@ -92,7 +92,7 @@ class Table:
                 self._version = version
 
     def index(self, column: str) -> KeyIndex:
-        """Return the values that the column has, and some that it had. Only the first call reads the table."""
+        """Return an index of a column's values, deleted ones included. Only the first call reads the table."""
         if column not in self._indexes:
             with _as_itemfold_error(self._uri):
                 batches = self._table.to_pyarrow_dataset().to_batches(columns=[column], use_threads=False)
@@ -130,7 +130,7 @@ class Table:
                 yield from plain.to_pylist(maps_as_pydicts="strict")
 
     def write(self, rows: list[Row], replaced: list[Row], marks: Mapping[str, int]) -> None:
-        """Add rows in place of those stored ones."""
+        """Write `rows`, delete the stored rows in `replaced`, and store the marks, all in one commit."""
         if not (rows or replaced or marks):
             return
         commit = CommitProperties(max_commit_retries=0, app_transactions=[Transaction(*pair) for pair in marks.items()])
@@ -145,7 +145,7 @@ class Table:
 
     @property
     def lacks_columns(self) -> bool:
-        """Whether an earlier release made it. Those columns read as null, and it needs `overwrite` before a write."""
+        """Whether it lacks the columns of this release. They read as null, and `overwrite` must come before a write."""
         return len(self._table.schema().fields) < len(self._schema)
 
     def overwrite(self, rows: Iterable[Row]) -> None:
@@ -211,7 +211,7 @@ class Table:
         return {file.base_name for file in files} & {*expired, *(file.base_name for file in drafts)}
 
     def _fence(self) -> None:
-        """Change the table's properties, with which every commit that is under way conflicts, even one that retries."""
+        """Make every commit that is under way fail. A change of the table's properties conflicts with them all."""
         commit = CommitProperties(max_commit_retries=0)
         properties = {_FENCE: str(self._version)}
         self._table.alter.set_table_properties(properties, raise_if_not_exists=False, commit_properties=commit)

@@ -30,7 +30,7 @@ class Sink(Protocol):
     """Where an export stores what the events give, together with their offsets."""
 
     methods: Collection[str]
-    """Those of `activity` that it needs."""
+    """The methods of `activity` that it needs."""
 
     def offset(self, source: str) -> int | None: ...
 

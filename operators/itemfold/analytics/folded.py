@@ -1,4 +1,4 @@
-"""Reduces one output of `fold` to what shows whether the tables have it under other ids."""
+"""Summarises the output of `fold`, so that `matching` can find the turns that the tables have under other ids."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -60,7 +60,7 @@ class FoldedTurn(Struct, gc=False):
 
 class FoldedSession(Struct, gc=False):
     ids: dict[str, set[str]] = {}
-    """Those of each epoch's turns, calls, items and responses."""
+    """By epoch, the public ids of its turns, calls, items and responses."""
     turns: dict[tuple[str, str | None], FoldedTurn] = {}
     standing: dict[str, dict[str, dict[int, str]]] = {}
     """The ids of the items that are there in the end, by epoch, timeline and position."""

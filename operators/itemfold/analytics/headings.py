@@ -1,4 +1,4 @@
-"""Finds what a session is known by in a report: its project's folder, its first request and its thread's name."""
+"""Finds a session's heading for a report: its project's folder, its first request and its thread's name."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -37,7 +37,7 @@ def name_in(event: SessionEvent) -> str | None:
 
 
 class Headings:
-    """Collects epochs, oldest first, and then says what each owner's session is known by."""
+    """Collects epochs, oldest first, and then gives the folder and title of each owner's session."""
 
     def __init__(self) -> None:
         self._sessions: dict[str, dict[str, Row]] = {}

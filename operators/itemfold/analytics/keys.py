@@ -21,7 +21,7 @@ class KeyIndex:
 
     def add(self, values: Iterable[str]) -> None:
         self._recent.update(hash(value) for value in values if value not in self)
-        # Sorting grows rarer as it grows dearer.
+        # A larger index takes longer to sort, so it is sorted less often.
         if len(self._recent) > max(_MOST_UNSORTED, len(self._sorted) // 16):
             self._sorted, self._recent = _in_order(self._sorted + array("q", self._recent)), set()
 

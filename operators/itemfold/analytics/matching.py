@@ -1,6 +1,6 @@
 """Decides whether a stored turn and a folded one are the same turn under two ids.
 
-They are if something ties them, such as a response's key or an item's millisecond, and nothing speaks against it.
+They are the same if they share a tie, such as a response's key or an item's time, and their items agree.
 """
 
 from collections import defaultdict

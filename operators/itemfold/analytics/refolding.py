@@ -18,13 +18,13 @@ Buffers = dict[str, TableBuffer]
 Change = Callable[[Buffers, str, FoldedSession], None]
 SET_ASIDE_ORDER = ("sessions", "responses", "tool_calls", "turns", "items")
 MERGE_ORDER = ("turns", "tool_calls", "items", "responses", "sessions")
-"""The orders of their commits. A table goes before those that hold the evidence for its changes."""
+"""The order in which each step commits the tables. A table goes before those from which its changes are worked out."""
 _OWN_ID = {"responses": "response_id", "tool_calls": "call_id", "turns": "turn_id", "items": "item_id"}
 _ASIDE = "~"
 
 
 def set_aside(buffers: Buffers, session: str, folded: FoldedSession) -> None:
-    """Give another epoch to the rows that share theirs with the fold, but are not in it.
+    """Move to a new epoch the stored rows that have one of the fold's epochs, but are not in the fold.
 
     Two inputs that begin with the same record have the same epoch.
     """
@@ -78,7 +78,7 @@ def _merge_epoch(buffers: Buffers, old: Row, new: dict[str, Row], folded: list[F
 
 
 def _continues(new: Row, old: Row, *, is_empty: bool) -> bool:
-    """Return whether an epoch that has no turn in common with the new one is a part of it all the same."""
+    """Return whether the old epoch belongs to the new one, although they have no turn in common."""
     if is_empty:
         return old["labels"].items() <= new["labels"].items() and _overlap(old, new)
     return bool(old["epoch"].partition(_ASIDE)[0] == new["epoch"] and old["labels"] == new["labels"])
@@ -95,7 +95,7 @@ def _epochs_held_whole(buffers: Buffers, session: str, folded: FoldedSession) ->
     wanted = {(epoch, turn_id) for epoch, turn_id in folded.turns if turn_id}
     for epoch, timelines in folded.standing.items():
         wanted |= {(epoch, item_id) for items in timelines.values() for item_id in items.values()}
-    if len(folded.ids) > 1:  # What one of them tells again is held once.
+    if len(folded.ids) > 1:  # A turn that a later epoch repeats is stored in only one of them.
         return set(folded.ids) if wanted & held else set()
     return folded.ids.keys() - {epoch for epoch, _ in wanted - held}
 

@@ -1,4 +1,4 @@
-"""Keeps a turn once when a later epoch tells it again, as when a closed session goes on. It does no I/O.
+"""Keeps a turn once when a later epoch repeats it, as when a closed session goes on. It does no I/O.
 
 The turn, its calls and its responses stay in the epoch that had them first. Its items take their places in the later
 epoch's history, where a revert can reach them, and keep their ids. Each step can be repeated after a crash.
@@ -10,7 +10,7 @@ from itemfold.analytics.table_buffer import Row, TableBuffer
 from itemfold.wire.labels import are_one_owner, conflicting_key
 
 SKEW_MS = 1000
-"""Between the time at which a turn was seen live, and the one in its rollout."""
+"""How far a turn's live time may differ from the time in its rollout."""
 _KEPT = ("item_id", "call_id", "origin", "time")
 
 
@@ -36,7 +36,7 @@ class Repeats:
             self._buffers["responses"].put(row)
 
     def merge_injected(self, new: Row) -> bool:
-        """Let an item outside any turn take over from its like at the same position, and return whether it did."""
+        """Replace an earlier epoch's equal item at this position with an injected one. Return whether there was one."""
         items = self._buffers["items"]
         for epoch in filter(self._has_same_owner, self.earlier):
             old = items.rows.get(epoch + new["place"].removeprefix(new["epoch"]))
@@ -78,7 +78,7 @@ class Repeats:
         return None
 
     def _by_time(self, new: Row, items: list[Row]) -> Row | None:
-        """Find the turn, from before a close, that ran at the same time and has no item that shows a response."""
+        """Find a turn of a closed epoch by its start time. This is for turns that have no response to be found by."""
         closed_by = max(epoch.get("last_activity") or 0 for epoch in self.earlier.values())
         if new.get("started") is None or new["started"] > closed_by:
             return None

@@ -14,11 +14,11 @@ class TableBuffer:
         self.key = next(iter(COLUMNS[table]))
         self.rows: dict[str, Row] = {}
         self.stored: dict[str, Row] = {}
-        """As the table has them."""
+        """The loaded rows as the table has them, before any change."""
         self._by_session: dict[str, list[str]] = defaultdict(list)
         self._put: list[Row] = []
         self._indexes: dict[str, tuple[int, dict[str, list[Row]]]] = {}
-        """By column, with how many of the rows that were put each has taken in."""
+        """For each column that was searched, how many rows of `_put` are indexed, and the index."""
 
     def load(self, rows: Iterable[Row]) -> None:
         for row in rows:

@@ -29,7 +29,7 @@ class UsageRecord(Struct, gc=False):
     labels: dict[str, str]
     usage: Usage
     dollars: Decimal | None = None
-    """If it has been priced already."""
+    """The stored price, if it has one."""
 
 
 def usage_in_events(events: Iterable[SessionEvent], headings: Headings | None = None) -> list[UsageRecord]:

@@ -27,7 +27,7 @@ TIDY_SECONDS = 600
 SESSIONS_AT_ONCE = 1000
 MOST_RECENT_SESSIONS = 100_000
 _ERASING, _ERASED = "itemfold/erasing", "itemfold/erased"
-"""While the first mark is ahead, files of old versions may still hold an erased session."""
+"""Counts of the erasures that have begun and ended. While they differ, old files may hold an erased session."""
 _PRICED = "itemfold/priced"
 _ERASED_EPOCH = "itemfold/erased/"
 
@@ -55,7 +55,7 @@ class Warehouse:
         self.tables: dict[str, Table] = {name: opened[name] for name in COLUMNS}
         self._last, self._kept_hours, self._tidy_at = self.tables["items"], delta.KEPT_HOURS, 0.0
         self._first_exported: dict[str, int] = {}
-        """For each recent session, a time that none of its rows is older than."""
+        """For each recent session, a lower bound on `first_exported` in its rows, which narrows a lookup."""
 
     def offset(self, source: str) -> int | None:
         return self._last.mark(f"itemfold/{source}")

@@ -1,4 +1,4 @@
-"""Gives each gap that an unusable line caused the file and line from its dead letter."""
+"""Adds a file and a line number to each gap that a rejected line caused, by way of that line's dead letter."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def located(events: Sequence[tuple[Topic, Event]]) -> Sequence[tuple[Topic, Even
 
 
 class GapLocator:
-    """Locates the gaps in the output of `fold`. The letters of one session and time are in the order of their gaps."""
+    """Locates the gaps in the output of `fold`. A session's dead letters come in the same order as its gaps."""
 
     def __init__(self, dead_letters: Path) -> None:
         self._path, self._seen = dead_letters, Counter[object]()

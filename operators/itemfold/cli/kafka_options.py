@@ -5,7 +5,7 @@ import pkgutil
 import re
 import signal
 from collections.abc import Callable, Coroutine
-from pathlib import Path
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -94,41 +94,19 @@ def kafka_options(command: Callable[..., Result]) -> Callable[..., Result]:
     """Add the shared options to a command, set up logging, and pass it one `connection` argument."""
 
     @functools.wraps(command)
-    def with_connection(
-        *,
-        bootstrap_servers: str,
-        prefix: str,
-        security_protocol: str,
-        ssl_ca_file: Path | None,
-        ssl_cert_file: Path | None,
-        ssl_key_file: Path | None,
-        ssl_key_password_file: Path | None,
-        sasl_mechanism: str,
-        sasl_username: str | None,
-        sasl_password_file: Path | None,
-        oauth_token_hook: str | None,
-        sasl_extension: tuple[str, ...],
-        log_level: str,
-        log_format: str,
-        **own: Any,
-    ) -> Result:
-        log_output.configure(log_level, log_format)
+    def with_connection(**options: Any) -> Result:
+        take = options.pop
+        log_output.configure(take("log_level"), take("log_format"))
         connection = Connection(
-            bootstrap_servers=bootstrap_servers,
-            prefix=prefix,
-            security_protocol=security_protocol,
-            ssl_ca_file=ssl_ca_file,
-            ssl_cert_file=ssl_cert_file,
-            ssl_key_file=ssl_key_file,
-            ssl_key_password=secret(ssl_key_password_file, "ITEMFOLD_SSL_KEY_PASSWORD"),
-            sasl_mechanism=sasl_mechanism,
-            sasl_username=sasl_username,
-            sasl_password=secret(sasl_password_file, "ITEMFOLD_SASL_PASSWORD"),
-            oauth_token=_load_hook(oauth_token_hook) if oauth_token_hook else None,
-            sasl_extensions=tuple(map(_extension, sasl_extension)),
+            ssl_key_password=secret(take("ssl_key_password_file"), "ITEMFOLD_SSL_KEY_PASSWORD"),
+            sasl_password=secret(take("sasl_password_file"), "ITEMFOLD_SASL_PASSWORD"),
+            oauth_token=_load_hook(hook) if (hook := take("oauth_token_hook")) else None,
+            sasl_extensions=tuple(map(_extension, take("sasl_extension"))),
+            # The other options have the names of their fields.
+            **{field.name: take(field.name) for field in fields(Connection) if field.name in options},
         )
         _check(connection)
-        return command(connection=connection, **own)
+        return command(connection=connection, **options)
 
     return functools.reduce(lambda function, option: option(function), reversed(OPTIONS), with_connection)
 

@@ -24,10 +24,7 @@ def setting(flag: str, *names: str, **attributes: Any) -> Callable[[Function], F
 
 
 def utf8(argument: str) -> str:
-    """Check that an option's value is UTF-8.
-
-    An option's type. Bytes that are not UTF-8 reach Python as text that cannot be encoded.
-    """
+    """Check, as an option's type, that its value is UTF-8. Other bytes reach Python as text that cannot be encoded."""
     return argument.encode().decode()
 
 

@@ -15,11 +15,10 @@ from msgspec import UNSET
 
 from itemfold.blobs.store import Blobs
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, retry_transient
 from itemfold.kafka.client.reading import OffsetsGone, TopicPartition, open_reader
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.tailing import Poll, follow
-from itemfold.kafka.topics import require_topics
+from itemfold.kafka.topics import find_topics
 from itemfold.wire.decoding import Unreadable, decode_any
 from itemfold.wire.events import CLOSED_METHOD, OUTPUT_TOPICS, BarrierReached, Event, TimelineCompacted, Topic
 
@@ -130,11 +129,8 @@ def method_filter(methods: Collection[str] | None) -> Callable[[bytes], object]:
 
 async def offset_keys(connection: Connection, *names: str) -> dict[TopicPartition, str]:
     """Return the name under which each partition's offset is kept. A topic that is made again has another."""
-    topics = list(map(connection.topic, names))
-    async with open_admin(connection) as admin:
-        await retry_transient(lambda: require_topics(admin, topics))
-        described = await retry_transient(lambda: admin.describe_existing(topics))
-    return {(topic, n): f"{described[topic].id}/{n}" for topic in topics for n in range(described[topic].partitions)}
+    found = await find_topics(connection, *names)
+    return {(topic, n): f"{info.id}/{n}" for topic, info in found.items() for n in range(info.partitions)}
 
 
 async def _first_offsets(

@@ -16,7 +16,7 @@ from itemfold.wire.events import ErasureScope, IdentityAssigned, ResponseMetered
 from itemfold.wire.session_ids import requested_id
 
 Scopes = Mapping[str, ErasureScope | None]
-"""The sessions to erase, each with whose part of it. None stands for all that has had the id."""
+"""The sessions to erase, each with the owner whose epochs are meant. None means every owner's."""
 
 
 class Epoch(Struct):
@@ -65,9 +65,9 @@ def _note(epoch: Epoch, event: SessionEvent, earlier: Collection[Epoch]) -> None
 
 
 def whole_conversations(epochs: list[Epoch], wanted: Epochs) -> Epochs:
-    """Return all the epochs of the conversations that have a wanted one. Not each of them need have the labels."""
+    """Return every epoch of each conversation that has a wanted epoch, also those that lack the labels."""
     by_id: dict[str, list[EpochOwner]] = defaultdict(list)
-    # One whose labels may have left the topic could be anyone's.
+    # An epoch whose labels may have left the topic could be anyone's, so it is left out.
     for each in (each for each in epochs if (each.is_whole or each.labels) and not each.was_erased):
         owner = EpochOwner(each.name, each.session, each.first_labels, each.labels, each.is_closed)
         by_id[requested_id(each.session)].append(owner)

@@ -10,7 +10,7 @@ from itemfold.cache.listing import MAX_LIMIT, Summary
 from itemfold.wire.session_ids import requested_id
 
 Epochs = dict[str, set[str]]
-"""Sessions, each with those of its wanted epochs that the place can name."""
+"""Session ids, each with the epochs that were found. The set is empty if the store does not know epochs."""
 
 
 class Selection(NamedTuple):
@@ -53,7 +53,7 @@ class Cache:
             if wanted.sessions and set(wanted.sessions).isdisjoint(summary.epochs.values()):
                 continue
             for epoch, session in summary.epochs.items():
-                # A conversation that went on under a diverted id has told its past there again.
+                # A conversation that went on under a diverted id has a copy of its past there.
                 if wanted.labels or session in wanted.sessions or session != requested_id(session):
                     found.setdefault(session, set()).add(epoch)
         return found

@@ -35,7 +35,7 @@ def _event(topic: CachedTopic, value: bytes | None) -> SessionEvent | None:
 async def find(connection: Connection, wanted: Selection, known: Collection[str]) -> tuple[Partitions, Epochs]:
     """Find the wanted sessions, and the epochs that have the wanted labels.
 
-    All of `items` is read. The other topics are, only for sessions that nothing else has shown.
+    It reads all of `items`. It reads the other topics only for sessions that have not been found elsewhere.
     """
     found: Partitions = defaultdict(set)
     epochs: Epochs = defaultdict(set)

@@ -32,10 +32,10 @@ async def create_topics(
 ) -> list[str]:
     """Create the topics that are missing and return their names. Existing ones are checked, never changed."""
     async with open_admin(connection) as admin:
-        existing = await retry_transient(lambda: admin.partition_counts(map(connection.topic, ALL_TOPICS)))
-        if other := next((topic for topic, count in existing.items() if count != partitions), None):
+        existing = await retry_transient(lambda: admin.describe(map(connection.topic, ALL_TOPICS)))
+        if other := min((topic for topic, info in existing.items() if info.partitions != partitions), default=None):
             raise ItemfoldError(
-                f"asked for {partitions} partitions, but {other} has {existing[other]}. "
+                f"asked for {partitions} partitions, but {other} has {existing[other].partitions}. "
                 "Sessions cannot move between partitions: to change the count, use a new --prefix"
             )
         names = [name for name in ALL_TOPICS if connection.topic(name) not in existing]

@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import open_admin, retry_transient
 from itemfold.kafka.client.failures import is_too_large
 from itemfold.kafka.client.writing import Writer, open_writer, partition_of
 from itemfold.kafka.connection import Connection, Unreachable
-from itemfold.kafka.topics import RAW, require_topics
+from itemfold.kafka.topics import RAW, find_topics
 from itemfold.wire.jsontext import encode
 from itemfold.wire.records import Record
 
@@ -54,11 +53,9 @@ class RawTopic:
 
 @asynccontextmanager
 async def raw_topic(connection: Connection, compression: str | None = "lz4") -> AsyncIterator[RawTopic]:
-    name = connection.topic(RAW)
-    async with open_admin(connection) as admin:
-        partitions = (await retry_transient(lambda: require_topics(admin, [name])))[name]
+    ((name, info),) = (await find_topics(connection, RAW)).items()
     async with open_writer(connection, compression, BATCH_BYTES) as writer:
-        yield RawTopic(writer, name, partitions)
+        yield RawTopic(writer, name, info.partitions)
 
 
 def _headers(record: Record) -> list[tuple[str, bytes]]:

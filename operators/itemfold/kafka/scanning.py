@@ -2,11 +2,10 @@
 
 from collections.abc import AsyncIterator, Iterable
 
-from itemfold.kafka.client.admin import open_admin
 from itemfold.kafka.client.reading import FetchedRecord, TopicPartition, open_reader
 from itemfold.kafka.client.writing import partition_of
 from itemfold.kafka.connection import Connection
-from itemfold.kafka.topics import require_topics
+from itemfold.kafka.tailing import list_partitions
 
 
 async def scan(
@@ -16,11 +15,9 @@ async def scan(
 
     With `sessions`, only the partitions that those hash to are read or, with `elsewhere`, only the others.
     """
-    topic = connection.topic(name)
-    async with open_admin(connection) as admin:
-        count = (await require_topics(admin, [topic]))[topic]
-    own = range(count) if sessions is None else {partition_of(session, count) for session in sessions}
-    if not (tps := [(topic, number) for number in range(count) if (number in own) != elsewhere]):
+    tps = await list_partitions(connection, name)
+    own = range(len(tps)) if sessions is None else {partition_of(session, len(tps)) for session in sessions}
+    if not (tps := [tp for tp in tps if (tp[1] in own) != elsewhere]):
         return
     async with open_reader(connection, wait_ms=20) as reader:
         starts, ends = await reader.starts(tps), await reader.ends(tps)

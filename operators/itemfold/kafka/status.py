@@ -35,7 +35,7 @@ class Status(Struct):
 async def read_status(connection: Connection) -> Status:
     name, raw = f"{connection.prefix}.operator", connection.topic(RAW)
     async with open_admin(connection) as admin:
-        count = (await retry_transient(lambda: require_topics(admin, [raw])))[raw]
+        count = (await retry_transient(lambda: require_topics(admin, [raw])))[raw].partitions
         try:
             group = await retry_transient(lambda: admin.group(name))
             committed = await retry_transient(lambda: admin.group_offsets(name))

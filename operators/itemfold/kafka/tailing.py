@@ -5,12 +5,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple
 
-from itemfold.kafka.client.admin import open_admin, retry_transient
 from itemfold.kafka.client.failures import is_outage
 from itemfold.kafka.client.reading import FetchedRecord, OffsetsGone, TopicPartition, open_reader
 from itemfold.kafka.client.retrying import Retries
 from itemfold.kafka.connection import Connection, Unreachable
-from itemfold.kafka.topics import require_topics
+from itemfold.kafka.topics import find_topics
 
 log = logging.getLogger("itemfold")
 
@@ -18,10 +17,8 @@ RETRY_SECONDS = 2
 
 
 async def list_partitions(connection: Connection, *names: str) -> list[TopicPartition]:
-    topics = list(map(connection.topic, names))
-    async with open_admin(connection) as admin:
-        counts = await retry_transient(lambda: require_topics(admin, topics))
-    return [(topic, number) for topic in topics for number in range(counts[topic])]
+    found = await find_topics(connection, *names)
+    return [(topic, number) for topic, info in found.items() for number in range(info.partitions)]
 
 
 class Poll(NamedTuple):
@@ -30,13 +27,13 @@ class Poll(NamedTuple):
     """Where to go on from."""
     ends: dict[TopicPartition, int]
     is_current: bool
-    """Whether it has reached what was there at the start."""
+    """Whether it has read all that the partitions held when it connected."""
 
 
 async def follow(connection: Connection, offsets: dict[TopicPartition, int]) -> AsyncGenerator[Poll, None]:
     """Yield committed records, in a poll at least every few seconds.
 
-    Raises OffsetsGone, or if Kafka forbids reading.
+    Raises OffsetsGone, or ItemfoldError if Kafka forbids reading.
     """
     ends = offsets
     async for attempt in Retries(_is_logged_outage, RETRY_SECONDS):

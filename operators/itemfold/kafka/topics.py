@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from itemfold.errors import ItemfoldError
-from itemfold.kafka.client.admin import Admin
+from itemfold.kafka.client.admin import Admin, open_admin, retry_transient
+from itemfold.kafka.client.topic_ids import TopicInfo
 from itemfold.kafka.connection import RAW as RAW
 from itemfold.kafka.connection import Connection
 from itemfold.wire.events import OUTPUT_TOPICS
@@ -47,9 +48,9 @@ def topic_settings(name: str, max_record_bytes: int = MAX_RECORD_BYTES) -> dict[
 
 async def inspect_topics(admin: Admin, connection: Connection) -> TopicMetadata:
     """Raise an error that names what is wrong with the topics, if anything is."""
-    counts = await require_topics(admin, map(connection.topic, ALL_TOPICS))
-    if len(set(counts.values())) > 1:
-        listed = ", ".join(f"{topic} has {count}" for topic, count in counts.items())
+    found = await require_topics(admin, map(connection.topic, ALL_TOPICS))
+    if len({info.partitions for info in found.values()}) > 1:
+        listed = ", ".join(f"{topic} has {info.partitions}" for topic, info in found.items())
         raise ItemfoldError(f"partition counts must agree, but {listed}. Create new topics under a new --prefix")
     state = connection.topic(STATE)
     written = await admin.settings([state])
@@ -58,19 +59,17 @@ async def inspect_topics(admin: Admin, connection: Connection) -> TopicMetadata:
     limit, tightest = await message_limit(admin, connection)
     if limit < SMALLEST_MESSAGE_LIMIT:
         raise ItemfoldError(f"{tightest} has max.message.bytes={limit}. Set it to {SMALLEST_MESSAGE_LIMIT} or more")
-    raw = connection.topic(RAW)
-    described = await admin.describe_existing([raw, state])
     return TopicMetadata(
-        partitions=counts[state],
-        raw_topic_id=described[raw].id,
-        state_topic_id=described[state].id,
+        partitions=found[state].partitions,
+        raw_topic_id=found[connection.topic(RAW)].id,
+        state_topic_id=found[state].id,
         tombstone_retention_ms=int(written[state].get("delete.retention.ms") or 24 * HOUR_MS),
         max_message_bytes=limit,
     )
 
 
 async def message_limit(admin: Admin, connection: Connection) -> tuple[int, str]:
-    """Return the smallest among the topics that the operator writes, and the topic that has it."""
+    """Return the smallest `max.message.bytes` among the topics that the operator writes, and that topic."""
     written = await admin.settings([connection.topic(name) for name in ALL_TOPICS if name != RAW])
     return min((int(settings["max.message.bytes"]), topic) for topic, settings in written.items())
 
@@ -79,13 +78,19 @@ class MissingTopics(ItemfoldError):
     """The broker that was asked does not list some of the topics."""
 
 
-async def require_topics(admin: Admin, topics: Iterable[str]) -> dict[str, int]:
-    """Return the partition count of each topic, or an error that names the missing ones."""
+async def require_topics(admin: Admin, topics: Iterable[str]) -> dict[str, TopicInfo]:
+    """Return each topic's id and partition count, or raise an error that names the missing topics."""
     wanted = list(topics)
-    counts = await admin.partition_counts(wanted)
-    if missing := [topic for topic in wanted if topic not in counts]:
+    found = await admin.describe(wanted)
+    if missing := [topic for topic in wanted if topic not in found]:
         raise MissingTopics(
             f"missing topics: {', '.join(missing)}. Check --prefix, and that this user may describe them. "
             "For a new deployment, run `itemfold topics create`"
         )
-    return counts
+    return {topic: found[topic] for topic in wanted}
+
+
+async def find_topics(connection: Connection, *names: str) -> dict[str, TopicInfo]:
+    """Connect, and look up some of a deployment's topics by their short names, such as `raw`."""
+    async with open_admin(connection) as admin:
+        return await retry_transient(lambda: require_topics(admin, map(connection.topic, names)))

@@ -52,7 +52,8 @@ class OperatorMetrics(ProcessMetrics):
 
     def __init__(self) -> None:
         super().__init__()
-        counter, gauge = self._counter, self._gauge
+        self._by_partition: list[Gauge] = []
+        counter, gauge = self._counter, self._partition_gauge
         self.records = counter("records", "Input records, by verdict.", verdict=get_args(Verdict))
         self.input_bytes = counter("input_bytes", "Bytes in the values of input records.")
         self.keyless_records = counter("keyless_records", "Input records that came without a key.")
@@ -108,28 +109,15 @@ class OperatorMetrics(ProcessMetrics):
             "sessions_closed", "Sessions that the operator closed.", reason=get_args(CloseReason)
         )
 
-        self.sessions = gauge("sessions", "Open sessions.", "partition")
-        self.open_turns = gauge("open_turns", "Turns that have not ended.", "partition")
-        self.open_responses = gauge("open_responses", "Responses that have not ended.", "partition")
-        self.waiting_calls = gauge("waiting_calls", "Server requests that wait for an answer.", "partition")
-        self.lag = gauge("lag_records", "Input records that are still to be folded, counted in offsets.", "partition")
-        self.restoring = gauge("restoring", "1 while the partition is not ready to fold.", "partition")
-        self.restore_remaining = gauge(
-            "restore_remaining_records", "Offsets of the state topic still to read.", "partition"
-        )
-        self.state_bytes = gauge("state_bytes", "Size of the local store on disk.", "partition")
-        self.cached_index_rows = gauge("cached_index_rows", "Index rows of the sessions in memory.", "partition")
-        self._by_partition = (
-            self.sessions,
-            self.open_turns,
-            self.open_responses,
-            self.waiting_calls,
-            self.lag,
-            self.restoring,
-            self.restore_remaining,
-            self.state_bytes,
-            self.cached_index_rows,
-        )
+        self.sessions = gauge("sessions", "Open sessions.")
+        self.open_turns = gauge("open_turns", "Turns that have not ended.")
+        self.open_responses = gauge("open_responses", "Responses that have not ended.")
+        self.waiting_calls = gauge("waiting_calls", "Server requests that wait for an answer.")
+        self.lag = gauge("lag_records", "Input records that are still to be folded, counted in offsets.")
+        self.restoring = gauge("restoring", "1 while the partition is not ready to fold.")
+        self.restore_remaining = gauge("restore_remaining_records", "Offsets of the state topic still to read.")
+        self.state_bytes = gauge("state_bytes", "Size of the local store on disk.")
+        self.cached_index_rows = gauge("cached_index_rows", "Index rows of the sessions in memory.")
 
         self.commit_duration = self._seconds("commit_duration", "Time from a transaction's first send to its commit.")
         self.latency = self._seconds(
@@ -148,6 +136,10 @@ class OperatorMetrics(ProcessMetrics):
             "partition_restarts",
             "Times a partition dropped its uncommitted work and began again, for any cause.",
         )
+
+    def _partition_gauge(self, name: str, meaning: str) -> Gauge:
+        self._by_partition.append(gauge := self._gauge(name, meaning, "partition"))
+        return gauge
 
     def add(self, counts: Mapping[tuple[Any, ...], int]) -> None:
         """Take the core's counts, each keyed by a counter's attribute and its labels."""

@@ -35,7 +35,7 @@ class Progress:
     is_offset_stale: bool = False
     """The group's offset trails the last commit."""
     folded_at: float | None = None
-    """When it last moved on, if it has."""
+    """When it last folded a record, or None if it has folded none since the commit."""
     busy_seconds: float = 0.0
     size_bytes: int = 0
     is_awaited: bool = False
@@ -58,12 +58,12 @@ class CommitPolicy:
         if progress.size_bytes >= self.max_bytes or progress.busy_seconds >= interval:
             return AT_ONCE
         if progress.is_behind:
-            # With a backlog it is the partition's own work that counts. By the clock, many busy partitions would each
-            # commit after a sliver of work. So this time comes only if the input stalls.
+            # With a backlog, `busy_seconds` decides. By the clock, many busy partitions would each commit after very
+            # little work. So this deadline matters only if the input stalls.
             return progress.folded_at + interval
         if progress.is_awaited or progress.committed_at == -math.inf:
             return AT_ONCE
-        # All partitions keep one beat, so that the brokers and every reader handle their commits together.
+        # All partitions commit on one tick, so the brokers and every reader handle their commits together.
         return (progress.committed_at // interval + 1) * interval
 
     def commits_offset(self, progress: Progress, now: float) -> bool:

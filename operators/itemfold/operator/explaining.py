@@ -35,9 +35,8 @@ async def explain_session(
     """
     async with open_admin(connection) as admin:
         await retry_transient(lambda: require_topics(admin, [connection.topic(RAW)]))
-        settings = replace(
-            settings, max_event_bytes=(await retry_transient(lambda: message_limit(admin, connection)))[0]
-        )
+        limit, _ = await retry_transient(lambda: message_limit(admin, connection))
+    settings = replace(settings, max_event_bytes=limit)
     for elsewhere in (False, True):
         is_found = False
         async for step in _fold(connection, session, settings, idle_ms, elsewhere):

@@ -22,7 +22,7 @@ from itemfold.state.store import LocalStore, StoreCheckpoint
 from itemfold.state.stored_folder import StoredFolder
 
 RECORDS_AT_ONCE = 150
-"""Between two turns of the event loop, which the other partitions and the heartbeats need."""
+"""How many to fold before yielding to the event loop, which the other partitions and the heartbeats need."""
 IDLE_SECONDS = 1
 """How often an idle partition shows that it is alive."""
 LOCAL_COMMIT_SECONDS = 2
@@ -120,7 +120,7 @@ class FoldLoop:
             record, trace = read_message(fetched.pop(), topic, self._partition)
             input_ms = record.timestamp_ms
             if events := folder.fold(record).events:
-                add(events, now_ms, trace)  # Retention counts from this, so it is never the input's.
+                add(events, now_ms, trace)  # Retention counts from this time, so it is not the input's.
             if (
                 input_ms is not None
                 and input_ms <= now_ms + MOST_AHEAD_MS
@@ -166,7 +166,7 @@ class FoldLoop:
         self._report_state()
 
     async def _commit_locally(self) -> None:
-        """Commit the local store. The local store may trail Kafka, but must never hold what Kafka has not committed."""
+        """Commit the local store. It may trail Kafka, but must never hold what Kafka has not committed."""
         if self._folded == self._committed and self._store_checkpoint != self._saved_checkpoint:
             self._store.flush()
             await asyncio.to_thread(self._store.commit, self._store_checkpoint)

@@ -25,7 +25,7 @@ STOP_SECONDS = 15
 
 
 async def run_operator(config: OperatorConfig, stop: asyncio.Event) -> None:
-    """Run until `stop` is set, then commit what has been folded. Raise ItemfoldError for what needs a person."""
+    """Run until `stop` is set, then commit what has been folded. Raise ItemfoldError if a retry cannot help."""
     with _locked(config.state_dir):
         async with open_cluster(config) as cluster:
             checking, stopped = asyncio.create_task(cluster.snapshot()), asyncio.create_task(stop.wait())
@@ -51,7 +51,7 @@ class Operator:
         self._membership: Membership | None = None
         self._owned: dict[int, Partition] = {}
         self._tasks: dict[Partition, asyncio.Task[None]] = {}
-        """Those that are owned, and those that are still stopping."""
+        """The tasks of the owned partitions, and of those that are still stopping."""
         self._partition_locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         """A partition can come back, even twice, before its last commit has ended and its store is free."""
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()

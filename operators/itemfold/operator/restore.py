@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -56,7 +57,8 @@ class Restore:
         reason: RebuildReason | None = "corrupt" if known_corrupt else None if self._path.exists() else "missing"
         if reason is None:
             try:
-                store_checkpoint = self._read_store_checkpoint()
+                with closing(LocalStore(self._path)) as store:
+                    store_checkpoint = store.checkpoint()
                 reason = self._why_unusable(store_checkpoint, bounds) if store_checkpoint else "missing"
                 if store_checkpoint and reason is None:
                     return LocalStore(self._path), store_checkpoint
@@ -69,13 +71,6 @@ class Restore:
         return LocalStore(self._path), StoreCheckpoint(
             metadata.state_topic_id, self._partition, bounds.start, wall_clock_ms()
         )
-
-    def _read_store_checkpoint(self) -> StoreCheckpoint | None:
-        store = LocalStore(self._path)
-        try:
-            return store.checkpoint()
-        finally:
-            store.close()
 
     def _why_unusable(self, store_checkpoint: StoreCheckpoint, bounds: range) -> RebuildReason | None:
         if (store_checkpoint.topic_id, store_checkpoint.partition) != (self._metadata.state_topic_id, self._partition):

@@ -38,7 +38,7 @@ def listed_rates(model: str, tier: str | None, when: datetime) -> types.ModelPri
     if (name := tier if tier in starts else _OTHER_NAME.get(tier, tier)) not in starts:
         # Codex names the tier that was asked for, but sends none that the model lacks.
         return standard if "default" in starts and tier in _listed_tiers() else None
-    # A tier is older than its entry. A later rate holds for an earlier day on which the standard rate was the same.
+    # Tiers existed before the list had them. A tier's later rate holds for an earlier day with the same standard rate.
     days = [when] if starts[name][0] <= when else starts[name]
     day = next((day for day in days if listing.model.get_prices(day) == standard), None)
     return listing.model.get_prices(day, {"service_tier": name}) if day else None

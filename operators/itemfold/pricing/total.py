@@ -16,7 +16,7 @@ class Total(Struct):
     responses: int = 0
     usage: Usage = field(default_factory=Usage)
     dollars: Decimal | None = None
-    """Of those that have a price."""
+    """The cost of the responses that have a price."""
     unpriced: set[str] = set()
 
     def add(self, responses: int, usage: Usage, dollars: Decimal | None, unpriced: Iterable[str]) -> None:

@@ -114,7 +114,7 @@ class Outbox:
             self._execute(f"DELETE FROM epochs WHERE {_OLD}", old)
 
     def due(self, by: float) -> Iterator[DueTurn]:
-        """Yield the turns that are due by this time. Those that have ended on both topics always are."""
+        """Yield the turns that are due by this time. A turn that has ended on both topics is always due."""
         query = "SELECT id, epoch FROM turns WHERE due <= ? ORDER BY started"
         for turn_id, name in self._execute(query, (by,)).fetchall():
             turn, epoch, ancestors = self._turn(turn_id), self._epoch(name, None), list[str]()

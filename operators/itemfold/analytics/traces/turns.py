@@ -15,7 +15,7 @@ from itemfold.wire.jsontext import encode
 
 METHODS = (methods.TURN_STARTED, methods.TURN_COMPLETED, methods.ITEM_STARTED, methods.ITEM_COMPLETED)
 MOST_CHARACTERS, MOST_PARTS = 16_000, 20
-"""Of one text, and of the texts on each side of one span. A receiver refuses a request that is too large."""
+"""Limits on a text, and on a span's inputs or outputs. A receiver refuses a request that is too large."""
 _LATEST_MS = 2**63 // 10**6
 _ARGUMENTS = ("command", "arguments", "changes", "query", "prompt", "path")
 _RESULTS = ("aggregatedOutput", "result", "contentItems", "error")
@@ -35,11 +35,11 @@ class Span(Struct, omit_defaults=True):
     error: str | None = None
     exit_code: int | None = None
     was_shown: bool = False
-    """`activity` has told of a call's end, and knows it better than `items`."""
+    """`activity` has reported the call's end. Its status then takes precedence over what `items` suggests."""
     shown_on: str | None = None
     """The timeline that `activity` gave a call."""
     response_id: str | None = None
-    """That of the response which made a call."""
+    """For a tool call, the id of the response that made it."""
     usage: Usage | None = None
     tier: str | None = None
     priced_at: int | None = None
@@ -51,7 +51,7 @@ class Turn(Struct, omit_defaults=True):
     id: str
     own: Span = field(default_factory=lambda: Span("invoke_agent"))
     spans: dict[str, Span] = {}
-    """Those of its model calls and tools that have not been sent, by public id."""
+    """The unsent spans of its model calls and tools, by public id."""
     sent: set[str] = set()
     timeline: str | None = None
     seq: int = -1
@@ -59,7 +59,7 @@ class Turn(Struct, omit_defaults=True):
     """The time of its latest item, after which the next model call begins."""
     last_ms: int | None = None
     unread: list[Part] = []
-    """What the next model call will be the first to see."""
+    """The messages since the last model call, which are the input of the next."""
     has_activity_ended: bool = False
     repeats: set[str] = set()
     """The responses that another turn had first."""
@@ -89,7 +89,7 @@ class Turn(Struct, omit_defaults=True):
         self.own.started, self.last_ms = _pick(min, self.own.started, at), _pick(max, self.last_ms, at)
 
     def mark_sent(self) -> None:
-        """Forget the spans and their text, but for their ids."""
+        """Keep the ids of the spans, and forget the rest."""
         self.sent |= {self.id, *self.spans}
         self.own, self.spans, self.unread = Span("invoke_agent", started=self.own.started), {}, []
 
@@ -142,7 +142,7 @@ class Turn(Struct, omit_defaults=True):
             call.status, call.ended = "failed" if call.exit_code else "completed", _pick(min, call.ended, at)
 
     def _show_call(self, event: Activity, at: int | None, mask: Mask) -> None:
-        """Take a call as Codex showed it. What a script runs in code mode has no items, and is known only so."""
+        """Take a call as Codex showed it. The commands of a script in code mode appear only in `activity`."""
         view = event.params["item"]
         call = self._span(view["id"], "execute_tool")
         call.shown_on = event.timeline

@@ -10,12 +10,10 @@ from itemfold.cli.kafka_options import kafka_options, run_async
 from itemfold.cli.progress import showing
 from itemfold.kafka.connection import Connection
 from itemfold.kafka.scanning import scan
-from itemfold.wire.events import DeadLetter, DeadLettersEvent, SessionClosed
+from itemfold.wire.decoding import Unreadable, decode_any
+from itemfold.wire.events import DeadLetter, SessionClosed
 from itemfold.wire.printing import printable
 from itemfold.wire.records import DeadLetterReason
-from itemfold.wire.tolerant import TolerantDecoder
-
-_decode = TolerantDecoder[DeadLettersEvent](DeadLettersEvent).decode
 
 
 @click.command("dead-letters")
@@ -66,8 +64,8 @@ async def _visit(connection: Connection, show: Callable[[DeadLetter], None]) -> 
 
 def _read(value: bytes | None) -> object:
     try:
-        return _decode(value or b"")
-    except (ValueError, RecursionError):
+        return decode_any("dead-letters", value or b"")
+    except Unreadable:
         return None
 
 

@@ -30,7 +30,7 @@ from itemfold.wire.records import Record
 REJECTIONS_SHOWN = 10
 WRITE_BUFFER_BYTES = 64 * 1024
 TRIM_BYTES = 2 * 1024 * 1024
-"""Of input between two trims of the cache, each of which visits every session that was used since the last."""
+"""How much input to fold between trims of the session cache. A trim visits every session used since the last."""
 
 
 @click.command()

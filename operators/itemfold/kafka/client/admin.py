@@ -56,26 +56,16 @@ class Group(NamedTuple):
     state: str
     instances: int
     owners: dict[TopicPartition, tuple[str, str]]
-    """Each one's client id and host."""
+    """The client id and host of each partition's owner."""
 
 
 class Admin:
     def __init__(self, client: AIOKafkaAdminClient) -> None:
         self._client = client
 
-    async def partition_counts(self, topics: Iterable[str]) -> dict[str, int]:
-        # Asking for topics by name would make a broker that auto-creates topics create them.
-        found = {topic["topic"]: len(topic["partitions"]) for topic in await self._client.describe_topics()}
-        return {topic: found[topic] for topic in topics if found.get(topic)}
-
     async def describe(self, topics: Iterable[str]) -> dict[str, TopicInfo]:
+        """Return those of the topics that exist. Asking does not make a broker create any."""
         return await describe_topics(self._client, topics)
-
-    async def describe_existing(self, topics: list[str]) -> dict[str, TopicInfo]:
-        """Describe topics that are known to exist. A broker that has not heard of them yet raises a transient error."""
-        if len(described := await self.describe(topics)) < len(topics):
-            raise errors.UnknownTopicOrPartitionError
-        return described
 
     async def settings(self, topics: list[str]) -> dict[str, dict[str, str]]:
         responses = await self._client.describe_configs([ConfigResource(ConfigResourceType.TOPIC, t) for t in topics])

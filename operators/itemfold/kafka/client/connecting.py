@@ -96,7 +96,7 @@ async def _start(client: Client, connection: Connection) -> None:
 
 
 async def _first_to_answer(connection: Connection) -> str:
-    """Return a bootstrap server that can be used, or else why none can. aiokafka gives one error for every cause."""
+    """Return a bootstrap server that answers, or raise the cause. aiokafka gives one error for every cause."""
 
     async def attempt(server: str) -> tuple[str, ItemfoldError | None]:
         ((host, port, _),) = collect_hosts(server)

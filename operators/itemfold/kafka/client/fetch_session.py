@@ -11,7 +11,7 @@ from aiokafka.protocol.fetch import FetchRequest_v4, FetchRequest_v10
 PARTITION_BYTES = 1024 * 1024
 ANSWER_BYTES = 8 * 1024 * 1024
 FEWEST_PARTITIONS = 4
-"""A broker has few places for sessions, and one for fewer partitions would save nothing."""
+"""A reader of fewer partitions opens no session. It would save nothing, and a broker keeps only so many."""
 
 _FULL, _SESSIONLESS = 0, -1
 """The epochs of a request that names every partition, and opens a session or does not."""

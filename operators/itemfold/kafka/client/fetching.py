@@ -44,7 +44,7 @@ async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
 
 
 class Queue:
-    """One partition's place, and what has been fetched from there. `on_news` is called when either has changed."""
+    """One partition's position, and the records fetched from there. `on_news` is called after each fetch for it."""
 
     def __init__(self, tp: TopicPartition, position: int, on_news: Callable[["Queue"], None]) -> None:
         self.tp, self.position, self._on_news = tp, position, on_news

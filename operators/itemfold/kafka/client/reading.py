@@ -36,7 +36,7 @@ class Reader:
         self._consumer, self._fetcher = consumer, fetcher
         self._queues: dict[TopicPartition, Queue] = {}
         self._filled: dict[TopicPartition, Queue] = {}
-        """In the order in which they were filled."""
+        """The queues that have news, oldest first."""
         self._news = asyncio.Event()
 
     def share(self) -> "Reader":
@@ -100,7 +100,7 @@ class Reader:
     async def read_range(
         self, tp: TopicPartition, start: int, end: int, stalled_seconds: float = 15
     ) -> AsyncIterator[list[FetchedRecord]]:
-        """Yield a partition's records between two offsets, in a list at least once a second, and nothing else."""
+        """Yield a partition's records between two offsets, in a list at least once a second."""
         self.read_from({tp: start})
         queue, moved_at = self._queues[tp], time.monotonic()
         # By position, not by records: markers and aborted records take up offsets too.

@@ -14,7 +14,7 @@ from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
 from itemfold.kafka.client.internals.subclassing import checked_overrides
 
 FETCH_BYTES = 4 * 1024 * 1024
-"""Of one partition at a time, after decompression: a megabyte from the broker can hold hundreds."""
+"""The most to decompress of a partition at once. One megabyte from the broker can expand to hundreds."""
 
 
 class _AnyBytes(bytearray):

@@ -16,7 +16,7 @@ from aiokafka.conn import CloseReason
 from itemfold.kafka.client.internals.subclassing import checked_overrides
 
 ANSWER_SECONDS = 5.0
-"""Doubled each time that a broker is too slow, up to the client's own timeout: it may be sending a large record."""
+"""How long a broker has to answer. This doubles after each timeout, as the broker may be sending a large record."""
 AVOID_SECONDS = 3.0
 ASK_AROUND_SECONDS = 1.0
 
@@ -72,7 +72,7 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
     async def _metadata_update(self, metadata: Any, topics: Any) -> bool:
         """Fetch metadata within a deadline.
 
-        It asks the brokers in a random order, past `send`. Another try soon meets one that answers.
+        aiokafka asks the brokers in a random order, and not through `send`. A new try soon finds one that answers.
         """
         for _ in range(8):
             with suppress(TimeoutError, errors.KafkaConnectionError), resets_as_kafka_errors():
@@ -103,7 +103,7 @@ def resets_as_kafka_errors() -> Iterator[None]:
 async def _deadline(client: _Client, node: int) -> AsyncIterator[None]:
     """Limit the time that a request may take.
 
-    A broker that has been too slow gets longer, but only until the cluster itself gives it up.
+    A broker that has timed out before gets longer, but only while the cluster's metadata still lists it.
     """
     loop, timer = asyncio.get_running_loop(), None
 

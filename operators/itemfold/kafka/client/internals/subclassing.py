@@ -1,4 +1,4 @@
-"""The check that a fix still has its target."""
+"""Checks that aiokafka still has each method that itemfold overrides."""
 
 from typing import TypeVar
 
