@@ -21,11 +21,11 @@ from itemfold.wire.tolerant import TolerantDecoder
 log = logging.getLogger("itemfold")
 
 CLOCK_SKEW_MS = 300_000
-"""A result has its executor's time. Reading one that is another server's, or reading one twice, does no harm."""
+"""How far back to start reading, since a result is stamped by its executor's clock. Reading too much does no harm."""
 RETRY_SECONDS = 5
 
 InjectReply = Callable[[str, bytes, Callable[[], bool]], Awaitable[None]]
-"""Writes a line about a thread to the server, if the function then says that it may."""
+"""Takes a thread, a line and a check. It writes the line to the server if the check passes just before."""
 
 _decode = TolerantDecoder[ResultsEvent](ResultsEvent).decode
 
@@ -33,7 +33,7 @@ _decode = TolerantDecoder[ResultsEvent](ResultsEvent).decode
 async def deliver_answers(
     connection: Connection, publisher: Publisher, blobs: Blobs | None, write: InjectReply
 ) -> None:
-    """It never ends: the agent goes on, whatever happens to Kafka."""
+    """Pass each accepted answer to the server, until cancelled. It retries through any outage of Kafka."""
     since_ms, said = int(time.time() * 1000) - CLOCK_SKEW_MS, None
 
     def should_retry(error: Exception) -> bool:
@@ -60,7 +60,7 @@ def _own_result(value: bytes, connection: str) -> ResultAccepted | None:
 
 
 async def _reply(event: ResultAccepted, blobs: Blobs | None) -> bytes:
-    """The operator takes no second answer, so one that cannot be had whole fails the request."""
+    """Make the reply for the server. With a blob missing it is an error, as the operator takes no second answer."""
     if not event.blobs:
         return encode(event.reply)
     missing: list[None] = []

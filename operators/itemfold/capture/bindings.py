@@ -1,4 +1,4 @@
-"""A client's word on whose a thread is: `"config": {"itemfold": {...}}` as it starts, resumes or forks it."""
+"""Reads and checks a binding: the `"config": {"itemfold": {...}}` by which a client says whose a thread is."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,7 +29,7 @@ class _Params(Struct):
 
 
 def checked_binding(session: object, labels: Mapping[str, LabelValue] | None) -> Binding:
-    """Raises OwnerError."""
+    """Make a binding of a session and labels as a user gave them. Raises OwnerError."""
     try:
         return Binding(session if session is None else checked_session(session), checked_labels(labels or {}))
     except ValueError as error:
@@ -37,7 +37,7 @@ def checked_binding(session: object, labels: Mapping[str, LabelValue] | None) ->
 
 
 def checked_session(session: object) -> str:
-    """Raises OwnerError."""
+    """Return a session id as text. Raises OwnerError."""
     with suppress(UnicodeEncodeError):
         if isinstance(session, str | int | float) and not isinstance(session, bool):
             text = as_text(session)
@@ -49,7 +49,7 @@ def checked_session(session: object) -> str:
 
 
 def binding_in(params: Raw) -> Binding | None:
-    """Raises OwnerError."""
+    """Return the binding in a request's params, if it has one. Raises OwnerError."""
     config: dict[str, Raw] = {}
     with suppress(msgspec.DecodeError):  # The server refuses such a request.
         config = msgspec.json.decode(params, type=_Params).config or {}

@@ -1,4 +1,4 @@
-"""Which service tiers Codex sends for a model. Its settings and files name the one that was asked for."""
+"""Reads the model list, which says what service tiers a model has. Codex's settings name only the tier asked for."""
 
 from contextlib import suppress
 from functools import lru_cache
@@ -65,14 +65,14 @@ class Catalogue(Struct):
         return version == self.client_version or any(entry.slug == model for entry in self.models)
 
     def _entry(self, model: str) -> _Model | None:
-        """Codex takes the longest id that the name begins with, and then tries without a provider's prefix."""
+        """Find a model as Codex does: by the longest id that its name begins with, and then without a provider."""
         for name in (model, model.partition("/")[2] if model.count("/") == 1 else ""):
             if entries := [entry for entry in self.models if name.startswith(entry.slug)]:
                 return max(entries, key=lambda entry: len(entry.slug))
         return None
 
     def save(self, home: Path) -> None:
-        """Keep it for backfills, if the home can be written."""
+        """Save the list for backfills, if the home can be written."""
         target = home / _FILES[0]
         with suppress(OSError):
             target.parent.mkdir(mode=0o700, exist_ok=True)

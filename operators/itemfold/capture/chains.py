@@ -13,7 +13,7 @@ from itemfold.wire.records import NO_PREVIOUS, Record
 Link = tuple[str, int]
 """A record's connection and sequence."""
 Role = Literal["link", "aside", "end"]
-"""Whether the next record names this one, names the same one as it does, or names none."""
+"""A record's place in its chain. The next record names a `link`, passes over an `aside`, and names none after `end`."""
 
 
 class Outgoing(Struct):

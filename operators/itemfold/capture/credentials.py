@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from itemfold.capture.rollouts.files import default_home
 
@@ -35,7 +36,9 @@ def separate_from_server(command: Sequence[str], *, uses_s3: bool) -> tuple[list
     In this process, each ITEMFOLD_AWS_* variable then takes the place of its AWS_* variable.
     """
     own = {name for name in os.environ if name.startswith(OWN)}
-    own_aws = {name.removeprefix(OWN): os.environ[name] for name in own if name.startswith(f"{OWN}AWS_")}
+    own_aws = {
+        name.removeprefix(OWN): value for name, value in os.environ.items() if value and name.startswith(f"{OWN}AWS_")
+    }
     has_own_login = not AWS_CREDENTIALS.isdisjoint(own_aws)
     usual = AWS_CREDENTIALS.intersection(os.environ)
     withheld = own | usual if uses_s3 and not has_own_login else own
@@ -54,9 +57,9 @@ def separate_from_server(command: Sequence[str], *, uses_s3: bool) -> tuple[list
 def _may_use_bedrock(command: Sequence[str], env: Mapping[str, str]) -> bool:
     """Return whether Codex itself may need the AWS credentials, to reach its model."""
     settings = " ".join(command)
-    with suppress(OSError):
-        lines = (default_home() / "config.toml").read_text(errors="replace").splitlines()
-        settings += " ".join(line.partition("#")[0] for line in lines)
+    for file in (*default_home().glob("*config.toml"), *Path("/etc/codex").glob("*config.toml")):
+        with suppress(OSError):
+            settings += " ".join(line.partition("#")[0] for line in file.read_text(errors="replace").splitlines())
     return _BEDROCK in settings and not env.get("AWS_BEARER_TOKEN_BEDROCK")
 
 

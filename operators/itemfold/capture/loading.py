@@ -1,4 +1,4 @@
-"""Records from files, made ready for the raw topic."""
+"""Sends records that were read from files to the raw topic, within the limits on their size."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -28,7 +28,7 @@ def by_reference(records: Iterable[Record], limiter: SizeLimiter) -> Iterator[Re
 def _split_by_count(record: Record) -> list[Record]:
     """Split an injection with too many items into several records.
 
-    The later ones count on a connection of their own.
+    The later parts get a connection of their own, so that the sequences of the original connection stay as they are.
     """
     if record.defect or not record.value or not excess(record.value):
         return [record]
@@ -41,7 +41,7 @@ def _split_by_count(record: Record) -> list[Record]:
 async def load(
     topic: "RawTopic", records: Iterable[Record], limiter: SizeLimiter, rejected: Callable[[Record], None]
 ) -> int:
-    """Send them in order, and return how many went as they were."""
+    """Send records in order, and return how many went whole. A marker goes in place of each that is `rejected`."""
     chunk: list[Record] = []
     chunk_bytes = published = 0
     for record in by_reference((part for whole in records for part in _split_by_count(whole)), limiter):

@@ -13,10 +13,12 @@ from pathlib import Path
 from itemfold.capture.owners import Owner
 
 _PIECE = 160
-"""Of a session's id and labels, in a file's name. More takes several files."""
+"""How many characters of an encoded owner go in one file's name. A longer owner takes several files."""
 
 
 class Losses:
+    """The owners whose losses have not been reported yet, whichever process noted them."""
+
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
         self._own: set[Owner] = set()

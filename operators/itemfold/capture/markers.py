@@ -1,4 +1,7 @@
-"""What is published in place of a message that is lost: one that is cut short, and so becomes a dead letter."""
+"""The messages that a publisher makes up itself.
+
+A marker stands for a message that was lost. It is cut short on purpose, so that it becomes a dead letter.
+"""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Whose a thread is, and the files that remember it for life."""
+"""A thread's owner, and the files that remember that owner for the life of the thread."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from itemfold.wire.records import Direction, Record
 log = logging.getLogger("itemfold")
 
 OWNERS = "owners"
-"""The folder beside a spool. In a Codex home, it is under `itemfold`."""
+"""The name of the folder of owner files. There is one beside the spool, and one under `itemfold` in a Codex home."""
 KEPT_SECONDS = 400 * 86_400
 """How long an owner outlasts its thread's rollout, which may only have been moved away for a while."""
 _SEPARATOR = b"\xff"
@@ -61,7 +61,7 @@ class Owner(Struct, frozen=True):
         return dict(self.pairs)
 
     def shares_session_with(self, other: "Owner") -> bool:
-        """Whether the operator may take the two for one."""
+        """Return whether the operator may put both owners' records in one session."""
         return self.session == other.session and not conflicting_key(self.labels, other.labels)
 
     def confirmed(self, session: str | None, labels: Mapping[str, str]) -> "Owner":
@@ -123,9 +123,10 @@ class OwnerFiles:
         return owner
 
     def prune(self, living: set[str]) -> None:
-        """Forget the threads of the first folder that have long not been `living`, nor the root of one that is.
+        """Delete the owners of threads that have long had no rollout. Raises OSError and ValueError.
 
-        A file's time says when its thread last was. Raises OSError and ValueError.
+        `living` names the threads that have one. Their files, and those of their roots, are touched, so a file's time
+        says when it was last needed.
         """
         folder = self._writable[0]
         roots = {entry.root for thread in living if (entry := _latest(folder, thread)[1])}

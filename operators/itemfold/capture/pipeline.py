@@ -47,11 +47,11 @@ _GOING_ON = methods.TRACKED_REQUESTS | {methods.RAW_ITEM, methods.TURN_STARTED, 
 
 
 class Pipeline:
-    """One server's messages on their way to a sink. Its parts are used under one lock, and nothing waits with that."""
+    """Takes one server's messages to a sink. One lock guards all of its parts, and nothing waits while it is held."""
 
     def __init__(self, sink: Sink, defaults: Binding, limiter: SizeLimiter, *, rollouts: bool) -> None:
         self.connection = str(uuid.uuid4())
-        """What `result.accepted` calls the observed server."""
+        """The id of this server's connection. A `result.accepted` names it, to say which server waits."""
         self._sink, self._limiter, self._lock = sink, limiter, threading.Lock()
         self._writer, self._tiers, self._held = Writer(sink, self.connection), Tiers(), HeldThreads()
         self._registry = Registry(defaults.session, defaults.labels, sink.owners, limiter.read_limit)

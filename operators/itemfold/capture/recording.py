@@ -1,4 +1,4 @@
-"""The sink that records to a file."""
+"""Records to a file, in place of Kafka."""
 
 import mmap
 import os

@@ -18,7 +18,7 @@ class Registry:
     """Finds, checks and remembers the owner of each thread."""
 
     def __init__(self, session: str | None, labels: dict[str, str], beside_spool: Path | None, limit: int) -> None:
-        """`session` is only a default, and `labels` hold for every thread."""
+        """Prepare to give `labels` to every thread, and `session` to those that are bound to no other."""
         self._session, self._labels, self._limit = session, labels, limit
         self._folders = [beside_spool] if beside_spool else []
         # A client may send its first requests before the server has named its home.
@@ -26,7 +26,7 @@ class Registry:
         self._home: Home | None = None
         self._roots: dict[str, str] = {}
         self._owners: dict[str, Owner] = {}
-        """By the root of each family."""
+        """The owner of each family, by the family's first thread."""
         self._closed: set[str] = set()
         """The roots whose sessions were closed, and have had nothing since."""
         self._stated: dict[str, dict[str, str]] = {}
@@ -44,7 +44,8 @@ class Registry:
 
     def _prune(self, home: Path) -> None:
         rollouts = find_rollouts(*(home / name for name in FOLDERS))
-        if living := {thread_named_by(path.name) or "" for path in rollouts}:  # Or else they may be out of sight.
+        # With no rollout at all, their folder may only be unmounted.
+        if living := {thread_named_by(path.name) or "" for path in rollouts}:
             self._files.prune(living)
 
     def owner_of(self, thread: str | None) -> Owner | None:

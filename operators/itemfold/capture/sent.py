@@ -38,7 +38,7 @@ class SentBefore(Struct):
     digests: dict[str, int] = {}
     since: OpenSince = field(default_factory=OpenSince)
     may_be_closed: bool = False
-    """The operator may have forgotten the record that the next one would name, even if the session is open again."""
+    """The session may have been closed since its last record, so the next record must start a new chain."""
 
 
 class _Turn(Struct):

@@ -1,4 +1,4 @@
-"""Whose each message of a server is."""
+"""Finds the owner of each of a server's messages."""
 
 from itemfold.capture.owners import Owner
 from itemfold.capture.registry import Registry
@@ -13,14 +13,15 @@ Placed = list[tuple[Owner, Selected]]
 class ThreadSessions:
     """Gives each message its thread's owner.
 
-    A sub-agent can speak before its parent names it. Its rollout then says whose it is. Without one, its messages are
-    held until the parent does name it, unless the server has only ever had one owner, which no client chose.
+    A sub-agent can send messages before its parent names it. The header of its rollout then shows its parent. With no
+    rollout, its messages are held until the parent names it. If the server has only the tap's default owner, they go
+    to that owner at once.
     """
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._guesses: dict[str, Owner] = {}
-        """For threads that nothing has introduced. A guess is never remembered, and yields to what is learned."""
+        """The likely owners of threads that nothing has introduced. They are never saved, and a known owner wins."""
         self._in_turn: dict[str, Owner] = {}
         self._held: dict[str, list[Selected]] = {}
         self._latest = registry.new_owner("")
@@ -37,7 +38,7 @@ class ThreadSessions:
         thread, registry, binding = message.thread, self._registry, any(each.binding for each in open_requests)
         self._is_shared |= binding
         if thread is None:
-            # It is a loss, and could be of any that is running.
+            # It is a marker of a loss, which could belong to any running turn.
             return [(owner, message) for owner in dict.fromkeys(self._in_turn.values()) or [self._latest]]
         if message.announced:
             self._introduce(thread, message, binding)
@@ -103,7 +104,7 @@ class ThreadSessions:
         return placed
 
     def _adopt(self, child: str, parent: str, owner: Owner) -> None:
-        """A model can name any thread, so the files are asked first."""
+        """Give a sub-agent its parent's owner, unless it has one. A model can name any thread, even another's."""
         registry = self._registry
         if self.owner_of(child) not in (None, owner) or registry.look_up(child):
             return

@@ -25,9 +25,9 @@ log = logging.getLogger("itemfold")
 ITEMS_A_PART = 10_000
 WAIT_SECONDS = 2.0
 LAST_RESORT_SECONDS, SLOWEST_BYTES_A_SECOND = 10.0, 1024 * 1024
-"""For a message that fits in no record, and is lost without the store."""
+"""How long to wait for the upload of a message that fits in no record, and would otherwise be lost."""
 STORE_PAUSE_SECONDS = 30
-"""After a failure. The agent waits for each attempt."""
+"""How long to do without the store after a failure, since each attempt holds up the agent."""
 
 
 class _Injected(Struct, rename="camel"):
@@ -44,6 +44,8 @@ class _Injection(Struct, omit_defaults=True, kw_only=True):
 
 
 class SizeLimiter:
+    """Fits messages within the limit on a record's size, with a blob store if there is one."""
+
     def __init__(self, max_record_bytes: int, blobs: Blobs | None) -> None:
         self.limit, self.blobs = max_record_bytes, blobs
         self.read_limit = max(max_record_bytes, MAX_MESSAGE_BYTES) if blobs else max_record_bytes

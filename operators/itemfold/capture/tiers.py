@@ -39,6 +39,8 @@ class _Choice(Struct, rename="camel"):
 
 
 class Tiers:
+    """Tracks the models and tiers of one server's threads, and checks the tiers against its model list."""
+
     def __init__(self) -> None:
         self._models: defaultdict[Owner, set[str]] = defaultdict(set)
         self._settings: dict[str, tuple[str | None, str | None]] = {}

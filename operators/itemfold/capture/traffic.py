@@ -77,22 +77,22 @@ class Traffic:
     def __init__(
         self, bind: Callable[[str | None, Binding | None], None], on_reply: Callable[[Request, Raw, Subject], None]
     ) -> None:
-        """`bind` is asked about each request that opens a thread, and may refuse it by raising.
+        """Prepare to call `bind` for each request that opens a thread. It refuses the request by raising.
 
-        `on_reply` gets the whole result, with what that says about this machine and is never published.
+        `on_reply` gets each whole result, including the paths and settings that are never published.
         """
         self._bind, self._on_reply = bind, on_reply
         self._client_requests: dict[RequestId | None, Request] = {}
         self._server_requests: dict[RequestId | None, tuple[str, str | None, str | None]] = {}
         self.was_asked_for_a_tier = False
-        """The reply does not repeat a tier that the model lacks, but the rollout does."""
+        """A client has asked for a service tier. If the model lacks that tier, only the rollout shows it again."""
 
     def open_requests(self) -> list[Request]:
         """Return the unanswered requests to start, resume or fork a thread."""
         return [request for request in self._client_requests.values() if request.method in THREAD_OPENERS]
 
     def claim(self, rpc_id: RequestId, thread: str, call: str) -> bool:
-        """Take the answering of a request of the server's, if it is about this call and still waits."""
+        """Return whether a request of the server's about this call is unanswered, and count it as answered."""
         method, *about = self._server_requests.get(rpc_id, (None, None, None))
         if is_waiting := about == [thread, None if method == methods.ELICITATION else call]:
             del self._server_requests[rpc_id]

@@ -27,7 +27,7 @@ class Writer:
     def __init__(self, sink: Sink, connection: str) -> None:
         self._sink, self._connection = sink, connection
         self._sequences = Counter[str]()
-        """By session id. The operator may put owners with different labels in one session, so they share a count."""
+        """The next sequence of each session id. Owners with one id share it, as the operator may join them."""
         self._group: list[Outgoing] = []
         self._group_bytes = self._dropped = 0
         self._gaps: set[tuple[Owner, str | None]] = set()

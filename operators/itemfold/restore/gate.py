@@ -28,12 +28,12 @@ log = logging.getLogger("itemfold")
 NOT_RESTORED = -32050
 SERVER_SECONDS = 30.0
 AWAY_SECONDS = 10.0
-"""After a cache has not answered, threads that the home has do not ask it for so long."""
+"""After a cache has failed to answer, how long the home's copies are used without asking it."""
 _NEEDS_THE_THREAD = methods.READING_REQUESTS | {methods.RESUME, methods.FORK}
 
 
 class RestoreGate:
-    """Restores for one connection, each thread in the background. Lines about other threads go past."""
+    """Restores the threads that one client asks for, in the background. Lines about other threads go past."""
 
     def __init__(self, restorer: Restorer, pipeline: Pipeline, labels: dict[str, str], wires: Wires) -> None:
         self._restorer, self._pipeline, self._labels, self._wires = restorer, pipeline, labels, wires
@@ -113,7 +113,7 @@ class RestoreGate:
         binding = binding_in(request.params) or Binding()
         wanted = Binding(binding.session, Owner.of("", self._labels).confirmed(None, binding.labels).labels)
         self._restore(home, thread, wanted, loaded)
-        if is_reading:  # Codex indexes a file's turns as it begins a fork. Any version refuses one of these two.
+        if is_reading:  # Make Codex index the file's turns, by beginning a fork that every version then refuses.
             self._ask(methods.FORK, threadId=thread, lastTurnId=(none := str(uuid.uuid4())), modelProvider=none)
 
     def _restore(self, home: CodexHome, thread: str, wanted: Binding, loaded: list[str]) -> None:
@@ -138,7 +138,7 @@ class RestoreGate:
                 log.info("restored the thread %s: %s", plan.log.thread_id, plan.change)
         for warning in outcome.warnings:
             log.warning("%s", warning)
-        if (parent := outcome.plans[-1].header.spawned_by) and is_thread_id(parent) and not home.has(parent):
+        if parent := outcome.missing_parent(home):
             self._restore(home, parent, wanted, loaded)
 
     def _make_way(self, home: CodexHome, changes: list[Plan], loaded: list[str]) -> None:

@@ -38,7 +38,7 @@ _LINK_TO_PARENT = (
 class LocalCopy(NamedTuple):
     files: list[Rollout]
     digest: str
-    """That of its whole log."""
+    """The digest of the copy's whole log."""
     digests: set[str]
     turns: set[str | None]
 
@@ -49,7 +49,7 @@ class Plan(NamedTuple):
     local: LocalCopy
     header: Header
     lines: list[bytes]
-    """Those to write."""
+    """The lines to write."""
 
 
 class CodexHome:
@@ -99,7 +99,7 @@ class CodexHome:
         return Plan(log, "replaced" if local.files else "written", local, header, [line.text for line in flat])
 
     def carry_out(self, plan: Plan, owner: Owner, root: str) -> None:
-        """Raises OSError, OwnerError and RestoreError."""
+        """Write a thread's owner, its lines and its entry in the index. Raises OSError, OwnerError, RestoreError."""
         thread = plan.log.thread_id
         self.owners.remember(thread, root, owner).confirmed(owner.session, owner.labels)
         if plan.change == "kept":

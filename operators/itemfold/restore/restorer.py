@@ -26,8 +26,13 @@ _BEHIND = {
 
 class Outcome(NamedTuple):
     plans: list[Plan]
-    """The thread's comes last."""
+    """The sub-agents' plans, and last that of the thread that was asked for."""
     warnings: list[str]
+
+    def missing_parent(self, home: CodexHome) -> str | None:
+        """Return the thread to restore next, if this one is a sub-agent whose parent the home lacks."""
+        parent = self.plans[-1].header.spawned_by
+        return parent if parent and is_thread_id(parent) and not home.has(parent) else None
 
 
 def is_thread_id(text: object) -> bool:
@@ -36,6 +41,8 @@ def is_thread_id(text: object) -> bool:
 
 @dataclass
 class Restorer:
+    """Fetches a thread from a source, and writes it into a home."""
+
     source: Source
     allows_incomplete: bool
     seconds: float

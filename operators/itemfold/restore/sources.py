@@ -24,7 +24,7 @@ class RestoreError(ItemfoldError):
 
 
 class Source(Protocol):
-    """Both methods raise RestoreError. `session` only chooses among sessions that have the thread."""
+    """Where threads come from. Its methods raise RestoreError, and `session` chooses among those with the thread."""
 
     is_live: bool
     """It follows Kafka, and so can be behind."""
@@ -32,7 +32,7 @@ class Source(Protocol):
     def owner(self, thread: str, session: str | None, deadline: float) -> ThreadOwner: ...
 
     def rollouts(self, thread: str, session: str, deadline: float, **query: str | None) -> ThreadRollouts:
-        """`query` may have `have`, `barrier` and `after_turn`, as the cache's route takes them."""
+        """Return the thread's logs. `query` may have `have`, `barrier` and `after_turn`, as in the cache's route."""
 
     def is_stalled(self) -> bool:
         """Return whether it is known to gain nothing for now, so that waiting is in vain."""

@@ -16,7 +16,7 @@ from itemfold.capture.traffic import Selected
 from itemfold.wire.codex import methods
 
 MESSAGES_A_STEP = 1000
-"""After so many, other threads get a turn."""
+"""How many messages of the past go out before other threads get a turn."""
 
 Select = Callable[[Digests, RolloutMessage], Selected | None]
 
@@ -41,7 +41,7 @@ class CatchUp:
         *,
         has_ended: bool,
     ) -> None:
-        """`has_ended` says that a turn which the thread's file leaves open has lost its server."""
+        """With `has_ended`, a turn that the thread's file leaves open has lost its server, and is interrupted."""
         self._rollouts, self._thread, self._select, self._has_ended = rollouts, thread, select, has_ended
         self._recorders = recorders
         self.threads = list(dict.fromkeys(rollout.header.id for rollout in reversed(rollouts)))
@@ -78,7 +78,8 @@ class CatchUp:
                 yield None
         if behind:
             yield from self.news(SentBefore(since=sent.since), {t: r._replace(turn=None) for t, r in restored.items()})
-        for thread in () if behind else self.threads:
+            return
+        for thread in self.threads:
             self._recorders[thread].skip_through(restored[thread].digest if thread in restored else None)
             yield from self._recorders[thread].chunks(everything=True)
 

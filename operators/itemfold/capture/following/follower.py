@@ -39,13 +39,13 @@ ITEM_SECONDS = 0.1
 """The same for a prompt or a call. One that comes later is still taken."""
 SENT_BEFORE_SECONDS = 5.0
 RESTORED_SECONDS = 30.0
-"""For how long a restore shows what a session has. It may be closed after that."""
+"""How long to trust what a restore has shown of a session. Later, the session may have been closed."""
 
 _STEPS = frozenset({methods.ITEM_STARTED, methods.TURN_COMPLETED, methods.THREAD_REVERTED})
-"""After these, and after a reply, a thread's new lines go out. Its history has any items that come between."""
+"""After these messages, and after a reply, the new lines of a thread's rollout are published for restores."""
 _CALL_VIEWS = views.TOOLS | {views.SUB_AGENT}
 _CALLS_FROM_CODE = ("exec-", "subagent-")
-"""These ids are of no call that the model made."""
+"""The prefixes of the ids of what a script ran. The rollout has no call to wait for under such an id."""
 
 Found = Iterator[tuple[Owner, Selected] | None]
 """Messages to publish. None means that the thread has to wait."""
@@ -73,7 +73,7 @@ class Follower:
         """What each owner's session is known to have, for as long as one of its threads is followed."""
         self._restored: dict[str, Restored] = {}
         self._replaying: set[Owner] = set()
-        """Those whose past is going out. The live messages of an ancestor must not come in the middle of it."""
+        """The owners whose past is being published. Their live messages wait, so as not to come in the middle."""
 
     def note_home(self, folder: Path) -> None:
         if self._home is None and self._reads_files:
@@ -98,11 +98,13 @@ class Follower:
             yield from self._open(owner, message.thread, message.opening)
         elif message.method == methods.FORK and thread is None:
             yield from self.past_of(owner, message.thread)
-        elif not thread.is_closed if thread else message.direction == "server" and self._home:
-            if thread is None:
+        else:
+            if thread is None and message.direction == "server" and self._home:
                 yield from self._add_sub_agent(message.thread, owner, None)
-            with self._guarded(thread := self._threads[message.thread]):
-                yield from self._before(thread, message)
+                thread = self._threads[message.thread]
+            if thread and not thread.is_closed:
+                with self._guarded(thread):
+                    yield from self._before(thread, message)
 
     def after(self, message: Selected) -> Found:
         thread, turn = self._threads.get(message.thread or ""), message.turn
@@ -325,7 +327,7 @@ class Follower:
         self._threads.pop(thread_id, None)
 
     def forget(self, thread_ids: Iterable[str]) -> None:
-        """Note that these threads' session is closed. Nothing that is left of it may bring it back."""
+        """Stop following the threads of a closed session, since any further record would open it again."""
         for thread in filter(None, map(self._threads.get, thread_ids)):
             thread.turn, thread.is_closed = None, True
             thread.stop_reading()

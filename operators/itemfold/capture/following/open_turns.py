@@ -23,7 +23,7 @@ class OpenTurnMarkers:
     """Keeps a file for each running turn, locked for as long as its tap lives. With no folder or room it keeps none."""
 
     def __init__(self, folder: Path | None, commit: Callable[[], None]) -> None:
-        """`commit` stores what has been published so far, which must come before a marker goes."""
+        """Prepare to call `commit` before a marker is removed, so that its turn is stored by then."""
         self._folder, self._commit = folder, commit
         self._own: dict[str, tuple[Path, BinaryIO]] = {}
 

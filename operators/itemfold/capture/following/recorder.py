@@ -11,7 +11,7 @@ from itemfold.wire.codex import methods
 
 
 class Recorder:
-    """Follows one thread's log. A turn's mark goes out with its last chunk, so that it covers items and lines alike."""
+    """Gives the chunks of one thread's log. A turn's mark goes with its last chunk, to cover items and lines alike."""
 
     def __init__(self, thread: str, content: SessionContent) -> None:
         self._thread, self._content = thread, content

@@ -12,7 +12,7 @@ from itemfold.capture.rollouts.files import Home
 
 
 class Reviewers:
-    """A reviewer's file is a new one that names a known thread as its parent."""
+    """Finds reviewers' rollouts among the home's new files, by the parent that each one names."""
 
     def __init__(self, new_thread: Callable[[str, Owner, Mode], FollowedThread]) -> None:
         self._new_thread, self._started = new_thread, time.time()

@@ -17,11 +17,11 @@ from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
 
 Mode = Literal["raw", "undecided", "followed"]
-"""Whether the wire has its items. A server can accept a request for raw events, and then send none."""
+"""Where a thread's items come from: raw events, or its rollout. A server can accept raw events and then send none."""
 ReaderOf = Callable[[str | None], RolloutReader | None]
 
 _WANTED = CONTENT | {methods.TURN_COMPLETED, methods.THREAD_STARTED}
-"""The wire has the rest: cuts, models and views."""
+"""The messages that are taken from a live thread's rollout. Cuts, models and views come from the wire."""
 _LONGEST_HEADER = 64 * 1024 * 1024
 
 

@@ -77,7 +77,7 @@ class FamilyChunker:
     def chunks(
         self, rollouts: list[Rollout], sent: Mapping[str, str], *, finish: bool
     ) -> Iterator[tuple[Rollout, Chunk]]:
-        """`rollouts` are oldest first, and `sent` has the digest up to which an earlier reader sent each log."""
+        """Yield the new chunks of these rollouts, which are oldest first. `sent` says how far each log was sent."""
 
         def find_base(later: Rollout) -> Rollout | None:
             return next((each for each in rollouts if each.is_base_of(later)), None)
@@ -94,7 +94,7 @@ class FamilyChunker:
 
 
 class Chunker:
-    """Gives the chunks of the log that ends in one file. One always ends where a turn does, so forks can share them."""
+    """Cuts a thread's log into chunks. Each turn's end also ends a chunk, so that forks can share chunks."""
 
     def __init__(self, rollout: Rollout, find_base: FindBase, content: SessionContent) -> None:
         self.rollout, self._find_base, self._content = rollout, find_base, content

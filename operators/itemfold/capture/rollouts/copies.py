@@ -11,7 +11,10 @@ from itemfold.wire.codex.rollouts import UNREADABLE, RolloutLine
 
 
 def distinct_copies(rollouts: Iterable[Rollout]) -> tuple[list[Rollout], list[list[Rollout]]]:
-    """Return the latest copy of each file, oldest file first, and that list with each copy that has other lines."""
+    """Return the latest copy of each file, oldest file first, and the other ways that the family has gone.
+
+    Each other way is the same list, with one file replaced by an earlier copy that has lines of its own.
+    """
     by_file: dict[tuple[datetime, str], list[Rollout]] = {}
     for rollout in rollouts:
         by_file.setdefault(rollout.key, []).append(rollout)
@@ -27,7 +30,7 @@ def distinct_copies(rollouts: Iterable[Rollout]) -> tuple[list[Rollout], list[li
 
 
 def _without_merged(files: list[Rollout]) -> list[Rollout]:
-    """Leave out the files of a reverted thread that a restore has made one of."""
+    """Leave out the files of a reverted thread that a restore has merged into one."""
     merged = {file.header.id: (file, until) for file in files if (until := file.header.itemfold_merged_until)}
     return [f for f in files if (m := merged.get(f.header.id)) is None or f is m[0] or f.header.timestamp > m[1]]
 

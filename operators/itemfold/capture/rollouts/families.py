@@ -20,14 +20,14 @@ from itemfold.wire.records import Record
 
 @dataclass(frozen=True)
 class OwnerOptions:
-    """What the command line says. A remembered owner comes before `session`, and must agree with the rest."""
+    """The owners that the command line gives. A remembered owner overrides `session`, and must agree with the rest."""
 
     session: str | None = None
     sessions: Mapping[str, str] = field(default_factory=dict)
-    """By thread."""
+    """The session of each thread that `--thread` names."""
     labels: Mapping[str, str] = field(default_factory=dict)
     beside_spool: Path | None = None
-    """Where to look besides the home, and to remember what these options decide."""
+    """A further folder of owner files. What these options decide is remembered there."""
 
     def owner_of(self, threads: Iterable[str], parent: str | None, homes: Iterable[Path]) -> Owner:
         """Return the owner of a family, whose first thread may have a `parent` elsewhere. Raises OwnerError."""
@@ -62,7 +62,7 @@ class Family:
         return list(dict.fromkeys(rollout.header.id for rollout in self.rollouts))
 
     def owner(self, options: OwnerOptions) -> Owner:
-        """Find whose it is. Raises OwnerError."""
+        """Return the family's owner. Raises OwnerError."""
         homes = dict.fromkeys(rollout.home for rollout in self.rollouts if rollout.home)
         return options.owner_of(self.threads, self.root.header.parent, homes)
 

@@ -172,11 +172,11 @@ class Home:
         self._days: set[date] = set()
 
     def is_visible(self) -> bool:
-        """Whether it can be read. It cannot if the server runs in another container, or as another user."""
+        """Return whether the home can be read. The server may run in another container, or as another user."""
         return os.access(self.folder, os.R_OK | os.X_OK)
 
     def recent_files(self) -> list[Path]:
-        """List the rollouts of the days on which this has been asked."""
+        """List the rollouts that began today, or on any earlier day on which this was called."""
         self._days.add(date.today())
         return find_rollouts(*(self.folder / "sessions" / f"{day:%Y/%m/%d}" for day in sorted(self._days)))
 

@@ -55,7 +55,7 @@ class LineParser:
     """Parses one file. It holds a user message back until the lines after it have shown what it is."""
 
     def __init__(self, rollout: Rollout, root: str) -> None:
-        """`root` is the first of the threads whose lines the file may repeat."""
+        """Prepare to parse a file. `root` is the earliest ancestor whose lines the file may repeat."""
         self._bare_time = rollout.header.timestamp if rollout.is_bare else None
         self._thread, self.root = rollout.header.id, root
         self._latest_implied: str | None = None

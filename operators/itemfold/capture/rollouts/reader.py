@@ -78,7 +78,7 @@ class _ThreadFile:
 
 
 class RolloutReader:
-    """Reads the files of a thread, its forks and its sub-agents. It never waits, and is not for two threads."""
+    """Reads the files of a thread, its forks and its sub-agents. It never waits, and is not thread-safe."""
 
     def __init__(
         self,
@@ -91,10 +91,14 @@ class RolloutReader:
         item_ids: set[str] | None = None,
         with_items: bool = True,
     ) -> None:
-        """With a `position`, even an empty one, it leaves out what that covers if the files still have that content.
+        """Prepare to read these files.
 
-        `parent` has read the parent of this reader's first thread. With a `report`, a bad file is only noted.
-        `item_ids` has those that the session has seen. It is quicker without items, as for counting tokens.
+        - `position`: Where an earlier reader stopped. What it covers is left out, if the files still have that content.
+          Pass an empty one to start keeping a position.
+        - `parent`: The reader of the first thread's parent.
+        - `report`: Where to note a bad file, in place of raising.
+        - `item_ids`: The ids of the items that the session has had.
+        - `with_items`: False leaves the items out, which is quicker for counting tokens.
         """
         self.by, self._parent, self._report = by, parent, report
         self._item_ids = (set() if item_ids is None else item_ids) if with_items else None

@@ -33,7 +33,7 @@ LONGEST_RETRY_SECONDS = 5.0
 REPEAT_WARNING_SECONDS = 60
 OLDEST_TIMESTAMP_MS = 24 * 3_600_000
 _LOSSES = -1
-"""In place of a partition, for the task that reports losses."""
+"""Stands for a partition's number, as the key of the task that reports losses."""
 
 
 class Reconnect(Exception):
@@ -53,7 +53,7 @@ class BatchSender:
         self._failures: list[Exception] = []
         self._failed = asyncio.Event()
         self._suspects: set[tuple[int, int]] = set()
-        """The file and position of records of which Kafka refused one. They go one at a time."""
+        """The file and position of each record in a batch that Kafka refused. These are sent one at a time."""
         self._refused: set[tuple[int, int]] = set()
         self._restamp = False
         self._main: asyncio.Task[None] | None = None
@@ -192,7 +192,7 @@ class BatchSender:
         return record
 
     async def _send_losses(self, topic: RawTopic) -> None:
-        """Report the losses for which the spool had no room. They may overtake what is in it."""
+        """Report the losses for which the spool had no room. These markers may overtake the spool's records."""
         for owner in self._spool.losses.owners():
             await topic.send([owner.record(loss_marker(None, "could not be stored"))])
             self._spool.losses.forget(owner)

@@ -20,7 +20,7 @@ from itemfold.wire.session_ids import partition_hash
 
 REMEMBERED_DAYS = 400
 _WHOLE_SESSION = ""
-"""In place of a thread: the marks that began before this row's time no longer hold."""
+"""Stands for a thread in `marks`. Such a row voids the session's marks that began before the row's time."""
 
 
 class _Database:

@@ -1,8 +1,8 @@
 """One queue for each topic on the machine, which every tap and publisher appends to and any of them sends.
 
 So a session's records reach Kafka in the order they were captured, whichever process captured them, and what a dead
-process left is sent by the next. One that is suspended with a lock holds nobody up for long: the others go on in a
-new file, and send past it.
+process left is sent by the next. A process that is suspended while it has a lock holds nobody up for long: the
+others append to a new file, and send under a new lock.
 """
 
 import fcntl  # filelock would load asyncio as a tap starts.
@@ -165,8 +165,11 @@ class Spool:
 
     @contextmanager
     def sending(self, partition: int) -> Iterator[bool]:
-        """Try for the turn to send a partition. Two senders would do no harm, but would send everything twice."""
-        for level in count() if not self.is_in_memory else ():
+        """Try to lock a partition for sending, and yield whether that worked. It only saves sending records twice."""
+        if self.is_in_memory:
+            yield True
+            return
+        for level in count():  # When the holder of one lock stalls, the others go on to the next.
             with FileIO(f"{self.folder}/sending-{partition}.{level}.lock", "a") as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -178,7 +181,6 @@ class Spool:
                 self._stalled_levels[partition] = level
                 yield True
                 return
-        yield True
 
     def _has_stalled(self, partition: int, level: int) -> bool:
         """Return whether the holder of this lock has sent nothing for a while."""

@@ -1,4 +1,4 @@
-"""Several clients of one server, shown to the pipeline as if they were one.
+"""Shows several clients of one server to the pipeline as if they were one.
 
 Their request ids overlap, so each gets a prefix. Every subscriber hears a thread's events, so only one is listened to.
 """
@@ -29,7 +29,7 @@ class Clients:
         """The client through which each thread is observed."""
         self._running: set[str] = set()
         self._ended: defaultdict[str, deque[tuple[object, int]]] = defaultdict(lambda: deque(maxlen=4))
-        """A thread's latest turns, and through whom they were observed. Its next source may still be reading those."""
+        """Each thread's latest turns, with the client that showed them. Another client's copies can come late."""
 
     def source_of(self, thread: str) -> int | None:
         return self._source.get(thread)

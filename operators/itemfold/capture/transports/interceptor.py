@@ -30,7 +30,7 @@ Editor = Callable[[bytes], bytes]
 
 
 class Wires(NamedTuple):
-    """How a gate sends, from a thread of its own."""
+    """The functions through which a gate sends lines. They block, so it calls them from a thread of its own."""
 
     forward: Callable[[bytes], None]
     """Takes a client's line that was held, as if it came now."""
@@ -65,7 +65,7 @@ class Interceptor:
     """Offers each line for publishing, and asks the server for its model list when a service tier is in play."""
 
     def __init__(self, pipeline: Pipeline, edit: Editor | None = None, offer: Offer | None = None) -> None:
-        """`edit` may change the client's lines, and `offer` stands in for the pipeline's own."""
+        """Prepare for one client. `edit` may change its lines, and `offer` replaces the pipeline's method."""
         self._pipeline, self._edit, self._offer = pipeline, edit, offer or pipeline.offer
         self._threads: dict[RequestId | None, str] = {}
         """The thread of each of the client's latest requests."""

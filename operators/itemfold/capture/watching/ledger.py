@@ -49,10 +49,12 @@ class Progress(msgspec.Struct):
     last_record: str = NO_PREVIOUS
     sent_at: float = 0
     is_whole: bool = False
-    """Nothing was held back."""
+    """All that the files had was sent, and the reader held nothing back."""
 
 
 class Ledger:
+    """The files of one home, and how far each family has been sent. One process at a time may open it."""
+
     def __init__(self, folder: Path, home: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = folder / f"follow-{sha256(os.fsencode(home)).hexdigest()[:16]}.sqlite"

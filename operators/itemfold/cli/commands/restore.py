@@ -61,7 +61,7 @@ def restore(
     while wanted:
         try:
             answer = restorer.fetch(home, wanted, Binding(session), after_turn=after_turn)
-            plans, warnings = restorer.write(home, answer, lambda _: None)
+            plans, warnings = outcome = restorer.write(home, answer, lambda _: None)
         except ItemfoldError as error:
             raise ItemfoldError(f"cannot restore the thread {wanted}: {error}") from None
         for plan in reversed(plans):
@@ -74,8 +74,7 @@ def restore(
             )
         for warning in warnings:
             click.echo(printable(warning), err=True)
-        parent = plans[-1].header.spawned_by
-        wanted = parent if parent and is_thread_id(parent) and not home.has(parent) else None
+        wanted = outcome.missing_parent(home)
 
 
 def _send_barrier(connection: Connection, session: str, *, is_required: bool) -> tuple[str, bool] | None:
