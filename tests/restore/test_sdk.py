@@ -130,6 +130,7 @@ def test_a_turn_that_comes_from_the_history_without_its_context_stays_on_main(wo
     with workers.mounted("a"), Codex(workers.config(launch_args_override=old)) as codex:
         thread = codex.thread_start()
         thread.run("say one")
+        thread.run("run", cwd=str(tmp_path))  # Another folder adds a context item, which shifts the others' positions.
     if by_command:
         with workers.mounted("b"):
             assert run("restore", out, "--thread", thread.id, "--codex-home", workers.home).exit_code == 0
@@ -138,9 +139,10 @@ def test_a_turn_that_comes_from_the_history_without_its_context_stays_on_main(wo
     with workers.on("a") as codex:
         codex.thread_resume(thread.id).run("say three")
 
-    assert said(workers) == prompts(workers.model) == ["say one", "say two", "say three"]
+    assert said(workers) == prompts(workers.model) == ["say one", "run", "say two", "say three"]
     with workers.mounted("b"):
-        assert Folded(out, workers.home).of("timeline.started") == []
+        again = Folded(out, workers.home)
+    assert (again.of("timeline.started"), again.served()["verdict"]) == ([], "complete")
 
 
 @pytest.mark.codex

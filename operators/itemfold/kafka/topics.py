@@ -84,7 +84,7 @@ async def require_topics(admin: Admin, topics: Iterable[str]) -> dict[str, Topic
     found = await admin.describe(wanted)
     if missing := [topic for topic in wanted if topic not in found]:
         raise MissingTopics(
-            f"missing topics: {', '.join(missing)}. Check --prefix, and that this user may describe them. "
+            f"missing topics: {', '.join(missing)}. Check --prefix, or allow this user to describe them. "
             "For a new deployment, run `itemfold topics create`"
         )
     return {topic: found[topic] for topic in wanted}

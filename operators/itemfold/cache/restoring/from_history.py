@@ -68,12 +68,12 @@ class LineMaker:
             self._time = max(self._time, _time(turn.started_ms or 0)) if turn else self._time
             if turn_id and not (self._log and self._log[-1].turn == turn_id):
                 yield self._line(new_lines.turn_started(turn_id))
+            if turn_id:
+                yield self._line(new_lines.abridged())
             for count, entry in numbered:
                 yield from map(self._line, self._payloads(entry.item, turn_id, count))
                 if count in compactions:
                     yield self._line(new_lines.compacted(compactions[count]))
-            if turn_id:
-                yield self._line(new_lines.abridged())
             if turn_id and turn and turn.has_ended:
                 yield self._line(new_lines.turn_completed(turn_id))
 

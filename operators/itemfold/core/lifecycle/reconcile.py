@@ -91,7 +91,7 @@ class Reconciler:
         """Drop an item whose position has been passed, unless the file has been cut back and now has another there."""
         session, copy = self.session, self.copy
         earlier, is_known = self._at_its_position(), session.has_digest(copy.call_id, copy.digest)
-        if earlier:
+        if earlier and not self.rollout.abridged:
             is_same = any(
                 is_equal(entry, copy) or _has_same_id(entry, copy) or entry.harness_supplied for entry in earlier
             )
