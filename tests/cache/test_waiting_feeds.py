@@ -215,3 +215,14 @@ async def test_a_feed_on_a_token_with_only_the_id_ends_when_a_second_owner_asks_
     cache.read(first)
     rest = await response.text()
     assert (ending in rest, "secret" in rest) == (True, False)
+
+
+async def test_many_pages_on_one_session_do_not_hold_up_anothers(served, monkeypatch):
+    chats, updated, update = [labelled_chat("chat"), labelled_chat("other")], [], Runs.update
+    monkeypatch.setattr(Runs, "update", lambda runs, *a, **k: updated.append(runs._thread_id) or update(runs, *a, **k))
+    responses = [await served.client.get(f"/v1/sessions/{session}/ag-ui") for session in [*["chat"] * 20, "other"]]
+    for chat in chats:
+        exchange(chat, "hi")
+        served.read(chat)
+    await asyncio.gather(*(each.content.readuntil(b"RUN_FINISHED") for each in responses))
+    assert updated.index("other") <= 2

@@ -74,9 +74,11 @@ class ActivityLog:
         AND NOT EXISTS (SELECT 1 FROM epochs WHERE session = streams.session AND name = streams.epoch)"""
         return self._execute(query, (time.time() - ORPHAN_SECONDS,)).rowcount > 0
 
-    def turns(self, stream: Stream) -> list[str]:
-        query = "SELECT turn_id FROM activity WHERE stream = ? AND turn_id NOT NULL GROUP BY turn_id ORDER BY min(seq)"
-        return [turn_id for (turn_id,) in self._execute(query, (stream.id,))]
+    def turns(self, stream: Stream) -> dict[str, tuple[int, int]]:
+        """Return the turns in order, each with the seq of its last event and the number of its events."""
+        query = """SELECT turn_id, max(seq), count(*) FROM activity WHERE stream = ? AND turn_id NOT NULL
+        GROUP BY turn_id ORDER BY min(seq)"""
+        return {row[0]: row[1:] for row in self._execute(query, (stream.id,))}
 
     def of_turn(self, stream: Stream, turn_id: str) -> Iterator[Activity]:
         query = "SELECT body FROM activity WHERE stream = ? AND turn_id = ? ORDER BY seq"

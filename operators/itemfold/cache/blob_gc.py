@@ -23,7 +23,7 @@ from itemfold.wire.jsontext import decode_object
 from itemfold.wire.session_ids import requested_id
 
 SKEW_SECONDS = 3
-"""Between the store's clock and a publisher's. A sweep also waits this long, to see if the session comes back."""
+"""How far the store's clock may be from a publisher's. A sweep waits this long, in case the session comes back."""
 RETRY_SECONDS = 30
 
 _SCHEDULE = """

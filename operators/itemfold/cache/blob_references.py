@@ -1,4 +1,4 @@
-"""Which blobs each epoch has named. Owners who ask for one session id share a folder, and this tells theirs apart."""
+"""Records which blobs each epoch refers to, so that owners who share a session id's folder keep their own."""
 
 import sqlite3
 
@@ -27,7 +27,7 @@ class BlobReferences:
         return self._digests(session, f"NOT {_IS_STORED}")
 
     def forget_removed(self) -> None:
-        """Forget those of removed epochs, unless a sweep still needs them. Call this only when caught up."""
+        """Forget removed epochs' references, unless a sweep still needs them. Call this only when caught up."""
         self._execute(
             f"DELETE FROM blob_references WHERE NOT {_IS_STORED} AND session NOT IN (SELECT session FROM sweeps)"
         )

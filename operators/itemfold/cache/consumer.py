@@ -1,9 +1,9 @@
-"""Following the output topics into the database, each batch in one transaction with its offsets."""
+"""Follows the output topics into the database, each batch in one transaction with its offsets."""
 
 import asyncio
 import sqlite3
 import time
-from collections.abc import Container, Coroutine
+from collections.abc import Awaitable, Callable, Container, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -73,9 +73,9 @@ class CacheConsumer:
         self._topics: dict[str, TopicInfo] = {}
         self._stored: dict[TopicPartition, int] = {}
         self._catch_up_to: dict[TopicPartition, int | None] = {}
-        """For those that are behind: the offset that ends it, once a leader has said."""
+        """The partitions that are behind, each with the offset to reach, or None until its leader has named one."""
         self._once_current: set[TopicPartition] = set()
-        """Those that this process has read to their end, and on which it has found no backlog since."""
+        """The partitions that this process has read to their end, and on which it has found no backlog since."""
         self._answered_at: dict[TopicPartition, float] = {}
         self._reported_lag: dict[TopicPartition, int] = {}
         self._before: dict[TopicPartition, int] = {}
@@ -87,51 +87,46 @@ class CacheConsumer:
         """Follow until stopped. Raises only if Kafka forbids reading, or this database has never reached it."""
         await _first_to_end(
             self._keep_following(),
-            self._keep_erasing(),
             self._keep_checkpointing(),
-            self._keep_collecting_blobs(),
-            self._keep_deleting_orphans(),
-            self._keep_removing_old(),
+            self._keep_tidying(CHECK_SECONDS, self._collect_blobs),
+            self._keep_tidying(CHECK_SECONDS, self._remove_old),
+            self._keep_tidying(ORPHAN_SECONDS, self._delete_orphans),
             self.archive.keep_loading(),
             self.archive.keep_committing(stop),
         )
 
-    async def _keep_erasing(self) -> None:
-        while True:
-            await asyncio.sleep(CHECK_SECONDS)
-            self._store.erase_deleted_text()
-
     async def _keep_checkpointing(self) -> None:
-        path = file_of(self._database)
+        path, erased_at = file_of(self._database), 0.0
+        assert path
         while True:
             await asyncio.sleep(CHECKPOINT_SECONDS)
-            if path:
-                await asyncio.to_thread(checkpoint, path)
+            await asyncio.to_thread(checkpoint, path)
+            if time.monotonic() - erased_at > CHECK_SECONDS:
+                erased_at = time.monotonic()
+                self._store.erase_deleted_text()
 
-    async def _keep_collecting_blobs(self) -> None:
+    async def _keep_tidying(self, seconds: float, tidy: Callable[[], Awaitable[None]]) -> None:
+        """Do a chore at intervals, while the cache has caught up. One that needs an absent archive is put off."""
         while True:
-            await asyncio.sleep(CHECK_SECONDS)
-            if self._collector and not (self._lag.problem or self._lag.behind):
-                swept = {requested_id(session) for (session,) in self._database.execute("SELECT session FROM sweeps")}
-                with suppress(OSError):  # A sweep has to see all that the folder's other owners use.
-                    await self.archive.sessions.load(swept)
-                    await self._collector.collect()
-
-    async def _keep_removing_old(self) -> None:
-        days, removed = self.archive.settings.keep_days, 0
-        while True:
-            await asyncio.sleep(0 if removed == AT_ONCE else CHECK_SECONDS)
-            removed = 0
-            if days and not (self._lag.problem or self._lag.behind):
+            await asyncio.sleep(seconds)
+            if self._lag.is_current:
                 with suppress(OSError):
-                    removed = await remove_old(self.archive, days)
+                    await tidy()
 
-    async def _keep_deleting_orphans(self) -> None:
-        while True:
-            await asyncio.sleep(ORPHAN_SECONDS)
-            if not (self._lag.problem or self._lag.behind):
-                with self._database:
-                    self._store.forget_orphans()
+    async def _collect_blobs(self) -> None:
+        if self._collector:
+            swept = {requested_id(session) for (session,) in self._database.execute("SELECT session FROM sweeps")}
+            await self.archive.sessions.load(swept)  # A sweep has to see all that the folder's other owners use.
+            await self._collector.collect()
+
+    async def _remove_old(self) -> None:
+        days = self.archive.settings.keep_days
+        while days and self._lag.is_current and await remove_old(self.archive, days) == AT_ONCE:
+            await asyncio.sleep(0)
+
+    async def _delete_orphans(self) -> None:
+        with self._database:
+            self._store.forget_orphans()
 
     async def _keep_following(self) -> None:
         while True:
@@ -193,10 +188,8 @@ class CacheConsumer:
     def _resume(self, reader: Reader) -> None:
         """Seek to the stored offsets, except where they belong to another topic of the same name."""
         partitions = [(topic, number) for topic, info in self._topics.items() for number in range(info.partitions)]
-        self._lag.problem, self._lag.partitions = (
-            "catching up with Kafka",
-            max(n for _, n in partitions) + 1,
-        )
+        self._lag.problem = "catching up with Kafka"
+        self._lag.partitions = max(info.partitions for info in self._topics.values())
         self._lag.half_stored.clear()  # Catching up covers them.
         self._stored, self._catch_up_to = dict.fromkeys(partitions, 0), dict.fromkeys(partitions)
         self._answered_at = dict.fromkeys(partitions, time.monotonic())
@@ -290,7 +283,7 @@ class CacheConsumer:
     ) -> set[str]:
         """Note which sessions have a half-stored transaction, and return those that are now whole.
 
-        A marker ends each one.
+        A transaction ends in a marker, which takes an offset. So one whose records have no gap after them may go on.
         """
         half_stored, whole = self._lag.half_stored, set[str]()
         for tp in [tp for tp in moved if self._names[tp[0]] == "items"]:

@@ -2,9 +2,11 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -12,6 +14,7 @@ from itemfold.cache.migrations import migrate
 from itemfold.errors import ItemfoldError
 
 FILE_NAME = "cache.sqlite"
+Result = TypeVar("Result")
 
 PAGE_BYTES = 512
 """Also the padding in front of each item, which keeps its text on overflow pages.
@@ -43,8 +46,9 @@ def open_database(directory: Path | None = None) -> Iterator[sqlite3.Connection]
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
             path.touch(0o600)
+    lock = FileLock(directory / "cache.lock", timeout=0, mode=0o600, fallback_to_soft=False) if directory else None
     try:
-        with _locked(directory), closing(sqlite3.connect(path or "", timeout=0)) as database:
+        with lock or nullcontext(), closing(sqlite3.connect(path or "", timeout=0)) as database:
             database.executescript(SETTINGS)
             migrate(database, path)
             empty_log(database)
@@ -58,14 +62,6 @@ def open_database(directory: Path | None = None) -> Iterator[sqlite3.Connection]
         if name in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
             raise ItemfoldError(f"{path} is damaged. Move it away, and the cache rebuilds from its archive") from None
         raise ItemfoldError(f"cannot use {path}: {error}") from None
-
-
-def _locked(directory: Path | None) -> AbstractContextManager[object]:
-    return (
-        FileLock(directory / "cache.lock", timeout=0, mode=0o600, fallback_to_soft=False)
-        if directory
-        else nullcontext()
-    )
 
 
 def _in_use(path: Path | None) -> ItemfoldError:
@@ -84,6 +80,15 @@ def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
         database.executescript("PRAGMA query_only = ON; PRAGMA cache_size = -8192;")
         database.execute("BEGIN").execute("SELECT count(*) FROM offsets").fetchall()
         yield database
+
+
+async def in_thread(pool: Executor, work: Callable[..., Result], *arguments: object) -> Result:
+    """Call a function in a thread. A caller that is cancelled still waits, as it may be about to close a snapshot."""
+    running = asyncio.get_running_loop().run_in_executor(pool, work, *arguments)
+    try:
+        return await asyncio.shield(running)
+    finally:
+        await asyncio.wait([running])
 
 
 def empty_log(database: sqlite3.Connection) -> bool:

@@ -1,4 +1,4 @@
-"""Reading the database: a timeline as a history to inject, and a public id as the provider's."""
+"""Reads a timeline as a history to inject, and looks up the provider's id for a public one."""
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
@@ -317,11 +317,10 @@ class Histories:
         return [epoch for epoch in conversation(self._database, session, self.scope) if epoch.ordinal]
 
 
-def verdict_of(incomplete_reasons: set[Reason], repaired: list[RepairReason]) -> tuple[HistoryVerdict, list[Reason]]:
-    return "incomplete" if incomplete_reasons else "repaired" if repaired else "complete", [
-        *sorted(incomplete_reasons),
-        *repaired,
-    ]
+def verdict_of(incomplete: set[Reason], repaired: list[RepairReason]) -> tuple[HistoryVerdict, list[Reason]]:
+    """Return the verdict and its reasons, for a history, a transcript and the list alike."""
+    verdict: HistoryVerdict = "incomplete" if incomplete else "repaired" if repaired else "complete"
+    return verdict, [*sorted(incomplete), *repaired]
 
 
 def _restore_ids(item: dict[str, Any], ids: list[Any], incomplete_reasons: set[Reason], blobs: object) -> HistoryItem:

@@ -65,6 +65,10 @@ class LagTracker:
     def why_not_ready(self) -> str | None:
         return f"still loading file {self.loading.file:,} of {self.loading.files:,}" if self.loading else self.problem
 
+    @property
+    def is_current(self) -> bool:
+        return not (self.problem or self.behind)
+
     def is_behind(self, session: str, histories: Histories) -> bool:
         if self.problem or self.is_half_stored(session, histories) or (self.loading and not histories.knows(session)):
             return True

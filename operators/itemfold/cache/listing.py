@@ -25,7 +25,7 @@ from itemfold.cache.scope import (
     version_of,
 )
 from itemfold.cache.search.finding import Hit, Search
-from itemfold.cache.totals import spending_of, totals_of
+from itemfold.cache.totals import echoes_of, spending_of
 from itemfold.cache.transcript.heading import heading_of
 from itemfold.cache.transcript.model import Spending
 from itemfold.pricing.prices import LIST_PRICES, Prices
@@ -179,7 +179,7 @@ class Listing:
             return _as_of_now(database, row, epochs, cold[0], is_behind=is_behind or cold[1])
         details, spending = self._judged(database, scope, row, epochs, ["cache_behind"] if is_behind else [])
         labels, (prompt, title, folder) = labels_of(database, row.id), heading_of(database, epochs)
-        totals = totals_of(database, epochs, spending)
+        totals = spending.usage.total_tokens if spending else 0, *echoes_of(database, epochs)
         summary = Summary(row.session, row.last_ms or None, labels, *details, *totals, prompt)
         summary.requested_id, summary.closed = diverted_from(row.session), epochs[-1].closed
         summary.epochs, summary.title, summary.folder = {each.name: each.session for each in epochs}, title, folder

@@ -12,12 +12,11 @@ from itemfold.wire.session_ids import requested_id
 
 MISSED, UNREADABLE = 1, 2
 """Values of `in_doubt`: records of the epoch's partition were missed, or one of its session could not be read."""
-_ASKING_FOR = "(session = ? OR session > ? AND session < ?)"
 _HAS_BEGUN = """(epochs.ordinal > 0 OR (
     EXISTS (SELECT 1 FROM streams WHERE session = epochs.session AND epoch = epochs.name)
     AND NOT EXISTS (SELECT 1 FROM epochs own WHERE session = epochs.session AND (ordinal > 0 OR id > epochs.id))
 ))"""
-"""A session's first turn can show before it has any item."""
+"""An epoch has begun once it is on `items`. A session's first epoch begins with its activity, if that comes sooner."""
 _IS_IN_DOUBT = f"""CASE WHEN in_doubt = {MISSED} AND closed NOT NULL THEN EXISTS (
     SELECT 1 FROM (SELECT CAST(body AS TEXT) state FROM archive_state)
     WHERE json_array_length(state, '$.gaps') OR json_array_length(state, '$.base.gaps')
@@ -43,13 +42,18 @@ class Scope(NamedTuple):
     epoch: str | None = None
     """Narrows it to the conversation that has this epoch."""
 
+    @property
+    def bare_id(self) -> str | None:
+        """The session id, if there are no labels to say whose conversation is meant."""
+        return None if self.labels else self.session
+
     def condition(self, database: sqlite3.Connection, table: str = "epochs") -> tuple[str, list[object]]:
         """Return SQL that holds for the rows of `epochs` that are in scope, and its values.
 
         A session id opens one conversation: the latest that has had the id and has the labels. Without labels, it
         opens none once a second owner has asked for the id.
         """
-        if self.session and not self.labels and not has_one_owner(database, self.session):
+        if self.bare_id and not has_one_owner(database, self.bare_id):
             return "0", []
         in_scope, own = _has_labels(table, self.labels)
         if self.epoch is not None:
@@ -128,11 +132,11 @@ def goes_on_elsewhere(database: sqlite3.Connection, epochs: list[Epoch]) -> bool
     return conversation_of(database, epochs[-1].id)[-1].id != epochs[-1].id
 
 
-def current_epoch(database: sqlite3.Connection, session: str, scope: Scope) -> Epoch:
-    """Return the latest epoch of a session's conversation, or raise NotFound."""
+def require_conversation(database: sqlite3.Connection, session: str, scope: Scope) -> list[Epoch]:
+    """Return what `conversation` does, or raise NotFound."""
     if not (epochs := conversation(database, session, scope)):
         raise NotFound("session")
-    return epochs[-1]
+    return epochs
 
 
 def diverted_from(session: str) -> str | None:
@@ -142,7 +146,7 @@ def diverted_from(session: str) -> str | None:
 
 def sessions_asking_for(database: sqlite3.Connection, requested: str) -> list[str]:
     """Return the stored session with this id, and those that were diverted from it."""
-    query = f"SELECT DISTINCT session FROM epochs WHERE {_ASKING_FOR}"
+    query = "SELECT DISTINCT session FROM epochs WHERE session = ? OR session > ? AND session < ?"
     rows = database.execute(query, (requested, requested + "~", requested + "\x7f"))
     return [session for (session,) in rows if requested in (session, requested_id(session))]
 
@@ -168,7 +172,7 @@ def has_one_owner(database: sqlite3.Connection, session: str) -> bool:
 
 
 def own_session(database: sqlite3.Connection, requested: str, labels: Mapping[str, str]) -> str:
-    """Return the session that the owner of these labels means by an id: where its one conversation went on last."""
+    """Return the session in which the owner of these labels last went on with an id, which may be a diverted one."""
     asking = sessions_asking_for(database, requested) if labels else []
     own = {epochs[-1].session for each in asking if (epochs := conversation(database, each, Scope(labels=labels)))}
     return own.pop() if len(own) == 1 else requested

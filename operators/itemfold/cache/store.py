@@ -1,4 +1,4 @@
-"""Applying events to the database.
+"""Applies events to the database.
 
 The topics are read independently, so what is stored never depends on how they interleave.
 """
@@ -42,13 +42,10 @@ class Store:
     def __init__(self, database: sqlite3.Connection, collector: BlobCollector | None = None) -> None:
         self._database, self._collector = database, collector
         self._execute = database.execute
-        self._timelines, self._summaries, self._activity = (
-            Timelines(database),
-            SessionSummaries(database),
-            ActivityLog(database),
-        )
-        self._references, self._epochs = BlobReferences(database), Epochs(database)
-        self._rollouts, self._log_has_deleted_text = RolloutStore(database), False
+        self._epochs, self._timelines = Epochs(database), Timelines(database)
+        self._summaries, self._activity = SessionSummaries(database), ActivityLog(database)
+        self._references, self._rollouts = BlobReferences(database), RolloutStore(database)
+        self.log_has_deleted_text = False
 
     def apply(self, topic: CachedTopic, event: SessionEvent, partition: int | None = None) -> None:
         if isinstance(event, ResponseMetered):
@@ -86,11 +83,11 @@ class Store:
 
         Call this between transactions.
         """
-        if self._log_has_deleted_text:
-            self._log_has_deleted_text = not empty_log(self._database)
+        if self.log_has_deleted_text:
+            self.log_has_deleted_text = not empty_log(self._database)
 
     def forget_orphans(self) -> None:
-        self._log_has_deleted_text |= self._activity.forget_orphans()
+        self.log_has_deleted_text |= self._activity.forget_orphans()
         self._references.forget_removed()
 
     def _add_activity(self, event: SessionEvent) -> None:
@@ -98,7 +95,7 @@ class Store:
             only = erasure.only
             for epoch in (None,) if only is None else (event.epoch, *self._epochs_in(only, event.session)):
                 self._activity.forget(event.session, epoch)
-            self._log_has_deleted_text = True
+            self.log_has_deleted_text = True
         else:
             self._activity.add(event)
 
@@ -123,7 +120,7 @@ class Store:
         if isinstance(event, TurnCompleted):
             self._execute("INSERT OR IGNORE INTO completed_turns VALUES (?, ?)", (epoch, event.turn_id))
         elif isinstance(event, ItemsRetracted):
-            self._log_has_deleted_text = True
+            self.log_has_deleted_text = True
         elif isinstance(event, SessionClosed):
             self._epochs.close(epoch, event)
         elif isinstance(event, TimelineIncomplete) and event.reason == "records_missing":
@@ -190,7 +187,7 @@ class Store:
         for epoch in epochs:
             self._execute("DELETE FROM epochs WHERE session = ? AND name = ?", (session, epoch))
             self._activity.forget(session, epoch)
-        self._log_has_deleted_text = True
+        self.log_has_deleted_text = True
 
     def sweep_blobs(self, close: SessionClosed) -> None:
         if self._collector:

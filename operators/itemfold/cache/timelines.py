@@ -1,4 +1,4 @@
-"""How each event of `items` changes a stored timeline."""
+"""Applies each event of `items` to its stored timeline."""
 
 import sqlite3
 from functools import partial
@@ -19,6 +19,8 @@ from itemfold.wire.events import (
     TimelineStarted,
 )
 
+_ADD_ITEM = """INSERT INTO items (item_id, call_id, response_id, turn_id, typed, blobs, padding, body)
+VALUES (?, ?, ?, ?, ?, ?, zeroblob(?), ?)"""
 _ADD_COMPACTION = "INSERT INTO compactions VALUES (NULL, ?, ?, ?, ?)"
 
 
@@ -84,28 +86,18 @@ class Timelines:
         key = (timeline, event.position)
         self._forks.before_change(timeline, event.position or 0)
         self._execute("DELETE FROM places WHERE timeline = ? AND position = ?", key)
-        ids = event.item_id, event.call_id, event.response_id, event.turn_id
-        item = self._store(event.item, *ids, typed=event.typed, blobs=bool(event.blobs))
+        item = self._store(event.item, event.item_id, bool(event.blobs), event)
         self._execute("INSERT INTO places VALUES (?, ?, ?)", (*key, item))
 
-    def _store(
-        self,
-        body: object,
-        item_id: str,
-        call_id: str | None = None,
-        response_id: str | None = None,
-        turn_id: str | None = None,
-        *,
-        typed: bool = False,
-        blobs: bool = False,
-    ) -> int | None:
-        values = (item_id, call_id, response_id, PAGE_BYTES, msgspec.json.encode(body), typed, blobs, turn_id)
-        return self._execute("INSERT INTO items VALUES (NULL, ?, ?, ?, zeroblob(?), ?, ?, ?, ?)", values).lastrowid
+    def _store(self, body: object, name: str, has_blobs: bool, event: ItemEvent | None = None) -> int | None:
+        """Add a row to `items`, for an item's event or for a compaction's result."""
+        about = (event.call_id, event.response_id, event.turn_id, event.typed) if event else (None, None, None, False)
+        return self._execute(_ADD_ITEM, (name, *about, has_blobs, PAGE_BYTES, msgspec.json.encode(body))).lastrowid
 
     def _compact(self, timeline: int, event: TimelineCompacted) -> None:
         self._undo(timeline, [event.compaction_id])
-        blobs = any(part.blobs for part in event.items or ())
-        result = None if event.items is None else self._store(event.items, event.compaction_id, blobs=blobs)
+        has_blobs = any(part.blobs for part in event.items or ())
+        result = None if event.items is None else self._store(event.items, event.compaction_id, has_blobs)
         self._execute(_ADD_COMPACTION, (timeline, event.compaction_id, event.position, result))
 
     def _undo(self, timeline: int, compactions: list[str]) -> None:

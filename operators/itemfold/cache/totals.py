@@ -2,7 +2,6 @@
 
 import sqlite3
 from collections import defaultdict
-from typing import NamedTuple
 
 from itemfold.cache.joining import Joiner
 from itemfold.cache.scope import Epoch
@@ -17,16 +16,11 @@ _RESPONSES = """SELECT turn_id, key, time_ms, model, tier, usage, timeline, reve
 FROM responses LEFT JOIN turns USING (epoch, turn_id) WHERE epoch = ? ORDER BY turns.id"""
 
 
-class Totals(NamedTuple):
-    tokens: int
-    echoes: int
-    saved_bytes: int
-
-
-def totals_of(database: sqlite3.Connection, epochs: list[Epoch], spending: Spending | None) -> Totals:
+def echoes_of(database: sqlite3.Connection, epochs: list[Epoch]) -> tuple[int, int]:
+    """Return how many echoes a conversation has dropped, and their size."""
     query = "SELECT echoes, saved_bytes FROM epochs WHERE id = ?"
-    rows = [database.execute(query, (epoch.id,)).fetchone() for epoch in epochs]
-    return Totals(spending.usage.total_tokens if spending else 0, *map(sum, zip(*rows, strict=True)))
+    counts, sizes = zip(*(database.execute(query, (epoch.id,)).fetchone() for epoch in epochs), strict=True)
+    return sum(counts), sum(sizes)
 
 
 def spending_of(database: sqlite3.Connection, epochs: list[Epoch], prices: Prices) -> Spending | None:

@@ -23,7 +23,7 @@ SNAPSHOT_BYTES = 4 * 1024 * 1024
 """The official client refuses an event of 10 MiB. Messages past this come empty, and are then filled."""
 DELTA_LENGTH = 256 * 1024
 _OWNS_ACTIVITY = {"@ag-ui/client": {"authoritativeActivityTypes": None}}
-"""Without it, the client keeps activity that a snapshot has dropped."""
+"""Without this metadata, the client keeps activity that a snapshot has dropped."""
 _NO_REASONING = Message("no-reasoning", "reasoning")
 """The client keeps all its reasoning unless a snapshot has some."""
 _FAILURES = {"failed": "The turn failed.", UNFINISHED: "The turn was cut off, and its end never came."}
@@ -64,7 +64,7 @@ class Runs:
         return self._running is not None
 
     def pass_on(self, activity: list[Activity]) -> list[Event] | None:
-        """Return the events for these fragments, or None if it takes an update. That reads the whole session."""
+        """Return the events for these fragments, or None if they need an `update`, which plans the whole session."""
         deltas = []
         for event in activity:
             is_elsewhere = (self._timeline or MAIN) == MAIN and event.timeline not in (None, MAIN)

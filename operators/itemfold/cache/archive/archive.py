@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import cycle
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from itemfold.cache.archive.follower import Follower, MustRewind
 from itemfold.cache.archive.garbage import sweep
-from itemfold.cache.archive.objects import CATALOG, LOG, SESSION_FOLDERS, Entry, Gap, Objects, folder_of
+from itemfold.cache.archive.objects import CATALOG, LOG, SESSION_FOLDERS, Entry, Gap, Manifest, Objects, folder_of
 from itemfold.cache.archive.residency import Residency
 from itemfold.cache.archive.sessions import LocalSessions
 from itemfold.cache.archive.writer import UPLOADS_AT_ONCE, Commit
-from itemfold.cache.database import empty_log, file_of, release_free_pages, snapshot
+from itemfold.cache.database import Result, file_of, in_thread, release_free_pages, snapshot
 from itemfold.cache.lag import LagTracker, wait_for_event
 from itemfold.cache.store import Store
 from itemfold.cache.tombstones import stored_tombstones
@@ -32,7 +32,6 @@ from itemfold.wire.session_ids import requested_id
 RETRY_SECONDS = 1
 REPORT_SECONDS = 30
 FIRST_LOADS_SECONDS = 5
-Result = TypeVar("Result")
 
 
 class ArchiveSettings(NamedTuple):
@@ -85,7 +84,7 @@ class Archive:
         self.using, self.opened = self.sessions.using, self.sessions.opened
         self.must_rewind = asyncio.Event()
         """Asks the consumer to stop and call `connect`."""
-        self._lock, self._is_connected, self._is_wanted = asyncio.Lock(), False, asyncio.Event()
+        self._lock, self._is_connected, self._is_wanted = asyncio.Lock(), False, False
         self._has_missed_an_object, self._forget_gaps = False, settings.forget_gaps
         self._unswept = set(SESSION_FOLDERS)
         """Folders that may have erased text. At the start, any: the last process may have been killed."""
@@ -116,9 +115,7 @@ class Archive:
         return ArchiveStatus(self._journal.lag_seconds(), bool(self.local.erased or self._unswept), missed)
 
     def _note_missing_object(self) -> None:
-        if not self._has_missed_an_object:
-            self._has_missed_an_object = True
-            self._is_wanted.set()
+        self._has_missed_an_object = self._is_wanted = True
 
     async def connect(self, topics: Collection[str], on_rewind: Callable[[], object]) -> None:
         """Take over the archive's offsets if it is ahead. Call this before reading the topics from the stored offsets.
@@ -145,18 +142,18 @@ class Archive:
                     break
         with suppress(TimeoutError):  # Until those in use are loaded, the list calls them behind.
             await asyncio.wait_for(self.load_the_awaited(), FIRST_LOADS_SECONDS)
-        self._is_connected = True
-        self._is_wanted.set()
+        self._is_connected = self._is_wanted = True
 
     async def _connect(self, on_rewind: Callable[[], object]) -> None:
-        head = await self._in_thread(self._objects.head)
+        head = await self._head()
         if not self._is_connected:
             self._follower.join(head)
-        self._check(head.archive_id, head.number)
-        with suppress(MustRewind):
-            if not (head.number and (self.must_rewind.is_set() or not self._follower.has_read(head))):
-                if head.number:
-                    await self._follower.follow(head)
+        self._check(head)
+        if not head.number:
+            return
+        if not self.must_rewind.is_set() and self._follower.has_read(head):
+            with suppress(MustRewind):
+                await self._follower.follow(head)
                 return
         on_rewind()
         log.info("reading the archive's catalog", segments=len(head.segments))
@@ -166,12 +163,11 @@ class Archive:
     async def is_ahead_in_a_gap(self) -> bool:
         """Return whether the archive has records that this cache has just missed, if it can be asked."""
         with suppress(OSError):
-            return self._follower.fills_a_gap(await self._in_thread(self._objects.head))
+            return self._follower.fills_a_gap(await self._head())
         return False
 
-    def _check(self, archive_id: str, number: int) -> None:
-        base = self._journal.state.base
-        if base.number and (archive_id != base.archive_id or number < base.number):
+    def _check(self, head: Manifest) -> None:
+        if self._journal.state.base.number and not head.continues(self._journal.state.base):
             raise OSError("it has been emptied or replaced")
 
     async def keep_committing(self, stop: asyncio.Event) -> None:
@@ -180,15 +176,10 @@ class Archive:
         while not is_last:
             await wait_for_event(stop, min(RETRY_SECONDS, self.settings.commit_seconds))
             is_last = stop.is_set()
-            if self._is_connected and (
-                is_last or self._is_wanted.is_set() or self.local.erased or time.monotonic() > due
-            ):
-                self._is_wanted.clear()
-                started = time.monotonic()
+            if self._is_connected and (is_last or self._is_wanted or self.local.erased or time.monotonic() > due):
+                self._is_wanted, started = False, time.monotonic()
                 # Replicas that commit at the same moment would waste each other's work.
                 due = started + self.settings.commit_seconds * random.uniform(0.7, 1) if await self.round(stop) else 0
-            if self.local.log_has_deleted_text:
-                self.local.log_has_deleted_text = not empty_log(self._database)
 
     async def round(self, stop: asyncio.Event | None = None) -> bool:
         """Follow, commit, sweep and evict. Return whether nothing is left to do for now."""
@@ -214,8 +205,8 @@ class Archive:
     async def _follow(self) -> bool:
         """Take in what other replicas have committed. Return False if this cache has yet to read as far."""
         is_stuck, self._has_missed_an_object = self._has_missed_an_object, False
-        head = await self._in_thread(self._objects.head)
-        self._check(head.archive_id, head.number)
+        head = await self._head()
+        self._check(head)
         has_read, base = self._follower.has_read(head), self._journal.state.base
         if self._follower.fills_a_gap(head) or (is_stuck and not has_read and head.number != base.number):
             raise MustRewind
@@ -232,8 +223,8 @@ class Archive:
         with snapshot(path) as database:
             commit = Commit(database, self._objects, self._pool, self.settings.prices)
             try:
-                manifest = await self._in_thread(partial(commit.write, forget_gaps=self._forget_gaps))
-                is_won = await self._in_thread(self._objects.head) == manifest
+                manifest = await in_thread(self._pool, partial(commit.write, forget_gaps=self._forget_gaps))
+                is_won = await self._head() == manifest
             except OSError:
                 self._unswept |= commit.folders
                 raise
@@ -278,24 +269,20 @@ class Archive:
             self._reported = cause, time.monotonic() + REPORT_SECONDS
             log.warning("cannot use the archive", cause=cause)
 
+    async def _head(self) -> Manifest:
+        return await in_thread(self._pool, self._objects.head)
+
     async def _read(self, segments: list[str]) -> AsyncIterator[tuple[str, list[Entry]]]:
         for start in range(0, len(segments), UPLOADS_AT_ONCE):
             some = segments[start : start + UPLOADS_AT_ONCE]
-            for pair in zip(
-                some, await self._each([partial(self._objects.entries, name) for name in some]), strict=True
-            ):
+            entries = await self._each([partial(self._objects.entries, name) for name in some])
+            for pair in zip(some, entries, strict=True):
                 yield pair
                 await asyncio.sleep(0)
 
     async def _each(self, work: list[Callable[[], Result]]) -> list[Result]:
         results = []
         for start in range(0, len(work), UPLOADS_AT_ONCE):
-            results += await asyncio.gather(*map(self._in_thread, work[start : start + UPLOADS_AT_ONCE]))
+            some = work[start : start + UPLOADS_AT_ONCE]
+            results += await asyncio.gather(*(in_thread(self._pool, each) for each in some))
         return results
-
-    async def _in_thread(self, work: Callable[[], Result]) -> Result:
-        running = asyncio.get_running_loop().run_in_executor(self._pool, work)
-        try:
-            return await asyncio.shield(running)
-        finally:
-            await asyncio.wait([running])  # It may be using a snapshot that the caller is about to close.

@@ -34,10 +34,11 @@ class Catalog:
         self._database, self._execute = database, database.execute
 
     def find(self, session: str) -> Archived | None:
-        row = self._execute(
-            f"SELECT {', '.join(Archived._fields)} FROM archived WHERE session = ?", (session,)
-        ).fetchone()
-        return Archived._make(row) if row else None
+        query = f"SELECT {', '.join(Archived._fields)} FROM archived WHERE session = ?"
+        return Archived._make(row) if (row := self._execute(query, (session,)).fetchone()) else None
+
+    def find_cold(self, session: str) -> Archived | None:
+        return known if (known := self.find(session)) and known.is_cold else None
 
     def where(self, condition: str, *values: object) -> list[str]:
         return [session for (session,) in self._execute(f"SELECT session FROM archived WHERE {condition}", values)]
@@ -45,9 +46,8 @@ class Catalog:
     def awaited(self) -> list[str]:
         """Return the cold sessions whose summaries and digests are out of date until they are loaded."""
         changed = "SELECT session FROM archive_marks WHERE topic = 'rows' UNION SELECT session FROM archive_events"
-        return list(
-            {*self.where("is_cold = 1 AND event_bytes > 0"), *self.where(f"session IN ({changed}) AND +is_cold")}
-        )
+        appended_to = self.where("is_cold = 1 AND event_bytes > 0")
+        return list({*appended_to, *self.where(f"session IN ({changed}) AND +is_cold")})
 
     def with_thread(self, provider_id: str) -> list[str]:
         return self.where("id IN (SELECT id FROM archive_threads WHERE digest = ?)", id_digest(provider_id))

@@ -26,12 +26,12 @@ class Follower:
         self._local, self._read, self._database = local, read, local.database
         self._catalog, self._journal = local.catalog, local.journal
         self.topics: Collection[str] = ()
-        """Those that this cache reads."""
+        """The topics that this cache reads."""
 
     def join(self, head: Manifest) -> None:
-        """Offer all that the database has to an archive of which it is no copy."""
+        """Pin every session, if the database is new to this archive, so that the archive gets those that it lacks."""
         base = self._journal.state.base
-        if base.number and (head.archive_id, head.number >= base.number) == (base.archive_id, True):
+        if base.number and head.continues(base):
             return
         if self._catalog.where("is_cold LIMIT 1"):
             raise ItemfoldError(
@@ -63,13 +63,8 @@ class Follower:
     async def follow(self, head: Manifest, *, is_own: bool = False) -> None:
         """Take in a manifest that this cache has passed, or raise MustRewind."""
         state = self._journal.state
-        if (
-            state.is_rewinding
-            or self.fills_a_gap(head)
-            or head.archive_id != (state.base.archive_id or head.archive_id)
-        ):
-            raise MustRewind
-        if not (is_own or state.base.number):  # Another replica made the first manifest.
+        is_anothers_first = not (is_own or state.base.number)
+        if state.is_rewinding or is_anothers_first or self.fills_a_gap(head):
             raise MustRewind
         with self._database:
             if not is_own:
@@ -94,14 +89,12 @@ class Follower:
 
     def _take_from_another(self, head: Manifest, session: str, entry: Entry | None, segment: str) -> None:
         known, marks = self._catalog.find(session), self._journal.marks(session)
-        is_loaded = not known.is_cold if known else bool(marks) or self._journal.has_events(session)
+        is_loaded = not known.is_cold if known else self._journal.is_unarchived(session)
         self._journal.settle(head, session)
         if "pin" in marks:
             differs = not self._has_better(session, entry)
         else:
-            is_emptied = not (
-                (entry and entry.objects) or self._journal.marks(session) or self._journal.has_events(session)
-            )
+            is_emptied = not ((entry and entry.objects) or self._journal.is_unarchived(session))
             differs = is_emptied or bool(entry and entry.origin != (known.origin if known else ""))
         if is_loaded and not differs:
             self._local.record(session, entry, segment, is_cold=False)
@@ -184,7 +177,7 @@ class Follower:
         """Hold on to the sessions that changed here, if the manifest lacks records that this cache may have."""
         if not set(head.gaps) <= {*self._journal.state.base.gaps, *self._journal.state.gaps}:
             for session in self._journal.unarchived():
-                if not ((known := self._catalog.find(session)) and known.is_cold):
+                if not self._catalog.find_cold(session):
                     self._journal.mark(session, "pin")
 
     async def _unpin_the_erased(self, head: Manifest) -> None:

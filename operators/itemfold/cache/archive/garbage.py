@@ -5,7 +5,7 @@ from collections.abc import Container
 from itemfold.cache.archive.objects import LOG, Manifest, Objects, number_in
 
 MANIFESTS_KEPT = 16
-"""A listing of a folder is no snapshot. With these it always finds a recent one."""
+"""A listing can miss an object that is written meanwhile. With this many kept, it always finds a recent manifest."""
 
 
 def sweep(objects: Objects, folder: str, head: Manifest, used: Container[str]) -> None:

@@ -22,6 +22,7 @@ _MARK = """INSERT INTO archive_marks VALUES ({}, {}, {}, {}, strftime('%s'))
 ON CONFLICT (session, topic, partition) DO UPDATE SET offset = max(offset + (partition < 0), excluded.offset)"""
 _WATCH = """CREATE TEMP TRIGGER IF NOT EXISTS archive_{name} AFTER {action} WHEN is_watched() AND {condition}
 BEGIN {mark}; END"""
+_TABLES = "archive_marks", "archive_events"
 UNARCHIVED = "SELECT session FROM archive_marks UNION SELECT session FROM archive_events"
 
 
@@ -29,12 +30,12 @@ class State(Struct):
     base: Manifest = msgspec.field(default_factory=Manifest)
     """The manifest that the local catalog has."""
     gaps: list[Gap] = []
-    """Those that are not in a manifest yet."""
+    """The gaps that are in no manifest yet."""
     is_rewinding: bool = False
 
 
 class Journal:
-    """A changed session has a mark, which calls for a snapshot, or else its new events, which can be appended."""
+    """Records each changed session: with a mark if it needs a new snapshot, or else with the events to append."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._execute, self._is_watching = database.execute, True
@@ -86,6 +87,9 @@ class Journal:
         UNION ALL SELECT 1 FROM archive_events WHERE session = ?1"""
         return self._execute(query, (session,)).fetchone() is not None
 
+    def is_unarchived(self, session: str) -> bool:
+        return bool(self.marks(session)) or self.has_events(session)
+
     def forget(self, session: str) -> None:
         self._execute("DELETE FROM archive_marks WHERE session = ?", (session,))
         self._execute("DELETE FROM archive_events WHERE session = ?", (session,))
@@ -107,7 +111,7 @@ class Journal:
         which = "1" if session is None else "session = :session"
         values = {"session": session, "ends": msgspec.json.encode(ends).decode(), "time": head.time}
         is_archived = """offset < json_extract(:ends, '$."' || topic || ' ' || partition || '"')"""
-        for table in ("archive_marks", "archive_events"):
+        for table in _TABLES:
             self._execute(f"DELETE FROM {table} WHERE {which} AND {is_archived}", values)
         self._execute(f"UPDATE archive_marks SET since = max(since, :time) WHERE {which} AND partition >= 0", values)
 
@@ -126,9 +130,7 @@ class Journal:
     def note_gap(self, start: Position) -> None:
         """Note that records were missed. The offsets that follow may be lower, so earlier ones no longer count."""
         key, on_it = (start.topic, start.partition), "topic = ? AND partition = ?"
-        query = (
-            f"SELECT session FROM archive_marks WHERE {on_it} UNION SELECT session FROM archive_events WHERE {on_it}"
-        )
+        query = " UNION ".join(f"SELECT session FROM {table} WHERE {on_it}" for table in _TABLES)
         for (session,) in self._execute(query, key * 2).fetchall():
             self.mark(session, "rows")
         self._execute(f"DELETE FROM archive_marks WHERE {on_it}", key)

@@ -17,9 +17,9 @@ from itemfold.errors import ItemfoldError
 from itemfold.wire.decoding import CachedTopic
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 LOG, CATALOG = "log", "catalog"
 SESSION_FOLDERS = [f"sessions/{number:02x}" for number in range(256)]
@@ -59,6 +59,9 @@ class Manifest(Struct, kw_only=True):
     gaps: list[Gap] = []
     segments: list[str] = []
     """The parts of the catalog. Each session has its entry in one of them."""
+
+    def continues(self, earlier: "Manifest") -> bool:
+        return self.archive_id == earlier.archive_id and self.number >= earlier.number
 
 
 class Entry(Struct, array_like=True):
@@ -139,7 +142,7 @@ class Objects:
 
     def commit(self, manifest: Manifest) -> None:
         """Write a manifest, unless another replica has written one with its number. Read the head to know which."""
-        name, content = _manifest_name(manifest), msgspec.json.encode(manifest)
+        name, content = f"{manifest.number:012}.json", msgspec.json.encode(manifest)
         if self.backend.create(LOG, name, content) and not self._is_checked:
             if self.backend.create(LOG, name, content):
                 raise ItemfoldError(
@@ -152,7 +155,3 @@ class Objects:
 
     def contents(self, session: str, names: Iterable[str]) -> list[bytes]:
         return [self.backend.get(folder_of(session), name) for name in names]
-
-
-def _manifest_name(manifest: Manifest) -> str:
-    return f"{manifest.number:012}.json"

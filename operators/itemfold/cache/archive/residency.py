@@ -26,7 +26,7 @@ from itemfold.cache.tombstones import tombstone_of
 from itemfold.observe.metrics import CacheMetrics
 from itemfold.wire.decoding import decode_event
 from itemfold.wire.erasures import erasure_of
-from itemfold.wire.events import SessionClosed, SessionEvent
+from itemfold.wire.events import SessionEvent
 from itemfold.wire.session_ids import requested_id
 
 LOADS_AT_ONCE = 8
@@ -118,8 +118,8 @@ class Residency:
 
     def is_waiting(self, session: str) -> bool:
         """Return whether a session is cold, and has events that came after its snapshot."""
-        known = self._catalog.find(session)
-        return bool(known and known.is_cold and (known.event_bytes or self._journal.has_events(session)))
+        known = self._catalog.find_cold(session)
+        return bool(known and (known.event_bytes or self._journal.has_events(session)))
 
     def _has_thread(self, provider_id: str) -> bool:
         query = "SELECT 1 FROM identities WHERE provider_thread_id = ?"
@@ -135,7 +135,7 @@ class Residency:
             return Catalog(database).with_id(public_id)
 
     def _is_for(self, scope: Scope, session: str) -> bool:
-        """Return whether a reader may see any of a session. It waits for no other, and hears of no other's outage."""
+        """Return whether a reader may see any of a session. Loading another tenant's would reveal that it exists."""
         in_scope, values = scope.condition(self._database)
         query = f"SELECT 1 FROM epochs WHERE session = ? AND {in_scope}"
         names = sessions_asking_for(self._database, session)
@@ -144,7 +144,7 @@ class Residency:
 
     async def load(self, sessions: Iterable[str]) -> bool:
         """Load those of these sessions that are cold, and return whether any was. A damaged one stops no other."""
-        cold = [each for each in sessions if (known := self._catalog.find(each)) and known.is_cold]
+        cold = [each for each in sessions if self._catalog.find_cold(each)]
         failure: BaseException | None = None
         for start in range(0, len(cold), LOADS_AT_ONCE):
             loads = [asyncio.shield(self._start(each)) for each in cold[start : start + LOADS_AT_ONCE]]
@@ -162,7 +162,7 @@ class Residency:
         return self._loads[session]
 
     async def _load(self, session: str) -> None:
-        while (known := self._catalog.find(session)) and known.is_cold:
+        while known := self._catalog.find_cold(session):
             if self._journal.state.is_rewinding:
                 raise OSError("the catalog is being read")
             try:
@@ -192,9 +192,7 @@ class Residency:
         """Return whether later events erase all that a session has, so that its snapshot does not matter."""
         later = chain(events_in(contents), self._journal.events(session))
         closes = (decode_event(topic, body) for topic, _, body in later if topic == "items" and b'"erased"' in body)
-        erased = {
-            each.session for each in closes if isinstance(each, SessionClosed) and erasure_of(each) and not each.only
-        }
+        erased = {erasure.session for erasure in map(erasure_of, closes) if erasure and not erasure.only}
         return bool(erased) and erased.issuperset(sessions_asking_for(self._database, session))
 
     async def evict(self, idle_seconds: float) -> None:
@@ -204,7 +202,7 @@ class Residency:
             seconds = idle_seconds if newer < MOST_IDLE else min(idle_seconds, EARLIEST_SECONDS)
             if time.monotonic() - self._used_at.get(session, self._started) < seconds or self._readers[session]:
                 continue
-            if self._journal.marks(session) or self._journal.has_events(session):
+            if self._journal.is_unarchived(session):
                 continue
             with self._database:
                 if (known := self._catalog.find(session)) and known.event_bytes:
@@ -221,7 +219,7 @@ class Residency:
         assert self._path
         session = requested_id(session)
         with snapshot(self._path) as database:
-            if not ((known := Catalog(database).find(session)) and known.is_cold):
+            if not (known := Catalog(database).find_cold(session)):
                 yield database
                 return
             waiting = list(Journal(database).events(session))

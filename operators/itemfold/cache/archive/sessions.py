@@ -48,7 +48,6 @@ class LocalSessions:
         self.database, self.store = database, store
         self.rows, self.catalog, self.journal = SessionRows(database), Catalog(database), Journal(database)
         self.journal.watch(self.rows.roots)
-        self.log_has_deleted_text = False
         self.erased: set[str] = set()
         """The sessions whose erasure has not reached the archive."""
 
@@ -102,7 +101,7 @@ class LocalSessions:
         self.journal.call_for_snapshot(session)
         self.catalog.forget_summaries(session)
         self.erased.add(session)
-        self.log_has_deleted_text = True
+        self.store.log_has_deleted_text = True
 
     def evict(self, session: str) -> None:
         self.rows.delete(session, keep_resident=True)
@@ -113,7 +112,7 @@ class LocalSessions:
         if self.rows.has(session):
             with self.journal.unwatched():
                 self.rows.delete(session)
-            self.log_has_deleted_text = True
+            self.store.log_has_deleted_text = True
         if entry:
             self.rows.restore(entry.resident)
         self.record(session, entry, segment, is_cold=True)

@@ -22,7 +22,7 @@ SEGMENT_ENTRIES = 256
 APPEND_FROM_BYTES = 64 * 1024
 """A larger session has its events appended until they are as large as its snapshot, so the work stays linear."""
 FEWEST_OBJECTS, MOST_OBJECTS = 8, 100
-"""How many a session may have, from a small one to a large one. Each costs a request when it is loaded."""
+"""How many objects a small session may have, and a large one. Each costs a request when the session is loaded."""
 MOST_WITHOUT_EVENTS = 256
 """How many sessions without new events go in one commit, so that a migration does not hold up the rest."""
 UPLOADS_AT_ONCE = 8
@@ -37,9 +37,9 @@ class Commit:
         self._base = self._journal.state.base
         self._uploads: deque[Future[bool]] = deque()
         self.folders: set[str] = set()
-        """Where it has written."""
+        """The folders that this commit has written to."""
         self.replaced: list[tuple[str, list[str]]] = []
-        """The folders and names of the objects that it makes needless."""
+        """The folders and names of the objects that this commit makes needless."""
         self.settled: list[tuple[str, str, int]] = []
         """The marks that only this commit settles."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO
+from weakref import WeakValueDictionary
 
 from aiohttp import web
 
@@ -42,6 +43,7 @@ class AgUiRoute:
         self._responses, self._building = ResponseBuilder(database), asyncio.Lock()
         self._folder = str(path.parent) if (path := file_of(database)) else None
         self._memo: Memo = {}
+        self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def get(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         query = Query(request, "timeline", "turn", "epoch")
@@ -125,7 +127,8 @@ class AgUiRoute:
             return builder.cursor
 
         with SpooledTemporaryFile(CHUNK_BYTES, dir=self._folder) as file:
-            async with self._building:
+            # The many pages of one long session take one place in the queue, and so hold up no other session.
+            async with self._queues.setdefault(stream.session, asyncio.Lock()), self._building:
                 stream.check()
                 started = time.monotonic()
                 cursor = await self._responses.run(partial(write, file))

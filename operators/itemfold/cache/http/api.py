@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 from datetime import UTC
 from functools import partial
 
@@ -17,7 +17,7 @@ from itemfold.cache.freshness import OperatorWatch, freshness
 from itemfold.cache.history import Histories, HistoryVerdict
 from itemfold.cache.http.access import Access
 from itemfold.cache.http.ag_ui import AgUiRoute
-from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
+from itemfold.cache.http.bodies import JSON, ResponseBuilder, Write, respond_json
 from itemfold.cache.http.changes import ChangesRoute
 from itemfold.cache.http.feed import FeedRoute
 from itemfold.cache.http.histories import HistoryRoute
@@ -28,7 +28,7 @@ from itemfold.cache.http.rollouts import RolloutsRoute
 from itemfold.cache.http.streams import EventStreams
 from itemfold.cache.lag import LagTracker
 from itemfold.cache.listing import DEFAULT_LIMIT, MAX_LIMIT, Filter, Listing, decode_cursor, parse_time
-from itemfold.cache.scope import NotFound, Scope, current_epoch, own_scope, own_session
+from itemfold.cache.scope import NotFound, Scope, own_scope, own_session, require_conversation
 from itemfold.cache.search.indexer import Indexer
 from itemfold.cache.transcript.conversation import TranscriptBuilder
 from itemfold.cache.transcript.writing import Format, write_transcript
@@ -132,8 +132,8 @@ class Api:
     async def _load(self, request: web.Request, scope: Scope, loaded: AsyncExitStack) -> bool:
         """Keep the session that a path names loaded, whichever kind of id names it. Return whether it was cold."""
         names = {"session" if key == "id" else key: value for key, value in request.match_info.items()}
-        if request.path == "/v1/sessions" and scope.session and not scope.labels:
-            names = {"session": scope.session}  # Events that wait for it may be a second owner's.
+        if request.path == "/v1/sessions" and scope.bare_id:
+            names = {"session": scope.bare_id}  # Events that wait for it may be a second owner's.
         if not (self._archive and names):
             return False
         try:
@@ -155,7 +155,7 @@ class Api:
         detail = f"the cache has no such {unknown.what}"
         if self._archive and self._archive.may_have_lost(session):
             return Refusal(410, "events_lost", f"{detail}, but it has missed records, or could not read them")
-        if scope.session and not scope.labels:
+        if scope.bare_id:
             detail += ". If several owners have used the session id, only a token with labels opens it"
         return Refusal(404, f"unknown_{unknown.what}", detail)
 
@@ -195,29 +195,26 @@ class Api:
             page.loading = lag.loading or UNSET
             out(encode(page))
 
-        with ExitStack() as files:
-            return await respond(request, (await self._responses.build(write, files))[1])
+        return await self._responses.answer(request, write)
 
     async def _transcript(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         session = own_session(self._database, request.match_info["id"], scope.labels)
         wanted = Query(request, "format", "epoch").choice("format", Format)
         histories = Histories(self._database, scope=scope)
         refuse_while_catching_up(self._lag, session, histories)
-        current_epoch(self._database, session, scope)
+        require_conversation(self._database, session, scope)
         reasons = self._lag.reasons(session, histories)
 
         def write(database: sqlite3.Connection, out: Write) -> None:
             write_transcript(self._open_transcript(database, session, scope, caller_reasons=reasons), wanted, out)
 
-        with ExitStack() as files:
-            _, body = await self._responses.build(write, files)
-            return await respond(request, body if wanted == "json" else body._replace(content_type=MARKDOWN))
+        return await self._responses.answer(request, write, JSON if wanted == "json" else MARKDOWN)
 
     async def _identity(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         histories = Histories(self._database, scope=scope)
         identity = histories.identity(request.match_info["public_id"])
         refuse_while_catching_up(self._lag, identity.session, histories)
-        return await respond(request, body_of(encode(identity)))
+        return await respond_json(request, identity)
 
     async def _archive_status(self, request: web.Request, scope: Scope) -> web.StreamResponse:
         if scope.session or scope.labels:
@@ -226,10 +223,10 @@ class Api:
             raise Refusal(404, "unknown_archive", "a page that is served from files has no archive")
         is_index_clean, status = await self._indexer.finish_erasing(), self._archive.status()
         status.is_erasing |= not is_index_clean or bool(self._lag.backlog.suspects)
-        return await respond(request, body_of(encode(status)))
+        return await respond_json(request, status)
 
     async def _status(self, request: web.Request, _: Scope) -> web.StreamResponse:
-        return await respond(request, body_of(encode(freshness(self._lag, self._operator))))
+        return await respond_json(request, freshness(self._lag, self._operator))
 
     async def _description(self, request: web.Request, _: Scope) -> web.StreamResponse:
-        return await respond(request, body_of(encode(description())))
+        return await respond_json(request, description())

@@ -9,40 +9,47 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 from aiohttp import web
 
-from itemfold.cache.database import file_of, snapshot
+from itemfold.cache.database import Result, file_of, in_thread, snapshot
 from itemfold.cache.http.problems import Refusal
+from itemfold.wire.jsontext import encode
 
 CHUNK_BYTES = 256 * 1024
 CHUNK_SECONDS = 30
 """How long a client may take over one chunk."""
 MOST_LARGE_AT_ONCE = 32
-
+JSON = "application/json"
 
 Write = Callable[[bytes], object]
-Result = TypeVar("Result")
 
 
 class Body(NamedTuple):
     etag: str
     content: bytes | BinaryIO
-    content_type: str = "application/json"
+    content_type: str = JSON
 
 
-def body_of(content: bytes, content_type: str = "application/json") -> Body:
+def body_of(content: bytes, content_type: str = JSON) -> Body:
     return Body(hashlib.sha256(content).hexdigest()[:32], content, content_type)
 
 
 class ResponseBuilder:
-    """Builds one body at a time. Histories have one to themselves, so that no reader delays a rebuild."""
+    """Builds one body at a time. Each kind of route has its own builder, so that no page delays a history."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database, self._path = database, file_of(database)
         self._builder = ThreadPoolExecutor(1, "itemfold-bodies")
         self._open = 0
+
+    async def answer(
+        self, request: web.Request, write: Callable[[sqlite3.Connection, Write], object], content_type: str = JSON
+    ) -> web.StreamResponse:
+        with ExitStack() as files:
+            _, body = await self.build(write, files)
+            return await respond(request, body._replace(content_type=content_type))
 
     async def build(
         self, write: Callable[[sqlite3.Connection, Write], Result], files: ExitStack
@@ -61,13 +68,9 @@ class ResponseBuilder:
         """Call a function in the thread, on a snapshot of the database."""
         if self._path is None:
             return read(self._database)
-        # Taken now, while the caller's doubts still describe it.
+        # The snapshot is taken at once, so that what the caller knows of the cache's lag is true of it.
         with snapshot(self._path) as database:
-            building = asyncio.get_running_loop().run_in_executor(self._builder, read, database)
-            try:
-                return await asyncio.shield(building)
-            finally:
-                await asyncio.wait([building])
+            return await in_thread(self._builder, read, database)
 
     def _count_out(self) -> None:
         self._open -= 1
@@ -79,6 +82,10 @@ def _written(
     result = write(database, file.write)
     file.seek(0)
     return result, Body(hashlib.file_digest(file, "sha256").hexdigest()[:32], file)  # type: ignore[call-overload]
+
+
+async def respond_json(request: web.Request, value: object) -> web.StreamResponse:
+    return await respond(request, body_of(encode(value)))
 
 
 async def respond(request: web.Request, body: Body) -> web.StreamResponse:

@@ -7,7 +7,6 @@ import sqlite3
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable
-from contextlib import ExitStack
 from hashlib import sha256
 from itertools import takewhile
 from typing import Annotated
@@ -19,10 +18,10 @@ from msgspec.structs import replace
 
 from itemfold.cache.activity import ActivityLog
 from itemfold.cache.history import Histories
-from itemfold.cache.http.bodies import ResponseBuilder, Write, body_of, respond
+from itemfold.cache.http.bodies import ResponseBuilder, Write, respond_json
 from itemfold.cache.http.problems import Query, bad_request, refuse_while_catching_up
 from itemfold.cache.lag import LagTracker
-from itemfold.cache.scope import NotFound, Scope, conversation, own_session, version_of
+from itemfold.cache.scope import Scope, own_session, require_conversation, version_of
 from itemfold.cache.transcript.conversation import RECHECK_SECONDS, Memo, TranscriptBuilder
 from itemfold.cache.transcript.model import Transcript, Turn
 from itemfold.wire.events import MAIN
@@ -88,14 +87,13 @@ class ChangesRoute:
         reasons, progress = self._lag.reasons(session, histories), progress_of(self._database, session, scope)
         version = _digest([timeline, *progress, reasons, time.time() // RECHECK_SECONDS])
         if version == had.version:
-            return await respond(request, body_of(encode(Changes(str(had)))))
+            return await respond_json(request, Changes(str(had)))
 
         def write(database: sqlite3.Connection, out: Write) -> None:
             builder = self._open_transcript(database, session, scope, memo=self._memo, caller_reasons=reasons)
             out(encode(_changes(builder, timeline, had, version)))
 
-        with ExitStack() as files:
-            return await respond(request, (await self._responses.build(write, files))[1])
+        return await self._responses.answer(request, write)
 
 
 def _changes(builder: TranscriptBuilder, timeline: str, had: _Cursor, version: str) -> Changes:
@@ -120,9 +118,7 @@ def _changes(builder: TranscriptBuilder, timeline: str, had: _Cursor, version: s
 
 def progress_of(database: sqlite3.Connection, session: str, scope: Scope) -> tuple[object, object]:
     """Return how far a conversation has come on `items` and `identities`, and on `activity`, or raise NotFound."""
-    if not (epochs := conversation(database, session, scope)):
-        raise NotFound("session")
-    log = ActivityLog(database)
+    epochs, log = require_conversation(database, session, scope), ActivityLog(database)
     streamed = [stream and stream.next_seq for stream in (log.stream(e.session, e.name) for e in epochs)]
     return version_of(database, epochs), streamed
 

@@ -1,4 +1,4 @@
-"""A session's `activity` as server-sent events.
+"""Serves a session's `activity` as server-sent events.
 
 A cursor is an epoch and a seq, so it means the same on every replica. Each feed pulls from its own cursor at its
 client's pace, and nothing is queued for it.
@@ -16,7 +16,7 @@ from itemfold.cache.history import Histories
 from itemfold.cache.http.bodies import CHUNK_BYTES
 from itemfold.cache.http.problems import Query, bad_request
 from itemfold.cache.http.streams import OTHER_TOPIC_SECONDS, EventStream, EventStreams, Grace
-from itemfold.cache.scope import NotFound, Scope, current_epoch, is_shared
+from itemfold.cache.scope import NotFound, Scope, conversation, is_shared
 from itemfold.wire.codex import methods
 from itemfold.wire.events import CLOSED_METHOD
 from itemfold.wire.jsontext import decode_object, encode
@@ -25,7 +25,7 @@ from itemfold.wire.vocabulary import FeedEnd
 START = "start"
 """The cursor before a conversation's first event."""
 MOST_BEHIND = 10_000
-"""In events. Past it, the transcript is the shorter way."""
+"""How many events a cursor may be behind. Beyond that, it is quicker to read the transcript again."""
 _OF_TURNS = methods.TURN_STARTED, methods.TURN_COMPLETED
 
 
@@ -38,7 +38,7 @@ class FeedRoute:
         stream = self._streams.new(request, scope)
         epochs, cursor = stream.find(), request.headers.get("Last-Event-ID") or after
         if not epochs and (cursor not in (None, "", START) or scope.epoch is not None):
-            raise NotFound("session")  # Its client has seen it, so it is not still to begin.
+            raise NotFound("session")  # The client has seen this session, so it is gone, not yet to begin.
         if epochs and not cursor:
             stored = self._log.stream(stream.session, epochs[-1].name)
             cursor = f"{epochs[-1].name}:{stored.next_seq - 1 if stored else -1}"
@@ -62,7 +62,7 @@ class FeedRoute:
         closing, naming = Grace(OTHER_TOPIC_SECONDS), Grace(OTHER_TOPIC_SECONDS)
         while True:
             stream.check()
-            if scope.session and not scope.labels and is_shared(self._database, scope.session):
+            if scope.bare_id and is_shared(self._database, scope.bare_id):
                 return "closed"
             events = stream.buffer.after(session, epoch, seq, CHUNK_BYTES)
             if (events is None or (not events and seq == first)) and self._is_gone(session, epoch, seq, scope):
@@ -100,19 +100,14 @@ class FeedRoute:
         return events
 
     def _is_gone(self, session: str, epoch: str, seq: int, scope: Scope) -> bool:
-        try:
-            current = current_epoch(self._database, session, scope)
-        except NotFound:
+        if not (epochs := conversation(self._database, session, scope)):
             return True
         stream = self._log.stream(session, epoch)
         is_read_out = stream is None or seq + 1 >= stream.next_seq
-        return current.name != epoch or (current.closed is not None and is_read_out)
+        return epochs[-1].name != epoch or (epochs[-1].closed is not None and is_read_out)
 
     def _stored_after(self, session: str, epoch: str, seq: int) -> list[tuple[int, bytes]] | None:
-        """Return the stored events after a cursor, or None if it is too old.
-
-        One that is ahead of this replica waits for it.
-        """
+        """Return the stored events after a cursor, or None if it is too old. One ahead of this replica has none yet."""
         if (stream := self._log.stream(session, epoch)) is None:
             return []
         is_too_old = seq + 1 < max(stream.whole_from, stream.next_seq - MOST_BEHIND)

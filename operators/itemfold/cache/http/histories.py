@@ -38,46 +38,34 @@ class HistoryRoute:
     async def _when_ready(self, requested: str, query: Query, scope: Scope, files: ExitStack) -> tuple[History, Body]:
         """Build the history once the turn, its mappings and its transaction are here, or at the deadline."""
         deadline = time.monotonic() + query.number("wait_ms", DEFAULT_WAIT_MS, 0, MAX_WAIT_MS) / 1000
-        turn = query.get("after_turn")
-        wanted = query.get("timeline", MAIN), query.choice("view", View), query.choice("repairs", Repairs)
+        turn, timeline = query.get("after_turn"), query.get("timeline", MAIN)
+        view, repairs = query.choice("view", View), query.choice("repairs", Repairs)
+
+        async def build(histories: Histories, session: str, reasons: list[CacheReason]) -> tuple[History, Body]:
+            def write(database: sqlite3.Connection, out: Write) -> History:
+                in_snapshot = Histories(database, self._blobs, histories.scope)
+                return in_snapshot.write_history(out, session, timeline, reasons, view, repairs)
+
+            if histories.is_large(session, timeline):
+                return await self._responses.build(write, files)
+            history = histories.history(session, timeline, reasons, view, repairs)
+            return history, body_of(encode(history))
+
         while True:
             # A diverted session can arrive during the wait.
             session = own_session(self._database, requested, scope.labels)
             histories = Histories(self._database, self._blobs, own_scope(self._database, scope))
-            caller_reasons = self._lag.reasons(session, histories)
+            reasons = self._lag.reasons(session, histories)
             if turn is not None and not histories.has_completed(session, turn):
-                caller_reasons.append("turn_not_arrived")
+                reasons.append("turn_not_arrived")
             is_late = time.monotonic() >= deadline
-            if is_late or not (caller_reasons if turn is not None else self._lag.is_half_stored(session, histories)):
+            if is_late or not (reasons if turn is not None else self._lag.is_half_stored(session, histories)):
                 refuse_while_catching_up(self._lag, session, histories)
                 with self._metrics.history_duration.time():
-                    history, body = await self._build(histories, session, *wanted, caller_reasons, files)
-                if (
-                    is_late
-                    or turn is None
-                    or "missing_mapping" not in history.reasons
-                    or "sequence_gap" in history.reasons
-                ):
+                    history, body = await build(histories, session, reasons)
+                awaits_ids = "missing_mapping" in history.reasons and "sequence_gap" not in history.reasons
+                if is_late or turn is None or not awaits_ids:
                     return history, body
                 files.close()
             # What came during a long build has been announced already.
             await self._lag.changed(session, min(deadline - time.monotonic(), 1))
-
-    async def _build(
-        self,
-        histories: Histories,
-        session: str,
-        timeline: str,
-        view: View,
-        repairs: Repairs,
-        caller_reasons: list[CacheReason],
-        files: ExitStack,
-    ) -> tuple[History, Body]:
-        def write(database: sqlite3.Connection, out: Write) -> History:
-            in_snapshot = Histories(database, self._blobs, histories.scope)
-            return in_snapshot.write_history(out, session, timeline, caller_reasons, view, repairs)
-
-        if histories.is_large(session, timeline):
-            return await self._responses.build(write, files)
-        history = histories.history(session, timeline, caller_reasons, view, repairs)
-        return history, body_of(encode(history))

@@ -20,7 +20,7 @@ from itemfold.wire.vocabulary import FeedEnd
 MAX_FEEDS = 10_000
 HEARTBEAT_SECONDS = 15
 OTHER_TOPIC_SECONDS = 2
-"""The topics are read apart. A close can come before the last activity has, and a turn before its identity."""
+"""How long to wait for another topic. A close can arrive before the last activity, and a turn before its identity."""
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 Load = Callable[[web.Request, Scope, AsyncExitStack], Awaitable[bool]]
 """Keeps a request's session out of the archive until the stack is closed."""
@@ -68,7 +68,7 @@ class EventStream:
         return conversation(self._database, self.session, self.scope)
 
     async def begun(self) -> list[Epoch]:
-        """Wait for the conversation. Another owner's sends nothing, and moves no heartbeat."""
+        """Wait for the conversation to begin. Another owner's use of the id shows in nothing that is sent."""
         while True:
             self.check()
             if not self.find():

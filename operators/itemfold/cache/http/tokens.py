@@ -31,7 +31,7 @@ def sign(key: str, session: str | None, labels: dict[str, str], seconds: int) ->
 def verify(key: str, token: bytes) -> Scope | None:
     """Return what a token opens until it expires, which the caller must check.
 
-    One with no limit is refused: a slip in a platform's code must not open everything.
+    A token with no limit is refused: a slip in a platform's code must not open everything.
     """
     try:
         payload = jwt.decode(token, key, [ALGORITHM], _UNCHECKED, audience=AUDIENCE, leeway=EARLY_SECONDS)

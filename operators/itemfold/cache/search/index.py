@@ -4,7 +4,6 @@ All of it is derived, so a file that is damaged, or of another format, is starte
 """
 
 import sqlite3
-import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -15,15 +14,11 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
+from itemfold.cache.archive.objects import zstd
 from itemfold.cache.database import PAGE_BYTES, SETTINGS, empty_log
 from itemfold.cache.scope import label_digests
 from itemfold.cache.search.passages import Passage
 from itemfold.cache.search.words import checksums, label_tokens, name_tokens, text_tokens
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 FILE_NAME = "search.sqlite"
 _FORMAT = crc32(f"1 {unicodedata.unidata_version}".encode()) >> 1

@@ -12,10 +12,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from itemfold.blobs.store import Blobs
-from itemfold.cache.database import file_of, snapshot
+from itemfold.cache.database import Result, file_of, snapshot
 from itemfold.cache.lag import wait_for_event
 from itemfold.cache.scope import Scope, labels_of
 from itemfold.cache.search.finding import Search
@@ -51,7 +51,6 @@ _EPOCHS = "SELECT session, name FROM epochs WHERE conversation = ? ORDER BY ordi
 
 Opener = Callable[[str], AbstractContextManager[sqlite3.Connection]]
 """Opens, in any thread, a database that has all of a session. It may raise OSError."""
-Result = TypeVar("Result")
 
 
 class Indexer:
@@ -65,6 +64,7 @@ class Indexer:
         """Index a database: in threads if it has a file that they can open, and otherwise in the caller's."""
         self._database, self._blobs, self._path = database, blobs, file_of(database)
         self._is_held = is_held
+        """Says whether to put indexing off, as while the archive's catalog is being read."""
         self._open = opener or (lambda _: self._snapshot())
         self._index = SearchIndex(self._path and self._path.parent)
         self._reader = SearchIndex(self._path.parent) if self._path else self._index
@@ -75,7 +75,7 @@ class Indexer:
         """When each conversation was queued."""
         self._working: dict[str, asyncio.Task[None]] = {}
         self._shrunk: set[str] = set()
-        """Those that have lost an epoch."""
+        """The conversations that have lost an epoch."""
         self._has_compared, self._has_erased = asyncio.Event(), asyncio.Event()
         self._searched_at = self._quiet_until = 0.0
         database.create_function("search_changed", 2, self._note_change)

@@ -21,7 +21,7 @@ Resolve = Callable[[Any], Any]
 """Replaces the references in a value with their blobs."""
 
 MAX_CHARACTERS = 4_000_000
-"""Of one item."""
+"""How much of one item is searched."""
 
 _SEARCHED: dict[str, tuple[Kind, tuple[str, ...]]] = {
     views.PROMPT: ("prompt", ("content",)),
@@ -78,10 +78,8 @@ def _of_items(database: sqlite3.Connection, epoch: int, resolve: Resolve) -> Ite
 
 
 def _of_activity(database: sqlite3.Connection, epoch: int, resolve: Resolve) -> Iterator[Passage]:
-    log = ActivityLog(database)
-    if not (
-        stream := log.stream(*database.execute("SELECT session, name FROM epochs WHERE id = ?", (epoch,)).fetchone())
-    ):
+    log, names = ActivityLog(database), database.execute("SELECT session, name FROM epochs WHERE id = ?", (epoch,))
+    if not (stream := log.stream(*names.fetchone())):
         return
     branches = {each for (each,) in database.execute("SELECT name FROM timelines WHERE epoch = ?", (epoch,))}
     for turn_id in log.turns(stream):

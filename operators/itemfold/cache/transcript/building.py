@@ -24,8 +24,9 @@ from itemfold.wire.events import MAIN, TimelineStarted, TurnCompleted, Usage
 from itemfold.wire.jsontext import decode_object
 
 _OWN_ITEMS = """
+SELECT name, position, items.id, turn_id, coalesce(call_id, item_id), length(body)
 FROM timelines JOIN places ON places.timeline = timelines.id JOIN items ON items.id = item
-WHERE epoch = ? AND position >= 0
+WHERE epoch = ? AND position >= 0 ORDER BY timelines.id, position
 """
 SILENT_MS = 30 * 60 * 1000
 SILENT_LIVE_MS = 24 * 60 * 60 * 1000
@@ -115,10 +116,10 @@ class EpochTranscript:
         yield from (Branch(name) for (name,) in others if name not in named)
 
     def planned(self) -> Iterator[Plan]:
-        """Yield the turns in order. Only one that `items` does not have yet is built for this."""
+        """Yield the turns in order, unbuilt. A turn that only `activity` has is built, to find its timeline."""
         stored, (items, before) = self._stored_turns(), self._items()
         savings = _savings([turn.ending for turn in stored.values() if turn.ending])
-        streamed = self._streamed_turns()
+        streamed = self._log.turns(self._stream) if self._stream else {}
         order: list[Key] = []
         for turn_id in [*_merged(list(streamed), list(stored)), None]:
             order += [*before[turn_id], turn_id] if turn_id else before[None]
@@ -149,19 +150,13 @@ class EpochTranscript:
         latest = {timeline: part for part, timeline, *_ in planned if part.turn_id}
         for part, timeline, builder, own, known in planned:
             last_seq, count = streamed.get(part.turn_id or "", (None, 0))
-            # A backfill shows only the start of a turn, and little else.
+            # A turn with a single event on `activity` came from a backfill, so it waits for no person.
             patience = SILENT_LIVE_MS if self._is_live and count > 1 else SILENT_MS
             ending = known.ending.seq if known and known.ending else None
             may_run = self._is_open and ending is None and latest.get(timeline) is part and self._silent_ms < patience
             stamp = last_seq, len(part.rows), sum(row.size for row in part.rows), ending, may_run, len(own)
             gaps = [mark.place for mark in own if not mark.compaction]
             yield Plan(part.turn_id, timeline, builder, [row.entry_id for row in part.rows], gaps, may_run, stamp)
-
-    def _streamed_turns(self) -> dict[str, tuple[int, int]]:
-        """Return the turns of `activity` in order, each with the seq of its last event and the number of its events."""
-        query = """SELECT turn_id, max(seq), count(*) FROM activity WHERE stream = ? AND turn_id NOT NULL
-        GROUP BY turn_id ORDER BY min(seq)"""
-        return {row[0]: row[1:] for row in self._execute(query, (self._stream.id,))} if self._stream else {}
 
     def _place_marks(self, parts: list[_Part]) -> dict[int, list[_Mark]]:
         """Return the marks by the identity of the part that has their item or, failing that, their turn."""
@@ -211,9 +206,7 @@ class EpochTranscript:
         items: dict[Key, list[_Row]] = defaultdict(list)
         before: dict[str | None, list[Key]] = defaultdict(list)
         loose: dict[str, Key] = {}
-        query = "SELECT name, position, items.id, turn_id, coalesce(call_id, item_id), length(body) "
-        query += f"{_OWN_ITEMS} ORDER BY timelines.id, position"
-        for timeline, position, row, turn_id, *more in self._execute(query, (self._epoch,)):
+        for timeline, position, row, turn_id, *more in self._execute(_OWN_ITEMS, (self._epoch,)):
             if turn_id and timeline in loose:
                 before[turn_id].append(loose.pop(timeline))
             items[turn_id or loose.setdefault(timeline, (timeline, row))].append(_Row(timeline, position, row, *more))
@@ -244,10 +237,8 @@ class EpochTranscript:
         made, rank = items_to_views(self._stored_items(part.rows), is_part=is_part), cache(self._rank)
         if part.is_split:  # `activity` does not say where the turn changed timelines.
             kept = {row.entry_id for row in all_rows}
-            turn.source, turn.entries = (
-                "items",
-                made + [each for each in shown if not each.done and each.id not in kept],
-            )
+            unfinished = [each for each in shown if not each.done and each.id not in kept]
+            turn.source, turn.entries = "items", made + unfinished
         elif part.rows and not (live.saw_content and live.saw_start):
             ended = {entry.id: entry for entry in shown if entry.done or entry.requests}
             # A turn that an earlier epoch has too has its views there.

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from itemfold.blobs.store import Blobs
 from itemfold.cache.history import CacheReason, Histories
 from itemfold.cache.joining import Joiner
-from itemfold.cache.scope import EVERYTHING, NotFound, Scope, all_labels_of, conversation, diverted_from, version_of
+from itemfold.cache.scope import EVERYTHING, Scope, all_labels_of, diverted_from, require_conversation, version_of
 from itemfold.cache.totals import spending_of
 from itemfold.cache.transcript.building import EpochTranscript, Plan
 from itemfold.cache.transcript.entries import agents_named, settle
@@ -62,8 +62,7 @@ class TranscriptBuilder:
 
         A bare transcript has no verdicts, gaps, repairs or costs, each of which takes a pass over the conversation.
         """
-        if not (epochs := conversation(database, session, scope)):
-            raise NotFound("session")
+        epochs = require_conversation(database, session, scope)
         self._database, self._session, self._scope, self._prices, self._rows = database, session, scope, prices, epochs
         self._joiner = joiner = Joiner(database, epochs) if len(epochs) > 1 else None
         self._first_id: Callable[[str], str] = joiner.first_id if joiner else str

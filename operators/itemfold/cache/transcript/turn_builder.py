@@ -18,13 +18,13 @@ class TurnBuilder:
         self._turn = turn
         self._entries: dict[str, Entry] = {}
         self._deltas: dict[str, dict[tuple[str, int | None], list[str]]] = {}
-        """By item, field and part. They are joined once, since adding each to the text would copy all of it."""
+        """The deltas by item, field and part. They are joined once, as adding each to the text would copy all of it."""
         self._asked: dict[object, tuple[Entry, Request]] = {}
         self.thread_id: str | None = None
         self.timeline: str | None = None
         self.saw_start = self.saw_end = False
         self.saw_content = False
-        """A backfill shows compactions, what scripts ran and some starts, and nothing that anybody said."""
+        """Whether the turn was seen live. A backfill has views only of compactions and of what scripts ran."""
 
     def take(self, event: Activity) -> None:
         method, params, turn = event.method, event.params, self._turn

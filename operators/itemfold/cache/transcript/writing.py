@@ -1,4 +1,4 @@
-"""A transcript as JSON or Markdown. In Markdown, all that anybody said is in code, so none of it is markup."""
+"""Writes a transcript as JSON or Markdown. In Markdown, all that was said is quoted as code, so none is markup."""
 
 import re
 from collections import defaultdict
