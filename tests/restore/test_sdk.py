@@ -136,7 +136,7 @@ def test_a_turn_that_comes_from_the_history_without_its_context_stays_on_main(wo
             assert run("restore", out, "--thread", thread.id, "--codex-home", workers.home).exit_code == 0
     with workers.on("b", restore_from=None if by_command else out) as codex:
         codex.thread_resume(thread.id).run("say two")
-    with workers.on("a") as codex:
+    with workers.on("a", session=None) as codex:  # This home has no owner file, so the owner is the source's.
         codex.thread_resume(thread.id).run("say three")
 
     assert said(workers) == prompts(workers.model) == ["say one", "run", "say two", "say three"]

@@ -15,7 +15,7 @@ from filelock import FileLock
 from msgspec.json import decode
 
 from itemfold.capture.lines import is_object
-from itemfold.capture.owners import Owner, OwnerFiles, draft, owners_folder
+from itemfold.capture.owners import OwnerFiles, draft, owners_folder
 from itemfold.capture.rollouts.files import FOLDERS, REPLACED, Home, Rollout
 from itemfold.capture.rollouts.logs import MAX_LINE_BYTES, BrokenLog, LogReader
 from itemfold.restore.sources import RestoreError
@@ -98,10 +98,9 @@ class CodexHome:
                 return Plan(log, "extended", local, header, [line.text for line in whole[count:]])
         return Plan(log, "replaced" if local.files else "written", local, header, [line.text for line in flat])
 
-    def carry_out(self, plan: Plan, owner: Owner, root: str) -> None:
-        """Write a thread's owner, its lines and its entry in the index. Raises OSError, OwnerError, RestoreError."""
+    def carry_out(self, plan: Plan) -> None:
+        """Write a thread's lines and its entry in the index. Raises OSError and RestoreError."""
         thread = plan.log.thread_id
-        self.owners.remember(thread, root, owner).confirmed(owner.session, owner.labels)
         if plan.change == "kept":
             return
         if self.is_loaded(thread):

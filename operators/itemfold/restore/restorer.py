@@ -104,11 +104,15 @@ class Restorer:
                 plans = [home.plan(log) for log in reversed(answer.threads)]
                 changes = [plan for plan in plans if plan.change != "kept"]
                 warnings = self._check(answer.reasons, is_changing=bool(changes))
+                owner = Owner.of(answer.owner.session, answer.owner.labels)
+                for plan in plans:  # This comes first, because `prepare` publishes under the home's owners.
+                    known = home.owners.remember(plan.log.thread_id, plans[-1].log.thread_id, owner)
+                    known.confirmed(owner.session, owner.labels)
                 if any(plan.local.files for plan in changes):
                     prepare(changes)
                     plans = [home.plan(log) for log in reversed(answer.threads)]
                 for plan in plans:
-                    home.carry_out(plan, Owner.of(answer.owner.session, answer.owner.labels), plans[-1].log.thread_id)
+                    home.carry_out(plan)
         except OSError as error:
             raise RestoreError("unwritable", f"cannot write to the Codex home: {error}") from None
         return Outcome(plans, warnings + answer.not_restored if changes else warnings)
