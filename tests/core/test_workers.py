@@ -11,7 +11,19 @@ from tests.core.simulation import meaning
 from tests.core.workers import Fleet
 
 RARE_ORDERS = 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206, 3253, 3365, 3427, 3604
-RARE_ORDERS += 3243, 4172, 5180, 5276, 5346, 6216, 10314, 10726, 20327, 20330, 20557
+RARE_ORDERS += 3243, 4172, 5180, 5276, 5346, 6216, 10314, 10726, 20327, 20330, 20557, 40880, 40911, 41376
+
+
+def run(folder, seed, acts=14, **options):
+    fleet = Fleet(folder, seed, **options)
+    for _ in range(acts):
+        fleet.act()
+    return fleet.finish()
+
+
+def main_of(fleet):
+    history = json.loads(history_bytes(fleet.wire.emitted, fleet.session, "main", repairs="none"))
+    return [meaning(item) for item in history["items"]], history["reasons"]
 
 
 def check(fleet):
@@ -46,19 +58,28 @@ def check(fleet):
 
 @pytest.mark.parametrize("seed", [*range(60), *RARE_ORDERS])
 def test_main_is_what_its_writer_saw_and_nothing_is_lost_or_unbilled(tmp_path, seed):
-    fleet = Fleet(tmp_path, seed, Wire(restoring=seed % 20 == 0))
-    for _ in range(14):
-        fleet.act()
-    check(fleet.finish())
+    check(run(tmp_path, seed, wire=Wire(restoring=seed % 20 == 0)))
 
 
-@pytest.mark.parametrize("seed", [4691, 4848])
-def test_an_order_that_cannot_be_untangled_leaves_main_incomplete(tmp_path, seed):
-    fleet = Fleet(tmp_path, seed)
-    for _ in range(14):
-        fleet.act()
-    history = json.loads(history_bytes(fleet.finish().wire.emitted, fleet.session, "main", repairs="none"))
-    assert history["reasons"] == ["out_of_order"]
+@pytest.mark.parametrize("seed", [*range(60, 80), 60132, 60306, 60371])
+def test_the_same_holds_when_taps_leave_out_what_has_been_published(tmp_path, seed):
+    check(run(tmp_path, seed, 20, wire=Wire(restoring=seed % 20 == 0), skips=True))
+
+
+@pytest.mark.parametrize(("seed", "acts"), [(40434, 14), (50026, 24), (51366, 24), (51779, 24)])
+def test_an_order_that_cannot_be_untangled_leaves_main_incomplete(tmp_path, seed, acts):
+    fleet = run(tmp_path, seed, acts, wire=Wire(restoring=seed == 40434))
+    items, reasons = main_of(fleet)
+    assert (items == [meaning(item) for item in fleet.writer.log], reasons) == (False, ["misplaced_item"])
+
+
+@pytest.mark.parametrize("rule", ["takeovers._drop_unseen", "takeovers.begin_turn", "moves.follow_rollout"])
+def test_a_wrong_main_is_never_complete_even_if_a_rule_that_places_items_fails(tmp_path, monkeypatch, rule):
+    monkeypatch.setattr(f"itemfold.core.lifecycle.{rule}", lambda *_: True)
+    fleets = [run(tmp_path / str(seed), seed, 20, skips=seed % 2) for seed in range(100, 120)]
+    wrong = [main_of(fleet)[1] for fleet in fleets if main_of(fleet)[0] != [meaning(i) for i in fleet.writer.log]]
+    assert wrong
+    assert [] not in wrong
 
 
 @pytest.mark.parametrize("seed", range(200, 210))

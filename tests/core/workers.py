@@ -36,16 +36,18 @@ class Thread(journey.Thread):
 class Worker:
     """One server process and its tap. `log` is what its model sees."""
 
-    def __init__(self, fleet, home):
+    def __init__(self, fleet, home, published=()):
+        """With the `published` lines of another's recording, its tap leaves out the past that those have."""
         self.fleet, self.home, self.rng, self.has_ids = fleet, home, fleet.rng, True
         self.tick, self.now, self.uuid = fleet.tick, fleet.now, fleet.uuid
         self.day = home / "sessions" / f"{datetime.now():%Y/%m/%d}"
         self.day.mkdir(parents=True, exist_ok=True)
         self.file = fleet.folder / f"worker-{fleet.tick()}.jsonl"
+        self.file.write_bytes(b"".join(published))
         self.publisher = Publisher(self.file, session=fleet.session, labels=fleet.labels)
         self.log, self.tokens, self.running, self.turns = [], 0, None, {}
         self.is_dead = self.has_written = False
-        self._times, self._request, self._sent, self._read = [], 0, 0, 0
+        self._times, self._request, self._sent, self._read = [0] * len(published), 0, *[len(published)] * 2
         self._records = deque()
 
     def hear(self, direction, message):
@@ -113,6 +115,10 @@ class Worker:
         while self.running:
             self.step()
 
+    def last_published_turn(self):
+        """Return the line that ends the last turn which it has published, if there is one."""
+        return [each for each in self.file.read_bytes().splitlines(True)[: self._sent] if b'"sent":' in each][-1:]
+
     def deliver(self, count=None):
         """Publish the next records of its spool, or all of them."""
         if self._read < len(self._times):
@@ -127,7 +133,9 @@ class Worker:
 class Fleet:
     """The workers of one tenant's conversation."""
 
-    def __init__(self, folder: Path, seed, wire=None, tenant="acme"):
+    def __init__(self, folder: Path, seed, wire=None, tenant="acme", *, skips=False):
+        """With `skips`, a tap that resumes a thread sends only what has not been published."""
+        self.skips = skips
         self.folder, self.rng, self.wire = folder / tenant, random.Random(seed), wire or Wire(restoring=False)
         self.session, self.labels, self._clock = "s", {"tenant": tenant}, 10**6 * (ord(tenant[0]) - 96)
         self.lateness = self.rng.choice([0, 0.3, 0.8])
@@ -176,7 +184,7 @@ class Fleet:
         home = old.home if way == "share" else self.folder / f"home-{self.tick()}"
         if way == "copy":
             shutil.copytree(old.home, home)
-        self.workers.append(worker := Worker(self, home))
+        self.workers.append(worker := Worker(self, home, old.last_published_turn() if self.skips else ()))
         if way == "rebuild":
             dropped = self.rng.choice([(), ("id",)])
             worker.rebuild([without(item, *dropped) for item in old.log])

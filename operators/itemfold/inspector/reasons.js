@@ -18,6 +18,7 @@ const GAPS = {
   input_gap: ["The operator was told to go on past input that it never read.", RESTATE],
   records_missing: ["Some of its records never reached the operator.", `Run itemfold tap --drain where it was captured. If that sends nothing: ${RESTATE}`],
   limit_reached: ["More calls or requests were open at once than itemfold keeps track of.", RESTATE],
+  misplaced_item: ["Several servers wrote this conversation, and an item is not where its model saw it.", RESTATE],
   unknown_beginning: ["The session has only the later part of a thread, or nothing shows what a sub-agent began with.", BACKFILL],
   sequence_gap: ["This cache missed some of its events.", `Ask a cache that has run for longer. ${RESTATE}`],
   missing_mapping: ["An item's original id has not reached the cache.", WAIT],

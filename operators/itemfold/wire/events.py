@@ -39,6 +39,7 @@ IncompleteReason = Literal[
     "records_missing",
     "limit_reached",
     "unknown_beginning",
+    "misplaced_item",
 ]
 """Why the operator marks a timeline incomplete.
 
@@ -56,6 +57,8 @@ IncompleteReason = Literal[
 - `limit_reached`: More than 1,024 calls were open in a turn, or as many reverts and forks waited for replies.
 - `unknown_beginning`: The session has only the later part of a thread, as after a close, or nothing shows what a
   sub-agent began with. Publishing the thread's whole rollout mends the first case.
+- `misplaced_item`: Several servers wrote the conversation, and their records came in an order that could not be
+  untangled. The timeline is not in the order in which one of them sent its items.
 """
 RejectReason = Literal[
     "provider_id",

@@ -59,7 +59,7 @@ def address(session: Session, incoming: Incoming) -> bool:
     return row is not None
 
 
-def note_opening(session: Session, incoming: Incoming) -> None:
+def note_opening(session: Session, incoming: Incoming, *, is_new: bool) -> None:
     """Note who starts, resumes or forks a thread. Only a reply says that a known thread is opened again."""
     thread, rollout = threads.thread_row(session, incoming.params.thread.id), incoming.message.rollout
     if incoming.is_backfill:
@@ -68,7 +68,11 @@ def note_opening(session: Session, incoming: Incoming) -> None:
         writer = writers.open_writer(session, thread, incoming.connection, incoming.timestamp_ms)
     else:
         writer = session.writers[thread.row, incoming.connection]
-    if not (rollout and rollout.by == "catch_up"):
+    if is_new and not incoming.params.thread.forked_from_id:
+        session.change(writer, began_by=writer.began_by or "start")
+    if rollout and rollout.by == "catch_up":
+        incoming.writer = writer
+    else:
         _note_server(session, writer, incoming)
 
 
@@ -92,6 +96,7 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
     method, rollout = incoming.method, incoming.message.rollout
     writer = writers.writer_of(session, thread, incoming.connection, incoming.timestamp_ms)
     _note_server(session, writer, incoming)
+    incoming.writer = writer
     turn_id, own = rollout.turn if rollout else _turn_named_by(incoming), session.thread_at[writer.writes_as]
     turn = writers.find_turn(session, own, turn_id, rollout.run if rollout else None) if turn_id is not None else None
     is_start = method == methods.TURN_STARTED
@@ -219,6 +224,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         writer = writers.writer_of(session, thread, incoming.connection, None)
     else:
         writer = writers.open_writer(session, thread, incoming.connection, incoming.timestamp_ms)
+        incoming.writer = writer
+        session.change(writer, began_by=writer.began_by or "catch_up")
         session.change(writer, loaded=writer.loaded or (None if writer.holds else ("", 0, 0)))
     if method == methods.FORK:
         named = incoming.params.before_turn_id or incoming.params.last_turn_id
@@ -235,8 +242,6 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
     if turn:
         if turn.presumed_dead and _is_new_item(session, incoming, turn):
             placement.go_on_with(session, writer, turn, is_live=False)
-        elif method == methods.RAW_ITEM and not rollout.turn and rollout.index >= turn.rollout_items:
-            placement.note_if_overtaken(session, turn)
         row = session.thread_at[turn.thread]
     elif (
         method == methods.TURN_STARTED

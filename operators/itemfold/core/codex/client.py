@@ -73,7 +73,7 @@ def open_thread(session: Session, incoming: Incoming, *, is_new: bool) -> Thread
     """
     opened: ThreadOpened = incoming.params
     info = opened.thread
-    note_opening(session, incoming)
+    note_opening(session, incoming, is_new=is_new)
     if is_new:
         threads.rewind(session, info.id)
     parent, source = (

@@ -6,6 +6,7 @@ from itemfold.core.codex import client, reviews
 from itemfold.core.codex.activity import announce_answer, announce_name, fold_activity
 from itemfold.core.codex.addressing import address
 from itemfold.core.codex.aliases import is_news_under_alias
+from itemfold.core.codex.auditing import audit_message
 from itemfold.core.codex.chunks import fold_chunk
 from itemfold.core.codex.reading import REPLY, Incoming
 from itemfold.core.codex.rollouts import fold_from_rollout
@@ -221,7 +222,9 @@ def route(session: Session, incoming: Incoming) -> None:
     if position and position.implied and not is_news_under_alias(session, incoming, position):
         session.output.rules.append("rollout: known under the id that its migration gave")
     elif address(session, incoming):
+        first_new_row = len(session.rows)
         apply_rule(session, incoming)
+        audit_message(session, incoming, first_new_row)
     else:
         session.output.rules.append("its server has lost the timeline")
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from itemfold.core.item.incoming import IncomingItem
-from itemfold.core.model.rows import ItemRow
+from itemfold.core.model.rows import ItemRow, WriterRow
 from itemfold.core.settings import Settings
 from itemfold.wire import jsontext, references
 from itemfold.wire.codex import methods, views
@@ -69,6 +69,8 @@ class Incoming(msgspec.Struct, gc=False):
     """A tap sent it, and so would have sent the opening of its thread."""
     inherited: Mapping[int, ItemRow] = {}
     """Those of its copies that its writer's branch inherits, by their index."""
+    writer: WriterRow | None = None
+    """The server that it comes from, unless it is a backfill's or a harness's."""
 
     @property
     def thread_id(self) -> str | None:

@@ -93,7 +93,9 @@ class RolloutRules:
         before = find_turn(session, self.thread.row, self.rollout.after) if self.rollout.after else None
         if before and before is not row and before.row != row.after:
             session.change(row, after=before.row)
-        if (items := self.incoming.items_before) is not None and items != row.after_items:
+        # The file can have more than the turn's own server saw, if another server has written to it meanwhile.
+        items = self.incoming.items_before if self.rollout.after_items is None else self.rollout.after_items
+        if items is not None and items != row.after_items:
             session.change(row, after_items=items)
         if self._is_only_mentioned(row) and not (current and current.row == row.row):
             pass_on(session, self.thread, self._turn(row), self.incoming)

@@ -1,6 +1,7 @@
 """Which known item a replayed copy is: by id, then by call id, then by content. Nothing here changes state."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from itertools import takewhile
 
 from itemfold.core.history.write import has_same_role, is_equal
@@ -76,9 +77,9 @@ def with_equal_content(cursor: Cursor, copy: IncomingItem, *, anywhere: bool) ->
     return cursor.find(key_of, (copy.digest, copy.call_id), anywhere=anywhere)
 
 
-def common_start(timeline: Timeline, copies: list[IncomingItem]) -> dict[int, ItemRow]:
-    """Pair the first copies with the timeline's first items for as long as they are equal, by each copy's index."""
-    pairs = takewhile(lambda pair: pair[0].digest == pair[1].digest, zip(timeline.entries, copies, strict=False))
+def common_start(history: Iterable[ItemRow], copies: list[IncomingItem]) -> dict[int, ItemRow]:
+    """Pair the first copies with the history's first items for as long as they are equal, by each copy's index."""
+    pairs = takewhile(lambda pair: pair[0].digest == pair[1].digest, zip(history, copies, strict=False))
     return {index: entry for index, (entry, _) in enumerate(pairs)}
 
 

@@ -67,7 +67,7 @@ def _find(at: FoldContext, cursor: Cursor, copy: IncomingItem, named_call: ItemR
 def _put_back(at: FoldContext, entry: ItemRow, copy: IncomingItem) -> ItemRow:
     if not is_same(entry, copy):
         take_content(at, entry, copy)
-    at.session.change(entry, position=len(at.timeline.entries))
+    at.session.change(entry, position=len(at.timeline.entries), is_placed_by_harness=True)
     at.timeline.entries.append(entry)
     emit_item(at, ItemAdded, entry, copy, "replacement: known item")
     return entry

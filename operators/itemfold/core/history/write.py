@@ -144,6 +144,8 @@ def drop_echo(session: Session, entry: ItemRow, copy: IncomingItem, rule: str) -
 def drop(session: Session, copy: IncomingItem, reason: EchoReason, rule: str, original: ItemRow | None = None) -> None:
     output, head, size = session.output, session.head, copy.size
     output.dropped = True
+    if reason != "context":
+        output.entries.append(original)
     output.rules.append(rule)
     output.counts["echoes", reason, _type_label(copy)] += 1
     output.counts["suppressed_bytes", reason] += size
@@ -195,6 +197,8 @@ def emit_item(
         blobs=is_marked(copy.item) or UNSET,
     )
     session.output.kept = True
+    if entry.item_class == "history":
+        session.output.entries.append(entry)
     session.output.rules.append(rule)
     session.emit("items", event)
     if session.output.decisions is not None:

@@ -11,6 +11,7 @@ from itemfold.core.history.open_calls import close_calls
 from itemfold.core.lifecycle import threads, turns
 from itemfold.core.model.rows import NOTHING, ItemRow, ThreadRow, TurnRow
 from itemfold.core.model.session import Session
+from itemfold.core.model.timeline import Timeline
 from itemfold.wire.events import MAIN, ItemsRetracted, TimelineFilled
 
 
@@ -69,6 +70,16 @@ def entry_before(session: Session, timeline: str, position: int) -> int:
 
 def last_entry(session: Session, timeline: str) -> int:
     return entry_before(session, timeline, len(session.timeline(timeline).entries))
+
+
+def ancestry(session: Session, timeline: str, length: int) -> list[tuple[Timeline, int]]:
+    """List the timelines that have the history up to this place, oldest first, each with how much it has of that."""
+    parts = [(session.timeline(timeline), length)]
+    while len(parts) <= len(session.timelines) and (row := entry_before(session, parts[-1][0].name, 0)) != NOTHING:
+        if (origin := session.entry_at[row]).position is None:
+            break
+        parts.append((session.timeline(origin.timeline), origin.position + 1))
+    return parts[::-1]
 
 
 def _turns_from(session: Session, timeline: str, position: int) -> list[TurnRow]:
@@ -139,6 +150,7 @@ def move(session: Session, source: str, position: int, target: str, moved: list[
     )
     session.emit("items", event)
     session.output.rules.append("moved what the timeline's writer has not seen")
+    session.output.needs_full_audit = True
     session.derive_again()
     if any(turn.out_of_order for turn in moved):
         session.mark_incomplete(target, "out_of_order")

@@ -26,9 +26,7 @@ def see_turn_live(session: Session, writer: WriterRow, turn: TurnRow) -> None:
     if writer.lost or is_outranked(session, writer):
         if placed == timeline:  # It stays only if the timeline's writer has seen it.
             is_misplaced = seen is not None and not has_seen(session, session.holders.get(timeline), turn)
-        if is_misplaced and begins_on != placed:  # Only its later part could be moved.
-            session.mark_incomplete(placed, "out_of_order")
-        elif is_misplaced:
+        if is_misplaced and begins_on == placed:  # Otherwise only its later part could be moved.
             moves.move(session, placed, turn.position, branch_after(session, own, seen).timeline or MAIN)
         if writer.holds:
             del session.holders[writer.holds]
@@ -86,16 +84,6 @@ def has_diverged(session: Session, thread: ThreadRow) -> bool:
     return is_told and has_had_turns(session, thread)
 
 
-def note_if_overtaken(session: Session, opening: TurnRow) -> None:
-    """Mark a timeline incomplete if another server took it over while a rollout was telling a thread's opening."""
-    thread = session.thread_at[opening.thread]
-    if thread.injected or thread.stands_in or opening.out_of_order:
-        return
-    if any(writer.lost and not writer.holds for writer in session.writers_of.get(thread.row, ())):
-        session.change(opening, out_of_order=True)
-        session.mark_incomplete(thread.timeline or MAIN, "out_of_order")
-
-
 def take_out_running_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:
     """Move a turn to a branch, as it goes on after another thread has begun. Until now it could have been dead."""
     thread = session.thread_at[turn.thread]
@@ -121,7 +109,7 @@ def row_for_rollout_turn(
         if holder and not holder.is_rollout and (is_backfill or holder is not writer):
             note_what_it_saw(session, holder)
         return row
-    if following and following.thread == after.thread and following.after != after.row:
+    if following and following.thread == after.thread and not _goes_on_from(session, following, after):
         return row  # It fills a hole.
     last, now_ms = timeline.turns[-1], session.output.time_ms or 0
     if is_backfill and not is_rebuilt and last.rollout_only and now_ms > (last.started_ms or 0):
@@ -129,6 +117,12 @@ def row_for_rollout_turn(
         moves.end_with(session, own.timeline or MAIN, moves.end_of_turn(session, after))
         return own
     return branch_after(session, own, moves.end_of_turn(session, after))
+
+
+def _goes_on_from(session: Session, turn: TurnRow, earlier: TurnRow) -> bool:
+    """Whether its rollout or its server shows that no turn came between the two."""
+    sent_before = (entry.follows for entry in session.by_turn().standing(turn.row)[:1] if entry.follows is not None)
+    return turn.after == earlier.row or any(session.entry_at[row].turn == earlier.row for row in sent_before)
 
 
 def _went_on_after(session: Session, turn: TurnRow, items: int) -> bool:

@@ -98,7 +98,10 @@ class Reconciler:
         else:
             is_same = is_known or self.row.injected or copy.is_repair() or is_context(session, copy, supplied=False)
         if is_same or self.row.gone or self.thread.row.replaced:
-            drop(session, copy, "identical", "rollout: the session has it already")
+            original = next((entry for entry in earlier if is_equal(entry, copy)), None)
+            if not (earlier or self.row.gone):  # As in a thread's opening, which repeats the items of other threads.
+                original = session.first_equal(copy.call_id, copy.digest)
+            drop(session, copy, "identical", "rollout: the session has it already", original)
             return
         if not is_known:
             add(self.at, copy, "rollout: another item was at its position")

@@ -72,7 +72,8 @@ def late_rebuild(session: Session, writer: WriterRow, copies: list[IncomingItem]
     if seen is None or seen == NOTHING:
         return {}
     last = session.entry_at[seen]
-    return common_start(session.timeline(last.timeline), copies[: (last.position or 0) + 1])
+    parts = moves.ancestry(session, last.timeline, (last.position or 0) + 1)
+    return common_start((entry for part, length in parts for entry in part.entries[:length]), copies)
 
 
 def _is_behind_its_rollout(session: Session, writer: WriterRow) -> bool:
@@ -118,10 +119,10 @@ def differs(session: Session, thread: ThreadRow, entry_row: int, timeline: str, 
     if any(each.turn is not None and session.turn_at[each.turn].out_of_order for each in rest):
         return False
     others = (moves.thread_of(session, each) for each in rest if not each.harness_supplied)
-    return any(other is None or _are_related(session, thread, other) for other in others)
+    return any(other is None or are_related(session, thread, other) for other in others)
 
 
-def _are_related(session: Session, thread: ThreadRow, other: ThreadRow) -> bool:
+def are_related(session: Session, thread: ThreadRow, other: ThreadRow) -> bool:
     """Whether the other thread is the same one, a rebuild, or one that this thread was rebuilt after."""
     is_source = thread.rebuilt and session.thread_rows[other.provider_id].row < thread.row
     return other.provider_id == thread.provider_id or other.rebuilt or is_source

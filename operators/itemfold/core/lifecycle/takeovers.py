@@ -36,8 +36,10 @@ def begin_write(
     if writer.holds and writer.lost:
         return {}
     if holder and holder is not writer:
-        is_fresh = session.thread_at[writer.thread].fresh and not writer.lost
-        known = common_start(session.timeline(timeline), copies) if is_fresh else {}
+        # A copy of its rollout can come first, and then the thread no longer looks fresh.
+        is_rebuilding = bool(copies) and writer.began_by == "start"
+        is_fresh = (session.thread_at[writer.thread].fresh or is_rebuilding) and not writer.lost
+        known = common_start(session.timeline(timeline).entries, copies) if is_fresh else {}
         has_seen_holder = writer.rank > holder.rank and any(_is_by(session, entry, holder) for entry in known.values())
         is_later = not writer.lost and (has_seen_holder or not is_outranked(session, writer))
         if _only_follows(session, writer, holder):
@@ -108,6 +110,7 @@ def _take_over(session: Session, writer: WriterRow, holder: WriterRow | None, *,
         note_what_it_saw(session, holder)
         session.change(holder, holds=None, lost=True)
     session.change(writer, lost=False)
+    session.output.needs_full_audit |= bool(session.stand_ins)
     _hold(session, writer, timeline)
     for thread in session.active.on(timeline):
         is_own, turn = thread.row is own, thread.state.turn

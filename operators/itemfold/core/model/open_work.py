@@ -184,3 +184,7 @@ class Head(Stored):
     """The latest connections that have shown their records with these labels to be its owner's in another way."""
     diverted_labels: list[dict[str, str]] = field(default_factory=list)
     """The labels by which the open sessions of other owners were diverted."""
+    misplaced: dict[str, int] = field(default_factory=dict)
+    """For each timeline that fails its audit, an entry that shows it. Replaced and never changed, to be undone."""
+    last_sent: tuple[int, int | None] | None = None
+    """The writer that sent the latest item, and its `last_sent`, which is kept here so that its page stays as it is."""

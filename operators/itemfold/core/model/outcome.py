@@ -62,11 +62,13 @@ class Output:
         "counts",
         "decisions",
         "dropped",
+        "entries",
         "events",
         "gauges",
         "journal",
         "kept",
         "mixed_sessions",
+        "needs_full_audit",
         "rules",
         "time_ms",
     )
@@ -84,6 +86,9 @@ class Output:
         self.journal.clear()
         self.events: list[tuple[Topic, Event]] = []
         self.rules: list[str] = []
+        self.entries: list[ItemRow | None] = []
+        """For each history item of the record, the entry that it is or repeats, if that is known."""
+        self.needs_full_audit = False
         self.kept = False
         self.dropped = False
 

@@ -54,6 +54,12 @@ class ItemRow(Row, tag=0, frozen=True):
     """Set if only a compaction's result holds it: how many of the timeline's items a replay has passed with it."""
     pause: int | None = None
     """Outside any turn: the turn after which a rollout first had it, or the thread that was rebuilt with it."""
+    follows: int | None = None
+    """The entry that its server sent before it."""
+    follows_in_rollout: int | None = None
+    """The entry before it in a rollout that another server loaded. It differs if two servers wrote that file."""
+    is_placed_by_harness: bool = False
+    """It is part of a replacement, or a replay had it ahead of known items and it could only be added after them."""
 
 
 Source = Literal["wire", "rollout", "nowhere"]
@@ -146,7 +152,7 @@ class TurnRow(Row, tag=2, frozen=True):
     after: int | None = None
     """The turn before it in its thread's rollout."""
     after_items: int | None = None
-    """How many items of that turn the rollout has, if a server loaded it with that turn still running."""
+    """How many items of that turn the rollout has."""
     started_ms: int | None = None
     presumed_dead: bool = False
     """It was ended as interrupted without its own server's word, and may go on."""
@@ -262,6 +268,10 @@ class WriterRow(Row, tag=6, frozen=True):
     """Its own, while the thread's row has another writer's."""
     has_injected: bool = False
     """Its requests to inject are captured, so their echoes say nothing new."""
+    last_sent: int | None = None
+    """The last entry that its own records have shown its model to have seen. The head can have a later one."""
+    began_by: Literal["start", "catch_up"] | None = None
+    """Whether it started the thread, or loaded it from a rollout, if its records show either."""
 
     @property
     def is_rollout(self) -> bool:

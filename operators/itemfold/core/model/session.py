@@ -20,7 +20,7 @@ from itemfold.core.model.outcome import Output
 from itemfold.core.model.pages import Pages, Table
 from itemfold.core.model.pending import Ask, PendingRequests, RequestKey
 from itemfold.core.model.rows import ChunkRow, ConnectionRow, ItemRow, Link, Request, Row, ThreadRow, TurnRow, WriterRow
-from itemfold.core.model.timeline import Timeline
+from itemfold.core.model.timeline import Timeline, by_content
 from itemfold.wire.events import (
     MAIN,
     IdentityAssigned,
@@ -193,6 +193,11 @@ class Session:
         return digest in self.unplaced or any(
             digest in t.summaries or t.has_content(digest, call_id) for t in timelines
         )
+
+    def first_equal(self, call_id: str | None, digest: bytes) -> ItemRow | None:
+        """Find an entry with this content, on any timeline."""
+        found = (t.entries[at] for t in self.timelines.values() for at in t.positions(by_content, (digest, call_id)))
+        return next(found, None)
 
     def by_turn(self) -> ByTurn:
         """Return the rows by turn. They are indexed on first use, as only a session with rollouts needs that."""
