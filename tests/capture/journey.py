@@ -157,8 +157,7 @@ class Journey:
         return echoes
 
     def inject(self):
-        # Without metadata, a rollout cannot show that a killed turn was over by then.
-        if self.thread.turns and (self.has_ids or self.thread.turns[-1].get("has_ended")):
+        if self.thread.turns:
             self._keep(*self._inject([user("continue")]))
             self.thread.turns[-1]["is_plain"] = False
 

@@ -81,6 +81,9 @@ def histories(events):
                 timelines[key] = timelines[parent][: inherited[parent] + event["parent_position"]]
                 inherited[key] = len(timelines[key])
             case {"type": "items.retracted"}:
+                if event.get("moved_to"):
+                    moved = timelines[key][inherited[key] + event["position"] :]
+                    timelines[event["session"], event["moved_to"]] += moved
                 del timelines[key][inherited[key] + event["position"] :]
     return list(timelines.values())
 

@@ -24,8 +24,13 @@ def release(tmp_path_factory):
     return first_release(tmp_path_factory.mktemp("release"))
 
 
-def in_order(history):
-    return sorted(history) if "child task" in history else history
+def histories_with_items(events):
+    """A sub-agent's turns wait on a branch while what it began with is added, and leave that branch empty."""
+    return sorted(filter(None, histories(events)))
+
+
+def marks(event_type, events):
+    return sorted((event["timeline"], event["reason"]) for event in of_type(event_type, events))
 
 
 def tokens(events):
@@ -58,11 +63,10 @@ def test_publishing_again_after_an_upgrade_adds_only_what_was_missing(deployment
 
     after, fresh = deployment.events("items"), fold(home)
     assert after[: len(before)] == before
-    # What a sub-agent began with is new, and comes after its own items.
-    assert sorted(map(in_order, histories(after))) == sorted(map(in_order, histories(fresh)))
+    assert histories_with_items(after) == histories_with_items(fresh)
     assert tokens(after) == tokens(fresh) > tokens(before)
     assert len(of_type("turn.completed", after)) == len(of_type("turn.completed", fresh))
-    assert {event["reason"] for event in of_type("timeline.incomplete", after)} == {"out_of_order"}
+    assert marks("timeline.incomplete", after) == marks("timeline.filled", after)
     assert of_type("item.revised", after) == []
     assert len([event for event in of_type("timeline.compacted", after) if event["items"]]) == len(RECORDED)
 
@@ -90,9 +94,10 @@ def test_a_folder_that_the_latest_release_published_doubles_nothing(deployment, 
     deployment.drain()
 
     after, fresh = deployment.events("items"), fold(home)
-    assert sorted(map(in_order, histories(after))) == sorted(map(in_order, histories(fresh)))
+    assert histories_with_items(after) == histories_with_items(fresh)
     assert tokens(after) == tokens(before) == tokens(fresh)
     assert of_type("turn.completed", after) == of_type("turn.completed", before)
+    assert marks("timeline.incomplete", after) == marks("timeline.filled", after)
     # Only what a sub-agent began with is new, and the rollouts' own lines.
     assert "main" not in {event["timeline"] for event in after[len(before) :] if event["type"] != "rollout.recorded"}
 

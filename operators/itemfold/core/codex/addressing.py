@@ -130,6 +130,9 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
         session.change(writer, has_injected=True)
         incoming.inherited = told
         return takeovers.give_branch(session, writer) if writer.lost else own
+    if method == methods.INJECT and (told := seen.after_dead_turn(session, writer, incoming.copies)):
+        incoming.inherited = told
+        return own
     if not turn_id and thread.is_ahead and not writer.lost:  # The session may have had this already.
         place = writer.loaded if is_replay and writer.loaded and writer.loaded[2] != CUT else None
         session.change(writer, loaded=place and (*place[:2], None), last_entry=None)
@@ -232,6 +235,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         turn = writers.find_turn(session, thread, named) if named else None
         return session.thread_at[turn.thread] if turn else thread
     row, turn = thread, writers.find_turn(session, thread, rollout.turn, rollout.run)
+    if method == methods.RAW_ITEM and not (rollout.turn or rollout.unnumbered or rollout.implied):
+        beginnings.make_room_for_opening(session, thread, incoming.copies[0])
     if method == methods.CAUGHT_UP and turn is None and rollout.turn and not is_backfill:
         beginnings.note_missing(session, thread, rollout.turn)
     elif thread.lacks_past is not None:

@@ -4,9 +4,12 @@ Its history is incomplete until a rollout tells it from the start. What came sin
 moves back behind its past.
 """
 
+from itemfold.core.history.context import is_context
+from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import moves, writers
 from itemfold.core.model.rows import ThreadRow, TurnRow
 from itemfold.core.model.session import Session
+from itemfold.wire.codex.context import TRAJECTORY_TYPES
 from itemfold.wire.events import MAIN, TimelineFilled
 from itemfold.wire.positions import RolloutPosition
 
@@ -15,6 +18,17 @@ def note_missing(session: Session, thread: ThreadRow, turn_id: str) -> None:
     if thread.lacks_past is None:
         session.change(thread, lacks_past=turn_id)
         session.mark_incomplete(thread.timeline or MAIN, "unknown_beginning")
+
+
+def make_room_for_opening(session: Session, thread: ThreadRow, copy: IncomingItem) -> None:
+    """Let a sub-agent's turns wait on a branch, if its rollout begins with inherited items that the session lacks."""
+    timeline = session.timeline(thread.timeline or MAIN)
+    first = timeline.entries[0].turn if timeline.entries else None
+    if first is None or thread.parent_timeline is None or thread.replaced or copy.type in TRAJECTORY_TYPES:
+        return
+    if not is_context(session, copy, supplied=False, opening=True):
+        note_missing(session, thread, session.turn_at[first].provider_id)
+        moves.move_away(session, timeline.name, 0)
 
 
 def mend(
@@ -30,11 +44,9 @@ def mend(
     if turn is None and is_first_line and first and not first.rollout_only:
         moves.move_away(session, timeline, first.position or 0)
     elif turn and is_start and (waiting := session.thread_at[turn.thread]).stands_in:
-        if (
-            rollout.after
-            and (before := writers.find_turn(session, thread, rollout.after))
-            and before.thread == thread.row
-        ):
+        before = writers.find_turn(session, thread, rollout.after) if rollout.after else None
+        is_its_first = first is None and rollout.turn == thread.lacks_past
+        if is_its_first or (before and before.thread == thread.row):
             moves.move(session, waiting.timeline or MAIN, 0, timeline)
             _note_whole(session, thread)
     elif turn and first:

@@ -76,6 +76,23 @@ def late_rebuild(session: Session, writer: WriterRow, copies: list[IncomingItem]
     return common_start((entry for part, length in parts for entry in part.entries[:length]), copies)
 
 
+def after_dead_turn(session: Session, writer: WriterRow, copies: list[IncomingItem]) -> dict[int, ItemRow]:
+    """Find the items, by index, that an injection repeats because a backfill took them for the end of a killed turn.
+
+    The rollouts of Codex 0.133 do not show where such a turn ends. The server that loaded the file does.
+    """
+    turn, loaded = loaded_turn(session, writer), writer.loaded
+    if not (turn and turn.presumed_dead and loaded) or (items := loaded[2]) in (None, CUT):
+        return {}
+    if writer.lost or not session.thread_at[writer.thread].is_ahead:
+        return {}
+    later = (entry for entry in session.by_turn().standing(turn.row) if entry.rollout_only)
+    told = common_start((entry for entry in later if (entry.step or 0) >= (items or 0)), copies)
+    if told:
+        session.change(writer, loaded=(*loaded[:2], (told[len(told) - 1].step or 0) + 1))
+    return told
+
+
 def _is_behind_its_rollout(session: Session, writer: WriterRow) -> bool:
     """Whether a rollout has told turns of the writer's thread, though the writer's own records have begun none."""
     thread = session.thread_at[writer.thread]
