@@ -96,7 +96,7 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
     method, rollout = incoming.method, incoming.message.rollout
     writer = writers.writer_of(session, thread, incoming.connection, incoming.timestamp_ms)
     _note_server(session, writer, incoming)
-    incoming.writer = writer
+    incoming.writer = writer if writer.connection == incoming.connection else None
     turn_id, own = rollout.turn if rollout else _turn_named_by(incoming), session.thread_at[writer.writes_as]
     turn = writers.find_turn(session, own, turn_id, rollout.run if rollout else None) if turn_id is not None else None
     is_start = method == methods.TURN_STARTED

@@ -46,9 +46,12 @@ def _note_item(session: Session, incoming: Incoming, writer: WriterRow, entry: I
             audit.set_last_sent(session, writer, None)
     elif entry is None or entry.position is None or is_doubtful:
         audit.set_last_sent(session, writer, None)
-    elif is_raw and turn and incoming.params.turn_id == turn.provider_id:
-        if is_catch_up or turn.writer == writer.row:  # A tap also finds the turns of servers that share its file.
+    elif is_raw and not is_between_turns:
+        is_in_its_turn = turn is not None and turn.provider_id == incoming.params.turn_id  # A reviewer's is not.
+        if is_in_its_turn and turn and (is_catch_up or turn.writer == writer.row):
             audit.note_original(session, writer, entry, is_catch_up=is_catch_up)
+        elif not (is_in_its_turn and turn and turn.writer is not None):  # Or it is of a server that shares the file.
+            audit.set_last_sent(session, writer, None)
     elif is_new:
         audit.note_original(session, writer, entry, is_catch_up=is_catch_up)
     else:

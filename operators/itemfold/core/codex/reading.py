@@ -70,7 +70,7 @@ class Incoming(msgspec.Struct, gc=False):
     inherited: Mapping[int, ItemRow] = {}
     """Those of its copies that its writer's branch inherits, by their index."""
     writer: WriterRow | None = None
-    """The server that it comes from, unless it is a backfill's or a harness's."""
+    """The server that sent it, if that was seen to open its thread."""
 
     @property
     def thread_id(self) -> str | None:

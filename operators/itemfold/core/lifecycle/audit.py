@@ -30,10 +30,9 @@ def note_original(session: Session, writer: WriterRow, entry: ItemRow, *, is_cat
     """Note the next item of a server's, which is new to the session or comes in its own turn."""
     if _may_be_anywhere(entry) or (last := last_sent(session, writer)) is entry:
         return
-    if last and is_catch_up:
-        if entry.follows_in_rollout != last.row:
-            session.change(entry, follows_in_rollout=last.row)
-    elif last:
+    if last and is_catch_up and entry.follows_in_rollout is None:
+        session.change(entry, follows_in_rollout=last.row)
+    elif last and not is_catch_up and entry.follows is None:
         session.change(entry, follows=last.row)
     set_last_sent(session, writer, entry.row)
 
