@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import uuid
 from contextlib import closing
 from functools import cached_property
@@ -86,12 +87,17 @@ class Deployment:
         """The end offset of every partition of these topics."""
         places = [confluent_kafka.TopicPartition(self.topic(n), p) for n in names for p in range(self.partitions)]
         level = confluent_kafka.IsolationLevel[isolation.upper()]
-        found = self.admin.list_offsets(dict.fromkeys(places, OffsetSpec.latest()), isolation_level=level)
-        try:
-            return [found[place].result(60).offset for place in places]
-        except confluent_kafka.KafkaException:
-            del self.admin  # After a broker's restart it would keep its old leader epochs.
-            raise
+        deadline = time.monotonic() + 10
+        while True:
+            found = self.admin.list_offsets(dict.fromkeys(places, OffsetSpec.latest()), isolation_level=level)
+            try:
+                return [found[place].result(60).offset for place in places]
+            except confluent_kafka.KafkaException as error:
+                del self.admin  # After a broker's restart it would keep its old leader epochs.
+                # A new topic's partition can be listed a moment before its leader takes requests.
+                is_early = error.args[0].code() == confluent_kafka.KafkaError.NOT_LEADER_FOR_PARTITION
+                if not is_early or time.monotonic() > deadline:
+                    raise
 
     def producer(self, **settings):
         defaults = {"partitioner": "murmur2_random", "enable.idempotence": True, "reconnect.backoff.max.ms": 500}
