@@ -118,7 +118,7 @@ def _row_for_a_server(session: Session, incoming: Incoming, thread: ThreadRow) -
         return _row_without_a_write(session, incoming, writer)
     if is_start and not rollout and (reviewed := _under_review(session, own, thread)):
         return reviewed  # The turn is its reviewer's.
-    if rollout and is_start and _is_another_servers(session, writer):
+    if rollout and is_start and writers.is_running_a_turn(session, writer):  # So this turn is another server's.
         after = writers.find_turn(session, thread, rollout.after or "")
         return takeovers.branch_after(session, thread, moves.end_of_turn(session, after) if after else None)
     if is_start and turn_id and incoming.is_chained and thread.fresh and not (thread.public_id or thread.has_rollout):
@@ -209,12 +209,6 @@ def _is_new_item(session: Session, incoming: Incoming, turn: TurnRow) -> bool:
     return (
         first(turn.row, lambda entry: is_equal(entry, copy) or bool(copy.id and entry.provider_id == copy.id)) is None
     )
-
-
-def _is_another_servers(session: Session, writer: WriterRow) -> bool:
-    """Whether a turn that a tap finds in its server's file is another's, as that server is running a different one."""
-    thread = session.active.get(session.thread_at[writer.writes_as].name)
-    return bool(thread and (turn := thread.state.turn) and not session.turn_at[turn.row].rollout_only)
 
 
 def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, rollout: RolloutPosition) -> ThreadRow:

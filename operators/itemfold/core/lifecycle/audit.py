@@ -48,15 +48,29 @@ def note_replayed(session: Session, writer: WriterRow, entry: ItemRow) -> None:
     set_last_sent(session, writer, entry.row)
 
 
+def audit_all(session: Session) -> None:
+    for timeline in session.timeline_names():
+        _judge(session, timeline, _everything(session, timeline))
+
+
 def audit(session: Session, entries: list[ItemRow], writer: WriterRow | None) -> None:
     """Check the timelines that a record has touched, given its entries and its server."""
-    if session.output.needs_full_audit:
-        for timeline in session.timeline_names():
-            _judge(session, timeline, _everything(session, timeline))
+    if len(entries) == 1 and writer and not session.head.misplaced and _simply_goes_on(session, writer, entries[0]):
         return
     own = [writer.holds] if writer and writer.holds else []
     for timeline in dict.fromkeys([*(entry.timeline for entry in entries), *own, *session.head.misplaced]):
         _judge(session, timeline, _with_replays_before(session, entries))
+
+
+def _simply_goes_on(session: Session, writer: WriterRow, entry: ItemRow) -> bool:
+    """Whether a timeline's writer has put an item straight after its last one, as it does nearly every item."""
+    if entry.follows is None or entry.position is None:
+        return entry.type == "reasoning"
+    before = session.entry_at[entry.follows]
+    if before.turn is None or before.position is None or not before.timeline == entry.timeline == writer.holds:
+        return False
+    between = session.timeline(entry.timeline).entries[before.position + 1 : entry.position]
+    return before.position < entry.position and all(map(_may_be_anywhere, between))
 
 
 def _with_replays_before(session: Session, entries: list[ItemRow]) -> Iterator[ItemRow]:

@@ -82,6 +82,12 @@ def is_outranked(session: Session, writer: WriterRow) -> bool:
     return writer.rank < holder.rank
 
 
+def is_running_a_turn(session: Session, writer: WriterRow) -> bool:
+    """Whether the writer's thread has an open turn that was seen live."""
+    thread = session.active.get(session.thread_at[writer.writes_as].name)
+    return bool(thread and (turn := thread.state.turn) and not session.turn_at[turn.row].rollout_only)
+
+
 def note_loaded(session: Session, writer: WriterRow, place: tuple[str, int, int | None]) -> None:
     """Note how far a tap has come in the rollout that its server loads. A late record moves nothing back."""
     if session.head.missing and writer.loaded:
