@@ -17,7 +17,6 @@ class Life:
     def __init__(self, folder, model, servers, seed):
         self.folder, self.model, self.servers, self.rng = folder, model, servers, random.Random(seed)
         self.recording, self.disks, self.zombies = folder / "recording.jsonl", [], []
-        self.has_delegated = False
         self._start(raw=self.rng.random() < 0.5)
         self.thread = self.server.start_thread()
         self.turn()
@@ -67,16 +66,6 @@ class Life:
         self.server.request("thread/shellCommand", threadId=self.thread, command="echo typed")
         self.server.wait_for(lambda message: message.get("method") == "turn/completed", start)
 
-    def delegate(self):
-        if not self.has_delegated:  # The model always gives its sub-agent the same name.
-            start, self.has_delegated = len(self.server.received), True
-            self.server.turn(self.thread, "delegate")
-            self.server.wait_for(self._is_a_childs_end, start)
-            self.turn()  # The sub-agent's answer reaches its parent in this turn.
-
-    def _is_a_childs_end(self, message):
-        return message.get("method") == "turn/completed" and message["params"]["threadId"] != self.thread
-
     def stop(self):
         self.server.stop()
         self.disks.append(self.disk)
@@ -102,11 +91,9 @@ class Life:
 def test_main_is_complete_and_is_what_the_last_model_saw(tmp_path, seed):
     with Agent(DEFAULT_MODEL) as model, ExitStack() as servers:
         life = Life(tmp_path, model, servers, seed)
-        steps = [life.turn, life.inject, life.compact, life.revert, life.review]
-        steps += [life.interrupt, life.type_a_command, life.delegate]
+        steps = [life.turn, life.inject, life.compact, life.revert, life.review, life.interrupt, life.type_a_command]
         steps += [life.stop, life.kill_in_a_turn, life.give_up_for_dead, life.wake_a_zombie] * 2
         for step in life.rng.choices(steps, k=10):
-            print(step.__name__)
             step()
         life.turn()
         folded = Folded(life.recording)

@@ -64,10 +64,12 @@ def audit(session: Session, entries: list[ItemRow], writer: WriterRow | None) ->
 
 def _simply_goes_on(session: Session, writer: WriterRow, entry: ItemRow) -> bool:
     """Whether a timeline's writer has put an item straight after its last one, as it does nearly every item."""
-    if entry.follows is None or entry.position is None:
-        return entry.type == "reasoning"
+    if entry.position is None or entry.timeline != writer.holds:
+        return False
+    if entry.follows is None:
+        return entry.follows_in_rollout is None and not session.stand_ins
     before = session.entry_at[entry.follows]
-    if before.turn is None or before.position is None or not before.timeline == entry.timeline == writer.holds:
+    if before.turn is None or before.position is None or before.timeline != entry.timeline:
         return False
     between = session.timeline(entry.timeline).entries[before.position + 1 : entry.position]
     return before.position < entry.position and all(map(_may_be_anywhere, between))
