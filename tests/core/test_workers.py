@@ -66,7 +66,14 @@ def test_the_same_holds_when_taps_leave_out_what_has_been_published(tmp_path, se
     check(run(tmp_path, seed, 20, wire=Wire(restoring=seed % 20 == 0), skips=True))
 
 
-@pytest.mark.parametrize(("seed", "acts"), [(40434, 14), (50026, 24), (51366, 24), (51779, 24)])
+@pytest.mark.parametrize(
+    ("seed", "skips"), [(70948, False), (81199, True), (81304, True), (81493, True), (81512, True)]
+)
+def test_it_holds_for_a_turn_that_goes_on_after_another_server_has_taken_over(tmp_path, seed, skips):
+    check(run(tmp_path, seed, 18, skips=skips))
+
+
+@pytest.mark.parametrize(("seed", "acts"), [(40434, 14), (51254, 24), (51779, 24)])
 def test_an_order_that_cannot_be_untangled_leaves_main_incomplete(tmp_path, seed, acts):
     fleet = run(tmp_path, seed, acts, wire=Wire(restoring=seed == 40434))
     items, reasons = main_of(fleet)

@@ -152,6 +152,11 @@ def move(session: Session, source: str, position: int, target: str, moved: list[
     session.output.rules.append("moved what the timeline's writer has not seen")
     session.output.needs_full_audit = True
     session.derive_again()
+    carry_marks(session, moved, source, target)
+
+
+def carry_marks(session: Session, moved: list[TurnRow], source: str, target: str) -> None:
+    """Let the reasons for which turns made their timeline incomplete go with them to another."""
     if any(turn.out_of_order for turn in moved):
         session.mark_incomplete(target, "out_of_order")
     if any(turn.gap for turn in moved):

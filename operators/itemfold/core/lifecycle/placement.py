@@ -67,8 +67,11 @@ def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: b
     end = own[-1].row if own else end
     if end != moves.last_entry(session, timeline) or (turn.cut_off and not thread.stands_in):
         thread = branch_after(session, session.thread_rows[thread.provider_id], end)
-        moves.hand_over(session, turn, timeline := thread.timeline or MAIN, len(session.timeline(timeline).entries))
+        source, timeline = timeline, thread.timeline or MAIN
+        moves.hand_over(session, turn, timeline, len(session.timeline(timeline).entries))
         session.derive_again()
+        if not own:  # Otherwise its gap may be in the part that stays.
+            moves.carry_marks(session, [turn], source, timeline)
     session.change(turn, cut_off=False)
     if is_live:
         if thread.stands_in and writer.holds != timeline:

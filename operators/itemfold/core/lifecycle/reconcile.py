@@ -157,7 +157,8 @@ class Reconciler:
         """
         session, own, key = self.session, self.thread.row, (self.copy.digest, self.copy.call_id)
         if not (self.row.injected if self.row.provider_id else own.injected):
-            return None
+            # A tap that shares the file takes the rest of another server's turn for lines between turns.
+            return session.by_turn().first_live_only(self.row.row, lambda entry: is_equal(entry, self.copy))
         # Since then its items may have moved to a branch, or its thread may have.
         moved = (row.timeline for rows in session.stand_ins.values() for row in rows)
         names = chain([own.timeline, session.thread_rows[own.provider_id].timeline], moved)
