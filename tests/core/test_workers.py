@@ -12,6 +12,7 @@ from tests.core.workers import Fleet
 
 RARE_ORDERS = 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206, 3253, 3365, 3427, 3604
 RARE_ORDERS += 3243, 4172, 5180, 5276, 5346, 6216, 10314, 10726, 20327, 20330, 20557, 40880, 40911, 41376
+WITH_SKIPS = 81199, 81304, 81493, 81512, 101286
 
 
 def run(folder, seed, acts=14, **options):
@@ -66,11 +67,9 @@ def test_the_same_holds_when_taps_leave_out_what_has_been_published(tmp_path, se
     check(run(tmp_path, seed, 20, wire=Wire(restoring=seed % 20 == 0), skips=True))
 
 
-@pytest.mark.parametrize(
-    ("seed", "skips"), [(70948, False), (81199, True), (81304, True), (81493, True), (81512, True)]
-)
-def test_it_holds_for_a_turn_that_goes_on_after_another_server_has_taken_over(tmp_path, seed, skips):
-    check(run(tmp_path, seed, 18, skips=skips))
+@pytest.mark.parametrize("seed", [70948, 90052, 90607, *WITH_SKIPS])
+def test_it_holds_for_a_turn_that_goes_on_after_another_server_has_taken_over(tmp_path, seed):
+    check(run(tmp_path, seed, 18, skips=seed in WITH_SKIPS))
 
 
 @pytest.mark.parametrize(("seed", "acts"), [(40434, 14), (51254, 24), (51779, 24)])

@@ -82,13 +82,18 @@ def _raw_response(session: Session, incoming: Incoming) -> None:
 
 
 def _token_usage(session: Session, incoming: Incoming) -> None:
-    params = incoming.params
+    params, own_total = incoming.params, None
+    if writer := incoming.writer:
+        own_total = writer.total_tokens
+        session.change(writer, total_tokens=params.token_usage.total.total_tokens)
     thread = session.active.get(params.thread_id)
     for turn in (thread.state.aside, thread.state.turn) if thread else ():
         if thread and turn and params.turn_id in (None, session.turn_at[turn.row].provider_id):
             if session.turn_at[turn.row].rollout_only or (turn is thread.state.aside and not turn.announced):
                 break
             usage = params.token_usage
+            if own_total is not None:  # Another server's total for the thread can happen to be equal.
+                turn.total_tokens = own_total
             if note_token_usage(session, thread, turn, usage.total.total_tokens, usage.last.as_usage()):
                 gaps.check_response(session, thread, turn)
             return

@@ -5,6 +5,7 @@ item keeps that predecessor. A timeline is incomplete for as long as one of its 
 it lacks the last item that its writer sent.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
 from itemfold.core.lifecycle import moves
@@ -135,8 +136,11 @@ def _expected_before(session: Session, entry: ItemRow) -> list[ItemRow]:
     """List what may come just before an entry. Its server and its rollout differ if two servers wrote that file."""
     sent, logged = _standing(session, entry.follows), _standing(session, entry.follows_in_rollout)
     holder = session.holders.get(entry.timeline)
-    if entry.turn is not None and session.stand_ins and session.by_turn().entries[entry.turn][0] is entry:
-        turn = session.turn_at[entry.turn]
+    own = session.by_turn().entries[entry.turn] if entry.turn is not None and session.stand_ins else []
+    if own and own[0] is not entry and not (sent or logged):  # At least it goes on from its turn's last item.
+        sent = _standing(session, own[bisect_left(own, entry.row, key=lambda each: each.row) - 1].row)
+    elif own and own[0] is entry:
+        turn = session.turn_at[entry.turn or 0]
         if holder and turn.writer == holder.row:
             return [sent] if sent else []
         if logged is None and turn.after is not None:
@@ -157,7 +161,7 @@ def _may_come_between(session: Session, other: ItemRow, entry: ItemRow) -> bool:
     turn, earlier = session.turn_at[entry.turn], session.rows[other.turn or other.pause or 0]
     if type(earlier) is not TurnRow or not earlier.provider_id:  # Another thread was rebuilt with it.
         return False
-    if turn.writer is not None and turn.writer == earlier.writer:
+    if turn is earlier or (turn.writer is not None and turn.writer == earlier.writer):
         return True
     return not are_related(session, session.thread_at[turn.thread], session.thread_at[earlier.thread])
 

@@ -70,8 +70,7 @@ def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: b
         source, timeline = timeline, thread.timeline or MAIN
         moves.hand_over(session, turn, timeline, len(session.timeline(timeline).entries))
         session.derive_again()
-        if not own:  # Otherwise its gap may be in the part that stays.
-            moves.carry_marks(session, [turn], source, timeline)
+        moves.carry_marks(session, [turn], source, timeline)
     session.change(turn, cut_off=False)
     if is_live:
         if thread.stands_in and writer.holds != timeline:

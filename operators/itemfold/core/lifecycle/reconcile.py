@@ -29,6 +29,10 @@ def drop_if_from_rollout(session: Session, thread: Thread, turn: Turn, copy: Inc
     entry = by_turn.first_rollout_only(turn.row, lambda entry: is_equal(entry, copy))
     # The wire's copy can lack an image.
     entry = entry or by_turn.first_rollout_only(turn.row, lambda entry: _has_same_id(entry, copy))
+    # A tap that shares the file takes the rest of this turn for lines between turns.
+    entry = entry or next(
+        (each for each in by_turn.pauses[turn.row] if each.rollout_only and is_equal(each, copy)), None
+    )
     if entry is None:
         return False
     session.change(entry, rollout_only=False)

@@ -272,6 +272,8 @@ class WriterRow(Row, tag=6, frozen=True):
     """The last entry that its own records have shown its model to have seen. The head can have a later one."""
     began_by: Literal["start", "catch_up"] | None = None
     """Whether it started the thread, or loaded it from a rollout, if its records show either."""
+    total_tokens: int | None = None
+    """The thread's total in its server's last report."""
 
     @property
     def is_rollout(self) -> bool:
