@@ -69,7 +69,7 @@ def note_opening(session: Session, incoming: Incoming, *, is_new: bool) -> None:
     else:
         writer = session.writers[thread.row, incoming.connection]
     if is_new and not incoming.params.thread.forked_from_id:
-        session.change(writer, began_by=writer.began_by or "start")
+        session.change(writer, began_by=writer.began_by or "start", total_tokens=writer.total_tokens or 0)
     if rollout and rollout.by == "catch_up":
         incoming.writer = writer
     else:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from itemfold.core.codex.addressing import name_for, note_opening
-from itemfold.core.codex.reading import REPLY, Incoming
+from itemfold.core.codex.reading import Incoming
 from itemfold.core.history.context import note_application_tags
 from itemfold.core.lifecycle import client_requests, threads, turns
 from itemfold.core.lifecycle.cuts import last_item_seen
@@ -82,8 +82,6 @@ def open_thread(session: Session, incoming: Incoming, *, is_new: bool) -> Thread
     )
     opening = Opening(info.id, opened.model or info.model, parent, source, info.agent_role, info.agent_nickname)
     row = threads.open_thread(session, opening)
-    if is_new and incoming.method == REPLY and not source and row.total_tokens is not None:
-        session.change(row, total_tokens=None)  # That was the total of a server that resumed a copy of the thread.
     if opened.model:
         session.change(row, service_tier=opened.service_tier)
     threads.place_thread(session, row, opening)

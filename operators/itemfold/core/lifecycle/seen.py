@@ -68,7 +68,7 @@ def late_rebuild(session: Session, writer: WriterRow, copies: list[IncomingItem]
     if has_had_turns(session, thread):
         seen = thread.opening_end if _is_behind_its_rollout(session, writer) else None
     elif (seen := writer.last_entry) is None and (active := rebuilding(session, writer)):
-        seen = next((entry.row for entry in reversed(active.timeline.entries) if active.cursor.holds(entry)), None)
+        return common_start(filter(active.cursor.holds, active.timeline.entries), copies)
     if seen is None or seen == NOTHING:
         return {}
     last = session.entry_at[seen]
