@@ -19,8 +19,8 @@ def audit_message(session: Session, incoming: Incoming, first_new_row: int) -> N
             _note_item(session, incoming, writer, entry, is_new=entry is not None and entry.row >= first_new_row)
     elif writer:
         _note_jump(session, incoming, writer)
-    if output.needs_full_audit:
-        audit.audit_all(session)
+    if output.audit_from is not None:
+        audit.audit_all(session, output.audit_from)
     elif output.entries or session.head.misplaced:
         # A replay's known items have been audited before. Only its last tells anything new.
         news = [entry for entry in output.entries[:-1] if entry and entry.row >= first_new_row]

@@ -7,6 +7,7 @@ it lacks the last item that its writer sent.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from itemfold.core.lifecycle import moves
 from itemfold.core.lifecycle.seen import are_related
@@ -49,9 +50,10 @@ def note_replayed(session: Session, writer: WriterRow, entry: ItemRow) -> None:
     set_last_sent(session, writer, entry.row)
 
 
-def audit_all(session: Session) -> None:
+def audit_all(session: Session, first_row: int) -> None:
+    """Check every timeline, from its end back to this row."""
     for timeline in session.timeline_names():
-        _judge(session, timeline, _everything(session, timeline))
+        _judge(session, timeline, _everything(session, timeline, first_row))
 
 
 def audit(session: Session, entries: list[ItemRow], writer: WriterRow | None) -> None:
@@ -100,8 +102,8 @@ def _judge(session: Session, timeline: str, suspects: Iterable[ItemRow]) -> None
         session.emit("items", TimelineFilled(timeline=timeline, reason="misplaced_item"))
 
 
-def _everything(session: Session, timeline: str) -> Iterator[ItemRow]:
-    yield from session.timeline(timeline).entries
+def _everything(session: Session, timeline: str, first_row: int = 0) -> Iterator[ItemRow]:
+    yield from takewhile(lambda entry: entry.row >= first_row, reversed(session.timeline(timeline).entries))
     if (holder := session.holders.get(timeline)) and (last := last_sent(session, holder)):
         yield last
 

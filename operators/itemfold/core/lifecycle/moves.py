@@ -150,7 +150,9 @@ def move(session: Session, source: str, position: int, target: str, moved: list[
     )
     session.emit("items", event)
     session.output.rules.append("moved what the timeline's writer has not seen")
-    session.output.needs_full_audit = True
+    if (holder := session.holders.get(source)) and holder.settled is not None:
+        session.change(holder, settled=None)
+    session.output.audit_from = 0
     session.derive_again()
     carry_marks(session, moved, source, target)
 
@@ -217,10 +219,13 @@ def end_with(session: Session, timeline: str, entry_row: int) -> bool:
     return True
 
 
-def follow_rollout(session: Session, timeline: str, last: TurnRow, items: int | None) -> bool:
-    """Put the turns up to this one in the order of their rollout, which two servers may have written by turns."""
+def follow_rollout(session: Session, timeline: str, last: TurnRow, items: int | None, settled: int | None) -> bool:
+    """Put the turns up to this one in the order of their rollout, which two servers may have written by turns.
+
+    Those up to the turn `settled` are in that order already.
+    """
     chain, seen = [last], {last.row}
-    while (before := chain[-1].after) is not None and before not in seen:
+    while chain[-1].row != settled and (before := chain[-1].after) is not None and before not in seen:
         chain.append(session.turn_at[before])
         seen.add(before)
     if any(turn.gone for turn in chain):

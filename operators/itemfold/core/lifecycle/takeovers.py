@@ -50,9 +50,12 @@ def begin_write(
                 session.change(session.thread_at[writer.thread], rebuilt=is_replay)
             give_branch(session, writer)
             return known
+    settled = holder.settled if holder else None
     if holder is not writer:
         _take_over(session, writer, holder, is_replay=is_replay)
-    _drop_unseen(session, writer)
+        if session.stand_ins and session.output.audit_from is None:
+            session.output.audit_from = settled or 0
+    _drop_unseen(session, writer, settled)
     return {}
 
 
@@ -110,7 +113,6 @@ def _take_over(session: Session, writer: WriterRow, holder: WriterRow | None, *,
         note_what_it_saw(session, holder)
         session.change(holder, holds=None, lost=True)
     session.change(writer, lost=False)
-    session.output.needs_full_audit |= bool(session.stand_ins)
     _hold(session, writer, timeline)
     for thread in session.active.on(timeline):
         is_own, turn = thread.row is own, thread.state.turn
@@ -122,7 +124,7 @@ def _take_over(session: Session, writer: WriterRow, holder: WriterRow | None, *,
         session.change(last, cut_off=True)
 
 
-def _drop_unseen(session: Session, writer: WriterRow) -> None:
+def _drop_unseen(session: Session, writer: WriterRow, settled: int | None) -> None:
     """Make the timeline what its writer has seen, if that is known to differ."""
     if writer.loaded is None and writer.last_entry is None:
         return
@@ -135,18 +137,12 @@ def _drop_unseen(session: Session, writer: WriterRow) -> None:
         session.mark_incomplete(timeline, "out_of_order")
     if thread.replaced or thread.lacks_past or (turn and (turn.out_of_order or (turn.gone and not is_from_disk))):
         return
-    if (
-        turn
-        and is_from_disk
-        and (
-            turn.gone
-            or (
-                session.stand_ins and not moves.follow_rollout(session, timeline, turn, None if items == CUT else items)
-            )
-        )
-    ):
-        session.mark_incomplete(timeline, "unknown_cut")
-        return
+    if turn and is_from_disk and (turn.gone or session.stand_ins):
+        loaded = None if items == CUT else items
+        if turn.gone or not moves.follow_rollout(session, timeline, turn, loaded, settled):
+            session.mark_incomplete(timeline, "unknown_cut")
+            return
+        session.change(writer, settled=turn.row)
     if seen is not None and differs(session, thread, seen, timeline):
         if missing := session.head.missing:  # What it seems not to have seen may be in them.
             missing.is_lasting = True

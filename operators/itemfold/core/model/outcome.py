@@ -59,6 +59,7 @@ class Output:
     """Where the rules put what they produce. One is shared by all of a folder's sessions."""
 
     __slots__ = (
+        "audit_from",
         "counts",
         "decisions",
         "dropped",
@@ -68,7 +69,6 @@ class Output:
         "journal",
         "kept",
         "mixed_sessions",
-        "needs_full_audit",
         "rules",
         "time_ms",
     )
@@ -88,7 +88,8 @@ class Output:
         self.rules: list[str] = []
         self.entries: list[ItemRow | None] = []
         """For each history item of the record, the entry that it is or repeats, if that is known."""
-        self.needs_full_audit = False
+        self.audit_from: int | None = None
+        """Set if more than the record's own entries need an audit: all that have this row or a later one."""
         self.kept = False
         self.dropped = False
 

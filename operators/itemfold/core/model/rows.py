@@ -274,6 +274,8 @@ class WriterRow(Row, tag=6, frozen=True):
     """Whether it started the thread, or loaded it from a rollout, if its records show either."""
     total_tokens: int | None = None
     """The thread's total in its server's last report."""
+    settled: int | None = None
+    """Its timeline has the order of its rollout up to this turn, so the next resume need look no further back."""
 
     @property
     def is_rollout(self) -> bool:
