@@ -12,9 +12,9 @@ from tests.support.appserver import DEFAULT_MODEL, AppServer, ScriptedModel, cal
 from tests.support.deployment import ITEMFOLD, itemfold
 
 USUAL = {"AWS_ACCESS_KEY_ID": "usual-id", "AWS_SECRET_ACCESS_KEY": "usual-key", "AWS_SESSION_TOKEN": "usual-token"}
-OWN = {"ITEMFOLD_AWS_ACCESS_KEY_ID": "own-id", "ITEMFOLD_AWS_SECRET_ACCESS_KEY": "own-key"}
-SHOW_OWN = "env | grep -e usual- -e own- -e KEPT"
-SHOW_THE_TAPS = "tap=$(ps -o ppid= -p $PPID); ps -ww -o args= -p $tap | cut -c-200; ps eww -p $tap | grep -o 'own-.*'"
+OWN = {"ITEMFOLD_AWS_ACCESS_KEY_ID": "taps-id", "ITEMFOLD_AWS_SECRET_ACCESS_KEY": "taps-key"}
+SHOW_OWN = "env | grep -e usual- -e taps- -e KEPT"
+SHOW_THE_TAPS = "tap=$(ps -o ppid= -p $PPID); ps -ww -o args= -p $tap | cut -c-200; ps eww -p $tap | grep -o 'taps-.*'"
 LONG = json.dumps({"method": "turn/diff/updated", "params": {"threadId": "t", "turnId": "u", "diff": "x" * 70_000}})
 
 
@@ -53,15 +53,15 @@ def bucket():
 @pytest.mark.codex
 def test_no_secret_of_a_tap_from_the_sdk_reaches_a_command_with_full_access(tmp_path, bucket):
     with running(f"{SHOW_OWN}; {SHOW_THE_TAPS}", DEFAULT_MODEL) as model:
-        workers = Workers(tmp_path, model, out=tmp_path / "out.jsonl", blobs="s3://bucket/blobs", token="own-token")
+        workers = Workers(tmp_path, model, out=tmp_path / "out.jsonl", blobs="s3://bucket/blobs", token="taps-token")
         config = workers.config()
-        config.env |= USUAL | bucket[0] | {"ITEMFOLD_SASL_PASSWORD": "own-password", "KEPT": "kept"}
+        config.env |= USUAL | bucket[0] | {"ITEMFOLD_SASL_PASSWORD": "taps-password", "KEPT": "kept"}
         with workers.mounted("a"), Codex(workers.tapped(config)) as codex:
             codex.thread_start(sandbox=Sandbox.full_access).run("x" * 70_000)
 
     output = str(model.inputs[-1][-1]["output"])
     assert ("KEPT=kept" in output, "itemfold tap" in output) == (True, True)
-    assert ("usual-" in output, "own-" in output) == (False, False)
+    assert ("usual-" in output, "taps-" in output) == (False, False)
     assert "Credential=usual-id/" in bucket[1][0]
 
 
@@ -87,8 +87,8 @@ def test_a_tap_with_its_own_credentials_leaves_the_usual_ones_to_the_agent(tmp_p
 
     done = itemfold(*tap, "sh", "-c", "env >&2; cat", input=LONG + "\n", env=USUAL | OWN | bucket[0])
 
-    assert ("AWS_SECRET_ACCESS_KEY=usual-key" in done.stderr, "own-" in done.stderr) == (True, False)
-    assert ("Credential=own-id/" in bucket[1][0], "usual-" in bucket[1][0]) == (True, False)
+    assert ("AWS_SECRET_ACCESS_KEY=usual-key" in done.stderr, "taps-" in done.stderr) == (True, False)
+    assert ("Credential=taps-id/" in bucket[1][0], "usual-" in bucket[1][0]) == (True, False)
 
 
 def test_a_tap_that_uses_no_bucket_leaves_the_usual_credentials_to_the_agent(tmp_path):
