@@ -12,7 +12,7 @@ from tests.core.workers import Fleet
 
 RARE_ORDERS = 293, 310, 376, 445, 490, 510, 589, 927, 1146, 2030, 2206, 3253, 3365, 3427, 3604
 RARE_ORDERS += 3243, 4172, 5180, 5276, 5346, 6216, 10314, 10726, 20327, 20330, 20557, 40880, 40911, 41376
-WITH_SKIPS = 81199, 81304, 81493, 81512, 81763, 101286, 123052, 123459
+WITH_SKIPS = 81199, 81304, 81493, 81512, 81763, 101286, 123052, 123459, 141422
 
 
 def run(folder, seed, acts=14, **options):
@@ -67,7 +67,7 @@ def test_the_same_holds_when_taps_leave_out_what_has_been_published(tmp_path, se
     check(run(tmp_path, seed, 20, wire=Wire(restoring=seed % 20 == 0), skips=True))
 
 
-@pytest.mark.parametrize("seed", [70948, 90052, 90607, *WITH_SKIPS])
+@pytest.mark.parametrize("seed", [70948, 90052, 90607, 130575, *WITH_SKIPS])
 def test_it_holds_for_a_turn_that_goes_on_after_another_server_has_taken_over(tmp_path, seed):
     check(run(tmp_path, seed, 18, skips=seed in WITH_SKIPS))
 

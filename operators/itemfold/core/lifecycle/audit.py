@@ -45,8 +45,11 @@ def note_replayed(session: Session, writer: WriterRow, entry: ItemRow) -> None:
         return
     last = last_sent(session, writer)
     while last and last.turn is None and last.row > max(writer.row, entry.row) and last.timeline == entry.timeline:
-        session.change(last, is_placed_by_harness=True)
-        last = _standing(session, last.follows or last.follows_in_rollout)
+        added, last = last, _standing(session, last.follows or last.follows_in_rollout)
+        equal = session.timeline(entry.timeline).positions(by_content, by_content(added))
+        # If the replay has passed over an equal item, this one may be its copy, which the rules failed to match.
+        if not (last and any((last.position or 0) < at < (entry.position or 0) for at in equal)):
+            session.change(added, is_placed_by_harness=True)
     set_last_sent(session, writer, entry.row)
 
 

@@ -78,6 +78,8 @@ def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: b
                 del session.holders[writer.holds]
             go_on_as(session, writer, thread)
         turns.revive(session, threads.use_thread(session, thread.name), turn)
+    elif thread.stands_in:
+        turns.await_outputs(session, turns.revisit(session, threads.use_thread(session, thread.name), turn))
 
 
 def has_diverged(session: Session, thread: ThreadRow) -> bool:

@@ -228,19 +228,25 @@ def revive(session: Session, thread: Thread, row: TurnRow) -> None:
     turn = revisit(session, thread, row)
     thread.state.aside = None
     release_turn(session, thread, "turn_ended")
+    await_outputs(session, turn)
     entries = session.by_turn().entries[row.row]
-    known = {entry.public_call_id for entry in entries if entry.kind is OUTPUT}
-    known |= {session.entry_at[call.entry].public_call_id for call in turn.calls}
-    waiting = [entry for entry in entries if entry.kind is CALL and entry.public_call_id not in known]
-    shown = {link.public_id for link in session.by_turn().links[row.row]}
-    turn.calls += [
-        OpenCall(e.call_id or "", e.row, e.response_id, has_view=e.public_call_id in shown) for e in waiting[:MAX_OPEN]
-    ]
     turn.announced, turn.followed, turn.has_raw_items = True, thread.row.source == "rollout", bool(entries)
     turn.model, turn.service_tier = thread.row.model, thread.row.service_tier
     session.change(row, completed=False, presumed_dead=False, whole=False)
     session.active.set_turn(thread, turn)
     session.output.gauges.open_turns += 1
+
+
+def await_outputs(session: Session, turn: Turn) -> None:
+    """Let a turn that was presumed dead wait again for its calls' outputs. Those may go to another timeline."""
+    entries = session.by_turn().entries[turn.row]
+    known = {entry.public_call_id for entry in entries if entry.kind is OUTPUT}
+    known |= {session.entry_at[call.entry].public_call_id for call in turn.calls}
+    waiting = [entry for entry in entries if entry.kind is CALL and entry.public_call_id not in known]
+    shown = {link.public_id for link in session.by_turn().links[turn.row]}
+    turn.calls += [
+        OpenCall(e.call_id or "", e.row, e.response_id, has_view=e.public_call_id in shown) for e in waiting[:MAX_OPEN]
+    ]
 
 
 def expect_usage(session: Session, thread: Thread, row: TurnRow, settings: ThreadRow) -> None:
