@@ -10,7 +10,7 @@ from itemfold.cache.history import Histories, Reason
 from itemfold.cache.repairs import HistoryItem
 from itemfold.cache.restoring.chunks import Chunks
 from itemfold.cache.restoring.from_history import LineMaker, StoredTurn, missing_from
-from itemfold.cache.scope import Epoch, NotFound, Scope, conversation_of, labels_of
+from itemfold.cache.scope import Epoch, NotFound, Scope, all_labels_of, conversation_of
 from itemfold.errors import ItemfoldError
 from itemfold.wire.chunks import START
 from itemfold.wire.codex.rollouts import HELPER_ROLES
@@ -61,8 +61,7 @@ def conversation_with(database: sqlite3.Connection, thread: str, scope: Scope, s
 
 
 def owner_of(database: sqlite3.Connection, epochs: list[Epoch]) -> ThreadOwner:
-    labels = {key: value for epoch in epochs for key, value in labels_of(database, epoch.id).items()}
-    return ThreadOwner(requested_id(epochs[-1].session), labels)
+    return ThreadOwner(requested_id(epochs[-1].session), all_labels_of(database, epochs))
 
 
 class RolloutBuilder:

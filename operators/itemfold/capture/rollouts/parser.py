@@ -74,13 +74,13 @@ class LineParser:
 
     def _hold_review(self, line: ParsedLine) -> Iterator[ParsedLine]:
         """Hold a review back until its end. On Codex 0.133, only that has the turn id that the client was given."""
+        has_started = any(each.kind in TURN_STARTS for each in self.review)
         self.review.append(line)
-        starts = sum(each.kind in TURN_STARTS for each in self.review)
         is_end = line.kind in (*TURN_ENDS, "turn_aborted")
-        if is_end and starts:
+        if is_end and has_started:
             self.review[0].turn_id = line.turn_id
         # An older file has no turn events, and a review that was cut off has no end.
-        if is_end or starts > 1 or (not starts and line.kind in ("user_message", "response_item")):
+        if is_end or line.kind in (TURN_STARTS if has_started else ("user_message", "response_item")):
             yield from self._release_review()
 
     def _release_review(self) -> list[ParsedLine]:

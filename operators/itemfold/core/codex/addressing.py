@@ -222,8 +222,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
     else:
         writer = writers.open_writer(session, thread, incoming.connection, incoming.timestamp_ms)
         incoming.writer = writer
-        session.change(writer, began_by=writer.began_by or "catch_up")
-        session.change(writer, loaded=writer.loaded or (None if writer.holds else ("", 0, 0)))
+        loaded = writer.loaded or (None if writer.holds else ("", 0, 0))
+        session.change(writer, began_by=writer.began_by or "catch_up", loaded=loaded)
     if method == methods.FORK:
         named = incoming.params.before_turn_id or incoming.params.last_turn_id
         turn = writers.find_turn(session, thread, named) if named else None

@@ -189,10 +189,8 @@ class Session:
             self.chunks.add(row.checksum)
 
     def has_digest(self, call_id: str | None, digest: bytes) -> bool:
-        timelines = self.timelines.values()
-        return digest in self.unplaced or any(
-            digest in t.summaries or t.has_content(digest, call_id) for t in timelines
-        )
+        is_unplaced = digest in self.unplaced or any(digest in each.summaries for each in self.timelines.values())
+        return is_unplaced or self.first_equal(call_id, digest) is not None
 
     def first_equal(self, call_id: str | None, digest: bytes) -> ItemRow | None:
         """Find an entry with this content, on any timeline."""
