@@ -161,7 +161,8 @@ def test_the_command_writes_all_that_reached_kafka_or_nothing(deployment, model,
 
     deployment.start_operator()
     assert restore("--restore-seconds", 100).returncode == 0
-    assert "say two and so on" in next(home.rglob("rollout-*")).read_text()
+    (in_use,) = (home / "sessions").rglob("rollout-*")
+    assert "say two and so on" in in_use.read_text()
 
 
 def test_a_thread_is_restored_for_its_tenant_from_the_archive_and_never_after_an_erasure(deployment, model, tmp_path):
