@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cache.stories import user
 from tests.capture.oracle import Agent, Folded, as_shown, text_of
 from tests.capture.test_following import Bench, each_server
 from tests.support.appserver import OLDEST, say
@@ -65,6 +66,30 @@ def test_a_fork_has_its_parents_last_words(bench, is_killed):
         folded = Folded(source)
         history = folded.served(folded.branch(reason="fork"))
         assert (as_shown(history), history["verdict"]) == (bench.model.last_conversation(), "complete")
+
+
+@each_server
+@pytest.mark.parametrize("added", [[], [user("a note")]], ids=["short", "with a note"])
+@pytest.mark.parametrize("is_elsewhere", [False, True], ids=["same server", "next server"])
+def test_a_fork_of_a_rebuild_that_has_had_no_turn_has_only_what_was_injected(bench, added, is_elsewhere):
+    with bench.server() as server:
+        server.turn(thread := server.start_thread(), "one")
+        first_turn = Folded(bench.home).served()["items"]
+        server.turn(thread, "two")
+        server.stop()
+    with bench.server() as server:
+        server.request("thread/inject_items", threadId=(thread := server.start_thread()), items=first_turn + added)
+        if not is_elsewhere:
+            fork(server, thread)
+        server.stop()
+    if is_elsewhere:
+        with bench.server() as server:
+            fork(server, thread)
+            server.stop()
+
+    for sources in ([bench.tapped], [bench.home], [bench.tapped, bench.home], [bench.home, bench.tapped]):
+        folded = Folded(*sources)
+        bench.check(folded, folded.branch(reason="fork"))
 
 
 @pytest.mark.codex

@@ -22,9 +22,13 @@ def run(folder, seed, acts=14, **options):
     return fleet.finish()
 
 
-def main_of(fleet):
-    history = json.loads(history_bytes(fleet.wire.emitted, fleet.session, "main", repairs="none"))
+def history_of(fleet, timeline="main"):
+    history = json.loads(history_bytes(fleet.wire.emitted, fleet.session, timeline, repairs="none"))
     return [meaning(item) for item in history["items"]], history["reasons"]
+
+
+def was_seen(fleet, items):
+    return any(items == [meaning(item) for item in worker.log[: len(items)]] for worker in fleet.workers)
 
 
 def check(fleet):
@@ -44,9 +48,8 @@ def check(fleet):
     assert ([item for item in said if item not in kept], [item for item in kept if item not in said]) == ([], [])
 
     if "share" not in fleet.ways:  # A file that two servers wrote has a history that neither saw.
-        logs = [[meaning(item) for item in worker.log] for worker in fleet.workers]
         complete = [items for items, reasons in map(served, ledger.timelines) if not reasons]
-        assert [items for items in complete if all(items != log[: len(items)] for log in logs)] == []
+        assert [items for items in complete if not was_seen(fleet, items)] == []
 
     usage = [(event["key"], event["usage"]) for event in events if event["type"] == "response.completed"]
     billed = {name: used["total_tokens"] for name, used in usage if used}
@@ -75,15 +78,21 @@ def test_it_holds_for_a_turn_that_goes_on_after_another_server_has_taken_over(tm
 @pytest.mark.parametrize(("seed", "acts"), [(40434, 14), (51254, 24), (51779, 24)])
 def test_an_order_that_cannot_be_untangled_leaves_main_incomplete(tmp_path, seed, acts):
     fleet = run(tmp_path, seed, acts, wire=Wire(restoring=seed == 40434))
-    items, reasons = main_of(fleet)
+    items, reasons = history_of(fleet)
     assert (items == [meaning(item) for item in fleet.writer.log], reasons) == (False, ["misplaced_item"])
+
+
+def test_a_branch_that_inherits_a_misplaced_replay_is_incomplete(tmp_path):
+    fleet = run(tmp_path, 122181, 18, skips=True)
+    served = [history_of(fleet, timeline) for timeline in fleet.wire.of("timeline.started", "timeline")]
+    assert [reasons for items, reasons in served if not was_seen(fleet, items)] == [["unknown_fork_point"]]
 
 
 @pytest.mark.parametrize("rule", ["takeovers._drop_unseen", "takeovers.begin_turn", "moves.follow_rollout"])
 def test_a_wrong_main_is_never_complete_even_if_a_rule_that_places_items_fails(tmp_path, monkeypatch, rule):
     monkeypatch.setattr(f"itemfold.core.lifecycle.{rule}", lambda *_: True)
     fleets = [run(tmp_path / str(seed), seed, 20, skips=seed % 2) for seed in range(100, 120)]
-    wrong = [main_of(fleet)[1] for fleet in fleets if main_of(fleet)[0] != [meaning(i) for i in fleet.writer.log]]
+    wrong = [history_of(fleet)[1] for fleet in fleets if history_of(fleet)[0] != [meaning(i) for i in fleet.writer.log]]
     assert wrong
     assert [] not in wrong
 

@@ -13,7 +13,7 @@ const GAPS = {
   dead_letter: ["A record that changes the history was rejected.", `See why with itemfold dead-letters. ${RESTATE}`],
   revert_without_request: ["Turns were reverted, but the request that says which was not captured.", RESTATE],
   unknown_cut: ["Turns were taken back, and where the cut falls is not known.", RESTATE],
-  unknown_fork_point: ["It is a fork, and what it began with is not known.", RESTATE],
+  unknown_fork_point: ["It is a branch, and what it began with is not known.", RESTATE],
   injection_not_echoed: ["An item was injected during a turn, and the server never showed where it went.", RESTATE],
   input_gap: ["The operator was told to go on past input that it never read.", RESTATE],
   records_missing: ["Some of its records never reached the operator.", `Run itemfold tap --drain where it was captured. If that sends nothing: ${RESTATE}`],

@@ -48,7 +48,8 @@ IncompleteReason = Literal[
 - `revert_without_request`: `thread/reverted` came without the request that says which turns were taken back.
 - `unknown_cut`: It is not known where a revert or rollback cut the history, or a server went on from a rollout that
   still has the turns that were taken back.
-- `unknown_fork_point`: A fork's source, or the turn that it starts from, is not known.
+- `unknown_fork_point`: A fork's source, or the turn that it starts from, is not known, or a branch has inherited items
+  that its model never saw.
 - `injection_not_echoed`: An item was injected during a turn, and the server never showed where it went. It is kept.
 - `input_gap`: The operator was told, with `--accept-input-gap`, to go on past input that it never read.
 - `out_of_order`: A rollout supplied missing items after later ones had come, so they are in the wrong place.

@@ -70,6 +70,18 @@ def test_a_turn_that_the_rebuild_did_not_have_moves_to_a_branch_under_its_ids(ch
     assert [event["item_id"] for event in chat.ledger.timelines[branch]] == ids
 
 
+@pytest.mark.parametrize("is_requested", [True, False])
+@pytest.mark.parametrize("added", [[], [user("a note")]])
+def test_a_fork_before_a_rebuilds_first_turn_begins_with_what_was_injected(chat, added, is_requested):
+    Server(chat, "a").play(ONE).play(TWO)
+    with Server(chat, "b", *ONE, *added):
+        if is_requested:
+            chat.request("thread/fork")
+        chat.new_thread(forkedFromId=chat.thread)
+    (fork,) = (event["timeline"] for event in chat.of("timeline.started") if event["reason"] == "fork")
+    assert (chat.ledger.history(fork, whole=True), chat.of("timeline.incomplete")) == (ONE + added, [])
+
+
 def test_a_worker_whose_records_all_come_late_does_not_take_main_and_doubles_nothing(chat):
     Server(chat, "a", at=1).play(ONE)
     Server(chat, "c", *ONE, at=3).play(THREE)

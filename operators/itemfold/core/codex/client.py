@@ -7,6 +7,7 @@ from itemfold.core.codex.reading import Incoming
 from itemfold.core.history.context import note_application_tags
 from itemfold.core.lifecycle import client_requests, threads, turns
 from itemfold.core.lifecycle.cuts import last_item_seen
+from itemfold.core.lifecycle.takeovers import before_fork
 from itemfold.core.lifecycle.threads import Opening
 from itemfold.core.lifecycle.writers import is_outranked
 from itemfold.core.model.open_work import ClientRequest
@@ -59,6 +60,7 @@ def rollback(session: Session, incoming: Incoming) -> None:
 def fork(session: Session, incoming: Incoming) -> None:
     params = incoming.params
     source = threads.thread_row(session, params.thread_id)
+    before_fork(session, source)
     position, undone = threads.fork_point(session, source, params.before_turn_id, params.last_turn_id)
     if position and (rollout := incoming.message.rollout) and (last := last_item_seen(session, source, rollout)):
         is_inherited = last.timeline == source.timeline and last.position is not None
@@ -80,6 +82,8 @@ def open_thread(session: Session, incoming: Incoming, *, is_new: bool) -> Thread
         name_for(session, thread, incoming.connection)
         for thread in (info.parent_thread_id or spawned_by(info.source), info.forked_from_id)
     )
+    if source in session.thread_rows and threads.thread_row(session, info.id).timeline is None:
+        before_fork(session, session.thread_rows[source])
     opening = Opening(info.id, opened.model or info.model, parent, source, info.agent_role, info.agent_nickname)
     row = threads.open_thread(session, opening)
     if opened.model:

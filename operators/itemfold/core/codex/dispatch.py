@@ -18,6 +18,7 @@ from itemfold.core.history.replacement import replace_history
 from itemfold.core.history.replayed import fold_replayed
 from itemfold.core.history.write import FoldContext, drop_echo
 from itemfold.core.lifecycle import threads, turns
+from itemfold.core.lifecycle.audit import audit_inherited
 from itemfold.core.lifecycle.reconcile import drop_if_from_rollout
 from itemfold.core.model.cursor import Cursor
 from itemfold.core.model.open_work import MAX_OPEN
@@ -232,6 +233,8 @@ def route(session: Session, incoming: Incoming) -> None:
         audit_message(session, incoming, first_new_row)
     else:
         session.output.rules.append("its server has lost the timeline")
+    while session.output.branched:
+        audit_inherited(session, *session.output.branched.pop(0))
 
 
 def apply_rule(session: Session, incoming: Incoming) -> None:

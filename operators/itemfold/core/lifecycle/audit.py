@@ -68,6 +68,14 @@ def audit(session: Session, entries: list[ItemRow], writer: WriterRow | None) ->
         _judge(session, timeline, _with_replays_before(session, entries))
 
 
+def audit_inherited(session: Session, branch: str, last: ItemRow) -> None:
+    """Check a replay at the end of what a new branch inherits. What mends the parent later cannot reach the branch."""
+    entries = session.timeline(last.timeline).entries[: 0 if last.position is None else last.position + 1]
+    replay = takewhile(lambda entry: entry.turn is None, reversed(entries))
+    if any(not _may_be_anywhere(entry) and _is_misplaced(session, entry, is_final=True) for entry in replay):
+        session.mark_incomplete(branch, "unknown_fork_point")
+
+
 def _simply_goes_on(session: Session, writer: WriterRow, entry: ItemRow) -> bool:
     """Whether a timeline's writer has put an item straight after its last one, as it does nearly every item."""
     if entry.position is None or entry.timeline != writer.holds:
@@ -122,7 +130,7 @@ def _shows_a_fault(session: Session, timeline: str, entry: ItemRow) -> bool:
     return not _has_equal(session, timeline, len(session.timeline(timeline).entries), entry)
 
 
-def _is_misplaced(session: Session, entry: ItemRow) -> bool:
+def _is_misplaced(session: Session, entry: ItemRow, *, is_final: bool = False) -> bool:
     if not (expected := _expected_before(session, entry)):
         return False
     actual = entry
@@ -133,7 +141,7 @@ def _is_misplaced(session: Session, entry: ItemRow) -> bool:
         # An item of no turn and no pause is from a snapshot, or was injected into a thread that had its history.
         if not _may_be_anywhere(actual) and (actual.turn, actual.pause) != (None, None):
             is_earlier = any(_has_equal(session, entry.timeline, entry.position or 0, each) for each in expected)
-            return not (is_earlier and _may_come_between(session, actual, entry))
+            return is_final or not (is_earlier and _may_come_between(session, actual, entry))
     return True
 
 

@@ -60,7 +60,21 @@ def begin_write(
 
 
 def begin_turn(session: Session, writer: WriterRow) -> None:
-    """End a rebuild at its first turn, and move what it stopped short of to a branch."""
+    """End the writer's rebuild at its first turn, and note where its thread's opening ends."""
+    _end_rebuild(session, writer)
+    own = session.thread_at[writer.thread]
+    if own.opening_end is None and writer.holds and not has_had_turns(session, own):
+        session.change(own, opening_end=moves.last_entry(session, writer.holds))
+
+
+def before_fork(session: Session, source: ThreadRow) -> None:
+    """End the source's rebuild, if it has had no turn, as a fork inherits the timeline as it stands."""
+    if (holder := session.holders.get(source.timeline or MAIN)) and holder.writes_as == source.row:
+        _end_rebuild(session, holder)
+
+
+def _end_rebuild(session: Session, writer: WriterRow) -> None:
+    """Move what a replay stopped short of to a branch."""
     thread = rebuilding(session, writer) if not writer.lost else None
     if thread and (unseen := unseen_by_replay(thread)):
         row, timeline, length = thread.row, thread.timeline.name, len(thread.timeline.entries)
@@ -68,9 +82,6 @@ def begin_turn(session: Session, writer: WriterRow) -> None:
         if branch and unseen.stop < length:
             moves.move(session, branch, len(unseen), timeline, [])  # What a replay adds is in no turn.
         _go_to_the_end(session, row)
-    own = session.thread_at[writer.thread]
-    if own.opening_end is None and writer.holds and not has_had_turns(session, own):
-        session.change(own, opening_end=moves.last_entry(session, writer.holds))
 
 
 def _holder_of(session: Session, timeline: str) -> WriterRow | None:

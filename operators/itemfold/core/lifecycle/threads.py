@@ -174,6 +174,9 @@ def start_branch(
         undone_compactions=undone_compactions or [],
     )
     session.emit("items", started)
+    if position and row.parent_timeline:
+        last = session.timeline(row.parent_timeline).entries[position - 1 : position]
+        session.output.branched += ((timeline, entry) for entry in last)
     if session.head.missing and position is None and reason != "fork":  # Its first records may be among them.
         session.mark_incomplete(timeline, "records_missing")
 

@@ -60,6 +60,7 @@ class Output:
 
     __slots__ = (
         "audit_from",
+        "branched",
         "counts",
         "decisions",
         "dropped",
@@ -90,6 +91,8 @@ class Output:
         """For each history item of the record, the entry that it is or repeats, if that is known."""
         self.audit_from: int | None = None
         """Set if more than the record's own entries need an audit: all that have this row or a later one."""
+        self.branched: list[tuple[str, ItemRow]] = []
+        """The branches that the record has begun, each with the last item that it inherits from its parent."""
         self.kept = False
         self.dropped = False
 
