@@ -21,7 +21,9 @@ class RolloutPosition(Shape, kw_only=True, omit_defaults=True):
     index: Count = 0
     """How many items there have been since that turn began."""
     abridged: bool = False
-    """The turn was restored from a history, without its context items. It is whole, though `index` is too low."""
+    """The turn or opening was restored from a history, without its context items, so `index` is too low."""
+    inherited: bool = False
+    """It comes before any turn in the file of a fork whose parent the reader lacks, so it may be the parent's."""
     response: Count = 0
     """How many of the turn's responses have ended."""
     repeat: Count = 0

@@ -61,6 +61,7 @@ class LineMaker:
         content = (line.line.type for line in reversed(self._log) if line.line.type in ("compacted", "response_item"))
         if 0 in compactions and next(content, None) != "compacted":
             yield self._line(new_lines.compacted(compactions[0]))
+        has_turns = any(line.turn for line in self._log)
         # A turn of another thread was injected into this one, or inherited by it.
         by_turn = groupby(enumerate(items, 1), lambda pair: pair[1].turn if pair[1].thread == self._thread else None)
         for turn_id, numbered in by_turn:
@@ -68,8 +69,9 @@ class LineMaker:
             self._time = max(self._time, _time(turn.started_ms or 0)) if turn else self._time
             if turn_id and not (self._log and self._log[-1].turn == turn_id):
                 yield self._line(new_lines.turn_started(turn_id))
-            if turn_id:
+            if turn_id or not has_turns:
                 yield self._line(new_lines.abridged())
+            has_turns |= bool(turn_id)
             for count, entry in numbered:
                 yield from map(self._line, self._payloads(entry.item, turn_id, count))
                 if count in compactions:

@@ -42,6 +42,7 @@ class Lineage:
         self._turns: dict[str, RolloutTurn] = {}
         self._item_hashes: set[int] = set()
         self._copied_items = 0
+        self._lacks_parent = bool(header.forked_from_id) and parent is None and not header.history_base
         self.review_id: str | None = None
         """For an inline reviewer, the id of its first turn."""
         self.opening = RolloutTurn("", header.id)
@@ -79,6 +80,7 @@ class Lineage:
             index=len(turn.item_ordinals),
             response=turn.responses.total(),
             abridged=turn.is_abridged,
+            inherited=turn is self.opening and self._lacks_parent,
             implied=turn.implied,
             alias=turn.alias,
             review=self.review_id,

@@ -3,6 +3,7 @@
 The message's thread id is replaced by that row's name, so no rule needs to know of writers.
 """
 
+from itemfold.core.codex.forks import claim_for_fork
 from itemfold.core.codex.reading import REPLY, Incoming
 from itemfold.core.history.write import is_equal
 from itemfold.core.lifecycle import beginnings, moves, placement, seen, takeovers, threads, turns, writers
@@ -50,6 +51,11 @@ def address(session: Session, incoming: Incoming) -> bool:
         if method in _WRITE_NOTHING:
             return True
         session.place(thread := threads.thread_row(session, provider_id), MAIN)
+    if rollout and thread.inherits and not claim_for_fork(session, incoming, thread, rollout):
+        if rollout.by == "catch_up":
+            _catching_up(session, incoming, thread)
+        session.output.rules.append("rollout: the fork has inherited it")
+        return False
     if rollout and rollout.by != "follower":
         row: ThreadRow | None = _row_for_a_rollout(session, incoming, thread, rollout)
     else:
@@ -179,8 +185,16 @@ def _row_without_a_write(session: Session, incoming: Incoming, writer: WriterRow
     if method in _ABOUT_THE_OPEN_TURN and holder and holder is not writer and holder.writes_as == row.row:
         if method == methods.FOLLOWING:
             session.change(row, source="rollout" if incoming.params.found else "nowhere")
+        session.output.rules.append("its server has lost the timeline")
         return None
     return row
+
+
+def _catching_up(session: Session, incoming: Incoming, thread: ThreadRow) -> WriterRow:
+    incoming.writer = writer = writers.open_writer(session, thread, incoming.connection, incoming.timestamp_ms)
+    loaded = writer.loaded or (None if writer.holds else ("", 0, 0))
+    session.change(writer, began_by=writer.began_by or "catch_up", loaded=loaded)
+    return writer
 
 
 def _go_on_with_turn(session: Session, incoming: Incoming, writer: WriterRow, turn: TurnRow) -> None:
@@ -220,10 +234,7 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
     if is_backfill:
         writer = writers.writer_of(session, thread, incoming.connection, None)
     else:
-        writer = writers.open_writer(session, thread, incoming.connection, incoming.timestamp_ms)
-        incoming.writer = writer
-        loaded = writer.loaded or (None if writer.holds else ("", 0, 0))
-        session.change(writer, began_by=writer.began_by or "catch_up", loaded=loaded)
+        writer = _catching_up(session, incoming, thread)
     if method == methods.FORK:
         named = incoming.params.before_turn_id or incoming.params.last_turn_id
         turn = writers.find_turn(session, thread, named) if named else None
@@ -231,6 +242,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
     row, turn = thread, writers.find_turn(session, thread, rollout.turn, rollout.run)
     if method == methods.RAW_ITEM and not (rollout.turn or rollout.unnumbered or rollout.implied):
         beginnings.make_room_for_opening(session, thread, incoming.copies[0])
+        if rollout.abridged and thread.injected:
+            seen.extend_rebuild(session, thread, incoming.copies[0])
     if method == methods.CAUGHT_UP and turn is None and rollout.turn and not is_backfill:
         beginnings.note_missing(session, thread, rollout.turn)
     elif thread.lacks_past is not None:

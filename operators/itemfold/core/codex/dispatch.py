@@ -231,8 +231,6 @@ def route(session: Session, incoming: Incoming) -> None:
         first_new_row = len(session.rows)
         apply_rule(session, incoming)
         audit_message(session, incoming, first_new_row)
-    else:
-        session.output.rules.append("its server has lost the timeline")
     while session.output.branched:
         audit_inherited(session, *session.output.branched.pop(0))
 

@@ -76,6 +76,13 @@ def late_rebuild(session: Session, writer: WriterRow, copies: list[IncomingItem]
     return common_start((entry for part, length in parts for entry in part.entries[:length]), copies)
 
 
+def extend_rebuild(session: Session, thread: ThreadRow, copy: IncomingItem) -> None:
+    """Let a replay that stopped short reach an item which a restore has given its thread from the history."""
+    active = rebuilding(session, session.writers_of[thread.row][0]) if session.writers_of.get(thread.row) else None
+    if active and (entry := active.cursor.find(by_content, (copy.digest, copy.call_id), anywhere=False)):
+        active.cursor.match(entry)
+
+
 def after_dead_turn(session: Session, writer: WriterRow, copies: list[IncomingItem]) -> dict[int, ItemRow]:
     """Find the items, by index, that an injection repeats because a backfill took them for the end of a killed turn.
 

@@ -137,6 +137,7 @@ def _start_fork(session: Session, row: ThreadRow, source: ThreadRow | None) -> N
         if request:
             undone = request.undone_compactions
         session.change(row, total_tokens=source.total_tokens)
+    session.change(row, inherits=position is not None)
     start_branch(session, row, "fork", source, position, undone)
     if position is None:
         session.mark_incomplete(session.thread_id(row), "unknown_fork_point")

@@ -111,6 +111,8 @@ class ThreadRow(Row, tag=1, frozen=True):
     """It is a sub-agent of a kind that can begin with its parent's items, and no rollout has said if it did."""
     title: int = 0
     """A checksum of the name that a person gave it."""
+    inherits: bool = False
+    """It is a fork, and its timeline began with its source's items."""
 
     @property
     def name(self) -> str:
