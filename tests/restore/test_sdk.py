@@ -7,25 +7,11 @@ from openai_codex import AsyncCodex, Codex, CodexConfig, JsonRpcError, Sandbox
 
 from itemfold.errors import ItemfoldError
 from itemfold.sdk import tapped
-from tests.capture.oracle import Folded, text_of
+from tests.capture.oracle import Folded
 from tests.cli.support import run
-from tests.restore.support import Assistant
-from tests.restore.workers import Workers, prompts
-from tests.support.appserver import DEFAULT_MODEL
+from tests.restore.workers import prompts, said
 from tests.support.release import latest_release
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def workers(tmp_path):
-    with Assistant(DEFAULT_MODEL) as model:
-        yield Workers(tmp_path, model, session="s", out=tmp_path / "out.jsonl", restore_from=tmp_path / "out.jsonl")
-
-
-def said(workers, timeline="main"):
-    history = Folded(workers.folder / "out.jsonl").served(timeline)
-    assert history["reasons"] == []
-    return [text_of(item) for item in history["items"] if item.get("role") == "user"]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import psutil
 from openai_codex import Codex, CodexConfig
 
 from itemfold.sdk import tapped
+from tests.capture.oracle import Folded, text_of
 from tests.support.appserver import WITH_THE_SDK, codex_binary
 
 
@@ -65,3 +66,9 @@ def prompts(model):
     """What the user had said by the model's last request."""
     said = (item["content"][0].get("text", "") for item in model.inputs[-1] if item.get("role") == "user")
     return [text for text in said if not text.startswith("<")]
+
+
+def said(workers, timeline="main"):
+    history = Folded(workers.folder / "out.jsonl").served(timeline)
+    assert history["reasons"] == []
+    return [text_of(item) for item in history["items"] if item.get("role") == "user"]
