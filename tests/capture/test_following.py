@@ -50,6 +50,11 @@ def compact(server, thread):
     server.wait_for(lambda message: message.get("method") == "turn/completed", start)
 
 
+def review(server, thread):
+    target = {"type": "custom", "instructions": "review it"}
+    server.finish_turn(server.request("review/start", threadId=thread, target=target, delivery="inline")["turn"]["id"])
+
+
 def take_back(server, thread, turn, version):
     if version == NEWEST:
         server.request("thread/revert", threadId=thread, beforeTurnId=turn)
@@ -237,6 +242,44 @@ def test_a_sub_agent_has_its_items_and_a_name(bench, raw):
     assert folded.tokens == 15 * len(bench.model.inputs)
     assert [event for event in folded.add(bench.home) if event.get("class") != "context"] == []
     assert Folded(bench.home).of("timeline.started", "name") != [None]
+
+
+@pytest.mark.codex
+@pytest.mark.parametrize(("version", "model_name"), [(NEWEST, DEFAULT_MODEL)])
+@pytest.mark.parametrize("past", ["fork", "review"])
+def test_a_sub_agent_begins_with_a_past_that_its_parents_file_has_in_another_form(bench, past):
+    with bench.server() as server:
+        server.turn(thread := server.start_thread(), "one")
+        if past == "fork":
+            thread = server.request("thread/fork", threadId=thread)["thread"]["id"]
+        else:
+            review(server, thread)
+        start = len(server.received)
+        server.turn(thread, "delegate")
+        server.wait_for(lambda m: m.get("method") == "turn/completed" and m["params"]["threadId"] != thread, start)
+        server.stop()
+
+    (seen,) = (shown for shown in bench.model.inputs if text_of(shown[-1]).startswith("Message Type: NEW_TASK"))
+    for source in (bench.tapped, bench.home):
+        folded = Folded(source)
+        history = folded.served(folded.of("timeline.started", "timeline")[-1], repairs="openai")
+        assert list(map(text_of, conversation(history["items"][:-1]))) == list(map(text_of, conversation(seen)))
+        assert (folded.of("timeline.incomplete"), folded.tokens) == ([], 15 * len(bench.model.inputs))
+
+
+@each_server
+def test_the_note_that_ends_an_interrupted_turn_is_kept_once(bench):
+    with bench.server(raw=True) as server:
+        turn = server.start_turn(thread := server.start_thread(), "run and stall")
+        assert bench.model.stalled.wait(60)
+        server.request("turn/interrupt", threadId=thread, turnId=turn)
+        server.finish_turn(turn)
+        server.turn(thread, "again")
+        server.stop()
+
+    for sources in ([bench.tapped], [bench.tapped, bench.home], [bench.home, bench.tapped]):
+        history = Folded(*sources).served()
+        assert (as_shown(history), history["reasons"]) == (bench.model.last_conversation(), [])
 
 
 @pytest.mark.codex

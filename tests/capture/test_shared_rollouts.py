@@ -69,6 +69,35 @@ def test_a_fork_has_its_parents_last_words(bench, is_killed):
 
 
 @each_server
+def test_a_fork_of_a_resumed_thread_has_a_note_for_each_turn_that_was_cut_off(bench):
+    with bench.server() as server:
+        thread = hesitate(bench, server)
+        server.kill_behind_wrapper()
+    with bench.server() as server:
+        server.request("thread/resume", threadId=thread)
+        thread = server.request("thread/fork", threadId=thread)["thread"]["id"]
+        server.request("thread/inject_items", threadId=thread, items=[user("one")])
+        fork(server, thread)
+        server.stop()
+
+    for source in (bench.tapped, bench.home):
+        folded = Folded(source)
+        history = folded.served(folded.of("timeline.started", "timeline")[-1])
+        assert (as_shown(history), history["reasons"]) == (bench.model.last_conversation(), [])
+
+
+@each_server
+def test_a_fork_straight_after_an_injection_has_the_injected_item_once(bench):
+    with bench.server(raw=True) as server:
+        server.turn(thread := server.start_thread(), "one")
+        server.request("thread/inject_items", threadId=thread, items=[user("a note")])
+        fork(server, thread)
+        server.stop()
+
+    bench.check_both_orders(lambda folded: folded.branch(reason="fork"))
+
+
+@each_server
 @pytest.mark.parametrize("added", [[], [user("a note")]], ids=["short", "with a note"])
 @pytest.mark.parametrize("is_elsewhere", [False, True], ids=["same server", "next server"])
 def test_a_fork_of_a_rebuild_that_has_had_no_turn_has_only_what_was_injected(bench, added, is_elsewhere):

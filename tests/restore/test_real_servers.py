@@ -7,7 +7,7 @@ import pytest
 
 from tests.cache.stories import user
 from tests.capture.oracle import Agent, Folded
-from tests.capture.test_following import compact
+from tests.capture.test_following import compact, review
 from tests.loop.harness import conversation
 from tests.support.appserver import DEFAULT_MODEL, NEWEST, AppServer
 from tests.support.deployment import ITEMFOLD
@@ -53,9 +53,7 @@ class Life:
         self.server.request("thread/revert", threadId=self.thread, beforeTurnId=self.turn())
 
     def review(self):
-        target = {"type": "custom", "instructions": "review it"}
-        started = self.server.request("review/start", threadId=self.thread, target=target, delivery="inline")
-        self.server.finish_turn(started["turn"]["id"])
+        review(self.server, self.thread)
 
     def interrupt(self):
         self.server.request("turn/interrupt", threadId=self.thread, turnId=(turn := self._stall()))

@@ -51,6 +51,8 @@ class Selected(Struct):
     """For a reply, the thread that the client asked to resume or fork."""
     children: tuple[str, ...] = ()
     turn: str | None = None
+    is_interrupted: bool = False
+    """Whether it ends that turn as interrupted."""
     view: str | None = None
     """The type of the item that it shows."""
     call: str | None = None
@@ -141,6 +143,8 @@ class Traffic:
         item = (subject := subject_of(message)).item
         selected = Selected("server", _trimmed(message, line), method, subject.thread_id)
         selected.turn = _text(subject.named_turn)
+        if method == methods.TURN_COMPLETED and subject.turn:
+            selected.is_interrupted = subject.turn.status == "interrupted"
         if item:
             selected.children = tuple(filter(None, [*(item.receiver_thread_ids or ()), item.agent_thread_id]))
         if message.id is not None:

@@ -251,6 +251,12 @@ class Follower:
         if thread.mode == "followed" and self._locate(thread, anywhere=bool(new_turn)):
             yield from self._read_up_to(thread, message)
             yield from self._due(thread, everything=bool(new_turn) and method == methods.TURN_COMPLETED)
+        elif method == methods.FORK and self._locate(thread):
+            thread.release()  # The fork's copies are known by these lines.
+        elif message.is_interrupted and turn and self._locate(thread):
+            yield from thread.wait_for(turn, methods.TURN_COMPLETED, END_SECONDS)
+            if note := thread.abort_note(turn):
+                yield thread.owner, Selected("server", note, methods.RAW_ITEM, thread.id)
         if new_turn:
             yield from self._begin_turn(thread, new_turn, message)
         if method == methods.TURN_COMPLETED or message.view == views.REVIEW_EXITED:

@@ -15,6 +15,8 @@ from itemfold.capture.rollouts.reader import RolloutReader
 from itemfold.capture.sent import CONTENT
 from itemfold.errors import ItemfoldError
 from itemfold.wire.codex import methods
+from itemfold.wire.codex.context import opening_tag
+from itemfold.wire.jsontext import decode_object, encode
 
 Mode = Literal["raw", "undecided", "followed"]
 """Where a thread's items come from: raw events, or its rollout. A server can accept raw events and then send none."""
@@ -52,6 +54,7 @@ class FollowedThread:
         """What each side has had of the running turn: calls by id, prompts, compactions and its end."""
         self._next_file: tuple[Home, Path] | None = None
         self._pending: deque[RolloutMessage] = deque()
+        self._last_item: RolloutMessage | None = None
 
     def move_to(self, home: Home, path: Path) -> None:
         """Go on in this file, which is the thread's first or the one that a revert starts. It need not exist yet."""
@@ -99,6 +102,16 @@ class FollowedThread:
             )
             if method == methods.COMPACTED or (is_wanted and self.mode != "raw"):
                 self._pending.append(message)
+            elif method == methods.RAW_ITEM:
+                self._last_item = message
+
+    def abort_note(self, turn: str) -> bytes | None:
+        """Return the note that ends an interrupted turn, if it has no id. Codex 0.133 writes it, and never sends it."""
+        last, self._last_item = self._last_item, None
+        if not (last and last.turn == turn and isinstance(last.body, dict)):
+            return None
+        item = decode_object(bytes(last.body["params"]["item"]))
+        return encode(last.body) if opening_tag(item) == "turn_aborted" and not item.get("id") else None
 
     def note_raw_item(self) -> None:
         self.mode = "raw"

@@ -26,6 +26,7 @@ class RolloutTurn(Struct):
     alias: str | None = None
     model: str | None = None
     is_finished: bool = False
+    """Its file has its end, or a later turn."""
     is_abridged: bool = False
     item_ordinals: list[int] = field(default_factory=list)
     compactions: int = 0
@@ -40,8 +41,10 @@ class Lineage:
     def __init__(self, header: Header, parent: "Lineage | None") -> None:
         self._header, self.parent = header, parent
         self._turns: dict[str, RolloutTurn] = {}
-        self._item_hashes: set[int] = set()
+        self._item_hashes: Counter[int] = Counter()
         self._copied_items = 0
+        self._sources = parent._with_bases() if parent and not header.history_base else []
+        """The files whose lines this one may repeat."""
         self._lacks_parent = bool(header.forked_from_id) and parent is None and not header.history_base
         self.review_id: str | None = None
         """For an inline reviewer, the id of its first turn."""
@@ -52,14 +55,30 @@ class Lineage:
             self.standing = list(parent.standing)
             self.take_back_while(lambda turn: turn.ordinal >= header.history_end)
 
+    def _with_bases(self) -> list["Lineage"]:
+        """List this lineage, and the ancestors whose lines its file only points at."""
+        found = [self]
+        while found[-1]._header.history_base and (parent := found[-1].parent):
+            found.append(parent)
+        return found
+
     def start_turn(self, new: RolloutTurn, *, may_be_inherited: bool) -> RolloutTurn:
         """Add a turn, and return it or the parent's turn that it is a copy of."""
-        inherited = self.parent._turns.get(new.id) if self.parent and may_be_inherited else None
+        inherited = self._original_of(new.id) if may_be_inherited else None
+        if self.standing and (last := self.standing[-1]).thread == self._header.id:
+            last.is_finished = not last.implied
         if (earlier := self._turns.get(new.id)) and earlier.thread == new.thread:
             new.run = earlier.run + 1
         self._turns[new.id], self._copied_items = inherited or new, 0 if inherited else self._copied_items
         self.standing.append(inherited or new)
         return inherited or new
+
+    def _original_of(self, turn_id: str) -> RolloutTurn | None:
+        known = next((source._turns[turn_id] for source in self._sources if turn_id in source._turns), None)
+        if known is None and self._sources and (parent := self._header.spawned_by) and self.predates_thread(turn_id):
+            # A sub-agent's copy of a review lacks the line that names the parent's turn, and has the reviewer's id.
+            return RolloutTurn(turn_id, parent, is_finished=True)
+        return known
 
     def last_turn_id(self) -> str | None:
         """Return the last standing turn's id: empty if there is none, and None if it is in a file that was not read."""
@@ -92,14 +111,15 @@ class Lineage:
 
         A turn that the parent finished is the parent's whole, however another version has respelled its items.
         """
-        self._item_hashes.add(digest := hash(bytes(item)))
+        self._item_hashes[digest := hash(bytes(item))] += 1
         is_own = turn is None or turn.thread == self._header.id
         if is_prompt and turn is None:
             self.latest_own().injected += 1
         elif is_prompt and turn and is_own:
             turn.prompts += 1
-        is_copy = bool(
-            self.parent and ((turn and not is_own and turn.is_finished) or digest in self.parent._item_hashes)
+        is_copy = bool(self._sources) and (
+            bool(turn and not is_own and turn.is_finished)
+            or self._item_hashes[digest] <= sum(source._item_hashes[digest] for source in self._sources)
         )
         self._copied_items += is_copy
         return is_copy

@@ -89,7 +89,7 @@ class Turns:
         """End the open turn. With no status, the file has no end for it."""
         self._out.release()
         if turn := self.own:
-            turn.is_finished = not turn.implied
+            turn.is_finished = status is not None and not turn.implied
             self._send_end(turn, status or ("completed" if turn.implied else "interrupted"), error)
             self._out.ready[-1].is_provisional = status is None
         self.open = None

@@ -39,6 +39,7 @@ class Named(Struct, rename="camel"):
 
     id: Any = None
     type: Any = None
+    status: Any = None
     receiver_thread_ids: list[str] | None = None
     agent_thread_id: str | None = None
 
