@@ -303,10 +303,7 @@ def test_an_inline_review_has_a_timeline_of_its_own(bench, raw):
     with bench.server(raw=raw) as server:
         thread = server.start_thread()
         server.turn(thread, "one")
-        target = {"type": "custom", "instructions": "review it"}
-        server.finish_turn(
-            server.request("review/start", threadId=thread, target=target, delivery="inline")["turn"]["id"]
-        )
+        review(server, thread)
         server.turn(thread, "two")
         server.stop()
 
