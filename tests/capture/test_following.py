@@ -309,5 +309,5 @@ def test_an_inline_review_has_a_timeline_of_its_own(bench, raw):
 
     bench.check_both_orders()
     folded = Folded(bench.tapped, restoring=True)
-    review = folded.served(folded.branch(role="review"))
-    assert (review["verdict"], text_of(review["items"][0]), len(review["items"])) == ("complete", "review it", 2)
+    branch = folded.served(folded.branch(role="review"))
+    assert (branch["verdict"], text_of(branch["items"][0]), len(branch["items"])) == ("complete", "review it", 2)

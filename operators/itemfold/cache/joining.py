@@ -24,7 +24,9 @@ _TURN_IDS = """SELECT public_id, provider_thread_id, provider_id FROM identities
 ORDER BY rowid"""
 _BRANCHES = """SELECT name, provider_id FROM timelines LEFT JOIN identities ON public_id = name
 WHERE timelines.epoch = ? AND name != 'main'"""
-_ITEMS = """SELECT position, items.id, turn_id, typed, body FROM places JOIN items ON items.id = item
+_THREADS = "SELECT DISTINCT provider_thread_id FROM identities WHERE epoch = ? AND kind IN ('turn', 'item')"
+_ITEMS = """SELECT position, items.id, turn_id, provider_thread_id, typed, body FROM places
+JOIN items ON items.id = item LEFT JOIN identities ON public_id = item_id
 WHERE timeline = ? AND position < ? ORDER BY position"""
 _SEQUENCE_GAP = """SELECT reason FROM timelines JOIN flaws ON timeline = timelines.id
 WHERE epoch = ? AND reason = 'sequence_gap' LIMIT 1"""
@@ -69,22 +71,26 @@ class Joiner:
         """For each epoch, the timeline of each of its turns. It is None for one that was taken back."""
         self.repeats: set[int] = set()
         """The rows of `items` that are repeats, in the timelines that have been read."""
-        self._strays: list[set[str]] = []
-        """Turns of a branch that the operator took for `main`, as their thread went on without being opened again."""
+        self._strays: list[dict[str | None, str]] = []
+        """For each epoch, the threads that the operator put on `main`, with the branch that each had before."""
         self._is_mapped = True
         self._firsts: dict[Hashable, str] = {}
         self._branch_of: dict[str | None, str] = {}
+        self._thread_of: dict[str, str | None] = {}
         for epoch in epochs:
             self._note_ids(epoch)
 
     def _note_ids(self, epoch: Epoch) -> None:
-        earlier_branches, threads, runs = self._branch_of.copy(), {}, Counter[Hashable]()
+        threads, runs = {}, Counter[Hashable]()
+        named = self._execute(_THREADS, (epoch.id,)) if self._branch_of else ()
+        self._strays.append(strays := {name: self._branch_of[name] for (name,) in named if name in self._branch_of})
         starts = self._execute("SELECT started FROM branches WHERE epoch = ?", (epoch.id,))
         reasons = {start["timeline"]: start["reason"] for start in (decode_object(body) for (body,) in starts)}
         for name, thread in self._execute(_BRANCHES, (epoch.id,)):
             self._is_mapped &= thread is not None
             if thread and reasons.get(name) != "superseded":
                 self.first_ids[name] = self._branch_of.setdefault(thread, name)
+                strays.pop(thread, None)
         for public_id, thread, provider_id in self._execute(_TURN_IDS, (epoch.id,)):
             # A fork's rollout repeats its parent's turns, so a turn id that is unique by itself stands alone.
             key = (thread if len(provider_id or "") < UUID_LENGTH else None, provider_id)
@@ -92,13 +98,13 @@ class Joiner:
             self.first_ids[public_id] = self._firsts.setdefault((key, runs[key]), public_id)
             threads[public_id] = thread
         self.turns.append(turns := {})
-        self._strays.append(set())
         query = "SELECT turn_id, timeline, reverted FROM turns WHERE epoch = ? ORDER BY id"
         for turn_id, name, is_reverted in self._execute(query, (epoch.id,)):
             self._is_mapped &= turn_id in threads
-            if name == MAIN and (name := earlier_branches.get(threads.get(turn_id), MAIN)) != MAIN:
-                self._strays[-1].add(self.first_id(turn_id))
-            turns[self.first_id(turn_id)] = None if is_reverted else self.first_id(name)
+            thread, first = threads.get(turn_id), self.first_id(turn_id)
+            if self._thread_of.setdefault(first, thread) != thread and thread in strays:
+                continue  # A fork's copy of its parent's turn.
+            turns[first] = None if is_reverted else strays.get(thread, MAIN) if name == MAIN else self.first_id(name)
 
     def first_id(self, public_id: str) -> str:
         return self.first_ids.get(public_id, public_id)
@@ -136,20 +142,22 @@ class Joiner:
         rows = self._execute("SELECT name, id, replaced FROM timelines WHERE epoch = ?", (epoch.id,)).fetchall()
         own = next((row for row in rows if self.first_id(row[0]) == name), None)
         turns = frozenset(turn for turn, timeline in placed.items() if timeline == name)
-        if (source := own or (next((row for row in rows if row[0] == MAIN), None) if turns else None)) is None:
+        is_stray = name in self._strays[number].values()
+        if (source := own or (next((row for row in rows if row[0] == MAIN), None) if is_stray else None)) is None:
             return None
         part = Joined(turns=turns, is_replaced=bool(own and own[2]))
         compaction = self._execute(LAST_COMPACTION, (source[1],)).fetchone()
-        strays, before = self._strays[number] if source[0] == MAIN else set(), 0
+        strays, before = self._strays[number] if source[0] == MAIN else {}, 0
+        owners = set()
         for segment in self._forks.segments(source[1]):
-            for position, row, turn_id, typed, body in self._execute(_ITEMS, segment[:2]):
+            for position, row, turn_id, thread, typed, body in self._execute(_ITEMS, segment[:2]):
                 item, turn = decode_object(body), turn_id and self.first_id(turn_id)
-                is_own = turn in turns if own is None else turn not in strays
-                if is_own and not is_stored_context(item, typed):
+                owners.add(owner := strays.get(thread, MAIN) if strays else name)
+                if owner == name and not is_stored_context(item, typed):
                     part.items.append(Item(row, turn, _digest(item), item.get("type") == "reasoning"))
                     before += bool(compaction and position + segment.shift < compaction[0])
-        if compaction:  # Among the turns of two threads, nothing tells whose it is.
-            part.compaction = before, None if strays else compaction[1]
+        if compaction and (name in owners or not strays):  # Among the items of two threads, nothing tells whose it is.
+            part.compaction = before, None if len(owners) > 1 else compaction[1]
         part.gaps = [Gap(reason, turns) for reason in self._reasons(number, source[1], has_past=has_past)]
         part.gaps += [Gap("events_lost", turns)] * epoch.in_doubt
         part.gaps += [Gap("sequence_gap", turns)] * (epoch.identities_gap and not part.is_replaced)
@@ -249,7 +257,12 @@ def _is_in_order(items: list[Item], past: list[Item]) -> bool:
 
 
 def _without(past: Joined, turns: AbstractSet[str]) -> Joined:
-    """Return a history less the turns that a later epoch took back, or has on a branch."""
+    """Return a history less the turns that a later epoch took back, or has on a branch.
+
+    Only its last turns can go. One that a turn which stays has built on is merely an earlier thread's, told again.
+    """
+    staying = max((n for n, item in enumerate(past.items) if item.turn and item.turn not in turns), default=0)
+    turns = turns - {item.turn for item in past.items[:staying]}
     kept = [item.turn not in turns for item in past.items]
     compaction = past.compaction if past.compaction and all(kept[: past.compaction[0]]) else None
     items = [item for item, is_kept in zip(past.items, kept, strict=True) if is_kept]

@@ -35,7 +35,8 @@ class ThreadRollouts(Struct):
     """All that is needed to restore a thread.
 
     - `owner`: Whose the thread is.
-    - `threads`: The thread, and then its sub-agents.
+    - `threads`: The thread, and then its sub-agents. After those, a fork whose session has been closed has the threads
+      that it came from.
     - `reasons`: Why items may be missing. It is empty if nothing is known to be missing.
     - `not_restored`: Sentences about what was never recorded, or cannot be read.
     """

@@ -1,6 +1,7 @@
 """Finds a thread's conversation, and builds the logs of the thread and its sub-agents."""
 
 import sqlite3
+from contextlib import suppress
 from typing import Any
 
 from msgspec.json import decode
@@ -13,7 +14,7 @@ from itemfold.cache.restoring.from_history import LineMaker, StoredTurn, missing
 from itemfold.cache.scope import Epoch, NotFound, Scope, all_labels_of, conversation_of
 from itemfold.errors import ItemfoldError
 from itemfold.wire.chunks import START
-from itemfold.wire.codex.rollouts import HELPER_ROLES
+from itemfold.wire.codex.rollouts import HELPER_ROLES, UNREADABLE, Header, RolloutLine
 from itemfold.wire.events import MAIN, TimelineStarted, TurnCompleted
 from itemfold.wire.restoring import ThreadLog, ThreadOwner, ThreadRollouts
 from itemfold.wire.session_ids import requested_id
@@ -83,13 +84,33 @@ class RolloutBuilder:
 
         The sub-agents' come all the same, since a sub-agent can go on while its parent's log stays as it is.
         """
-        logs, family = [self._log_of(thread, have)], [thread]
+        logs, family = [self._log_of(thread, None if self._is_forgotten_fork(thread) else have)], [thread]
         for parent in family:
             for child in self._sub_agents_of(parent):
                 if child not in family:
                     family.append(child)
                     logs.append(self._log_of(child, None))
-        return ThreadRollouts(owner_of(self._database, self._epochs), logs, sorted(self._reasons), self._not_restored)
+        owner, reasons, not_restored = owner_of(self._database, self._epochs), self._reasons, self._not_restored
+        return ThreadRollouts(owner, logs + self._sources_of(logs[0]), sorted(reasons), not_restored)
+
+    def _is_forgotten_fork(self, thread: str) -> bool:
+        """Whether a thread is a fork that the operator has not seen since its session was closed."""
+        epochs = self._epochs_with(thread)
+        is_fork = any(name == thread and branch.reason == "fork" for name, branch in self._branches[epochs[0].id])
+        return is_fork and (epochs[-1] is not self._epochs[-1] or bool(epochs[-1].closed))
+
+    def _sources_of(self, log: ThreadLog) -> list[ThreadLog]:
+        """Return the whole logs of the threads that a forgotten fork came from. Only beside them is it a fork again."""
+        found = {log.thread_id: log}
+        while self._is_forgotten_fork(log.thread_id) and (source := _forked_from(log)):
+            if source in found or not self._epochs_with(source):
+                break
+            self._reasons, self._not_restored = set(), []
+            log = self._log_of(source, None)
+            if self._reasons or self._not_restored:
+                break
+            found[source] = log
+        return list(found.values())[1:]
 
     def _timeline_of(self, thread: str, epoch: Epoch) -> str:
         own = (b.timeline for name, b in self._branches[epoch.id] if name == thread and b.reason != "superseded")
@@ -157,3 +178,12 @@ class RolloutBuilder:
         if self._blobs:
             return self._blobs.resolve(self._session, value, lambda: None)
         return value
+
+
+def _forked_from(log: ThreadLog) -> str | None:
+    for text in log.lines or ():
+        with suppress(*UNREADABLE):
+            line = decode(text, type=RolloutLine)
+            if line.type == "session_meta" and (header := decode(line.payload, type=Header)).id == log.thread_id:
+                return header.forked_from_id
+    return None

@@ -263,11 +263,13 @@ class Follower:
             yield from self._read_reviewers(thread)
 
     def _inherited_items(self, thread: FollowedThread, turn: str) -> Found:
-        """Give the parent's items that a sub-agent began with, ahead of its first turn."""
+        """Give what a sub-agent has had before this turn: its parent's items, and its turns on earlier servers."""
         thread.may_inherit = False
         rollouts = self._home.rollouts_of(thread.id, recent=True) if self._home else []
-        if self._locate(thread) and (not rollouts or rollouts[0].header.forked_from_id):
-            yield from thread.wait_for(turn, methods.TURN_STARTED, END_SECONDS)
+        if self._locate(thread, anywhere=True):
+            if not rollouts or rollouts[0].header.forked_from_id:
+                yield from thread.wait_for(turn, methods.TURN_STARTED, END_SECONDS)
+            thread.let_past_go(turn)
             yield from self._due(thread)
 
     def _begin_turn(self, thread: FollowedThread, turn: str, message: Selected) -> Found:

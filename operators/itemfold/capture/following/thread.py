@@ -3,6 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -112,6 +113,12 @@ class FollowedThread:
             return None
         item = decode_object(bytes(last.body["params"]["item"]))
         return encode(last.body) if opening_tag(item) == "turn_aborted" and not item.get("id") else None
+
+    def let_past_go(self, turn: str) -> None:
+        """Make all that the rollout has before this turn due, since the wire will never show it."""
+        self.read()
+        earlier = takewhile(lambda message: message.turn != turn, self._pending)
+        self.seen_live.update(message.turn for message in earlier if message.turn)
 
     def note_raw_item(self) -> None:
         self.mode = "raw"
