@@ -124,6 +124,24 @@ async def test_one_that_goes_on_from_an_old_copy_is_incomplete_until_it_is_repla
     assert (texts(history), judgement(history)) == (["3?", "3!"], ("complete",))
 
 
+async def test_the_rollout_of_a_thread_that_was_rebuilt_since_takes_none_of_its_turns_away(served):
+    chat = Chat(restoring=False)
+    converse(chat, ONE)
+    first = chat.thread
+    chat.new_thread()
+    chat.inject(*ONE)
+    chat.echo(*ONE)
+    converse(chat, TWO)
+    chat.harness("sessionClosed")
+    chat.fold({"method": "turn/started", "params": {"threadId": chat.thread, "turn": {"id": "t"}}, "emittedAtMs": 2})
+    converse(chat, THREE)
+    chat.thread, chat.headers = first, {"connection": f"rollout:{first}"}
+    started = {"method": "thread/started", "params": {"thread": {"id": first}}, "rollout": {"by": "backfill"}}
+    chat.fold(started | {"emittedAtMs": 1})
+    backfill(chat, ONE)
+    assert (chat.of("timeline.started", "reason"), texts(await read(served, chat))) == (["superseded"], WHOLE)
+
+
 async def test_a_turn_from_before_the_close_can_be_taken_back(served, closed):
     backfill(closed, ONE, TWO)
     closed.reply(closed.request("thread/revert", beforeTurnId="turn-2"))

@@ -73,6 +73,8 @@ class Joiner:
         """The rows of `items` that are repeats, in the timelines that have been read."""
         self._strays: list[dict[str | None, str]] = []
         """For each epoch, the threads that the operator put on `main`, with the branch that each had before."""
+        self._strayed_to: list[dict[str, str]] = []
+        """For each epoch, the timeline that has the items of each such branch."""
         self._is_mapped = True
         self._firsts: dict[Hashable, str] = {}
         self._branch_of: dict[str | None, str] = {}
@@ -94,17 +96,22 @@ class Joiner:
         for public_id, thread, provider_id in self._execute(_TURN_IDS, (epoch.id,)):
             # A fork's rollout repeats its parent's turns, so a turn id that is unique by itself stands alone.
             key = (thread if len(provider_id or "") < UUID_LENGTH else None, provider_id)
-            runs[key] += 1
-            self.first_ids[public_id] = self._firsts.setdefault((key, runs[key]), public_id)
+            runs[thread, provider_id] += 1
+            self.first_ids[public_id] = self._firsts.setdefault((key, runs[thread, provider_id]), public_id)
             threads[public_id] = thread
         self.turns.append(turns := {})
         query = "SELECT turn_id, timeline, reverted FROM turns WHERE epoch = ? ORDER BY id"
-        for turn_id, name, is_reverted in self._execute(query, (epoch.id,)):
+        rows = self._execute(query, (epoch.id,)).fetchall()
+        # A stray loses `main`, and moves to a branch, when the thread that belongs there goes on.
+        latest = {strays[thread]: name for turn_id, name, _ in rows if (thread := threads.get(turn_id)) in strays}
+        self._strayed_to.append(dict.fromkeys(strays.values(), MAIN) | latest)
+        for turn_id, name, is_reverted in rows:
             self._is_mapped &= turn_id in threads
             thread, first = threads.get(turn_id), self.first_id(turn_id)
             if self._thread_of.setdefault(first, thread) != thread and thread in strays:
                 continue  # A fork's copy of its parent's turn.
-            turns[first] = None if is_reverted else strays.get(thread, MAIN) if name == MAIN else self.first_id(name)
+            is_astray = thread in strays and name in (MAIN, latest[strays[thread]])
+            turns[first] = None if is_reverted else strays[thread] if is_astray else self.first_id(name)
 
     def first_id(self, public_id: str) -> str:
         return self.first_ids.get(public_id, public_id)
@@ -142,12 +149,11 @@ class Joiner:
         rows = self._execute("SELECT name, id, replaced FROM timelines WHERE epoch = ?", (epoch.id,)).fetchall()
         own = next((row for row in rows if self.first_id(row[0]) == name), None)
         turns = frozenset(turn for turn, timeline in placed.items() if timeline == name)
-        is_stray = name in self._strays[number].values()
-        if (source := own or (next((row for row in rows if row[0] == MAIN), None) if is_stray else None)) is None:
+        if (source := own or next((row for row in rows if row[0] == self._strayed_to[number].get(name)), None)) is None:
             return None
         part = Joined(turns=turns, is_replaced=bool(own and own[2]))
         compaction = self._execute(LAST_COMPACTION, (source[1],)).fetchone()
-        strays, before = self._strays[number] if source[0] == MAIN else {}, 0
+        strays, before = self._strays[number] if own is None or name == MAIN else {}, 0
         owners = set()
         for segment in self._forks.segments(source[1]):
             for position, row, turn_id, thread, typed, body in self._execute(_ITEMS, segment[:2]):

@@ -1,0 +1,96 @@
+"""Forks and sub-agents that go on after their session was closed, so that the operator has forgotten them."""
+
+import json
+
+import pytest
+
+from itemfold.capture.publisher import Publisher
+from tests.cache.stories import user
+from tests.capture.oracle import Folded, text_of
+from tests.restore.support import Assistant
+from tests.support.appserver import DEFAULT_MODEL, NEWEST, AppServer
+from tests.support.deployment import ITEMFOLD
+
+pytestmark = pytest.mark.codex
+
+
+class Disks:
+    """Servers that each have a disk of their own, and restore from one recording."""
+
+    def __init__(self, folder, model):
+        self.folder, self.model, self.out = folder, model, folder / "out.jsonl"
+
+    def server(self, name, *, restores=True):
+        tap = ITEMFOLD, "tap", "--session", "s", "--out", self.out, *["--restore-from", self.out] * restores, "--"
+        return AppServer(self.folder / name, self.model, NEWEST, wrapper=tap)
+
+    def close_session(self):
+        with Publisher(self.out) as publisher:
+            publisher.session_closed("s")
+
+    def said(self, *homes, **branch):
+        folded = Folded(self.out, *homes)
+        history = folded.served(folded.branch(**branch) if branch else "main")
+        assert history["verdict"] != "incomplete"
+        return [text_of(item) for item in history["items"] if item.get("role") == "user"]
+
+
+@pytest.fixture
+def disks(tmp_path):
+    with Assistant(DEFAULT_MODEL) as model:
+        yield Disks(tmp_path, model)
+
+
+def resume(server, thread, prompt):
+    server.request("thread/resume", threadId=thread)
+    server.turn(thread, prompt)
+
+
+def wait_for_sub_agent(server, parent):
+    server.wait_for(lambda m: m.get("method") == "turn/completed" and m["params"]["threadId"] != parent)
+
+
+@pytest.mark.parametrize("is_alone", [False, True], ids=["restored", "with only its own file"])
+def test_a_fork_and_its_parent_each_keep_their_own_history(disks, is_alone):
+    with disks.server("a") as server:
+        server.turn(parent := server.start_thread(), "one")
+        fork = server.request("thread/fork", threadId=parent)["thread"]["id"]
+        server.turn(fork, "aside")
+        server.stop()
+    with disks.server("b") as server:
+        resume(server, fork, "more")
+        server.stop()
+    disks.close_session()
+    with disks.server("b" if is_alone else "c", restores=not is_alone) as server:
+        server.request("thread/resume", threadId=fork)
+        server.request("thread/inject_items", threadId=fork, items=[user("a note")])
+        server.turn(fork, "last")
+        server.stop()
+
+    assert (disks.said(), disks.said(reason="fork")) == (["one"], ["one", "aside", "more", "a note", "last"])
+    assert len(Folded(disks.out).of("timeline.started")) == 2 - is_alone
+    with disks.server("d") as server:
+        resume(server, parent, "two")
+        server.stop()
+    for homes in ([], [disks.folder / "b" / "codex-home"]):
+        assert disks.said(*homes) == ["one", "two"]
+        assert disks.said(*homes, reason="fork") == ["one", "aside", "more", "a note", "last"]
+
+
+def test_a_sub_agent_that_is_woken_has_its_earlier_turn_first(disks):
+    with disks.server("a") as server:
+        server.turn(thread := server.start_thread(), "delegate")
+        wait_for_sub_agent(server, thread)
+        server.turn(thread, "and then")
+        server.stop()
+    disks.close_session()
+    with disks.server("b") as server:
+        resume(server, thread, "follow up")
+        wait_for_sub_agent(server, thread)
+        server.stop()
+
+    folded = Folded(disks.out)
+    history = folded.served(folded.branch(reason="sub_agent"))
+    tasks = [json.dumps(item) for item in history["items"] if item["type"] == "agent_message"]
+    assert ["child task" in tasks[0], "second task" in tasks[1], len(tasks)] == [True, True, 2]
+    assert (folded.of("timeline.started", "reason"), folded.of("timeline.incomplete")) == (["sub_agent"] * 2, [])
