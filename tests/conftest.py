@@ -11,6 +11,7 @@ SLOWEST_FILE = "test_three_brokers.py"
 SLOW = re.compile(
     r"tests/(faults|security|deploy|loop/(?!test_sdk|test_owners|test_bills))"
     r"|test_(upgrade|refolding|following|shared_rollouts|watching|extremes|under_strain|real_servers|export)\.py"
+    r"|test_(stalled_workers|before_a_turn|after_a_close)\.py"
     r"|(archive|restore)/test_on_kafka|operator/test_(restore|lost_input|process|group)"
 )
 QUICK_SEEDS = 4

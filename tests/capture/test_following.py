@@ -268,6 +268,18 @@ def test_a_sub_agent_begins_with_a_past_that_its_parents_file_has_in_another_for
 
 
 @each_server
+def test_a_raw_thread_is_followed_once_archiving_has_unloaded_it(bench):
+    with bench.server(raw=True) as server:
+        server.turn(thread := server.start_thread(), "one")
+        for method in ("thread/archive", "thread/unarchive", "thread/resume"):
+            server.request(method, threadId=thread)
+        server.turn(thread, "run")
+        server.stop()
+
+    bench.check_both_orders()
+
+
+@each_server
 def test_the_note_that_ends_an_interrupted_turn_is_kept_once(bench):
     with bench.server(raw=True) as server:
         turn = server.start_turn(thread := server.start_thread(), "run and stall")

@@ -4,41 +4,10 @@ import json
 
 import pytest
 
-from itemfold.capture.publisher import Publisher
 from tests.cache.stories import user
-from tests.capture.oracle import Folded, text_of
-from tests.restore.support import Assistant
-from tests.support.appserver import DEFAULT_MODEL, NEWEST, AppServer
-from tests.support.deployment import ITEMFOLD
+from tests.capture.oracle import Folded
 
 pytestmark = pytest.mark.codex
-
-
-class Disks:
-    """Servers that each have a disk of their own, and restore from one recording."""
-
-    def __init__(self, folder, model):
-        self.folder, self.model, self.out = folder, model, folder / "out.jsonl"
-
-    def server(self, name, *, restores=True):
-        tap = ITEMFOLD, "tap", "--session", "s", "--out", self.out, *["--restore-from", self.out] * restores, "--"
-        return AppServer(self.folder / name, self.model, NEWEST, wrapper=tap)
-
-    def close_session(self):
-        with Publisher(self.out) as publisher:
-            publisher.session_closed("s")
-
-    def said(self, *homes, **branch):
-        folded = Folded(self.out, *homes)
-        history = folded.served(folded.branch(**branch) if branch else "main")
-        assert history["verdict"] != "incomplete"
-        return [text_of(item) for item in history["items"] if item.get("role") == "user"]
-
-
-@pytest.fixture
-def disks(tmp_path):
-    with Assistant(DEFAULT_MODEL) as model:
-        yield Disks(tmp_path, model)
 
 
 def resume(server, thread, prompt):

@@ -4,10 +4,8 @@ import pytest
 from openai_codex import Codex
 
 from tests.cache.stories import user
-from tests.capture.oracle import Agent, Folded, as_shown
+from tests.capture.oracle import Folded, as_shown
 from tests.restore.workers import prompts, said
-from tests.support.appserver import DEFAULT_MODEL, NEWEST, AppServer
-from tests.support.deployment import ITEMFOLD
 from tests.support.release import latest_release
 
 pytestmark = pytest.mark.codex
@@ -39,29 +37,26 @@ def test_a_fork_that_goes_on_elsewhere_has_its_parents_turns_once(workers, tmp_p
 
 
 @pytest.mark.parametrize("steps", ["short", "short fork", "note fork", "turn fork", "turn fork turn"])
-def test_a_rebuilt_thread_that_goes_on_elsewhere_is_what_its_model_saw(tmp_path, steps):
-    out, steps = tmp_path / "out.jsonl", steps.split()
-    tap = ITEMFOLD, "tap", "--session", "s", "--out", out, "--restore-from", out, "--"
-    with Agent(DEFAULT_MODEL) as model:
-        with AppServer(tmp_path / "a", model, NEWEST, wrapper=tap) as server:
-            server.turn(thread := server.start_thread(), "run")
-            server.turn(thread, "two")
-            server.stop()
-        with AppServer(tmp_path / "b", model, NEWEST, wrapper=tap) as server:
-            items = Folded(out).served()["items"][: -2 if "short" in steps else None]
-            items += [user("a note")] * ("note" in steps)
-            server.request("thread/inject_items", threadId=(thread := server.start_thread()), items=items)
-            for step in steps:
-                if step == "turn":
-                    server.turn(thread, "again")
-                elif step == "fork":
-                    thread = server.request("thread/fork", threadId=thread)["thread"]["id"]
-            server.stop()
-        with AppServer(tmp_path / "c", model, NEWEST, wrapper=tap) as server:
-            server.request("thread/resume", threadId=thread)
-            server.turn(thread, "again")
-            server.stop()
+def test_a_rebuilt_thread_that_goes_on_elsewhere_is_what_its_model_saw(disks, steps):
+    with disks.server("a") as server:
+        server.turn(thread := server.start_thread(), "run")
+        server.turn(thread, "two")
+        server.stop()
+    with disks.server("b") as server:
+        items = Folded(disks.out).served()["items"][: -2 if "short" in steps else None]
+        items += [user("a note")] * ("note" in steps)
+        server.request("thread/inject_items", threadId=(thread := server.start_thread()), items=items)
+        for step in steps.split():
+            if step == "turn":
+                server.turn(thread, "again")
+            elif step == "fork":
+                thread = server.request("thread/fork", threadId=thread)["thread"]["id"]
+        server.stop()
+    with disks.server("c") as server:
+        server.request("thread/resume", threadId=thread)
+        server.turn(thread, "again")
+        server.stop()
 
-    for folded in (Folded(out), Folded(out, server.home)):
+    for folded in (Folded(disks.out), Folded(disks.out, server.home)):
         history = folded.served(last_fork(folded) if "fork" in steps else "main")
-        assert (as_shown(history), history["reasons"]) == (model.last_conversation(), [])
+        assert (as_shown(history), history["reasons"]) == (disks.model.last_conversation(), [])

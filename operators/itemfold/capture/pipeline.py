@@ -105,6 +105,8 @@ class Pipeline:
                     self._start_timer()
                     return None
                 message = self._traffic.select(direction, line, binding)
+                while self._traffic.archived:
+                    self._mark_unobserved(self._traffic.archived.pop())
                 return self._start(self._sessions.place(message, self._traffic.open_requests())) if message else None
             except OwnerError:
                 raise
@@ -131,7 +133,10 @@ class Pipeline:
     def mark_unobserved(self, thread_id: str) -> None:
         """Say that no more of a thread's messages will be observed until it is resumed."""
         with self._transaction():
-            self._held.run(thread_id, self._store_found(self._follower.mark_unobserved(thread_id)))
+            self._mark_unobserved(thread_id)
+
+    def _mark_unobserved(self, thread_id: str) -> None:
+        self._held.run(thread_id, self._store_found(self._follower.mark_unobserved(thread_id)))
 
     def flush(self, seconds: float = FLUSH_SECONDS) -> bool:
         """Wait until Kafka has what this publisher stored, and return whether it does."""

@@ -86,6 +86,8 @@ class Traffic:
         self._bind, self._on_reply = bind, on_reply
         self._client_requests: dict[RequestId | None, Request] = {}
         self._server_requests: dict[RequestId | None, tuple[str, str | None, str | None]] = {}
+        self.archived: list[str] = []
+        """The threads that the server has unloaded by archiving them, until the pipeline takes note."""
         self.was_asked_for_a_tier = False
         """A client has asked for a service tier. If the model lacks that tier, only the rollout shows it again."""
 
@@ -137,6 +139,8 @@ class Traffic:
 
     def _notification(self, message: Envelope, line: bytes) -> Selected | None:
         if not methods.is_published(method := message.method or "", has_id=message.id is not None):
+            if method == methods.THREAD_ARCHIVED and (thread := subject_of(message).thread_id):
+                self.archived.append(thread)
             return None
         if method == methods.THREAD_STARTED:
             return _announcement(_trimmed(message, line), method, decode_subject(message.params))

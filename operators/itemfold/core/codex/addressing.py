@@ -37,6 +37,10 @@ _CUTS = frozenset({methods.REVERT, methods.ROLLBACK, methods.THREAD_REVERTED})
 def address(session: Session, incoming: Incoming) -> bool:
     """Point a message at its writer's row, and return whether it is still to be folded."""
     method, rollout = incoming.method, incoming.message.rollout
+    if method == methods.THREAD_STARTED and rollout and rollout.by == "catch_up" and not rollout.review:
+        if (known := session.thread_rows.get(incoming.params.thread.id)) and known.timeline:
+            _catching_up(session, incoming, known)  # Its file may have nothing more.
+        return True
     if method in _NOT_ADDRESSED or (rollout and rollout.review):
         return True
     if method in _FROM_THE_HARNESS:

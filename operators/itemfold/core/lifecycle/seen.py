@@ -146,6 +146,31 @@ def differs(session: Session, thread: ThreadRow, entry_row: int, timeline: str, 
     return any(other is None or are_related(session, thread, other) for other in others)
 
 
+def before_late_injections(session: Session, writer: WriterRow, seen: int | None, items: int) -> int | None:
+    """Take from the end of a writer's history what another server was given after the writer loaded so many `items`."""
+    timeline = session.timeline(timeline_of(session, writer))
+    last = None if seen in (None, NOTHING) else session.entry_at[seen or 0]
+    if seen is not None and (last is None or last.timeline != timeline.name or last.position is None):
+        return seen
+
+    def is_late(entry: ItemRow) -> bool:
+        if entry.row < writer.row or entry.turn is not None or entry.harness_supplied:
+            return False
+        # An item that follows nothing is from a snapshot, which no server was given.
+        return (entry.follows, entry.pause) != (None, None) if entry.step is None else entry.step >= items
+
+    stop = end = (last.position or 0) + 1 if last else len(timeline.entries)
+    while stop and is_late(timeline.entries[stop - 1]):
+        stop -= 1
+    return seen if stop == end else moves.entry_before(session, timeline.name, stop)
+
+
+def is_compacted_after(session: Session, timeline: str, last: TurnRow | None) -> bool:
+    """Whether the thread was compacted after this turn. A turn that only compacts has no item to show it by."""
+    turns = (session.turn_at[link.turn] for link in session.timeline(timeline).compactions[-1:])
+    return last is not None and any(t.row > last.row and t.thread == last.thread and not t.gone for t in turns)
+
+
 def are_related(session: Session, thread: ThreadRow, other: ThreadRow) -> bool:
     """Whether the other thread is the same one, a rebuild, or one that this thread was rebuilt after."""
     is_source = thread.rebuilt and session.thread_rows[other.provider_id].row < thread.row

@@ -13,7 +13,15 @@ overlap, only follow one another: nothing moves for them.
 from itemfold.core.history.matching import common_start
 from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import moves, threads, turns
-from itemfold.core.lifecycle.seen import differs, last_seen, note_what_it_saw, rebuilding, unseen_by_replay
+from itemfold.core.lifecycle.seen import (
+    before_late_injections,
+    differs,
+    is_compacted_after,
+    last_seen,
+    note_what_it_saw,
+    rebuilding,
+    unseen_by_replay,
+)
 from itemfold.core.lifecycle.writers import (
     has_had_turns,
     is_outranked,
@@ -154,10 +162,12 @@ def _drop_unseen(session: Session, writer: WriterRow, settled: int | None) -> No
             session.mark_incomplete(timeline, "unknown_cut")
             return
         session.change(writer, settled=turn.row)
-    if seen is not None and differs(session, thread, seen, timeline):
+    if items is not None and items != CUT:
+        seen = before_late_injections(session, writer, seen, items)
+    if seen is not None and (differs(session, thread, seen, timeline) or is_compacted_after(session, timeline, turn)):
         if missing := session.head.missing:  # What it seems not to have seen may be in them.
             missing.is_lasting = True
-        if not moves.end_with(session, timeline, seen):
+        if not moves.end_with(session, timeline, seen, turn):
             session.mark_incomplete(timeline, "unknown_cut")
         _go_to_the_end(session, thread)
 
