@@ -18,7 +18,8 @@ STEPS = {
 
 @pytest.mark.parametrize("raw", [True, False], ids=["raw", "followed"])
 @pytest.mark.parametrize(
-    ("before", "after"), [("compact", "turn"), ("turn", "compact"), ("revert", "turn"), ("inject", "inject turn")]
+    ("before", "after"),
+    [("compact", "turn"), ("turn", "compact"), ("revert", "turn"), ("inject", "inject turn")],
 )
 def test_main_is_what_the_later_worker_saw(disks, before, after, raw):
     with disks.server("a", raw=raw) as stalled, disks.server("b") as server:
@@ -33,3 +34,19 @@ def test_main_is_what_the_later_worker_saw(disks, before, after, raw):
 
     history = Folded(disks.out).served(view="model")
     assert (as_shown(history), history["reasons"]) == (disks.model.last_conversation(), [])
+
+
+@pytest.mark.parametrize("step", ["compact", "inject"])
+def test_the_same_holds_for_a_fork_that_has_had_no_turn(disks, step):
+    with disks.server("a") as stalled, disks.server("b") as server:
+        stalled.turn(thread := stalled.start_thread(), "one")
+        fork = stalled.request("thread/fork", threadId=thread)["thread"]["id"]
+        server.request("thread/resume", threadId=fork)
+        STEPS[step](stalled, fork, None)
+        stalled.stop()
+        server.turn(fork, "last")
+        server.stop()
+
+    for folded in (Folded(disks.out), Folded(disks.out, stalled.home)):
+        history = folded.served(folded.branch(reason="fork"), view="model")
+        assert (as_shown(history), history["reasons"]) == (disks.model.last_conversation(), [])

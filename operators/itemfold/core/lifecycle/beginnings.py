@@ -24,7 +24,8 @@ def make_room_for_opening(session: Session, thread: ThreadRow, copy: IncomingIte
     """Let a sub-agent's turns wait on a branch, if its rollout begins with inherited items that the session lacks."""
     timeline = session.timeline(thread.timeline or MAIN)
     first = timeline.entries[0].turn if timeline.entries else None
-    if first is None or thread.parent_timeline is None or thread.replaced or copy.type in TRAJECTORY_TYPES:
+    is_sub_agent = thread.parent_timeline is not None and not thread.inherits
+    if first is None or not is_sub_agent or thread.replaced or copy.type in TRAJECTORY_TYPES:
         return
     if not is_context(session, copy, supplied=False, opening=True):
         note_missing(session, thread, session.turn_at[first].provider_id)

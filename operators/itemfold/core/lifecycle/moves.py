@@ -16,12 +16,12 @@ from itemfold.wire.events import MAIN, ItemsRetracted, TimelineFilled
 
 
 def start_branch(
-    session: Session, thread: ThreadRow, parent: str, position: int | None, seen: TurnRow | None = None
+    session: Session, thread: ThreadRow, parent: str, position: int | None, seen_turn: int | None = None
 ) -> ThreadRow:
     """Begin a superseded branch with so many of a timeline's items, and return the thread's row on it."""
     timeline, row = session.timeline(parent), _new_stand_in(session, thread)
     session.change(row, origin=entry_before(session, parent, position or 0), parent_timeline=parent)
-    undone = undone_by(timeline, _turns_from(session, parent, position or 0, seen))
+    undone = undone_by(timeline, _turns_from(session, parent, position or 0, seen_turn))
     threads.start_branch(session, row, "superseded", None, position, undone)
     session.output.counts["superseded_branches",] += 1
     if position is None:
@@ -84,28 +84,28 @@ def ancestry(session: Session, timeline: str, length: int) -> list[tuple[Timelin
     return parts[::-1]
 
 
-def _turns_from(session: Session, timeline: str, position: int, seen: TurnRow | None = None) -> list[TurnRow]:
-    """List the turns that begin here or later. Leave out those with no items, up to the one that was `seen`."""
+def _turns_from(session: Session, timeline: str, position: int, seen_turn: int | None = None) -> list[TurnRow]:
+    """List the turns that begin here or later. Leave out those with no items, up to the row `seen_turn`."""
     found = [
         turn for turn in session.timeline(timeline).turns if turn.position is not None and turn.position >= position
     ]
-    if seen:
-        here = (turn for turn in found if turn.position == position and turn.row <= seen.row)
+    if seen_turn is not None:
+        here = (turn for turn in found if turn.position == position and turn.row <= seen_turn)
         staying = {turn.row for turn in here if not session.by_turn().standing(turn.row)}
         found = [turn for turn in found if turn.row not in staying]
     return sorted(found, key=lambda turn: turn.position or 0)
 
 
-def move_away(session: Session, timeline: str, position: int, seen: TurnRow | None = None) -> str | None:
-    """Move a timeline's tail, if it has one, to a new branch, and return that. `seen` is the last turn that stays."""
-    entries, moved = session.timeline(timeline).entries, _turns_from(session, timeline, position, seen)
-    if position >= len(entries) and not (seen and undone_by(session.timeline(timeline), moved)):
+def move_away(session: Session, timeline: str, position: int, seen_turn: int | None = None) -> str | None:
+    """Move a timeline's tail, if it has one, to a new branch, and return that. Turns up to `seen_turn` stay."""
+    entries, moved = session.timeline(timeline).entries, _turns_from(session, timeline, position, seen_turn)
+    if position >= len(entries) and not (seen_turn is not None and undone_by(session.timeline(timeline), moved)):
         return None
     named = (turn.thread for turn in reversed(moved))
     thread = next(named, entries[-1].thread if entries else None)
     if thread is None:
         thread = next(row.row for row in reversed(session.thread_rows.values()) if row.timeline == timeline)
-    branch = session.thread_id(start_branch(session, session.thread_at[thread], timeline, position, seen))
+    branch = session.thread_id(start_branch(session, session.thread_at[thread], timeline, position, seen_turn))
     move(session, timeline, position, branch, moved)
     return branch
 
@@ -207,7 +207,7 @@ def hand_over(session: Session, turn: TurnRow, timeline: str, position: int) -> 
         session.active.set_turn(heir, running)
 
 
-def end_with(session: Session, timeline: str, entry_row: int, seen: TurnRow | None = None) -> bool:
+def end_with(session: Session, timeline: str, entry_row: int, seen_turn: int | None = None) -> bool:
     """Make a timeline the history that leads up to this entry. Return False if that is no longer known."""
     path: list[ItemRow] = []
     entry = None if entry_row == NOTHING else session.entry_at[entry_row]
@@ -219,9 +219,9 @@ def end_with(session: Session, timeline: str, entry_row: int, seen: TurnRow | No
         entry = None if before == NOTHING else session.entry_at[before]
     if entry and entry.position is None:
         return False
-    move_away(session, timeline, (entry.position or 0) + 1 if entry else 0, seen)
+    move_away(session, timeline, (entry.position or 0) + 1 if entry else 0, seen_turn)
     for last in reversed(path):
-        move_away(session, last.timeline, (last.position or 0) + 1, seen)
+        move_away(session, last.timeline, (last.position or 0) + 1, seen_turn)
         move(session, last.timeline, 0, timeline)
     return True
 

@@ -256,6 +256,8 @@ class Reconciler:
         other = self.session.turn_at[last.turn]
         if other.row == row.after and not is_live_only:
             return False
+        if self._is_in_pause and other.thread == row.thread and other.row > row.row:
+            return True
         if not row.rollout_only:
             return not other.rollout_only and other.row > row.row
         return is_live_only if other.thread == row.thread else not other.rollout_only and other.thread > row.thread

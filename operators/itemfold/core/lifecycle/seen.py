@@ -165,10 +165,10 @@ def before_late_injections(session: Session, writer: WriterRow, seen: int | None
     return seen if stop == end else moves.entry_before(session, timeline.name, stop)
 
 
-def is_compacted_after(session: Session, timeline: str, last: TurnRow | None) -> bool:
+def is_compacted_after(session: Session, thread: ThreadRow, turn_row: int) -> bool:
     """Whether the thread was compacted after this turn. A turn that only compacts has no item to show it by."""
-    turns = (session.turn_at[link.turn] for link in session.timeline(timeline).compactions[-1:])
-    return last is not None and any(t.row > last.row and t.thread == last.thread and not t.gone for t in turns)
+    turns = (session.turn_at[link.turn] for link in session.timeline(thread.timeline or MAIN).compactions[-1:])
+    return any(turn.row > turn_row and turn.thread == thread.row and not turn.gone for turn in turns)
 
 
 def are_related(session: Session, thread: ThreadRow, other: ThreadRow) -> bool:

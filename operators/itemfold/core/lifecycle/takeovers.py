@@ -151,6 +151,7 @@ def _drop_unseen(session: Session, writer: WriterRow, settled: int | None) -> No
     turn, seen = loaded_turn(session, writer), last_seen(session, writer)
     items = writer.loaded[2] if writer.loaded else None
     is_from_disk = items is not None
+    seen_turn = turn.row if turn else NOTHING if writer.loaded and not writer.loaded[0] else None
     session.change(writer, loaded=None, last_entry=None)
     if turn and turn.out_of_order and session.thread_at[turn.thread].timeline != timeline:
         session.mark_incomplete(timeline, "out_of_order")
@@ -164,10 +165,11 @@ def _drop_unseen(session: Session, writer: WriterRow, settled: int | None) -> No
         session.change(writer, settled=turn.row)
     if items is not None and items != CUT:
         seen = before_late_injections(session, writer, seen, items)
-    if seen is not None and (differs(session, thread, seen, timeline) or is_compacted_after(session, timeline, turn)):
+    is_compacted = seen_turn is not None and is_compacted_after(session, thread, seen_turn)
+    if seen is not None and (is_compacted or differs(session, thread, seen, timeline)):
         if missing := session.head.missing:  # What it seems not to have seen may be in them.
             missing.is_lasting = True
-        if not moves.end_with(session, timeline, seen, turn):
+        if not moves.end_with(session, timeline, seen, seen_turn):
             session.mark_incomplete(timeline, "unknown_cut")
         _go_to_the_end(session, thread)
 
