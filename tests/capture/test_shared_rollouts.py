@@ -4,7 +4,7 @@ import pytest
 
 from tests.cache.stories import user
 from tests.capture.oracle import Agent, Folded, as_shown, text_of
-from tests.capture.test_following import Bench, each_server
+from tests.capture.test_following import Bench, each_server, review
 from tests.support.appserver import OLDEST, say
 from tests.support.appserver.model import OLD_MODEL
 from tests.support.waiting import wait_until
@@ -84,6 +84,19 @@ def test_a_fork_of_a_resumed_thread_has_a_note_for_each_turn_that_was_cut_off(be
         folded = Folded(source)
         history = folded.served(folded.of("timeline.started", "timeline")[-1])
         assert (as_shown(history), history["reasons"]) == (bench.model.last_conversation(), [])
+
+
+@each_server
+def test_a_review_stays_with_its_thread_though_a_fork_repeats_it(bench):
+    with bench.server() as server:
+        server.turn(thread := server.start_thread(), "one")
+        review(server, thread)
+        fork(server, thread)
+        server.request("thread/archive", threadId=thread)  # So that the fork's file is met first.
+        server.stop()
+
+    bench.check_both_orders(lambda folded: folded.branch(reason="fork"))
+    assert Folded(bench.home).of("timeline.started", "parent") == ["main", "main"]
 
 
 @each_server

@@ -122,7 +122,8 @@ def _reviewed_thread(reviewer: Rollout) -> str | None:
             with suppress(OSError, OwnerError):
                 thread = thread_named_by(path.name) or reviewer.header.id
                 was_open = path.stat().st_mtime >= reviewer.header.timestamp.timestamp() - 1
-                is_tapped = was_open and thread != reviewer.header.id and OwnerFiles([owners]).find(thread)
+                # A later fork repeats the line too. Thread ids sort by time.
+                is_tapped = was_open and thread < reviewer.header.id and OwnerFiles([owners]).find(thread)
                 if is_tapped and any(turn[0] in text for _, text, _ in LineReader(reviewer.limit).read_path(path)):
                     return thread
     return None
