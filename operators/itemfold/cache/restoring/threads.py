@@ -1,7 +1,6 @@
 """Finds a thread's conversation, and builds the logs of the thread and its sub-agents."""
 
 import sqlite3
-from contextlib import suppress
 from typing import Any
 
 from msgspec.json import decode
@@ -14,7 +13,8 @@ from itemfold.cache.restoring.from_history import LineMaker, StoredTurn, missing
 from itemfold.cache.scope import Epoch, NotFound, Scope, all_labels_of, conversation_of
 from itemfold.errors import ItemfoldError
 from itemfold.wire.chunks import START
-from itemfold.wire.codex.rollouts import HELPER_ROLES, UNREADABLE, Header, RolloutLine
+from itemfold.wire.codex.headers import as_header
+from itemfold.wire.codex.rollouts import HELPER_ROLES
 from itemfold.wire.events import MAIN, TimelineStarted, TurnCompleted
 from itemfold.wire.restoring import ThreadLog, ThreadOwner, ThreadRollouts
 from itemfold.wire.session_ids import requested_id
@@ -181,9 +181,5 @@ class RolloutBuilder:
 
 
 def _forked_from(log: ThreadLog) -> str | None:
-    for text in log.lines or ():
-        with suppress(*UNREADABLE):
-            line = decode(text, type=RolloutLine)
-            if line.type == "session_meta" and (header := decode(line.payload, type=Header)).id == log.thread_id:
-                return header.forked_from_id
-    return None
+    headers = filter(None, map(as_header, log.lines or ()))
+    return next((header.forked_from_id for header in headers if header.id == log.thread_id), None)

@@ -15,6 +15,7 @@ from msgspec.json import decode
 
 from itemfold.capture.lines import LineReader, NumberedLine, Opener, open_binary
 from itemfold.capture.owners import OwnerError, OwnerFiles, owners_folder
+from itemfold.wire.codex.headers import as_header
 from itemfold.wire.codex.rollouts import LINE_TYPES, UNREADABLE, BareLine, Header, RolloutLine, start_ms
 
 FOLDERS = ("archived_sessions", "sessions")
@@ -136,17 +137,10 @@ def home_of(path: Path) -> Path | None:
 
 def read_header(start: Sequence[NumberedLine]) -> Header | None:
     """Return the header of a file that begins with these lines, if it has one."""
-    header, repeated, *_ = [*(_as_header(line) for _, line, _ in start[:2]), None, None]
+    header, repeated, *_ = [*(as_header(line) for _, line, _ in start[:2]), None, None]
     if header and repeated and not header.parent and repeated.timestamp < header.timestamp:
         header.forked_from_id = repeated.id  # An early fork names its parent only by repeating its header.
     return header
-
-
-def _as_header(text: bytes) -> Header | None:
-    with suppress(*UNREADABLE):
-        line = decode(text, type=RolloutLine)
-        return decode(line.payload, type=Header) if line.type == "session_meta" else None
-    return None
 
 
 def recognize(path: Path, start: list[NumberedLine], limit: int) -> Rollout | None:

@@ -187,7 +187,7 @@ def _has_equal(session: Session, timeline: str, length: int, entry: ItemRow) -> 
 
 
 def _standing(session: Session, row: int | None) -> ItemRow | None:
-    entry = None if row is None or row == NOTHING else session.entry_at[row]
+    entry = moves.entry_of(session, row)
     return entry if entry and entry.position is not None and not _may_be_anywhere(entry) else None
 
 

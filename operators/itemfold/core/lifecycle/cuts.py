@@ -4,7 +4,7 @@ from itertools import dropwhile
 
 from itemfold.core.lifecycle import moves
 from itemfold.core.lifecycle.writers import find_turn
-from itemfold.core.model.rows import NOTHING, ItemRow, ThreadRow, TurnRow
+from itemfold.core.model.rows import ItemRow, ThreadRow, TurnRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
 from itemfold.wire.positions import RolloutPosition
@@ -17,7 +17,7 @@ def last_item_seen(session: Session, thread: ThreadRow, position: RolloutPositio
     if turn is None or position.after_items is None or turn.rollout_items < position.after_items or turn.out_of_order:
         return None
     last = moves.end_of_turn(session, turn, position.after_items)
-    return None if last == NOTHING else session.entry_at[last]
+    return moves.entry_of(session, last)
 
 
 def follow_cut_file(session: Session, thread: ThreadRow, start: RolloutPosition) -> None:

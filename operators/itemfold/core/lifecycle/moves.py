@@ -63,6 +63,10 @@ def _founder(session: Session, timeline: str) -> ThreadRow | None:
     return next((row for rows in session.stand_ins.values() for row in rows if row.public_id == timeline), None)
 
 
+def entry_of(session: Session, row: int | None) -> ItemRow | None:
+    return None if row is None or row == NOTHING else session.entry_at[row]
+
+
 def entry_before(session: Session, timeline: str, position: int) -> int:
     if position:
         return session.timeline(timeline).entries[position - 1].row
@@ -210,13 +214,13 @@ def hand_over(session: Session, turn: TurnRow, timeline: str, position: int) -> 
 def end_with(session: Session, timeline: str, entry_row: int, seen_turn: int | None = None) -> bool:
     """Make a timeline the history that leads up to this entry. Return False if that is no longer known."""
     path: list[ItemRow] = []
-    entry = None if entry_row == NOTHING else session.entry_at[entry_row]
+    entry = entry_of(session, entry_row)
     while entry and entry.timeline != timeline:
         if entry.position is None or not is_superseded(session, entry.timeline) or len(path) > len(session.rows):
             return False
         path.append(entry)
         before = entry_before(session, entry.timeline, 0)
-        entry = None if before == NOTHING else session.entry_at[before]
+        entry = entry_of(session, before)
     if entry and entry.position is None:
         return False
     move_away(session, timeline, (entry.position or 0) + 1 if entry else 0, seen_turn)

@@ -125,7 +125,7 @@ def note_what_it_saw(session: Session, holder: WriterRow) -> None:
 
 def has_seen(session: Session, holder: WriterRow | None, turn: TurnRow) -> bool:
     seen = last_seen(session, holder) if holder else None
-    entry = None if seen in (None, NOTHING) else session.entry_at[seen or 0]
+    entry = moves.entry_of(session, seen)
     return seen is None or (entry is not None and (entry.position or 0) >= (turn.position or 0))
 
 
@@ -134,7 +134,7 @@ def differs(session: Session, thread: ThreadRow, entry_row: int, timeline: str, 
     entries = session.timeline(timeline).entries
     if moves.entry_before(session, timeline, len(entries) if stop is None else stop) == entry_row:
         return False
-    entry = None if entry_row == NOTHING else session.entry_at[entry_row]
+    entry = moves.entry_of(session, entry_row)
     if entry and (
         entry.timeline != timeline or entry.position is None or (stop is not None and entry.position >= stop)
     ):
@@ -149,7 +149,7 @@ def differs(session: Session, thread: ThreadRow, entry_row: int, timeline: str, 
 def before_late_injections(session: Session, writer: WriterRow, seen: int | None, items: int) -> int | None:
     """Take from the end of a writer's history what another server was given after the writer loaded so many `items`."""
     timeline = session.timeline(timeline_of(session, writer))
-    last = None if seen in (None, NOTHING) else session.entry_at[seen or 0]
+    last = moves.entry_of(session, seen)
     if seen is not None and (last is None or last.timeline != timeline.name or last.position is None):
         return seen
 

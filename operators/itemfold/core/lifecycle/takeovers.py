@@ -191,7 +191,7 @@ def give_branch(session: Session, writer: WriterRow) -> ThreadRow:
 
 def branch_after(session: Session, thread: ThreadRow, entry_row: int | None) -> ThreadRow:
     """Return a thread's row on a branch that ends with this entry, and that no other server is writing."""
-    entry = None if entry_row in (None, NOTHING) else session.entry_at[entry_row or 0]
+    entry = moves.entry_of(session, entry_row)
     if entry is None or entry.position is None:
         return moves.start_branch(session, thread, thread.timeline or MAIN, 0 if entry_row == NOTHING else None)
     is_last = entry.position + 1 == len(session.timeline(entry.timeline).entries)

@@ -1,11 +1,22 @@
-"""Editing a rollout's header: for sending it, and for restoring it."""
+"""Reading a rollout's header, and editing it to be sent or restored."""
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
+from msgspec.json import decode
+
+from itemfold.wire.codex.rollouts import UNREADABLE, Header, RolloutLine
 from itemfold.wire.jsontext import decode_object, encode
 
 _CREDENTIALS = re.compile(r"(?<=://)(?!git@)(?:[^/]*@|[^/:]*:(?!\d+/)[^@]*@)|^[^/]*:(?!//)[^/]*@|[?#].*", re.DOTALL)
+
+
+def as_header(text: bytes | str) -> Header | None:
+    with suppress(*UNREADABLE):
+        line = decode(text, type=RolloutLine)
+        return decode(line.payload, type=Header) if line.type == "session_meta" else None
+    return None
 
 
 def without_credentials(line: bytes) -> bytes:
