@@ -10,7 +10,7 @@ from itemfold.core.codex.reading import (
 )
 from itemfold.core.delivery import missing_records, redelivery
 from itemfold.core.delivery.tombstones import Tombstones
-from itemfold.core.lifecycle import threads
+from itemfold.core.lifecycle import takeovers, threads
 from itemfold.core.lifecycle.closing import announce_close
 from itemfold.core.lifecycle.labels import announce_labels
 from itemfold.core.lifecycle.owners import Owners, stub_of
@@ -141,5 +141,7 @@ class FolderState:
 
 
 def _release_all(session: Session, _: None) -> None:
+    for holder in list(session.holders.values()):
+        takeovers.end_diverged_rebuild(session, holder)
     for thread in session.active.all():
         threads.release_thread(session, thread)

@@ -81,6 +81,13 @@ def before_fork(session: Session, source: ThreadRow) -> None:
         _end_rebuild(session, holder)
 
 
+def end_diverged_rebuild(session: Session, writer: WriterRow) -> None:
+    """End a rebuild that stopped short and added an item, which does not go on from the items that it left out."""
+    thread = rebuilding(session, writer)
+    if thread and (unseen := unseen_by_replay(thread)) and unseen.stop < len(thread.timeline.entries):
+        begin_turn(session, writer)
+
+
 def _end_rebuild(session: Session, writer: WriterRow) -> None:
     """Move what a replay stopped short of to a branch."""
     thread = rebuilding(session, writer) if not writer.lost else None
@@ -126,9 +133,7 @@ def _only_follows(session: Session, writer: WriterRow, holder: WriterRow) -> boo
 def _take_over(session: Session, writer: WriterRow, holder: WriterRow | None, *, is_replay: bool) -> None:
     timeline, own = timeline_of(session, writer), session.thread_at[writer.thread]
     if holder:
-        thread = rebuilding(session, holder)
-        if thread and (unseen := unseen_by_replay(thread)) and unseen.stop < len(thread.timeline.entries):
-            begin_turn(session, holder)  # What it has added does not go on from the items before it.
+        end_diverged_rebuild(session, holder)
         note_what_it_saw(session, holder)
         session.change(holder, holds=None, lost=True)
     session.change(writer, lost=False)
