@@ -160,6 +160,20 @@ def test_a_revert_and_a_fork_can_undo_a_compaction(bench):
     bench.check_both_orders(view="model")
 
 
+@on_servers()
+@pytest.mark.parametrize("is_inherited", [False, True], ids=["its own turn", "an inherited turn"])
+def test_a_fork_is_not_billed_for_the_total_that_a_revert_goes_back_to(bench, is_inherited):
+    with bench.server() as server:
+        server.turn(thread := server.start_thread(), "one")
+        inherited = server.turn(thread, "two")
+        own = server.turn(fork := server.request("thread/fork", threadId=thread)["thread"]["id"], "three")
+        take_back(server, fork, inherited if is_inherited else own, NEWEST)
+        compact(server, fork)
+        server.stop()
+
+    assert [Folded(path).tokens for path in (bench.tapped, bench.home)] == [15 * 4] * 2
+
+
 @each_server
 @raw_or_not
 def test_what_a_killed_server_had_written_is_picked_up(bench, raw):

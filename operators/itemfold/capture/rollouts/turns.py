@@ -120,6 +120,7 @@ class Turns:
 
     def revert_to(self, end: int) -> None:
         self._end()
+        self._usage.note_revert()
         gone = self._lineage.take_back_while(lambda turn: turn.ordinal >= end)
         if gone and self._opening.is_announced:
             self._out.request(methods.REVERT, self._lineage.position(gone[-1]), beforeTurnId=gone[-1].id)

@@ -16,7 +16,7 @@ class UsageCounter:
     """
 
     def __init__(self, *, has_earlier_total: bool) -> None:
-        self._has_earlier_total = has_earlier_total
+        self._has_earlier_total = self._may_restate_earlier = has_earlier_total
         self._totals: set[int] = set()
         self._latest: tuple[int, int] | None = None
         self._in_this_turn: set[tuple[int, int]] = set()
@@ -28,6 +28,10 @@ class UsageCounter:
         self._in_this_turn, self._in_doubt = set(), None
         self._turn_has_records = self._has_uncounted_items = False
 
+    def note_revert(self) -> None:
+        """Note that the total has gone back, perhaps to one that only a parent's file has."""
+        self._may_restate_earlier = self._has_earlier_total
+
     def note_model_item(self) -> None:
         self._has_uncounted_items = True
 
@@ -37,11 +41,11 @@ class UsageCounter:
     def count(self, info: TokenInfo) -> Usage | None:
         """Return the usage of a response that nothing has reported yet."""
         total, last = info.total_token_usage.total_tokens, info.last_token_usage
+        is_known, self._may_restate_earlier = total in self._totals or self._may_restate_earlier, False
         if not last.input_tokens + last.output_tokens:  # An estimate of the context.
             self._totals.add(total)
             return None
         key = total, last.total_tokens
-        is_known = total in self._totals or (self._has_earlier_total and not self._totals)
         is_new = not is_known or (self._has_uncounted_items and key not in self._in_this_turn)
         is_latest, is_recorded = key == self._latest, self._turn_has_records or last == self._recorded
         self._totals.add(total)
