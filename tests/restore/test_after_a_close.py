@@ -1,4 +1,4 @@
-"""Forks and sub-agents that go on after their session was closed, so that the operator has forgotten them."""
+"""Forks, rebuilds and sub-agents that go on after their session was closed, so that the operator has forgotten them."""
 
 import json
 
@@ -44,6 +44,21 @@ def test_a_fork_and_its_parent_each_keep_their_own_history(disks, is_alone):
     for homes in ([], [disks.folder / "b" / "codex-home"]):
         assert disks.said(*homes) == ["one", "two"]
         assert disks.said(*homes, reason="fork") == ["one", "aside", "more", "a note", "last"]
+
+
+def test_a_rebuild_that_left_the_history_and_had_no_turn_does_not_get_back_what_it_left_out(disks):
+    with disks.server("a") as server:
+        server.turn(thread := server.start_thread(), "one")
+        server.turn(thread, "two")
+        items = [*Folded(disks.out).served()["items"][:2], user("a note")]
+        server.request("thread/inject_items", threadId=(thread := server.start_thread()), items=items)
+        server.stop()
+    disks.close_session()
+    with disks.server("b") as server:
+        resume(server, thread, "last")
+        server.stop()
+
+    assert disks.said() == ["one", "a note", "last"]
 
 
 def test_a_sub_agent_that_is_woken_has_its_earlier_turn_first(disks):

@@ -108,7 +108,7 @@ class Joiner:
         for turn_id, name, is_reverted in rows:
             self._is_mapped &= turn_id in threads
             thread, first = threads.get(turn_id), self.first_id(turn_id)
-            if self._thread_of.setdefault(first, thread) != thread and thread in strays:
+            if self._thread_of.setdefault(first, thread) != thread and thread in self._branch_of:
                 continue  # A fork's copy of its parent's turn.
             is_astray = thread in strays and name in (MAIN, latest[strays[thread]])
             turns[first] = None if is_reverted else strays[thread] if is_astray else self.first_id(name)

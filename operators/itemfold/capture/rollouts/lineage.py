@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 
-from itemfold.wire.codex.rollouts import Header
+from itemfold.wire.codex.rollouts import Header, predates
 from itemfold.wire.positions import RolloutPosition
 
 _PART_OF_A_TURN = 2**31
@@ -45,7 +45,7 @@ class Lineage:
         self._copied_items = 0
         self._sources = parent._with_bases() if parent and not header.history_base else []
         """The files whose lines this one may repeat."""
-        self._lacks_parent = bool(header.forked_from_id) and parent is None and not header.history_base
+        self.lacks_parent = bool(header.forked_from_id) and parent is None and not header.history_base
         self.review_id: str | None = None
         """For an inline reviewer, the id of its first turn."""
         self.opening = RolloutTurn("", header.id)
@@ -99,7 +99,7 @@ class Lineage:
             index=len(turn.item_ordinals),
             response=turn.responses.total(),
             abridged=turn.is_abridged,
-            inherited=turn is self.opening and self._lacks_parent,
+            inherited=turn is self.opening and self.lacks_parent,
             implied=turn.implied,
             alias=turn.alias,
             review=self.review_id,
@@ -161,6 +161,5 @@ class Lineage:
         return {"threadId": source}, None
 
     def predates_thread(self, turn_id: str) -> bool:
-        """Whether a fork's turn ran before the fork, even with no parent to ask. UUIDv7s sort by time."""
-        thread_id = self._header.id
-        return bool(self._header.forked_from_id) and turn_id[14:15] == thread_id[14:15] == "7" and turn_id < thread_id
+        """Whether a fork's turn ran before the fork, even with no parent to ask."""
+        return bool(self._header.forked_from_id) and predates(turn_id, self._header.id)

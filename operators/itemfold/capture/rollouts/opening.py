@@ -36,7 +36,7 @@ class ThreadOpening:
             thread["forkedFromId"] = params["threadId"]
         elif lineage.parent:
             thread |= {"parentThreadId": self._header.spawned_by, **self._header.agent()}
-        at = RolloutPosition(by="backfill", review=lineage.review_id)
+        at = RolloutPosition(by="backfill", review=lineage.review_id, inherited=lineage.lacks_parent)
         self._out.send({"method": methods.THREAD_STARTED, "params": {"thread": thread}}, at)
 
     def send_inherited(self) -> None:

@@ -3,7 +3,7 @@
 The message's thread id is replaced by that row's name, so no rule needs to know of writers.
 """
 
-from itemfold.core.codex.forks import claim_for_fork
+from itemfold.core.codex.forks import claim_for_fork, leave_main
 from itemfold.core.codex.reading import REPLY, Incoming
 from itemfold.core.history.write import is_equal
 from itemfold.core.lifecycle import beginnings, moves, placement, seen, takeovers, threads, turns, writers
@@ -55,7 +55,7 @@ def address(session: Session, incoming: Incoming) -> bool:
         if method in _WRITE_NOTHING:
             return True
         session.place(thread := threads.thread_row(session, provider_id), MAIN)
-    if rollout and thread.inherits and not claim_for_fork(session, incoming, thread, rollout):
+    if rollout and not claim_for_fork(session, incoming, thread, rollout):
         if rollout.by == "catch_up":
             _catching_up(session, incoming, thread)
         session.output.rules.append("rollout: the fork has inherited it")
@@ -243,6 +243,8 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         named = incoming.params.before_turn_id or incoming.params.last_turn_id
         turn = writers.find_turn(session, thread, named) if named else None
         return session.thread_at[turn.thread] if turn else thread
+    if method == methods.TURN_STARTED:
+        leave_main(session, thread, rollout.turn)
     row, turn = thread, writers.find_turn(session, thread, rollout.turn, rollout.run)
     if method == methods.RAW_ITEM and not (rollout.turn or rollout.unnumbered or rollout.implied):
         beginnings.make_room_for_opening(session, thread, incoming.copies[0])

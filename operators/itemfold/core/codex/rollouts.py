@@ -2,11 +2,12 @@
 
 from itemfold.core.codex import client
 from itemfold.core.codex.activity import pass_on
+from itemfold.core.codex.forks import is_parents_turn
 from itemfold.core.codex.reading import Incoming
 from itemfold.core.history import compactions, retractions
 from itemfold.core.history.write import FoldContext
-from itemfold.core.lifecycle import threads, turns
-from itemfold.core.lifecycle.cuts import follow_cut_file, is_parents_turn
+from itemfold.core.lifecycle import moves, threads, turns
+from itemfold.core.lifecycle.cuts import follow_cut_file
 from itemfold.core.lifecycle.reconcile import Reconciler
 from itemfold.core.lifecycle.writers import find_turn
 from itemfold.core.model.active import Thread
@@ -18,6 +19,7 @@ from itemfold.core.turn.lifecycle_match import lacks_raw_items
 from itemfold.core.turn.responses import complete_rollout_response, is_known_response
 from itemfold.wire.codex import methods, views
 from itemfold.wire.codex.methods import REPLAY_TURN_PREFIX
+from itemfold.wire.events import MAIN
 from itemfold.wire.positions import RolloutPosition
 
 _KNOWN = "rollout: the session has it already"
@@ -29,7 +31,10 @@ def fold_from_rollout(session: Session, incoming: Incoming, rollout: RolloutPosi
     if method == methods.FORK:
         client.fork(session, incoming)
     elif method == methods.THREAD_STARTED:
-        _thread_started(session, incoming, is_known=bool(reviewer) or threads.is_placed(session, params.thread.id))
+        is_known = bool(reviewer) or threads.is_placed(session, params.thread.id)
+        if rollout.inherited and not is_known and session.timeline(MAIN).entries:  # Its file may repeat them.
+            moves.start_fork(session, threads.thread_row(session, params.thread.id), 0)
+        _thread_started(session, incoming, is_known=is_known)
     elif is_parents_turn(session, params.thread_id if method in _RULES else None, rollout):
         session.output.rules.append(_KNOWN)
     elif rule := _RULES.get(method):

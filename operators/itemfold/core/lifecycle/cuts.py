@@ -4,11 +4,9 @@ from itertools import dropwhile
 
 from itemfold.core.lifecycle import moves
 from itemfold.core.lifecycle.writers import find_turn
-from itemfold.core.model.rows import ItemRow, ThreadRow, TurnRow
+from itemfold.core.model.rows import ItemRow, ThreadRow
 from itemfold.core.model.session import Session
-from itemfold.wire.events import MAIN
 from itemfold.wire.positions import RolloutPosition
-from itemfold.wire.shapes import UUID_LENGTH
 
 
 def last_item_seen(session: Session, thread: ThreadRow, position: RolloutPosition) -> ItemRow | None:
@@ -49,17 +47,3 @@ def _start_again(session: Session, thread: ThreadRow, timeline: str) -> None:
         moves.move_away(session, timeline, turns[0].position or 0)
     else:
         session.mark_incomplete(timeline, "unknown_cut")
-
-
-def is_parents_turn(session: Session, thread_id: str | None, position: RolloutPosition) -> bool:
-    """Whether this is a copy of a turn that a branch inherited. A reader that lacks the original takes it for new."""
-    thread = session.thread_rows.get(thread_id or "")
-    if not (thread and thread.parent_timeline) or thread.stands_in or len(position.turn) < UUID_LENGTH:
-        return False
-    original = session.turn_rows.get((None, position.turn))
-    if original is None or original.row > thread.row or find_turn(session, thread, position.turn):
-        return False
-    # Copies come first in a file, so they have all been dealt with once a turn of its own is known.
-    earlier = {row.provider_id for row in session.rows[: thread.row] if type(row) is TurnRow}
-    own = (turn for turn in session.timeline(thread.timeline or MAIN).turns if turn.thread == thread.row)
-    return any(turn.provider_id and turn.provider_id not in earlier for turn in own)

@@ -29,6 +29,14 @@ def start_branch(
     return row
 
 
+def start_fork(session: Session, fork: ThreadRow, position: int) -> list[TurnRow]:
+    """Begin the branch of a fork whose source is not known with so many of `main`'s items. Return the later turns."""
+    later = _turns_from(session, MAIN, position)
+    session.change(fork, parent_timeline=MAIN, inherits=position > 0)
+    threads.start_branch(session, fork, "fork", None, position, undone_by(session.timeline(MAIN), later))
+    return later
+
+
 def row_on(session: Session, thread: ThreadRow, timeline: str) -> ThreadRow:
     """Return the row that a thread has for its turns on this timeline."""
     rows = [session.thread_rows[thread.provider_id], *session.stand_ins.get(thread.provider_id, ())]

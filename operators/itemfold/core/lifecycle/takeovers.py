@@ -185,6 +185,19 @@ def _go_to_the_end(session: Session, row: ThreadRow) -> None:
     threads.release_if_idle(session, thread)
 
 
+def move_to_own_branch(session: Session, fork: ThreadRow, position: int) -> None:
+    """Move a fork that was first met without its source off `main`, from this position on."""
+    others = (moves.thread_of(session, entry) for entry in session.timeline(MAIN).entries[position:])
+    if fork.stands_in or any(other and other is not fork for other in others):
+        session.mark_incomplete(MAIN, "unknown_fork_point")
+        return
+    turns_moved, branch = moves.start_fork(session, fork, position), session.thread_id(fork)
+    if (holder := session.holders.get(MAIN)) and holder.thread == fork.row:
+        session.change(holder, holds=branch)
+    moves.move(session, MAIN, position, branch, turns_moved)
+    _go_to_the_end(session, fork)
+
+
 def give_branch(session: Session, writer: WriterRow) -> ThreadRow:
     """Return the row under which a writer that has lost its timeline goes on, after the last item that it saw."""
     if writer.holds and writer.lost:

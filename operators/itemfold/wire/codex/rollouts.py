@@ -217,6 +217,11 @@ def start_ms(thread: str) -> int | None:
     return int(found[1] + found[2], 16) if (found := _UUID_7.match(thread)) else None
 
 
+def predates(turn: str, thread: str) -> bool:
+    """Whether a turn began before a thread did, as far as their ids show. UUIDv7s sort by time."""
+    return turn[14:15] == thread[14:15] == "7" and turn < thread
+
+
 def message_text(item: Raw) -> str:
     """Return the text of a message, or of the view in an `item_completed` event."""
     match decode(item):
