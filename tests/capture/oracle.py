@@ -87,7 +87,8 @@ class Folded(Wire):
     def served(self, timeline="main", **options):
         with open_database() as database:
             for topic in CACHED_TOPICS:
-                apply(Store(database), [(topic, e) for e in self.events if topic_of(e) == topic])
+                emitted = zip(self.emitted, self.events, strict=True)
+                apply(Store(database), [(topic, event) for (own, _), event in emitted if own == topic])
             return json.loads(
                 msgspec.json.encode(Histories(database).history("s", timeline, **{"repairs": "none"} | options))
             )
@@ -98,8 +99,3 @@ class Folded(Wire):
 
     def branch(self, **wanted):
         return next(event["timeline"] for event in self.of("timeline.started") if wanted.items() <= event.items())
-
-
-def topic_of(event):
-    kind = event["type"]
-    return "identities" if kind == "identity.assigned" else None if kind in ("activity", "dead_letter") else "items"

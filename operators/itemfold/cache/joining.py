@@ -8,6 +8,7 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from collections.abc import Set as AbstractSet
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -265,13 +266,13 @@ def _is_in_order(items: list[Item], past: list[Item]) -> bool:
 def _without(past: Joined, turns: AbstractSet[str]) -> Joined:
     """Return a history less the turns that a later epoch took back, or has on a branch.
 
-    Only its last turns can go. One that a turn which stays has built on is merely an earlier thread's, told again.
+    Only its last turns can go, with what was injected after them. One that a turn which stays has built on is merely an
+    earlier thread's, told again.
     """
     staying = max((n for n, item in enumerate(past.items) if item.turn and item.turn not in turns), default=0)
     turns = turns - {item.turn for item in past.items[:staying]}
-    kept = [item.turn not in turns for item in past.items]
-    compaction = past.compaction if past.compaction and all(kept[: past.compaction[0]]) else None
-    items = [item for item, is_kept in zip(past.items, kept, strict=True) if is_kept]
+    items = list(takewhile(lambda item: item.turn not in turns, past.items))
+    compaction = past.compaction if past.compaction and past.compaction[0] <= len(items) else None
     return Joined(items=items, compaction=compaction, gaps=past.gaps, turns=past.turns - turns)
 
 

@@ -120,6 +120,8 @@ class Translator:
                 self.opening.inherited.append((item, self._lineage.last_turn_id(), parsed.typed))
             return
         self.opening.announce()
+        if self._header.forked_from_id and self.out.time < self._header.timestamp:
+            self._lineage.lacks_parent = True  # A restored fork lies beside an older copy of its parent.
         if is_from_model:
             self.turns.note_model_item(head.turn_id)
         if self._item_ids is not None:

@@ -6,7 +6,7 @@ from itemfold.core.codex.addressing import name_for, note_opening
 from itemfold.core.codex.reading import Incoming
 from itemfold.core.history.context import note_application_tags
 from itemfold.core.lifecycle import client_requests, threads, turns
-from itemfold.core.lifecycle.cuts import last_item_seen
+from itemfold.core.lifecycle.cuts import items_at_fork
 from itemfold.core.lifecycle.takeovers import before_fork
 from itemfold.core.lifecycle.threads import Opening
 from itemfold.core.lifecycle.writers import is_outranked
@@ -62,9 +62,9 @@ def fork(session: Session, incoming: Incoming) -> None:
     source = threads.thread_row(session, params.thread_id)
     before_fork(session, source)
     position, undone = threads.fork_point(session, source, params.before_turn_id, params.last_turn_id)
-    if position and (rollout := incoming.message.rollout) and (last := last_item_seen(session, source, rollout)):
-        is_inherited = last.timeline == source.timeline and last.position is not None
-        position = min(position, (last.position or 0) + 1) if is_inherited else position
+    if position and (rollout := incoming.message.rollout):
+        names_turn = bool(params.before_turn_id or params.last_turn_id)
+        position = min(position, items_at_fork(session, source, rollout, names_turn=names_turn))
     session.await_reply(_key(incoming), Ask.FORK, source, position).undone_compactions = undone
 
 

@@ -32,7 +32,7 @@ def claim_for_fork(session: Session, incoming: Incoming, fork: ThreadRow, rollou
     if method == methods.RAW_ITEM and incoming.params.turn_id.startswith(REPLAY_TURN_PREFIX):
         copy = incoming.copies[0]
         is_own = rollout.by == "follower" or not (
-            session.has_digest(copy.call_id, copy.digest) or _first_turn(session, fork)
+            session.has_digest(copy.call_id, copy.digest) or session.first_standing_turn(fork)
         )
     else:
         is_own = method == methods.CAUGHT_UP
@@ -46,7 +46,7 @@ def _has_after_its_copies(session: Session, incoming: Incoming, fork: ThreadRow,
     """Whether a fork that was first read without its parent has this item, which now comes as part of its opening."""
     if rollout.turn or rollout.inherited or incoming.method != methods.RAW_ITEM or not fork.parent_timeline:
         return False
-    first, copy = _first_turn(session, fork), incoming.copies[0]
+    first, copy = session.first_standing_turn(fork), incoming.copies[0]
     return bool(first and _is_copy(session, first)) and session.has_digest(copy.call_id, copy.digest)
 
 
@@ -83,12 +83,6 @@ def _told_by_others(session: Session, thread: ThreadRow, turn_id: str) -> Iterat
     if (latest := session.turn_rows.get((None, turn_id))) and not find_turn(session, thread, turn_id):
         yield latest
         yield from filter(None, (session.turn_rows.get((row.row, turn_id)) for row in session.thread_rows.values()))
-
-
-def _first_turn(session: Session, thread: ThreadRow) -> TurnRow | None:
-    """Find the thread's first turn that has not been taken back."""
-    turns = session.timeline(thread.timeline or MAIN).turns
-    return next((turn for turn in turns if turn.thread == thread.row and turn.position is not None), None)
 
 
 def _is_copy(session: Session, turn: TurnRow) -> bool:

@@ -114,6 +114,8 @@ def take_back(session: Session, thread: Thread, earliest: TurnRow | None, reason
     else:
         end_expectation(session, thread)  # An echo that has not come by now would take a real item's place.
         retract(session, thread.timeline, position, earliest, reason)
+        if not session.first_standing_turn(thread.row):  # What is injected now is part of its opening again.
+            session.change(thread.row, opening_end=None)
 
 
 def retract(

@@ -39,8 +39,7 @@ def mend(
     if rollout.turn and not (is_start or is_end):
         return
     timeline = thread.timeline or MAIN
-    own = (each for each in session.timeline(timeline).turns if each.thread == thread.row and each.position is not None)
-    first = next(own, None)
+    first = session.first_standing_turn(thread)
     is_first_line = not rollout.turn or (is_start and rollout.after == "")
     if turn is None and is_first_line and first and not first.rollout_only:
         moves.move_away(session, timeline, first.position or 0)

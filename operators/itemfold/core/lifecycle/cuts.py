@@ -4,18 +4,29 @@ from itertools import dropwhile
 
 from itemfold.core.lifecycle import moves
 from itemfold.core.lifecycle.writers import find_turn
-from itemfold.core.model.rows import ItemRow, ThreadRow
+from itemfold.core.model.rows import NOTHING, ItemRow, ThreadRow
 from itemfold.core.model.session import Session
+from itemfold.wire.events import MAIN
 from itemfold.wire.positions import RolloutPosition
 
 
-def last_item_seen(session: Session, thread: ThreadRow, position: RolloutPosition) -> ItemRow | None:
+def _last_item_seen(session: Session, thread: ThreadRow, position: RolloutPosition) -> ItemRow | None:
     """Find the last item that the model had seen at this position, if the rollout shows that."""
     turn = find_turn(session, thread, position.after) if position.after else None
     if turn is None or position.after_items is None or turn.rollout_items < position.after_items or turn.out_of_order:
         return None
     last = moves.end_of_turn(session, turn, position.after_items)
     return moves.entry_of(session, last)
+
+
+def items_at_fork(session: Session, source: ThreadRow, position: RolloutPosition, *, names_turn: bool) -> int:
+    """Count the items that the source's timeline had at a fork, at most. The session may know later ones."""
+    if not names_turn and source.opening_end == NOTHING:
+        return 0
+    last = _last_item_seen(session, source, position) if names_turn else moves.entry_of(session, source.opening_end)
+    if last and last.timeline == source.timeline and last.position is not None:
+        return last.position + 1
+    return len(session.timeline(source.timeline or MAIN).entries)
 
 
 def follow_cut_file(session: Session, thread: ThreadRow, start: RolloutPosition) -> None:
@@ -32,7 +43,7 @@ def follow_cut_file(session: Session, thread: ThreadRow, start: RolloutPosition)
         and before.rollout_items > start.after_items
     ):
         is_next = moves.last_entry(session, thread.timeline) == moves.end_of_turn(session, before)
-        if is_next and (last := last_item_seen(session, thread, start)):
+        if is_next and (last := _last_item_seen(session, thread, start)):
             moves.end_with(session, thread.timeline, last.row)
 
 

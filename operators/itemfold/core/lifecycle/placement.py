@@ -3,7 +3,13 @@
 from itemfold.core.lifecycle import moves, threads, turns
 from itemfold.core.lifecycle.seen import differs, has_seen, last_seen, note_what_it_saw
 from itemfold.core.lifecycle.takeovers import begin_write, branch_after, go_on_as
-from itemfold.core.lifecycle.writers import has_had_turns, is_from_disk, is_outranked, loaded_turn, timeline_of
+from itemfold.core.lifecycle.writers import (
+    has_standing_turns,
+    is_from_disk,
+    is_outranked,
+    loaded_turn,
+    timeline_of,
+)
 from itemfold.core.model.rows import NOTHING, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
@@ -85,7 +91,7 @@ def go_on_with(session: Session, writer: WriterRow, turn: TurnRow, *, is_live: b
 def has_diverged(session: Session, thread: ThreadRow) -> bool:
     """Whether a rollout has told a rebuilt thread's opening and a turn, so that another first turn is another way."""
     is_told = thread.rebuilt and thread.has_rollout and thread.opening_end is not None and not thread.lacks_past
-    return is_told and has_had_turns(session, thread)
+    return is_told and has_standing_turns(session, thread)
 
 
 def take_out_running_turn(session: Session, writer: WriterRow, turn: TurnRow) -> None:

@@ -23,7 +23,7 @@ from itemfold.core.lifecycle.seen import (
     unseen_by_replay,
 )
 from itemfold.core.lifecycle.writers import (
-    has_had_turns,
+    has_standing_turns,
     is_outranked,
     loaded_turn,
     timeline_of,
@@ -71,7 +71,7 @@ def begin_turn(session: Session, writer: WriterRow) -> None:
     """End the writer's rebuild at its first turn, and note where its thread's opening ends."""
     _end_rebuild(session, writer)
     own = session.thread_at[writer.thread]
-    if own.opening_end is None and writer.holds and not has_had_turns(session, own):
+    if own.opening_end is None and writer.holds and not has_standing_turns(session, own):
         session.change(own, opening_end=moves.last_entry(session, writer.holds))
 
 

@@ -135,6 +135,10 @@ def with_stand_ins(session: Session, thread: ThreadRow) -> tuple[ThreadRow, ...]
     return thread, *session.stand_ins.get(thread.provider_id, ())
 
 
+def has_standing_turns(session: Session, thread: ThreadRow) -> bool:
+    return any(map(session.first_standing_turn, with_stand_ins(session, thread)))
+
+
 def has_had_turns(session: Session, thread: ThreadRow) -> bool:
     rows = with_stand_ins(session, thread)
     return any(turns.latest_turn(row, session.timeline(row.timeline or MAIN), _has_begun) for row in rows)

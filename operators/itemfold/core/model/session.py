@@ -197,6 +197,11 @@ class Session:
         found = (t.entries[at] for t in self.timelines.values() for at in t.positions(by_content, (digest, call_id)))
         return next(found, None)
 
+    def first_standing_turn(self, thread: ThreadRow) -> TurnRow | None:
+        """Find the first turn of this row of a thread that has not been taken back."""
+        turns = self.timeline(thread.timeline or MAIN).turns
+        return next((turn for turn in turns if turn.thread == thread.row and turn.position is not None), None)
+
     def by_turn(self) -> ByTurn:
         """Return the rows by turn. They are indexed on first use, as only a session with rollouts needs that."""
         self._by_turn = self._by_turn or ByTurn(self.rows)
