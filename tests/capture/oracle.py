@@ -99,3 +99,8 @@ class Folded(Wire):
 
     def branch(self, **wanted):
         return next(event["timeline"] for event in self.of("timeline.started") if wanted.items() <= event.items())
+
+    def timeline_of(self, thread):
+        named = {event["public_id"] for event in self.of("identity.assigned") if event["provider_id"] == thread}
+        branches = (event["timeline"] for event in self.of("timeline.started") if event["reason"] != "superseded")
+        return next(filter(named.__contains__, branches), "main")

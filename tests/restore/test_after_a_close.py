@@ -61,6 +61,29 @@ def test_a_rebuild_that_left_the_history_and_had_no_turn_does_not_get_back_what_
     assert disks.said() == ["one", "a note", "last"]
 
 
+def test_a_note_that_a_rebuild_left_out_does_not_come_back_when_an_old_home_is_published(disks):
+    with disks.server("a") as first:
+        first.turn(first.start_thread(), "one")
+        first.stop()
+    items = Folded(disks.out).served()["items"]
+    with disks.server("b") as server:
+        thread = server.start_thread()
+        server.request("thread/inject_items", threadId=thread, items=[*items, user("a note")])
+            "thread/inject_items", threadId=(thread := server.start_thread()), items=[*items, user("a note")]
+        )
+        server.stop()
+    disks.close_session()
+    with disks.server("c") as server:
+        server.request("thread/resume", threadId=thread)
+        server.stop()
+    with disks.server("d") as server:
+        server.request("thread/inject_items", threadId=(thread := server.start_thread()), items=items)
+        server.turn(thread, "last")
+        server.stop()
+
+    assert disks.said(first.home) == ["one", "last"]
+
+
 def test_a_sub_agent_that_is_woken_has_its_earlier_turn_first(disks):
     with disks.server("a") as server:
         server.turn(thread := server.start_thread(), "delegate")

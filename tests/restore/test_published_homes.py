@@ -15,8 +15,7 @@ def fork_of(server, thread):
 
 
 def said_in(folded, thread):
-    named = {event["public_id"] for event in folded.of("identity.assigned") if event["provider_id"] == thread}
-    history = folded.served(next(filter(named.__contains__, folded.of("timeline.started", "timeline")), "main"))
+    history = folded.served(folded.timeline_of(thread))
     assert history["reasons"] == []
     return [text_of(item) for item in history["items"] if item.get("role") == "user"]
 

@@ -241,7 +241,9 @@ def _row_for_a_rollout(session: Session, incoming: Incoming, thread: ThreadRow, 
         writer = _catching_up(session, incoming, thread)
     if method == methods.FORK:
         named = incoming.params.before_turn_id or incoming.params.last_turn_id
-        turn = writers.find_turn(session, thread, named) if named else None
+        if not named:
+            return session.thread_at[writer.writes_as]
+        turn = writers.find_turn(session, thread, named)
         return session.thread_at[turn.thread] if turn else thread
     if method == methods.TURN_STARTED:
         leave_main(session, thread, rollout.turn)

@@ -3,7 +3,7 @@
 from itemfold.core.history.matching import common_start
 from itemfold.core.item.incoming import IncomingItem
 from itemfold.core.lifecycle import moves
-from itemfold.core.lifecycle.writers import has_had_turns, loaded_turn, timeline_of, with_stand_ins
+from itemfold.core.lifecycle.writers import has_had_turns, has_standing_turns, loaded_turn, timeline_of, with_stand_ins
 from itemfold.core.model.active import Thread
 from itemfold.core.model.rows import CUT, NOTHING, ItemRow, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
@@ -16,10 +16,11 @@ def last_seen(session: Session, writer: WriterRow) -> int | None:
     if writer.loaded and (turn := loaded_turn(session, writer)):
         return moves.end_of_turn(session, turn, None if writer.loaded[2] == CUT else writer.loaded[2])
     if writer.loaded and not writer.loaded[0]:  # Its rollout ends before the first turn.
-        if (opening_end := session.thread_at[writer.thread].opening_end) is not None:
-            return opening_end
-        writers = session.writers_of[writer.thread]
-        if (first := next((each for each in writers if each.is_rollout), writers[0])).lost and first.holds:
+        thread, writers = session.thread_at[writer.thread], session.writers_of[writer.thread]
+        if thread.opening_end is not None:
+            return thread.opening_end
+        first = next((each for each in writers if each.is_rollout), writers[0])
+        if first.lost and first.holds and not has_standing_turns(session, thread):
             return moves.last_entry(session, first.holds)
     return _end_of_own_turn(session, writer)
 
@@ -146,8 +147,13 @@ def differs(session: Session, thread: ThreadRow, entry_row: int, timeline: str, 
     return any(other is None or are_related(session, thread, other) for other in others)
 
 
-def before_late_injections(session: Session, writer: WriterRow, seen: int | None, items: int) -> int | None:
-    """Take from the end of a writer's history what another server was given after the writer loaded so many `items`."""
+def before_late_injections(
+    session: Session, writer: WriterRow, seen: int | None, turn: TurnRow | None, items: int
+) -> int | None:
+    """Take from the end of a writer's history what another server was given after the writer had loaded its rollout.
+
+    That rollout ends after so many `items` of the turn, or of the thread's opening.
+    """
     timeline = session.timeline(timeline_of(session, writer))
     last = moves.entry_of(session, seen)
     if seen is not None and (last is None or last.timeline != timeline.name or last.position is None):
@@ -156,8 +162,9 @@ def before_late_injections(session: Session, writer: WriterRow, seen: int | None
     def is_late(entry: ItemRow) -> bool:
         if entry.row < writer.row or entry.turn is not None or entry.harness_supplied:
             return False
-        # An item that follows nothing is from a snapshot, which no server was given.
-        return (entry.follows, entry.pause) != (None, None) if entry.step is None else entry.step >= items
+        if entry.step is None:  # An item that follows nothing is from a snapshot, which no server was given.
+            return (entry.follows, entry.pause) != (None, None)
+        return entry.step >= items and (turn is None or entry.pause in (None, turn.row))
 
     stop = end = (last.position or 0) + 1 if last else len(timeline.entries)
     while stop and is_late(timeline.entries[stop - 1]):

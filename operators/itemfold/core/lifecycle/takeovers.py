@@ -169,7 +169,7 @@ def _drop_unseen(session: Session, writer: WriterRow, settled: int | None) -> No
             return
         session.change(writer, settled=turn.row)
     if items is not None and items != CUT:
-        seen = before_late_injections(session, writer, seen, items)
+        seen = before_late_injections(session, writer, seen, turn, items)
     is_compacted = seen_turn is not None and is_compacted_after(session, thread, seen_turn)
     if seen is not None and (is_compacted or differs(session, thread, seen, timeline)):
         if missing := session.head.missing:  # What it seems not to have seen may be in them.
