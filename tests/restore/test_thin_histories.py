@@ -79,6 +79,7 @@ class Story:
         "inject compact close inject",
         "move inject fork go_back",
         "fork stall turn revert wake turn revert move",
+        "turn revert compact turn revert turn move close",
         "rebuild fork turn rebuild inject turn close",
     ],
 )

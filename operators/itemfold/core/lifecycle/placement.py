@@ -121,7 +121,7 @@ def row_for_rollout_turn(
         return row
     if following and following.thread == after.thread and not _goes_on_from(session, following, after):
         return row  # It fills a hole.
-    last, now_ms = timeline.turns[-1], session.output.time_ms or 0
+    last, now_ms = timeline.last_standing_turn() or after, session.output.time_ms or 0
     if is_backfill and not is_rebuilt and last.rollout_only and now_ms > (last.started_ms or 0):
         # No server is known to write the timeline, so its latest turn decides.
         moves.end_with(session, own.timeline or MAIN, moves.end_of_turn(session, after))

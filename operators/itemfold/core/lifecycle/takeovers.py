@@ -30,7 +30,7 @@ from itemfold.core.lifecycle.writers import (
     use_settings_of,
     writer_of,
 )
-from itemfold.core.model.rows import CUT, NOTHING, ItemRow, ThreadRow, TurnRow, WriterRow
+from itemfold.core.model.rows import CUT, NOTHING, ItemRow, ThreadRow, WriterRow
 from itemfold.core.model.session import Session
 from itemfold.wire.events import MAIN
 
@@ -102,16 +102,12 @@ def _end_rebuild(session: Session, writer: WriterRow) -> None:
 def _holder_of(session: Session, timeline: str) -> WriterRow | None:
     if holder := session.holders.get(timeline):
         return holder
-    last = _last_turn(session, timeline)
+    last = session.timeline(timeline).last_standing_turn()
     if last is None or any(writer.holds or writer.lost for writer in session.writers.values()):
         return None
     holder = writer_of(session, session.thread_at[last.thread], None, None)  # The session had no writers till now.
     _hold(session, holder, timeline)
     return holder
-
-
-def _last_turn(session: Session, timeline: str) -> TurnRow | None:
-    return next((turn for turn in reversed(session.timeline(timeline).turns) if turn.position is not None), None)
 
 
 def _hold(session: Session, writer: WriterRow, timeline: str) -> None:
@@ -144,7 +140,7 @@ def _take_over(session: Session, writer: WriterRow, holder: WriterRow | None, *,
         if turn and is_replaced and not (is_own and session.turn_at[turn.row].rollout_only):
             turns.presume_dead(session, thread, is_replaced=True)
             threads.release_if_idle(session, thread)
-    if (last := _last_turn(session, timeline)) and last.presumed_dead:
+    if (last := session.timeline(timeline).last_standing_turn()) and last.presumed_dead:
         session.change(last, cut_off=True)
 
 

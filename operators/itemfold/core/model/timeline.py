@@ -79,6 +79,9 @@ class Timeline:
         positions = self.positions(key_of, key)
         return self.entries[positions[-1]] if positions else None
 
+    def last_standing_turn(self) -> TurnRow | None:
+        return next((turn for turn in reversed(self.turns) if turn.position is not None), None)
+
     def call_with(self, public_call_id: str | None) -> ItemRow | None:
         positions = self.positions(by_public_call_id, public_call_id)
         first = self.entries[positions[0]] if positions else None
