@@ -69,8 +69,6 @@ def test_a_note_that_a_rebuild_left_out_does_not_come_back_when_an_old_home_is_p
     with disks.server("b") as server:
         thread = server.start_thread()
         server.request("thread/inject_items", threadId=thread, items=[*items, user("a note")])
-            "thread/inject_items", threadId=(thread := server.start_thread()), items=[*items, user("a note")]
-        )
         server.stop()
     disks.close_session()
     with disks.server("c") as server:
