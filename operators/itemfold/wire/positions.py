@@ -23,7 +23,7 @@ class RolloutPosition(Shape, kw_only=True, omit_defaults=True):
     abridged: bool = False
     """The turn or opening was restored from a history, without its context items, so `index` is too low."""
     inherited: bool = False
-    """It comes before any turn in the file of a fork whose parent the reader lacks, so it may be the parent's."""
+    """It may be the parent's: it comes before any turn in a fork's file, and the reader lacks the parent's lines."""
     response: Count = 0
     """How many of the turn's responses have ended."""
     repeat: Count = 0

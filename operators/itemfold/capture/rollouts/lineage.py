@@ -46,6 +46,7 @@ class Lineage:
         self._sources = parent._with_bases() if parent and not header.history_base else []
         """The files whose lines this one may repeat."""
         self.lacks_parent = bool(header.forked_from_id) and parent is None and not header.history_base
+        """Its file repeats lines of its parent that the reader does not have."""
         self.review_id: str | None = None
         """For an inline reviewer, the id of its first turn."""
         self.opening = RolloutTurn("", header.id)

@@ -16,7 +16,7 @@ from itemfold.wire.shapes import UUID_LENGTH
 
 
 def claim_for_fork(session: Session, incoming: Incoming, fork: ThreadRow, rollout: RolloutPosition) -> bool:
-    """Return whether a message is the fork's own. One that follows an inherited turn is moved to the fork's opening."""
+    """Return whether a message is its thread's own. One after an inherited turn is moved to the fork's opening."""
     if _has_after_its_copies(session, incoming, fork, rollout):
         return False
     if not fork.inherits:
