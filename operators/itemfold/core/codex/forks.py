@@ -65,9 +65,11 @@ def is_parents_turn(session: Session, thread_id: str | None, position: RolloutPo
 
 def leave_main(session: Session, thread: ThreadRow, turn_id: str) -> None:
     """Before an ancestor tells a turn on `main`, give a branch to the fork that has put a copy of it there."""
+    if thread.timeline != MAIN:
+        return
     copies = (turn for turn in _told_by_others(session, thread, turn_id) if _is_copy(session, turn))
     copy = next((turn for turn in copies if session.thread_at[turn.thread].timeline == MAIN), None)
-    if copy and copy.position is not None and thread.timeline == MAIN:
+    if copy and copy.position is not None:
         takeovers.move_to_own_branch(session, session.thread_at[copy.thread], copy.position)
 
 

@@ -1,5 +1,7 @@
 """Writers: which server holds which thread, and which of two opened it later."""
 
+from collections.abc import Callable
+
 from itemfold.core.lifecycle import moves, turns
 from itemfold.core.model.rows import CUT, ThreadRow, TurnRow, WriterRow
 from itemfold.core.model.session import Session
@@ -136,9 +138,13 @@ def with_stand_ins(session: Session, thread: ThreadRow) -> tuple[ThreadRow, ...]
 
 
 def has_standing_turns(session: Session, thread: ThreadRow) -> bool:
-    return any(map(session.first_standing_turn, with_stand_ins(session, thread)))
+    return _has_turn(session, thread, lambda turn: turn.position is not None)
 
 
 def has_had_turns(session: Session, thread: ThreadRow) -> bool:
+    return _has_turn(session, thread, _has_begun)
+
+
+def _has_turn(session: Session, thread: ThreadRow, wanted: Callable[[TurnRow], bool]) -> bool:
     rows = with_stand_ins(session, thread)
-    return any(turns.latest_turn(row, session.timeline(row.timeline or MAIN), _has_begun) for row in rows)
+    return any(turns.latest_turn(row, session.timeline(row.timeline or MAIN), wanted) for row in rows)
